@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint test-gpu test-mlir bench
+
+run: .venv/has-runtime
+	$(BIN)/mlgraph run examples/policy.mlg --steps 200
+
+test: .venv/has-dev
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-gpu: .venv/has-dev
+	$(BIN)/python benchmarks/on_gpu.py
+
+test-mlir: .venv/has-dev
+	$(BIN)/pip install -q iree-base-compiler
+	$(BIN)/pytest -q tests/embedding/test_real_mlir.py
+
+bench: .venv/has-bench
+	$(BIN)/python benchmarks/report.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
