@@ -1,0 +1,197 @@
+"""What the ops of all four dialects share: quick construction and one textual form.
+
+    %sum = mlg_tensor.reduce(%x) {kind = "sum", axes = [1]} : f32[4] loc("a.mlg":3:9)
+
+Regions follow the types, each as `do (%argument: type, ...) { ... }`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Self, cast
+
+from xdsl.dialects.builtin import UnknownLoc
+from xdsl.ir import Attribute, Block, Operation, Region
+from xdsl.irdl import BaseAttr, IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from mlgraph.dialects.types import Short, Value, parse_short_type, short_type
+
+
+class Op(IRDLOperation):
+    HAS_EFFECT: ClassVar[bool] = False  # it must run even if nothing uses its results
+
+    def define(
+        self,
+        operands: Sequence[Value] = (),
+        types: Sequence[Attribute] = (),
+        blocks: Sequence[Block] = (),
+        **properties: Attribute | None,
+    ) -> None:
+        """Initialise the op, at half the cost of IRDL's own constructor."""
+        Operation.__init__(
+            self,
+            operands=operands,
+            result_types=types,
+            properties={name: value for name, value in properties.items() if value is not None},
+            regions=[Region(block) for block in blocks],
+        )
+
+    def __post_init__(self) -> None:
+        """No property has a default, so there is nothing to fill in."""
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self._operands
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.results
+
+    @property
+    def value(self) -> Value:
+        """The only result."""
+        return self.results[0]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [region.block for region in self.regions]
+
+    @property
+    def block(self) -> Block:
+        """The block of the first region."""
+        return self.regions[0].block
+
+    def require(self, condition: object, message: str) -> None:
+        if not condition:
+            raise VerifyException(message)
+
+    def print(self, printer: Printer) -> None:
+        self.print_operands(printer)
+        shown = [
+            f"{name} = {value.short() if isinstance(value, Short) else value}"
+            for name in self.get_irdl_definition().properties
+            if (value := self.properties.get(name)) is not None and name not in self.INLINE_PROPERTIES
+        ]
+        if shown:
+            printer.print_string(f" {{{', '.join(shown)}}}")
+        printer.print_op_attributes(self.attributes, print_keyword=True)
+        if self.results:
+            printer.print_string(" : " + ", ".join(short_type(each.type) for each in self.results))
+        for region in self.regions:
+            _print_region(printer, region)
+        if not printer.print_debuginfo and not isinstance(self.location, UnknownLoc):
+            printer.print_string(" ")
+            printer.print_attribute(self.location)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        definition = cls.get_irdl_definition()
+        operands, properties = cls.parse_operands(parser)
+
+        def parse_property() -> None:
+            name = parser.parse_identifier()
+            if name not in definition.properties:
+                parser.raise_error(f"{cls.name} has no property '{name}'")
+            parser.parse_punctuation("=")
+            kind = cast(BaseAttr[Any], definition.properties[name].constr).attr
+            short = issubclass(kind, Short)
+            properties[name] = kind(kind.parse_short(parser)) if short else parser.parse_attribute()
+
+        parser.parse_optional_comma_separated_list(parser.Delimiter.BRACES, parse_property)
+        extra = parser.parse_optional_attr_dict_with_keyword()
+        types = []
+        if parser.parse_optional_punctuation(":"):
+            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_short_type(parser))
+        return cls.create(
+            operands=operands,
+            result_types=types,
+            properties=properties,
+            attributes=extra.data if extra else {},
+            regions=[_parse_region(parser) for _ in definition.regions],
+        )
+
+    INLINE_PROPERTIES: ClassVar[tuple[str, ...]] = ()  # those that `print_operands` shows
+
+    def print_operands(self, printer: Printer) -> None:
+        if self.inputs:
+            printer.print_operands(self.inputs)
+
+    @classmethod
+    def parse_operands(cls, parser: Parser) -> tuple[list[Value], dict[str, Attribute]]:
+        operands = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        return operands or [], {}
+
+
+def ops_of(block: Block) -> list[Op]:
+    """A snapshot of the block's ops, safe to edit the block under."""
+    return cast(list[Op], list(block.ops))
+
+
+def nested_ops(block: Block) -> Iterator[Op]:
+    """Every op in the block, each before those in its regions."""
+    for op in ops_of(block):
+        yield op
+        for region in op.regions:
+            yield from nested_ops(region.block)
+
+
+def arguments_of(block: Block) -> tuple[Value, ...]:
+    return block.args
+
+
+def captures(blocks: Iterable[Block]) -> list[Value]:
+    """The values that these blocks use and do not define, in order of first use."""
+    defined: set[Value] = set()
+    used: dict[Value, None] = {}
+    for block in blocks:
+        defined.update(block.args)
+        for op in nested_ops(block):
+            used.update((operand, None) for operand in op.inputs if operand not in defined)
+            defined.update(op.results)
+            for region in op.regions:
+                defined.update(region.block.args)
+    return list(used)
+
+
+def block_of(value: Value) -> Block | None:
+    owner = value.owner
+    return owner if isinstance(owner, Block) else owner.parent
+
+
+def erase(op: Operation) -> None:
+    """Remove an op whose results are no longer needed."""
+    op.detach()
+    op.drop_all_references()
+
+
+def replace(op: Operation, values: Sequence[Value]) -> None:
+    for old, new in zip(op.results, values, strict=True):
+        old.replace_all_uses_with(new)
+    erase(op)
+
+
+def _print_region(printer: Printer, region: Region) -> None:
+    def print_argument(argument: Value) -> None:
+        printer.print_ssa_value(argument)
+        printer.print_string(f": {short_type(argument.type)}")
+
+    printer.print_string(" do (")
+    printer.print_list(region.block.args, print_argument)
+    printer.print_string(") ")
+    printer.print_region(region, print_entry_block_args=False, print_empty_block=False)
+
+
+def _parse_region(parser: Parser) -> Region:
+    def parse_argument() -> Parser.Argument:
+        argument = parser.parse_argument(expect_type=False)
+        parser.parse_punctuation(":")
+        return argument.resolve(parse_short_type(parser))
+
+    parser.parse_keyword("do")
+    region = parser.parse_region(parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_argument))
+    if region.first_block is None:
+        region.add_block(Block())
+    return region

@@ -1,0 +1,195 @@
+"""`mlg_buffer`: the schedule. Steps run in order, on mutable buffers, and have no results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.ir import Block, Dialect
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import IsolatedFromAbove, NoTerminator
+
+from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.types import BufferType, Value
+
+
+@irdl_op_definition
+class ProcedureOp(Op):
+    """A sequence of steps. The last procedure in a module is its entry.
+
+    For each argument the entry has a role (`argument`, `state` or `result`) and a name, and the argument's
+    type keeps the tensor's shape. `frame` is the arena space that the procedure and its callees need, and
+    `peak` the most of it that is live at once: each for the CPU and then the GPU.
+    """
+
+    name = "mlg_buffer.procedure"
+    symbol = prop_def(Text)
+    roles = opt_prop_def(Texts)
+    names = opt_prop_def(Texts)
+    writes = opt_prop_def(Texts)
+    structure = opt_prop_def(Text)
+    frame = opt_prop_def(Ints)
+    peak = opt_prop_def(Ints)
+    body = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove(), NoTerminator())
+
+    def __init__(self, block: Block, **properties: Any) -> None:
+        self.define(blocks=[block], **properties)
+
+
+@irdl_op_definition
+class CheckOp(Op):
+    """Declares a way to fail. A kernel reports it by its position among the module's checks, from 1."""
+
+    name = "mlg_buffer.check"
+    message = prop_def(Text)
+
+    def __init__(self, message: Text) -> None:
+        self.define(message=message)
+
+
+@irdl_op_definition
+class TemporaryOp(Op):
+    """A buffer in the arena. Preallocation gives it an offset in the frame, and the steps when it is live."""
+
+    name = "mlg_buffer.temporary"
+    offset = opt_prop_def(Int)
+    live = opt_prop_def(Ints)
+    result = result_def(BufferType)
+
+    def __init__(self, type_: BufferType) -> None:
+        self.define([], [type_])
+
+
+@irdl_op_definition
+class DataOp(Op):
+    """A read-only buffer of known numbers."""
+
+    name = "mlg_buffer.data"
+    elements = prop_def(Elements)
+    result = result_def(BufferType)
+
+    def __init__(self, elements: Elements, device: str | None) -> None:
+        self.define([], [BufferType.of(elements.dtype, (elements.array.size,), device)], elements=elements)
+
+
+@irdl_op_definition
+class FailureOp(Op):
+    """A device's failure record: the number of the check that failed, or 0, and the offending value."""
+
+    name = "mlg_buffer.failure"
+    result = result_def(BufferType)
+
+    def __init__(self, device: str) -> None:
+        self.define([], [BufferType.of("i64", (2,), device)])
+
+
+@irdl_op_definition
+class LaunchOp(Op):
+    """Runs a kernel. Buffers that it writes are distinct from all its others."""
+
+    name = "mlg_buffer.launch"
+    buffers = var_operand_def(BufferType)
+    kernel = prop_def(Text)
+
+    def __init__(self, kernel: str, buffers: Sequence[Value]) -> None:
+        self.define(buffers, kernel=Text(kernel))
+
+
+@irdl_op_definition
+class CopyOp(Op):
+    """Copies a whole buffer, on one device or between two."""
+
+    name = "mlg_buffer.copy"
+    source: Value = operand_def(BufferType)
+    target: Value = operand_def(BufferType)
+    why = prop_def(Text)
+
+    def __init__(self, source: Value, target: Value, why: str) -> None:
+        self.define([source, target], why=Text(why))
+
+    def verify_(self) -> None:
+        self.require(self.source.type.bytes == self.target.type.bytes, "the buffers must be of one size")
+
+
+@irdl_op_definition
+class InvokeOp(Op):
+    """Runs a procedure, whose frame starts at `frame` in the caller's: on the CPU, and on the GPU."""
+
+    name = "mlg_buffer.invoke"
+    buffers = var_operand_def(BufferType)
+    callee = prop_def(Text)
+    frame = opt_prop_def(Ints)
+
+    def __init__(self, callee: str, buffers: Sequence[Value]) -> None:
+        self.define(buffers, callee=Text(callee))
+
+
+@irdl_op_definition
+class RepeatOp(Op):
+    """Runs its steps a fixed number of `times`, or as often as a buffer says when the loop starts."""
+
+    name = "mlg_buffer.repeat"
+    count = opt_operand_def(BufferType)
+    times = opt_prop_def(Int)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, times: int | Value, block: Block) -> None:
+        if isinstance(times, int):
+            self.define(blocks=[block], times=Int(times))
+        else:
+            self.define([times], blocks=[block])
+
+    def verify_(self) -> None:
+        self.require(bool(self.inputs) != bool(self.times), "give either a buffer or a number of times")
+
+
+@irdl_op_definition
+class RepeatWhileOp(Op):
+    """Runs its steps for as long as a buffer holds true."""
+
+    name = "mlg_buffer.while"
+    condition: Value = operand_def(BufferType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, condition: Value, block: Block) -> None:
+        self.define([condition], blocks=[block])
+
+
+@irdl_op_definition
+class BranchOp(Op):
+    """Runs one of two sequences of steps."""
+
+    name = "mlg_buffer.if"
+    condition: Value = operand_def(BufferType)
+    then = region_def("single_block")
+    otherwise = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, condition: Value, then: Block, otherwise: Block) -> None:
+        self.define([condition], blocks=[then, otherwise])
+
+
+# fmt: off
+BUFFER = Dialect(
+    "mlg_buffer",
+    [
+        ProcedureOp, CheckOp, TemporaryOp, DataOp, FailureOp, LaunchOp, CopyOp, InvokeOp, RepeatOp,
+        RepeatWhileOp, BranchOp,
+    ],
+    [BufferType],
+)
+# fmt: on

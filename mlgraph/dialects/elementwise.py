@@ -1,0 +1,198 @@
+"""Every elementwise function, one row each: its types, meaning, derivative and spelling in C and CUDA."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from mlgraph.elements import Array, integer_range, is_float, is_integer
+
+# How the frontend converts operands before they meet:
+#   any     to their common type             number  the same, but bool becomes i64
+#   float   the same, but the rest become f32   bits    the same, and floats are refused
+Domain = Literal["any", "number", "float", "bits"]
+
+CHEAP, MODERATE, COSTLY = 1, 4, 16
+
+
+class Function(NamedTuple):
+    """One row of the table.
+
+    `slopes` takes a namespace of these functions, the operands and the result, and gives the partial
+    derivative for each operand (None where it is zero). In a spelling, {0} is the first operand, {t}
+    its type, {u} the unsigned type in which it wraps, and {f} the suffix that libm uses for it.
+    """
+
+    name: str
+    arity: int
+    domain: Domain
+    numpy: Callable[..., Any]
+    c: str
+    slopes: Callable[..., tuple[Any, ...]] | None = None
+    c_integer: str | None = None  # where integers are spelt differently from floats
+    cuda: str | None = None  # where floats are spelt differently from C
+    predicate: bool = False  # the result is bool
+    cost: int = CHEAP
+    public: bool = True  # programs can call it by name
+
+    def accepts(self, dtype: str) -> bool:
+        if self.domain == "number":
+            return is_float(dtype) or is_integer(dtype)
+        return self.domain == "any" or is_float(dtype) == (self.domain == "float")
+
+    def spelling(self, dtype: str, language: str) -> str:
+        if not is_float(dtype):
+            return self.c_integer or self.c
+        return self.cuda if language == "cuda" and self.cuda else self.c
+
+
+def _libm(
+    name: str, numpy: Callable[..., Any], slopes: Callable[..., tuple[Any, ...]], vectorised: bool = False
+) -> Function:
+    """A function of one float. If `vectorised`, the C prelude has a version of it without branches."""
+    libm = f"{name}{{f}}({{0}})"
+    c = f"mlg_{name}_{{t}}({{0}})" if vectorised else f"__builtin_{libm}"
+    return Function(name, 1, "float", numpy, c, slopes, cuda=libm, cost=COSTLY)
+
+
+def _arithmetic(
+    name: str, symbol: str, domain: Domain, slopes: Callable[..., tuple[Any, ...]], numpy: Callable[..., Any]
+) -> Function:
+    wrapping = f"({{t}})(({{u}}){{0}} {symbol} ({{u}}){{1}})"
+    return Function(name, 2, domain, numpy, f"{{0}} {symbol} {{1}}", slopes, wrapping, public=False)
+
+
+def _operator(name: str, symbol: str, domain: Domain, numpy: Callable[..., Any]) -> Function:
+    return Function(name, 2, domain, numpy, f"{{0}} {symbol} {{1}}", predicate=domain == "any", public=False)
+
+
+def _rounding(name: str, libm: str, numpy: Callable[..., Any]) -> Function:
+    def meaning(x: Array) -> Any:
+        return numpy(x) if x.dtype.kind == "f" else x
+
+    return Function(name, 1, "any", meaning, f"{libm}{{f}}({{0}})", c_integer="{0}")
+
+
+def _extremum(name: str, symbol: str, numpy: Callable[..., Any], wins: str) -> Function:
+    def slopes(f: Any, x: Any, y: Any, _: Any) -> tuple[Any, ...]:
+        first = f.where(f.equal(x, y), 0.5, f.where(getattr(f, wins)(x, y), 1.0, 0.0))
+        return first, 1 - first
+
+    c = f"({{0}} {symbol} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"
+    return Function(name, 2, "any", numpy, c, slopes, f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}")
+
+
+def _power(x: Array, y: Array) -> Any:
+    if x.dtype.kind == "f":
+        return np.power(x, y)
+    reciprocal = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)
+    return np.where(y < 0, reciprocal, np.power(x, np.maximum(y, 0)))
+
+
+def _power_slopes(f: Any, x: Any, y: Any, result: Any) -> tuple[Any, ...]:
+    return f.chain(y, f.power(x, y - 1)), f.chain(result, f.log(f.where(f.equal(x, 0.0), 1.0, x)))
+
+
+def _philox(key: Array, position: Array, index: Array) -> Array:
+    """The first 64 bits of Philox4x32-10, with the index and the position as its counter."""
+    low = np.uint64(0xFFFFFFFF)
+    key, position, index = (np.asarray(each).astype(np.uint64) for each in (key, position, index))
+    a, b, c, d, k0, k1 = index & low, index >> 32, position & low, position >> 32, key & low, key >> 32
+    for _ in range(10):
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = (second >> 32) ^ b ^ k0, second & low, (first >> 32) ^ d ^ k1, first & low
+        k0, k1 = (k0 + np.uint64(0x9E3779B9)) & low, (k1 + np.uint64(0xBB67AE85)) & low
+    return np.asarray(b << 32 | a).astype(np.int64)
+
+
+# fmt: off
+_TABLE = (
+    _arithmetic("add", "+", "number", lambda f, x, y, r: (1.0, 1.0), np.add),
+    _arithmetic("subtract", "-", "number", lambda f, x, y, r: (1.0, -1.0), np.subtract),
+    _arithmetic("multiply", "*", "any", lambda f, x, y, r: (y, x), np.multiply),
+    Function("divide", 2, "float", np.divide, "{0} / {1}", lambda f, x, y, r: (1 / y, -r / y),
+             cost=MODERATE, public=False),
+    Function("floor_divide", 2, "number", np.floor_divide, "mlg_floor_divide_{t}({0}, {1})",
+             cost=COSTLY, public=False),
+    Function("remainder", 2, "number", np.remainder, "mlg_remainder_{t}({0}, {1})",
+             lambda f, x, y, r: (1.0, -f.floor_divide(x, y)), cost=COSTLY, public=False),
+    Function("power", 2, "number", _power, "pow{f}({0}, {1})", _power_slopes,
+             "({t})mlg_integer_power({0}, {1})", cost=COSTLY),
+    Function("negative", 1, "number", np.negative, "-{0}", lambda f, x, r: (-1.0,), "({t})(0 - ({u}){0})",
+             public=False),
+    Function("abs", 1, "any", np.abs, "fabs{f}({0})", lambda f, x, r: (f.sign(x),),
+             "({t})({0} < 0 ? 0 - ({u}){0} : ({u}){0})"),
+    Function("sign", 1, "number", np.sign, "{0} > 0 ? ({t})1 : {0} < 0 ? ({t})-1 : {0} == 0 ? ({t})0 : {0}"),
+    _extremum("maximum", ">", np.maximum, "greater"),
+    _extremum("minimum", "<", np.minimum, "less"),
+    _rounding("floor", "floor", np.floor),
+    _rounding("ceil", "ceil", np.ceil),
+    _rounding("round", "rint", np.rint),
+
+    Function("sqrt", 1, "float", np.sqrt, "sqrt{f}({0})", lambda f, x, r: (0.5 / r,), cost=MODERATE),
+    _libm("exp", np.exp, lambda f, x, r: (r,), vectorised=True),
+    _libm("expm1", np.expm1, lambda f, x, r: (f.exp(x),)),
+    _libm("log", np.log, lambda f, x, r: (1 / x,), vectorised=True),
+    _libm("log1p", np.log1p, lambda f, x, r: (1 / (1 + x),), vectorised=True),
+    _libm("log2", np.log2, lambda f, x, r: (math.log2(math.e) / x,)),
+    _libm("sin", np.sin, lambda f, x, r: (f.cos(x),)),
+    _libm("cos", np.cos, lambda f, x, r: (-f.sin(x),)),
+    _libm("tan", np.tan, lambda f, x, r: (1 + r * r,)),
+    _libm("tanh", np.tanh, lambda f, x, r: (1 - r * r,), vectorised=True),
+    _libm("erf", np.vectorize(math.erf, otypes=[float]),
+          lambda f, x, r: (2 / math.sqrt(math.pi) * f.exp(-x * x),), vectorised=True),
+    Function("arctan2", 2, "float", np.arctan2, "atan2{f}({0}, {1})",
+             lambda f, y, x, r: (x / (x * x + y * y), -y / (x * x + y * y)), cost=COSTLY),
+    Function("sigmoid", 1, "float", lambda x: 1 / (1 + np.exp(-x)), "1 / (1 + mlg_exp_{t}(-{0}))",
+             lambda f, x, r: (r * (1 - r),), cuda="1 / (1 + exp{f}(-{0}))", cost=COSTLY),
+
+    _operator("equal", "==", "any", np.equal),
+    _operator("not_equal", "!=", "any", np.not_equal),
+    _operator("less", "<", "any", np.less),
+    _operator("less_equal", "<=", "any", np.less_equal),
+    _operator("greater", ">", "any", np.greater),
+    _operator("greater_equal", ">=", "any", np.greater_equal),
+    _operator("and", "&", "bits", np.bitwise_and),
+    _operator("or", "|", "bits", np.bitwise_or),
+    _operator("xor", "^", "bits", np.bitwise_xor),
+
+    # The first operand of `where` is bool, and its type is that of the other two.
+    Function("where", 3, "any", np.where, "{0} ? {1} : {2}", public=False),
+    # Gradient times slope. A zero gradient stays zero, whatever the slope.
+    Function("chain", 2, "float", lambda g, slope: np.where(g == 0, g, g * slope),
+             "{0} == 0 ? {0} : {0} * {1}", public=False),
+    Function("fma", 3, "float", lambda x, y, z: x * y + z, "mlg_fma_{t}({0}, {1}, {2})",
+             lambda f, x, y, z, r: (y, x, 1.0), cuda="fma{f}({0}, {1}, {2})", public=False),
+    Function("philox", 3, "bits", _philox, "mlg_philox({0}, {1}, {2})", cost=4 * COSTLY, public=False),
+)
+# fmt: on
+
+FUNCTIONS = MappingProxyType({function.name: function for function in _TABLE})
+
+
+class Reduction(NamedTuple):
+    function: str
+    numpy: np.ufunc
+
+    def identity(self, dtype: str) -> float:
+        if self.function in ("add", "multiply"):
+            return int(self.function == "multiply")
+        if is_float(dtype):
+            low, high = -math.inf, math.inf
+        else:
+            low, high = (0, 1) if dtype == "bool" else integer_range(dtype)
+        return low if self.function == "maximum" else high
+
+
+REDUCTIONS = MappingProxyType(
+    {
+        "sum": Reduction("add", np.add),
+        "prod": Reduction("multiply", np.multiply),
+        "max": Reduction("maximum", np.maximum),
+        "min": Reduction("minimum", np.minimum),
+    }
+)

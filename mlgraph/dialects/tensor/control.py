@@ -1,0 +1,366 @@
+"""Functions, state, control flow, checks and gradients. Regions may use the values around them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from xdsl.ir import Attribute, Block
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import IsolatedFromAbove, IsTerminator
+
+from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
+from mlgraph.dialects.base import Op, arguments_of
+from mlgraph.dialects.types import TensorType, Value
+from mlgraph.elements import is_float
+from mlgraph.signature import FileArray, StateDeclaration
+
+
+def types_of(values: Sequence[Value]) -> list[Attribute]:
+    return [value.type for value in values]
+
+
+def yielded(block: Block) -> tuple[Value, ...]:
+    terminator = block.last_op
+    assert isinstance(terminator, Op)
+    return terminator.inputs
+
+
+def _is_scalar(value: Value, dtype: str) -> bool:
+    return bool(value.type.data[:2] == (dtype, ()))
+
+
+@irdl_op_definition
+class StateOp(Op):
+    """Declares a tensor that persists between calls.
+
+    It starts as `fill`, as an array in a `file` (path and key), or else as its initialiser computes.
+
+    1. Its name is unique in the module, and a `constant` one is never written.
+    """
+
+    name = "mlg_tensor.state"
+    symbol = prop_def(Text)
+    type = prop_def(TensorType)
+    fill = opt_prop_def(Elements)
+    file = opt_prop_def(Texts)
+    constant = opt_prop_def(Int)
+
+    def __init__(self, state: StateDeclaration) -> None:
+        self.define(
+            symbol=Text(state.name),
+            type=TensorType.of(state.dtype, state.shape),
+            fill=None if state.fill is None else Elements((state.dtype, state.fill)),
+            file=Texts(tuple(state.file)) if state.file else None,
+            constant=Int(1) if state.constant else None,
+        )
+
+    @property
+    def declaration(self) -> StateDeclaration:
+        fill = self.fill.data[1] if self.fill else None
+        file = FileArray(*self.file.data) if self.file else None
+        return StateDeclaration(
+            self.symbol.data, self.type.dtype, self.type.shape, fill, file, bool(self.constant)
+        )
+
+
+@irdl_op_definition
+class YieldOp(Op):
+    """Ends a block, and gives its results."""
+
+    name = "mlg_tensor.yield"
+    values = var_operand_def(TensorType)
+    traits = traits_def(IsTerminator())
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self, *values: Value) -> None:
+        self.define(values)
+
+
+@irdl_op_definition
+class FuncOp(Op):
+    """A function. The last one in a module is its entry.
+
+    State is threaded as values. The entry's trailing arguments are the states in `reads`, and its trailing
+    results are new values for those in `writes`. `parameters` names the other arguments, and `structure`
+    says in JSON how the other results nest.
+
+    1. A function stands after every function that it calls.
+    2. Each state in `reads` is declared with its argument's type, and each one in `writes` is also read.
+    """
+
+    name = "mlg_tensor.func"
+    symbol = prop_def(Text)
+    parameters = opt_prop_def(Texts)
+    reads = opt_prop_def(Texts)
+    writes = opt_prop_def(Texts)
+    structure = opt_prop_def(Text)
+    body = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove())
+
+    def __init__(
+        self,
+        symbol: str,
+        block: Block,
+        parameters: Sequence[str] = (),
+        reads: Sequence[str] = (),
+        writes: Sequence[str] = (),
+        structure: str | None = None,
+    ) -> None:
+        names = {"parameters": parameters, "reads": reads, "writes": writes}
+        lists: dict[str, Any] = {key: Texts(tuple(value)) for key, value in names.items() if value}
+        self.define(
+            blocks=[block], symbol=Text(symbol), structure=Text(structure) if structure else None, **lists
+        )
+
+    @property
+    def read_states(self) -> dict[str, Value]:
+        names = self.reads.data if self.reads else ()
+        return dict(zip(names, self.block.args[len(self.block.args) - len(names) :]))
+
+    @property
+    def written_states(self) -> dict[str, Value]:
+        names, values = self.writes.data if self.writes else (), yielded(self.block)
+        return dict(zip(names, values[len(values) - len(names) :]))
+
+    @property
+    def arguments(self) -> list[tuple[str, Value]]:
+        values = self.block.args[: len(self.block.args) - len(self.read_states)]
+        names = self.parameters.data if self.parameters else [f"arg{n}" for n in range(len(values))]
+        return list(zip(names, values))
+
+    @property
+    def returned(self) -> tuple[Value, ...]:
+        values = yielded(self.block)
+        return values[: len(values) - len(self.written_states)]
+
+    @property
+    def nesting(self) -> Any:
+        if self.structure:
+            return json.loads(self.structure.data)
+        count = len(self.returned)
+        return list(range(count)) if count > 1 else 0 if count else None
+
+
+@irdl_op_definition
+class CallOp(Op):
+    """Calls a function of the module.
+
+    1. The operands and results have the callee's types.
+    """
+
+    name = "mlg_tensor.call"
+    arguments = var_operand_def(TensorType)
+    callee = prop_def(Text)
+    returned = var_result_def(TensorType)
+
+    def __init__(self, callee: FuncOp, arguments: Sequence[Value]) -> None:
+        self.define(arguments, types_of(yielded(callee.block)), callee=callee.symbol)
+
+
+class Loop(Op):
+    """A body whose results are its next arguments. The last results are the op's."""
+
+    @property
+    def initial(self) -> tuple[Value, ...]:
+        return self.inputs[len(self.inputs) - len(self.results) :]
+
+    @property
+    def carried(self) -> tuple[Value, ...]:
+        arguments = arguments_of(self.block)
+        return arguments[len(arguments) - len(self.results) :]
+
+    def verify_carried(self, operands: int, arguments: int) -> None:
+        lists = (self.inputs[operands:], self.block.args[arguments:], yielded(self.block))
+        self.require(
+            all(types_of(each) == types_of(self.results) for each in lists),
+            "a carried value must keep its type from the operand to the result",
+        )
+
+
+@irdl_op_definition
+class ForOp(Loop):
+    """Runs its body `count` times. The body's first argument counts the iterations from 0.
+
+    1. The count and the counter are `i64` scalars. A negative count runs nothing.
+    2. The other operands, the other arguments, the yielded values and the results have the same types.
+    3. After placement the counter is unused: a loop that needs one carries it.
+    """
+
+    name = "mlg_tensor.for"
+    count: Value = operand_def(TensorType)
+    starts = var_operand_def(TensorType)
+    ends = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    def __init__(self, count: Value, initial: Sequence[Value], block: Block) -> None:
+        self.define([count, *initial], types_of(initial), [block])
+
+    @property
+    def counter(self) -> Value:
+        return self.block.args[0]
+
+    def verify_(self) -> None:
+        self.verify_carried(1, 1)
+        scalars = self.block.args and _is_scalar(self.count, "i64") and _is_scalar(self.counter, "i64")
+        self.require(scalars, "the count and the counter must be i64 scalars")
+
+
+@irdl_op_definition
+class WhileOp(Loop):
+    """Runs its body for as long as the first carried value is true.
+
+    1. The first operand is a `bool` scalar.
+    2. The operands, the arguments, the yielded values and the results have the same types.
+    """
+
+    name = "mlg_tensor.while"
+    starts = var_operand_def(TensorType)
+    ends = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    def __init__(self, initial: Sequence[Value], block: Block) -> None:
+        self.define(initial, types_of(initial), [block])
+
+    def verify_(self) -> None:
+        self.require(
+            self.inputs and _is_scalar(self.inputs[0], "bool"), "the condition must be a bool scalar"
+        )
+        self.verify_carried(0, 0)
+
+
+@irdl_op_definition
+class IfOp(Op):
+    """Runs one of two blocks.
+
+    1. The condition is a `bool` scalar. Both blocks take no arguments and yield the results' types.
+    """
+
+    name = "mlg_tensor.if"
+    condition: Value = operand_def(TensorType)
+    chosen = var_result_def(TensorType)
+    then = region_def("single_block")
+    otherwise = region_def("single_block")
+
+    def __init__(self, condition: Value, then: Block, otherwise: Block) -> None:
+        self.define([condition], types_of(yielded(then)), [then, otherwise])
+
+    def verify_(self) -> None:
+        self.require(_is_scalar(self.condition, "bool"), "the condition must be a bool scalar")
+        for block in self.blocks:
+            agrees = not block.args and types_of(yielded(block)) == types_of(self.results)
+            self.require(agrees, "both branches must yield the results' types")
+
+
+@irdl_op_definition
+class AssertOp(Op):
+    """Fails the call with `message` unless every element of the operand is true.
+
+    1. The operand is `bool`.
+    """
+
+    name = "mlg_tensor.assert"
+    condition: Value = operand_def(TensorType)
+    message = prop_def(Text)
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self, condition: Value, message: str) -> None:
+        self.define([condition], message=Text(message))
+
+    def verify_(self) -> None:
+        self.require(self.condition.type.dtype == "bool", "the condition must be bool")
+
+
+@irdl_op_definition
+class CheckIndexOp(Op):
+    """Fails the call unless every index lies in `range(low, size)`. Negative ones have `size` added.
+
+    In `message`, `{}` stands for the offending index.
+
+    1. The operand and the result are `i64`, of one shape. `low` is 0 or `-size`.
+    """
+
+    name = "mlg_tensor.check_index"
+    indices: Value = operand_def(TensorType)
+    low = prop_def(Int)
+    size = prop_def(Int)
+    message = prop_def(Text)
+    result = result_def(TensorType)
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self, indices: Value, low: int, size: int, message: str) -> None:
+        self.define([indices], [indices.type], low=Int(low), size=Int(size), message=Text(message))
+
+    def verify_(self) -> None:
+        self.require(self.indices.type.dtype == "i64", "the indices must be i64")
+        self.require(self.indices.type == self.value.type, "the result must have the operand's type")
+        self.require(self.low.data in (0, -self.size.data), "low must be 0 or -size")
+
+
+@irdl_op_definition
+class GradOp(Op):
+    """The gradient of `y` with respect to each of the other operands; zero where it does not depend on one.
+
+    1. `y` is a float scalar, the variables are floats, and the results have their types.
+    """
+
+    name = "mlg_tensor.grad"
+    y: Value = operand_def(TensorType)
+    variables = var_operand_def(TensorType)
+    gradients = var_result_def(TensorType)
+
+    def __init__(self, y: Value, variables: Sequence[Value]) -> None:
+        self.define([y, *variables], types_of(variables))
+
+    def verify_(self) -> None:
+        self.require(not self.y.type.shape, "y must be a scalar")
+        self.require(all(is_float(each.type.dtype) for each in self.inputs), "every operand must be a float")
+        self.require(types_of(self.variables) == types_of(self.results), "one gradient for each variable")
+
+
+@irdl_op_definition
+class CustomOp(Op):
+    """A kernel whose bodies are written in C or CUDA.
+
+    `names` has the bodies' name for each operand and result, and `definitions` their constants, as
+    declarations. A body is its file, its first line and its text. `launch` is the grid, then the block.
+    With `tasks`, the C body runs that many times, in parallel, and finds its number in `mlg_task`.
+
+    1. There is at least one body, and a CUDA body has a launch of six sizes.
+    2. `backward` takes the operands, the results and their gradients, and gives a gradient for each float operand.
+    """
+
+    name = "mlg_tensor.custom"
+    arguments = var_operand_def(TensorType)
+    returned = var_result_def(TensorType)
+    symbol = prop_def(Text)
+    names = prop_def(Texts)
+    definitions = prop_def(Texts)
+    c = opt_prop_def(Texts)
+    cuda = opt_prop_def(Texts)
+    launch = opt_prop_def(Ints)
+    tasks = opt_prop_def(Int)
+    backward = opt_prop_def(Text)
+
+    def __init__(self, arguments: Sequence[Value], types: Sequence[TensorType], **properties: Any) -> None:
+        self.define(arguments, types, **properties)
+
+    def verify_(self) -> None:
+        self.require(len(self.names.data) == len(self.inputs) + len(self.results), "name every tensor")
+        bodies = [body.data for body in (self.c, self.cuda) if body]
+        self.require(bodies, "there must be a body")
+        self.require(
+            all(len(body) == 3 and body[1].isdigit() for body in bodies), "a body is file, line, text"
+        )
+        self.require(not self.cuda or (self.launch and len(self.launch.data) == 6), "give the grid and block")

@@ -1,0 +1,361 @@
+"""The tensor primitives. Each infers its result type, checks its constraints and has a NumPy meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
+
+from mlgraph.dialects.attributes import Elements, Int, Ints, Text
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS, Function
+from mlgraph.dialects.types import TensorType, Value
+from mlgraph.elements import NUMPY_TYPES, Array, Shape, convert, is_float, item_size
+
+
+class Primitive(Op):
+    """An op with one result that depends on its operands alone."""
+
+    result = result_def(TensorType)
+
+    @property
+    def type(self) -> TensorType:
+        return self.results[0].type  # type: ignore[return-value]
+
+    def evaluate(self, *operands: Array) -> Any:
+        raise NotImplementedError
+
+    def require_result(self, expected: TensorType) -> None:
+        self.require(self.type == expected, f"the result must be {expected.short()}, not {self.type.short()}")
+
+    def require_axis(self, axis: int, shape: Shape) -> None:
+        self.require(0 <= axis < len(shape), f"axis {axis} does not exist in a tensor of rank {len(shape)}")
+
+
+@irdl_op_definition
+class ConstantOp(Primitive):
+    """Known numbers.
+
+    1. `elements` has the result's element type, and holds one number or all of them in row-major order.
+    """
+
+    name = "mlg_tensor.constant"
+    elements = prop_def(Elements)
+
+    def __init__(self, values: object, type_: TensorType) -> None:
+        elements = Elements.of(values, type_.dtype)
+        data = elements.data[1]
+        first = data[: item_size(type_.dtype)]
+        if len(data) > len(first) and data == first * type_.size:
+            elements = Elements((type_.dtype, first))
+        self.define([], [type_], elements=elements)
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(self.elements.data[1]) == item_size(self.type.dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        array = self.elements.array
+        return (
+            np.broadcast_to(array[0], self.type.shape) if self.is_uniform else array.reshape(self.type.shape)
+        )
+
+    def verify_(self) -> None:
+        self.require(self.elements.dtype == self.type.dtype, "the elements must have the result's type")
+        self.require(self.elements.array.size in (1, self.type.size), "give one element or all of them")
+
+
+@irdl_op_definition
+class EmptyOp(Primitive):
+    """A tensor whose elements will all be written before they are read."""
+
+    name = "mlg_tensor.empty"
+
+    def __init__(self, type_: TensorType) -> None:
+        self.define([], [type_])
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.zeros(self.type.shape, NUMPY_TYPES[self.type.dtype])
+
+
+@irdl_op_definition
+class IotaOp(Primitive):
+    """0, 1, 2, and so on.
+
+    1. The result is a vector of `i64`.
+    """
+
+    name = "mlg_tensor.iota"
+
+    def __init__(self, size: int, device: str | None = None) -> None:
+        self.define([], [TensorType.of("i64", (size,), device)])
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.arange(self.type.size)
+
+    def verify_(self) -> None:
+        self.require_result(TensorType.of("i64", (self.type.size,), self.type.device))
+
+
+@irdl_op_definition
+class MapOp(Primitive):
+    """A function from the elementwise table, applied at each position.
+
+    1. The operands are as many as the function takes, and have one shape.
+    2. They have one element type, which the function accepts. The first operand of `where` is `bool`.
+    3. The result has their type, or `bool` elements if the function is a comparison.
+    """
+
+    name = "mlg_tensor.map"
+    arguments = var_operand_def(TensorType)
+    fn = prop_def(Text)
+
+    def __init__(self, fn: str, *operands: Value) -> None:
+        self.define(operands, [self._infer(FUNCTIONS[fn], operands)], fn=Text(fn))
+
+    @staticmethod
+    def _infer(function: Function, operands: Sequence[Value]) -> Any:
+        return operands[-1].type.typed("bool") if function.predicate else operands[-1].type
+
+    @property
+    def function(self) -> Function:
+        return FUNCTIONS[self.fn.data]
+
+    def evaluate(self, *operands: Array) -> Any:
+        return self.function.numpy(*operands)
+
+    def verify_(self) -> None:
+        name = self.fn.data
+        self.require(name in FUNCTIONS, f"there is no elementwise function '{name}'")
+        self.require(len(self.inputs) == self.function.arity, f"{name} takes {self.function.arity} operands")
+        common = self.inputs[-1].type
+        first = common.typed("bool") if name == "where" else common
+        for operand, expected in zip(self.inputs, (first, common, common)):
+            self.require(operand.type == expected, f"expected {expected.short()}, not {operand.type.short()}")
+        self.require(self.function.accepts(common.dtype), f"{name} does not take {common.dtype}")
+        self.require(name != "philox" or common.dtype == "i64", "philox takes i64")
+        self.require_result(self._infer(self.function, self.inputs))
+
+
+@irdl_op_definition
+class CastOp(Primitive):
+    """Convert each element. Floats truncate and saturate into integers, with NaN as 0; integers wrap.
+
+    1. The result has the operand's shape.
+    """
+
+    name = "mlg_tensor.cast"
+    x: Value = operand_def(TensorType)
+
+    def __init__(self, x: Value, dtype: str) -> None:
+        self.define([x], [x.type.typed(dtype)])
+
+    def evaluate(self, *operands: Array) -> Array:
+        return convert(operands[0], self.type.dtype)
+
+    def verify_(self) -> None:
+        self.require_result(self.x.type.typed(self.type.dtype))
+
+
+@irdl_op_definition
+class ReduceOp(Primitive):
+    """Combine the elements along some axes, which the result lacks.
+
+    1. `kind` is `sum`, `prod`, `max` or `min`. A sum is not of `bool`.
+    2. `axes` are axes of the operand, in increasing order.
+    """
+
+    name = "mlg_tensor.reduce"
+    x: Value = operand_def(TensorType)
+    kind = prop_def(Text)
+    axes = prop_def(Ints)
+
+    def __init__(self, x: Value, kind: str, axes: Sequence[int]) -> None:
+        self.define([x], [self._infer(x, axes)], kind=Text(kind), axes=Ints(tuple(axes)))
+
+    @staticmethod
+    def _infer(x: Value, axes: Sequence[int]) -> Any:
+        return x.type.shaped(tuple(size for axis, size in enumerate(x.type.shape) if axis not in axes))
+
+    def evaluate(self, *operands: Array) -> Any:
+        reduction, dtype = REDUCTIONS[self.kind.data], self.type.dtype
+        precise = NUMPY_TYPES["f64" if self.kind.data == "sum" and is_float(dtype) else dtype]
+        return reduction.numpy.reduce(operands[0], self.axes.data, precise, initial=reduction.identity(dtype))
+
+    def verify_(self) -> None:
+        kind, axes = self.kind.data, self.axes.data
+        self.require(kind in REDUCTIONS, f"there is no reduction '{kind}'")
+        self.require((kind, self.type.dtype) != ("sum", "bool"), "cast bool to a number before summing it")
+        self.require(list(axes) == sorted(set(axes)), "the axes must increase")
+        for axis in axes:
+            self.require_axis(axis, self.x.type.shape)
+        self.require_result(self._infer(self.x, axes))
+
+
+@irdl_op_definition
+class CumsumOp(Primitive):
+    """Running sums along an axis.
+
+    1. The result has the operand's type, which is not `bool`.
+    """
+
+    name = "mlg_tensor.cumsum"
+    x: Value = operand_def(TensorType)
+    axis = prop_def(Int)
+
+    def __init__(self, x: Value, axis: int) -> None:
+        self.define([x], [x.type], axis=Int(axis))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.cumsum(operands[0], self.axis.data, operands[0].dtype)
+
+    def verify_(self) -> None:
+        self.require_axis(self.axis.data, self.x.type.shape)
+        self.require(self.type.dtype != "bool", "cast bool to a number before summing it")
+        self.require_result(self.x.type)
+
+
+@irdl_op_definition
+class ArgsortOp(Primitive):
+    """The positions that sort the last axis. Equal elements keep their order, and NaN comes last.
+
+    1. The operand has at least one axis. The result has its shape, and `i64` elements.
+    """
+
+    name = "mlg_tensor.argsort"
+    x: Value = operand_def(TensorType)
+
+    def __init__(self, x: Value) -> None:
+        self.define([x], [x.type.typed("i64")])
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.argsort(operands[0], kind="stable")
+
+    def verify_(self) -> None:
+        self.require_axis(0, self.x.type.shape)
+        self.require_result(self.x.type.typed("i64"))
+
+
+@irdl_op_definition
+class ContractOp(Primitive):
+    """A batch of matrix products: `[..., M, K]` by `[..., K, N]` gives `[..., M, N]`.
+
+    1. The operands have one element type, which is not `bool`, and the same leading sizes.
+    """
+
+    name = "mlg_tensor.contract"
+    left: Value = operand_def(TensorType)
+    right: Value = operand_def(TensorType)
+
+    def __init__(self, left: Value, right: Value) -> None:
+        self.define([left, right], [left.type.shaped(left.type.shape[:-1] + right.type.shape[-1:])])
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Batch, M, N and K."""
+        *batch, rows, columns = self.type.shape
+        return prod(batch), rows, columns, self.left.type.shape[-1]
+
+    def evaluate(self, *operands: Array) -> Any:
+        return operands[0] @ operands[1]
+
+    def verify_(self) -> None:
+        left, right = self.left.type, self.right.type
+        self.require(
+            len(left.shape) >= 2
+            and right == left.shaped(left.shape[:-2] + left.shape[-1:] + right.shape[-1:]),
+            f"cannot contract {left.short()} with {right.short()}",
+        )
+        self.require(left.dtype != "bool", "cast bool to a number before contracting it")
+        self.require_result(left.shaped(left.shape[:-1] + right.shape[-1:]))
+
+
+@irdl_op_definition
+class SparseProductOp(Primitive):
+    """A matrix in compressed rows times a dense `[K, N]` one.
+
+    Row `r` holds `values[p]` at `columns[p]` for `p` from `starts[r]` up to `starts[r + 1]`. The same three
+    arrays for the transposed matrix may follow: the gradient needs them.
+
+    1. `starts` is `i64[M + 1]`, `columns` is a vector of `i32`, and `values` is as long, of the dense type.
+    2. The columns lie in `range(K)`. This is not checked.
+    """
+
+    name = "mlg_tensor.sparse_product"
+    dense: Value = operand_def(TensorType)
+    parts = var_operand_def(TensorType)
+
+    def __init__(self, dense: Value, parts: Sequence[Value]) -> None:
+        self.define([dense, *parts], [dense.type.shaped((parts[0].type.size - 1, dense.type.shape[1]))])
+
+    def evaluate(self, *operands: Array) -> Array:
+        dense, starts, columns, values = operands[:4]
+        result = np.zeros(self.type.shape, dense.dtype)
+        filled = np.diff(starts) > 0
+        if filled.any():
+            result[filled] = np.add.reduceat(values[:, None] * dense[columns], starts[:-1][filled])
+        return result
+
+    def verify_(self) -> None:
+        dense, *parts = (each.type for each in self.inputs)
+        self.require(len(dense.shape) == 2 and dense.dtype != "bool", "the dense operand must be a matrix")
+        self.require(
+            [(each.dtype, len(each.shape)) for each in parts]
+            in ([("i64", 1), ("i32", 1), (dense.dtype, 1)] * copies for copies in (1, 2)),
+            "expected starts, columns and values, once or twice",
+        )
+        self.require(parts[1].shape == parts[2].shape, "there must be one value for each column")
+        self.require_result(dense.shaped((parts[0].size - 1, dense.shape[1])))
+
+
+@irdl_op_definition
+class IdentityOp(Primitive):
+    """The operand, unchanged. Differentiation reads `role` and then removes the op.
+
+    1. `role` is `anchor` (a variable that no rewrite may merge with another) or `stop_gradient`.
+    """
+
+    name = "mlg_tensor.identity"
+    x: Value = operand_def(TensorType)
+    role = prop_def(Text)
+
+    def __init__(self, x: Value, role: str) -> None:
+        self.define([x], [x.type], role=Text(role))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
+
+    def verify_(self) -> None:
+        self.require(self.role.data in ("anchor", "stop_gradient"), f"unknown role '{self.role.data}'")
+        self.require_result(self.x.type)
+
+
+@irdl_op_definition
+class TransferOp(Primitive):
+    """A copy on the other device. `why` names what made it necessary.
+
+    1. The result differs from the operand in its device alone.
+    """
+
+    name = "mlg_tensor.transfer"
+    x: Value = operand_def(TensorType)
+    why = prop_def(Text)
+
+    def __init__(self, x: Value, device: str, why: str) -> None:
+        self.define([x], [x.type.on(device)], why=Text(why))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
+
+    def verify_(self) -> None:
+        self.require(self.type.device != self.x.type.device, "the two devices must differ")
+        self.require_result(self.x.type.on(self.type.device))
+
+
+def uniform_value(value: Value) -> Any:
+    """The number at every position of a constant, or None."""
+    op = value.owner
+    return op.elements.array[0].item() if isinstance(op, ConstantOp) and op.is_uniform else None

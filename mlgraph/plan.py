@@ -1,0 +1,156 @@
+"""The plan: everything a runtime needs to run one graph. `transforms` writes it and `exec` reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from mlgraph.errors import Place
+from mlgraph.signature import Dense, StateDeclaration
+
+ALIGNMENT: Mapping[str, int] = {"cpu": 64, "gpu": 256}
+
+
+class Buffer(NamedTuple):
+    """Where a step finds some memory.
+
+    `at` is a byte offset from the function's frame in the arena, the number of one of the function's
+    parameters, or the number of a constant. The failure record is two i64: the number of the check
+    that failed, counted from 1, and the offending value.
+    """
+
+    space: Literal["arena", "parameter", "constant", "failure"]
+    at: int
+    device: str
+    dtype: str
+    size: int  # in bytes; negative if known only at run time
+
+
+class Origin(NamedTuple):
+    place: Place
+    backward: bool = False
+
+
+class Launch(NamedTuple):
+    kernel: int
+    buffers: tuple[Buffer, ...]
+    origins: tuple[Origin, ...]
+
+
+class Copy(NamedTuple):
+    """A transfer, if the two buffers are on different devices."""
+
+    source: Buffer
+    target: Buffer
+    why: str
+    origins: tuple[Origin, ...]
+
+
+class Repeat(NamedTuple):
+    times: int | Buffer  # the buffer holds an i64, read once
+    body: tuple[Step, ...]
+    origins: tuple[Origin, ...]
+
+
+class While(NamedTuple):
+    condition: Buffer
+    body: tuple[Step, ...]
+    origins: tuple[Origin, ...]
+
+
+class Branch(NamedTuple):
+    condition: Buffer
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+    origins: tuple[Origin, ...]
+
+
+class Call(NamedTuple):
+    function: int
+    buffers: tuple[Buffer, ...]
+    frame: Mapping[str, int]  # for each device, the offset of the callee's frame in the caller's
+    origins: tuple[Origin, ...]
+
+
+Step: TypeAlias = Launch | Copy | Repeat | While | Branch | Call
+
+
+class Temporary(NamedTuple):
+    """A buffer in a function's frame, live from one step to another in the order of `walk`."""
+
+    buffer: Buffer
+    first: int
+    last: int
+    origins: tuple[Origin, ...]
+
+
+class Function(NamedTuple):
+    name: str
+    steps: tuple[Step, ...]
+    temporaries: tuple[Temporary, ...]
+
+
+class Kernel(NamedTuple):
+    name: str
+    device: str
+    schedule: str  # how it was lowered: "map", "rows", "product", "custom", ...
+    grid: tuple[int, ...]  # blocks on a GPU; on a CPU, one number: independent tasks
+    block: tuple[int, ...]
+    written: tuple[int, ...]  # which of its buffers it writes
+    traffic: int  # bytes read and written
+    operations: int
+
+
+class Binding(NamedTuple):
+    """What the caller passes as one parameter of the entry function."""
+
+    role: Literal["argument", "state", "result"]
+    name: str
+    type: Dense
+    device: str
+
+
+class Check(NamedTuple):
+    message: str  # "{}" stands for the offending value
+    place: Place | None
+
+
+class Remark(NamedTuple):
+    """Something a pass did or declined to do, for the report."""
+
+    topic: Literal["rewrite", "inlined", "kept", "unfused", "in place", "warning"]
+    subject: str
+    detail: str = ""
+    place: Place | None = None
+
+
+class Plan(NamedTuple):
+    functions: tuple[Function, ...]  # the entry is the last
+    bindings: tuple[Binding, ...]
+    structure: Any  # how results nest: a result's number, None, a string, or a list of these
+    states: tuple[StateDeclaration, ...]
+    written_states: tuple[str, ...]
+    kernels: tuple[Kernel, ...]
+    constants: tuple[bytes, ...]
+    checks: tuple[Check, ...]
+    arena_bytes: Mapping[str, int]
+    live_peak_bytes: Mapping[str, int]
+    c_prelude: str
+    c_kernels: tuple[str, ...]  # apart, so that they can be compiled on every core
+    cuda: str
+    remarks: tuple[Remark, ...] = ()
+    pass_seconds: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def c(self) -> str:
+        return "\n".join((self.c_prelude, *self.c_kernels))
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step, followed by those nested in it. Calls are not entered."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat | While):
+            yield from walk(step.body)
+        elif isinstance(step, Branch):
+            yield from walk(step.then + step.otherwise)

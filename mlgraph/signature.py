@@ -1,0 +1,110 @@
+"""What a program looks like from outside: its graphs, its state and the types of a call's arguments.
+
+This is plain data, so a warm start can read it from the cache without loading the compiler.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from mlgraph.elements import Shape, describe
+
+ANY_COUNT = -1  # the size of a sparse argument's arrays, known only at run time
+
+# The generator is ordinary state under names that no program can spell.
+RANDOM_SEED = "random:seed"
+RANDOM_POSITION = "random:position"
+
+# A sparse matrix reaches the IR as these arrays: compressed rows, the same for its transpose,
+# and where each of the transpose's values stands among the matrix's own.
+SPARSE_PARTS = ("starts", "columns", "values", "t_starts", "t_columns", "t_values", "t_order")
+
+
+class Dense(NamedTuple):
+    dtype: str
+    shape: Shape
+
+    def __str__(self) -> str:
+        return describe(self.dtype, self.shape)
+
+
+class Sparse(NamedTuple):
+    dtype: str
+    shape: Shape
+    stored: int = ANY_COUNT
+
+    def __str__(self) -> str:
+        return f"sparse {describe(self.dtype, self.shape)}"
+
+    def part(self, name: str) -> Dense:
+        if name.endswith("starts"):
+            return Dense("i64", (self.shape[name == "t_starts"] + 1,))
+        if name.endswith("values"):
+            return Dense(self.dtype, (self.stored,))
+        return Dense("i64" if name == "t_order" else "i32", (self.stored,))
+
+
+class Known(NamedTuple):
+    """An argument whose value is compiled in."""
+
+    value: bool | int | float | str | None
+    spelling: str  # keeps 1, 1.0 and True apart, and 0.0 from -0.0
+
+    @staticmethod
+    def of(value: bool | int | float | str | None) -> Known:
+        return Known(value, repr(value))
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class Items(NamedTuple):
+    items: tuple[ArgumentType, ...]
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self.items))}]"
+
+
+ArgumentType: TypeAlias = Dense | Sparse | Known | Items
+Signature: TypeAlias = tuple[tuple[str, ArgumentType], ...]  # by parameter; defaults are left out
+
+
+class CountNeededError(Exception):
+    """The graph reads `.values` of a sparse argument, so its signature must give the count."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: str | None = None  # None: untyped
+    shape: tuple[int | str, ...] = ()  # a string is a size, or an expression in sizes
+    sparse: bool = False
+    optional: bool = False
+
+    def describe_type(self) -> str:
+        return "sparse " * self.sparse + describe(self.dtype or "", self.shape)
+
+
+class FileArray(NamedTuple):
+    path: str
+    key: str = ""  # the name inside an archive, or the part of a sparse matrix
+
+
+class StateDeclaration(NamedTuple):
+    """One stored tensor. With neither `fill` nor `file`, an initialiser program computes it."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    fill: bytes | None = None  # one element, or all of them
+    file: FileArray | None = None
+    constant: bool = False  # a `const` or a loaded file: never written, listed or saved
+
+
+class Outline(NamedTuple):
+    """A loaded program."""
+
+    graphs: Mapping[str, tuple[Parameter, ...]]
+    entry_points: tuple[str, ...]  # the graphs that no other graph calls
+    states: tuple[StateDeclaration, ...]
+    warnings: tuple[str, ...] = ()
