@@ -1,0 +1,1 @@
+"""From `.mlg` text to the tensor dialect."""

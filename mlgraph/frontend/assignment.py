@@ -1,0 +1,152 @@
+"""`=`, `+=` and `:=`, with their rules about which names stand for states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from mlgraph.errors import CompileError
+from mlgraph.frontend import operators, syntax
+from mlgraph.frontend.conversion import as_stored, as_value
+from mlgraph.frontend.expressions import Evaluator, is_list_subscript, list_position
+from mlgraph.frontend.indexing import Selection
+from mlgraph.frontend.values import Cell, Record, Tensor, describe_value, is_state, leaves_of, relisted
+
+REF_HINT = "'=' takes a state's value; to name the state itself, write 'ref name = ...'"
+
+Store = Callable[[Any], None]
+
+
+def assign(evaluator: Evaluator, node: syntax.Assign, rebindable: set[str]) -> None:
+    """`rebindable` holds the names that a plain `=` may take away from a state."""
+    if node.operator != ":=":
+        for name in syntax.names_bound_by(node.target):
+            plain = node.operator == "=" and _binds_directly(node.target, name)
+            if not (plain and name.name in rebindable):
+                _require_no_state(evaluator, name)
+    if node.operator in ("=", ":="):
+        value = evaluator.value(node.value)
+        evaluator.at(node.place)
+        _store(evaluator, node.target, node.operator == ":=", value)
+    else:
+        _augment(evaluator, node)
+
+
+def _binds_directly(target: syntax.Expression, name: syntax.Name) -> bool:
+    return target is name or (
+        isinstance(target, syntax.List) and any(_binds_directly(each, name) for each in target.items)
+    )
+
+
+def _require_no_state(evaluator: Evaluator, node: syntax.Name) -> None:
+    name, namespace = node.name, evaluator.namespace
+    if name in evaluator.names:
+        value = evaluator.names[name]
+    else:
+        value = (
+            namespace[name]
+            if isinstance(namespace.declarations.get(name), syntax.State | syntax.Ref)
+            else None
+        )
+    if not isinstance(value, Tensor) and any(map(is_state, leaves_of(value))):
+        evaluator.at(node.place)
+        raise CompileError(
+            f"'{name}' stands for a state", hint="update it with ':=', or use another name for a local"
+        )
+
+
+def _store(evaluator: Evaluator, target: syntax.Expression, into_state: bool, value: Any) -> None:
+    if isinstance(target, syntax.List):
+        for each, item in zip(target.items, evaluator.unpacked(value, len(target.items))):
+            _store(evaluator, each, into_state, item)
+    elif isinstance(target, syntax.Name) and not into_state:
+        evaluator.names[target.name] = value
+    else:
+        _locate(evaluator, target, into_state).store(value)
+
+
+class _Location:
+    """Something that can be assigned to. Its subscripts have been evaluated, once."""
+
+    def __init__(self, load: Callable[[], Any], store: Store, add: Store | None = None) -> None:
+        self.load, self.store, self.add = load, store, add
+
+
+def _locate(evaluator: Evaluator, target: syntax.Expression, into_state: bool) -> _Location:
+    function = evaluator.function
+
+    def existing(value: Any) -> _Location:
+        return _Location(lambda: value, lambda new: _update_states(evaluator, value, new))
+
+    if isinstance(target, syntax.Name):
+        value, name = evaluator.evaluate(target), target.name
+        return (
+            existing(value)
+            if into_state
+            else _Location(lambda: value, lambda new: evaluator.names.update({name: new}))
+        )
+    if not isinstance(target, syntax.Subscript | syntax.Attribute):
+        raise CompileError("only a name, an item or a part of a tensor can be assigned to")
+
+    outer = _locate(evaluator, target.base, into_state)
+    base = outer.load()
+    if isinstance(target, syntax.Attribute):
+        item = evaluator.attribute_of(base, target.name)
+        if into_state:
+            return existing(item)
+        if not isinstance(base, Record) or target.name not in base.names:
+            hint = "update a state with ':='" if is_state(item) else None
+            raise CompileError(f"cannot assign to '.{target.name}' of {describe_value(base)}", hint=hint)
+        position = base.names.index(target.name)
+    else:
+        items = [evaluator.value(each) for each in target.items]
+        evaluator.at(target.place)
+        if not (isinstance(base, tuple) and is_list_subscript(base, items)):
+            selection = Selection(function, as_value(function, base), items)
+            return _Location(
+                lambda: Tensor(selection.read()),
+                lambda new: outer.store(Tensor(selection.write(new))),
+                (lambda new: outer.store(Tensor(selection.write(new, add=True))))
+                if selection.may_repeat
+                else None,
+            )
+        position = list_position(base, items[0])
+        if into_state:
+            return existing(base[position])
+
+    def store_item(new: Any) -> None:
+        changed = list(base)
+        changed[position] = (
+            evaluator.unpacked(new, len(base[position])) if isinstance(position, slice) else new
+        )
+        function.unit.spend(len(changed) // 64)
+        outer.store(relisted(base, changed))
+
+    return _Location(lambda: base[position], store_item)
+
+
+def _update_states(evaluator: Evaluator, states: Any, value: Any) -> None:
+    function = evaluator.function
+    if isinstance(states, tuple):
+        for each, item in zip(states, evaluator.unpacked(value, len(states))):
+            _update_states(evaluator, each, item)
+    elif is_state(states):
+        stored = as_stored(function, value, states.dtype, states.shape, "this state")
+        function.write(states, function.fresh(stored))
+    elif isinstance(states, Cell):
+        raise CompileError("a const cannot be updated", hint="declare it with 'state'")
+    else:
+        raise CompileError(
+            f"':=' updates a state, but this is a value, {describe_value(states)}", hint=REF_HINT
+        )
+
+
+def _augment(evaluator: Evaluator, node: syntax.Assign) -> None:
+    function, symbol = evaluator.function, node.operator[:-1]
+    location = _locate(evaluator, node.target, into_state=False)
+    value = evaluator.value(node.value)
+    evaluator.at(node.place)
+    if location.add and symbol in ("+", "-"):
+        location.add(value if symbol == "+" else operators.unary(function, "-", value))
+    else:
+        location.store(operators.binary(function, symbol, function.value_of(location.load()), value))

@@ -1,0 +1,206 @@
+"""Calls. Library graphs are written out where they are called; a user's graph becomes a function.
+
+A graph is specialised on the types of its arguments, on its compile-time arguments, and on which of its
+arguments are the same state. A stand-in takes the place of each state, so that one function serves them all.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlgraph.dialects.tensor import CallOp, FuncOp
+from mlgraph.errors import CompileError
+from mlgraph.frontend import kernels, limits, syntax
+from mlgraph.frontend.expressions import WhichStateError
+from mlgraph.frontend.function import Function
+from mlgraph.frontend.initialisers import slot_like
+from mlgraph.frontend.parameters import check_results, match_arguments
+from mlgraph.frontend.statements import Executor
+from mlgraph.frontend.values import (
+    Builtin,
+    Cell,
+    Definition,
+    ElementType,
+    Range,
+    Record,
+    SparseMatrix,
+    Tensor,
+    describe_value,
+    is_state,
+    leaves_of,
+    map_leaves,
+)
+
+
+@dataclass
+class Specialisation:
+    function: FuncOp
+    result: Any  # with the callee's own tensors in it
+    stand_ins: list[Cell]
+    reads: list[Cell]
+    writes: list[Cell]
+
+
+class Elaborator(Executor):
+    def declare_slot(self, owner: Any, node: syntax.State) -> None:
+        assert node.slot is not None
+        inner = Function(self.function.unit, self.function.namespace, self.function.place)
+        like = slot_like(Elaborator(inner, self.namespace, dict(self.names)), node)
+        self.function.read(self.function.unit.slot(owner, node.slot, like))
+
+    def call(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        function, place = self.function, self.function.place
+        if not isinstance(callee, Builtin | Definition):
+            hint = f"convert with cast(x, {callee.name})" if isinstance(callee, ElementType) else None
+            raise CompileError(f"cannot call {describe_value(callee)}", hint=hint)
+        function.unit.spend()
+        function.unit.depth += 1
+        try:
+            limits.within(function.unit.depth, limits.CALL_DEPTH, "the depth of calls", _RECURSION_HINT)
+            if isinstance(callee, Builtin):
+                return _call_builtin(function, callee, arguments, keywords)
+            inner = Elaborator(function, callee.namespace)
+            match_arguments(callee.node, inner, arguments, keywords)
+            if isinstance(callee.node, syntax.Kernel):
+                return kernels.call(inner, callee.node, lambda f: Elaborator(f, callee.namespace))
+            if callee.namespace.is_library:
+                return inner.run_graph(callee.node)
+            return _call_graph(function, callee, inner.names)
+        except CompileError as error:
+            name = callee.name if isinstance(callee, Builtin) else callee.node.name
+            if error.place is None and not self.namespace.is_library and name not in error.message:
+                error.message = f"in {name}: {error.message}"
+            raise
+        finally:
+            function.unit.depth -= 1
+            if function.place is not place and not isinstance(callee, Builtin):
+                function.at(place)
+
+    def run_graph(self, node: syntax.Graph) -> Any:
+        self.rebindable = set(self.names)
+        signature = dict(self.names)
+        result = self.run(node.body)
+        self.names = signature
+        return check_results(self, node, result)
+
+
+_RECURSION_HINT = "recursion must end at compile time"
+
+
+def _call_builtin(
+    function: Function, builtin: Builtin, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> Any:
+    if not builtin.takes_states:
+        arguments = [function.value_of(each) for each in arguments]
+        keywords = {name: function.value_of(each) for name, each in keywords.items()}
+    try:
+        return builtin.function(function, *arguments, **keywords)
+    except TypeError:
+        signature = inspect.signature(builtin.function)
+        try:
+            signature.bind(function, *arguments, **keywords)
+        except TypeError as mismatch:
+            shown = [str(each.replace(annotation=each.empty)) for each in signature.parameters.values()][1:]
+            raise CompileError(str(mismatch), hint=f"write {builtin.name}({', '.join(shown)})") from None
+        raise
+
+
+def _call_graph(function: Function, graph: Definition, names: dict[str, Any]) -> Any:
+    def read_constants(leaf: Any) -> Any:
+        return function.value_of(leaf) if isinstance(leaf, Cell) and leaf.constant else leaf
+
+    names = {name: map_leaves(read_constants, value) for name, value in names.items()}
+    leaves = list(leaves_of(tuple(names.values())))
+    states = list(dict.fromkeys(leaf for leaf in leaves if is_state(leaf) and leaf.owner is None))
+    try:
+        callee = _specialise(function, graph, names, states)
+        # A stand-in is wrong for a state that the callee also reaches by name.
+        aliased = any(cell.root in states for cell in callee.reads)
+    except WhichStateError:
+        if not states:
+            raise
+        aliased = True
+    if aliased:
+        states = []
+        callee = _specialise(function, graph, names, states)
+
+    actuals = dict(zip(callee.stand_ins, states))
+
+    def actual(cell: Cell) -> Cell:
+        if cell.owner is None or cell.root not in actuals:
+            return actuals.get(cell, cell)
+        return function.unit.slot(actual(cell.owner), cell.name.rpartition(".")[2], cell)
+
+    operands = [leaf.value for leaf in leaves if isinstance(leaf, Tensor)]
+    operands += [function.read(actual(cell)) for cell in callee.reads]
+    results = iter(function.insert(CallOp(callee.function, operands)))
+    result = map_leaves(
+        lambda leaf: Tensor(next(results), leaf.weak) if isinstance(leaf, Tensor) else leaf, callee.result
+    )
+    for cell, value in zip(callee.writes, results):
+        function.write(actual(cell), value)
+    return result
+
+
+def _specialise(
+    caller: Function, graph: Definition, names: dict[str, Any], states: list[Cell]
+) -> Specialisation:
+    node, unit = graph.node, caller.unit
+    assert isinstance(node, syntax.Graph)
+    numbers = {cell: number for number, cell in enumerate(states)}
+    key = (graph, _key(tuple(names.values()), numbers))
+    if key in unit.specialisations:
+        if unit.specialisations[key] is None:
+            raise CompileError(f"{node.name} calls itself with the same types for ever", hint=_RECURSION_HINT)
+        return unit.specialisations[key]  # type: ignore[no-any-return]
+
+    function = Function(unit, graph.namespace, node.place)
+    stand_ins = {cell: Cell(cell.name, cell.dtype, cell.shape) for cell in states}
+
+    def parameter(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return Tensor(function.argument(leaf), leaf.weak)
+        return stand_ins.get(leaf, leaf) if isinstance(leaf, Cell) else leaf
+
+    unit.specialisations[key] = None
+    try:
+        with function.placing_errors():
+            inner = Elaborator(
+                function, graph.namespace, {n: map_leaves(parameter, v) for n, v in names.items()}
+            )
+            result = inner.run_graph(node)
+            _refuse_run_time_ranges(result)
+            results = [leaf.value for leaf in leaves_of(result) if isinstance(leaf, Tensor)]
+            built = function.finish(unit.fresh_name(node.name), results)
+    except CompileError as error:
+        error.calls.append((node.name, caller.place))
+        raise
+    finally:
+        del unit.specialisations[key]
+    unit.specialisations[key] = Specialisation(
+        built, result, list(stand_ins.values()), function.reads, function.writes
+    )
+    return unit.specialisations[key]  # type: ignore[no-any-return]
+
+
+def _refuse_run_time_ranges(value: Any) -> None:
+    if any(isinstance(leaf, Range) for leaf in leaves_of(value)):
+        raise CompileError("a run-time range cannot pass between graphs", hint="pass its bounds")
+
+
+def _key(value: Any, state_numbers: dict[Cell, int]) -> object:
+    if isinstance(value, Tensor):
+        return "tensor", value.dtype, value.shape, value.weak
+    if isinstance(value, tuple):
+        items = tuple([_key(item, state_numbers) for item in value])
+        return value.names if isinstance(value, Record) else "list", items
+    if isinstance(value, SparseMatrix):
+        return "sparse", value.shape, _key(value.parts, state_numbers)
+    if isinstance(value, Cell) and value in state_numbers:
+        return "state", state_numbers[value], value.dtype, value.shape
+    if isinstance(value, Range):
+        _refuse_run_time_ranges(value)
+    return ("number", repr(value)) if isinstance(value, int | float) else value

@@ -1,0 +1,187 @@
+"""Numbers and lists into tensors, tensors into one type and shape, and arguments into what a builtin needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from mlgraph.dialects.tensor import TensorType
+from mlgraph.dialects.types import Value
+from mlgraph.elements import Shape, describe, integer_range, is_float, is_integer, wider
+from mlgraph.errors import CompileError
+from mlgraph.frontend import limits
+from mlgraph.frontend.function import Function
+from mlgraph.frontend.values import Cell, ElementType, SparseMatrix, Tensor, describe_value, leaves_of
+
+UNROLL_HINT = "the index of 'for i in range(n)' is a run-time value; 'unroll for' makes it known"
+
+
+def own_dtype(value: Any) -> str:
+    """The element type that a value has when it meets no tensor."""
+    if isinstance(value, Tensor | Cell):
+        return value.dtype
+    if isinstance(value, int | float):
+        return "bool" if isinstance(value, bool) else "i64" if isinstance(value, int) else "f32"
+    if isinstance(value, range):
+        return "i64"
+    if isinstance(value, tuple):
+        leaves = list(leaves_of(value))
+        if any(isinstance(leaf, Tensor | Cell) for leaf in leaves):
+            raise CompileError("a list of tensors is not a tensor", hint="join them with stack(...)")
+        return reduce(wider, {own_dtype(leaf) for leaf in leaves} or {"f32"})
+    hint = "a sparse matrix has only @, .T and .values" if isinstance(value, SparseMatrix) else None
+    raise CompileError(f"expected a tensor or a number, but this is {describe_value(value)}", hint=hint)
+
+
+def is_weak(value: Any) -> bool:
+    return value.weak if isinstance(value, Tensor) else not isinstance(value, Cell)
+
+
+def common_dtype(values: Sequence[Any]) -> str:
+    """A number takes the type of the tensors it meets, unless it is of a higher kind than they are."""
+    strong = [value.dtype for value in values if not is_weak(value)]
+    dtype = reduce(wider, strong, "bool")
+    for value in values:
+        if is_weak(value) and _kind(own := own_dtype(value)) > _kind(dtype):
+            dtype = own
+    return dtype
+
+
+def _kind(dtype: str) -> int:
+    return 2 if is_float(dtype) else int(is_integer(dtype))
+
+
+def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
+    """The value as a tensor of the given element type, or of its own."""
+    value = function.value_of(value) if isinstance(value, Cell) else value
+    own = own_dtype(value)
+    dtype = dtype or own
+    if isinstance(value, Tensor):
+        return function.cast(value.value, dtype)
+    if is_float(own) and not is_float(dtype) and np.size(_numbers(value)):
+        return function.cast(as_value(function, value, "f64"), dtype)
+    numbers = _numbers(value)
+    if is_integer(dtype) and numbers.size:
+        low, high = integer_range(dtype)
+        for extreme in (numbers.min(), numbers.max()):
+            if not low <= extreme <= high:
+                raise CompileError(f"{str(extreme)[:40]} does not fit in {dtype}")
+    try:
+        return function.full(TensorType.of(dtype, numbers.shape), numbers)
+    except OverflowError:
+        raise CompileError(f"this number is too large for {dtype}") from None
+
+
+def _numbers(value: Any) -> Any:
+    """Exact Python numbers in an array, since NumPy's own types would round or wrap them."""
+    if isinstance(value, range):
+        value = as_list(value)
+    try:
+        numbers = np.array(value, dtype=object)
+    except ValueError:
+        raise CompileError("the rows of this list differ in length") from None
+    if isinstance(value, tuple) and any(isinstance(each, tuple | range) for each in numbers.flat):
+        raise CompileError("the rows of this list differ in length")
+    return numbers
+
+
+def as_stored(function: Function, value: Any, dtype: str, shape: Shape, where: str) -> Value:
+    """The value converted and broadcast for storing into `where`."""
+    own = own_dtype(value)
+    if _kind(own) > _kind(dtype) and not (is_weak(value) and dtype == "bool" and value in (0, 1)):
+        message = f"cannot store {own} into {where}, which holds {dtype}"
+        raise CompileError(message, hint=f"convert it with cast(x, {dtype})")
+    tensor = as_value(function, value, dtype)
+    given = tensor.type.shape
+    while len(given) > len(shape) and given[0] == 1:
+        given = given[1:]
+    if len(given) > len(shape) or any(size not in (1, full) for size, full in zip(given[::-1], shape[::-1])):
+        raise CompileError(
+            f"cannot store {tensor.type.describe()} into {where}, which is {describe(dtype, shape)}"
+        )
+    return function.broadcast(function.reshape(tensor, given), shape)
+
+
+def common_shape(values: Sequence[Value]) -> Shape:
+    shape: Shape = values[0].type.shape
+    for value in values[1:]:
+        if (other := value.type.shape) != shape:
+            rank = max(len(shape), len(other))
+            pairs = list(zip((1,) * (rank - len(shape)) + shape, (1,) * (rank - len(other)) + other))
+            if any(a != b and 1 not in (a, b) for a, b in pairs):
+                listing = " and ".join(each.type.describe() for each in values if each.type.shape)
+                raise CompileError(f"the shapes of {listing} do not broadcast")
+            shape = tuple(b if a == 1 else a for a, b in pairs)
+    return shape
+
+
+def as_int(value: Any, what: str) -> int:
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, Tensor | Cell):
+        raise CompileError(f"{what} must be known at compile time", hint=None if value.shape else UNROLL_HINT)
+    hint = "'/' always gives a float: use '//'" if isinstance(value, float) and value.is_integer() else None
+    raise CompileError(f"{what} must be an integer, but it is {describe_value(value)}", hint=hint)
+
+
+def as_ints(value: Any, what: str) -> tuple[int, ...]:
+    items = as_list(value) if isinstance(value, tuple | range) else (value,)
+    return tuple(as_int(item, what) for item in items)
+
+
+def as_shape(value: Any) -> Shape:
+    shape = as_ints(value, "a size")
+    if any(size < 0 for size in shape):
+        raise CompileError(f"a size cannot be negative, as in {list(shape)}")
+    limits.within(len(shape), limits.RANK, "the rank of this tensor")
+    limits.within(max(shape, default=0), limits.ELEMENTS, "this size")
+    return shape
+
+
+def as_axis(value: Any, rank: int) -> int:
+    axis = as_int(value, "an axis")
+    if not -rank <= axis < rank:
+        raise CompileError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def as_axes(value: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several, or None for all."""
+    axes = tuple(range(rank)) if value is None else tuple(as_axis(n, rank) for n in as_ints(value, "an axis"))
+    if len(set(axes)) < len(axes):
+        raise CompileError("an axis is named twice")
+    return axes
+
+
+def as_dtype(value: Any) -> str:
+    if not isinstance(value, ElementType):
+        raise CompileError(f"expected an element type such as f32, but this is {describe_value(value)}")
+    return value.name
+
+
+def as_list(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, range):
+        limits.within(length_of(value), limits.LIST_LENGTH, "the length of this list")
+        return tuple(value)
+    if not isinstance(value, tuple):
+        hint = "loop over range(len(x)), and index it" if isinstance(value, Tensor | Cell) else None
+        raise CompileError(f"expected a list, but this is {describe_value(value)}", hint=hint)
+    return value
+
+
+def length_of(numbers: range) -> int:
+    """`len`, which Python refuses for a very long range."""
+    return max(0, -((numbers.start - numbers.stop) // numbers.step))
+
+
+def as_condition(function: Function, value: Any) -> bool | Value:
+    """A compile-time truth value, or a bool scalar."""
+    if not isinstance(value, Tensor | Cell):
+        return bool(value)
+    if value.type.size != 1:
+        hint = "use any(...) or all(...), or where(c, a, b) to choose element by element"
+        raise CompileError(f"a condition must be a scalar, but this is {describe_value(value)}", hint=hint)
+    return function.reshape(as_value(function, value, "bool"), ())

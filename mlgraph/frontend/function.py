@@ -1,0 +1,160 @@
+"""One function under construction: where ops go, and what each state holds at that point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.locations import location_of
+from mlgraph.dialects.tensor import Builder, FuncOp, ReshapeOp, YieldOp
+from mlgraph.dialects.types import Value
+from mlgraph.elements import NUMPY_TYPES, describe
+from mlgraph.errors import CompileError, Place
+from mlgraph.frontend import limits
+from mlgraph.frontend.values import Cell, Tensor, map_leaves
+
+if TYPE_CHECKING:
+    from mlgraph.frontend.namespace import Namespace
+
+
+class Unit:
+    """The functions of one compilation, and what they share."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.functions: dict[str, FuncOp] = {}
+        self.specialisations: dict[object, Any] = {}
+        self.slots: dict[tuple[Cell, str], Cell] = {}
+        self.depth = 0
+        self.operations = 0
+        self._prefix = prefix
+        self._name_counts: dict[str, int] = {}
+        self._steps = 0
+
+    def fresh_name(self, name: str) -> str:
+        count = self._name_counts[name] = self._name_counts.get(name, 0) + 1
+        return self._prefix + (name if count == 1 else f"{name}.{count}")
+
+    def spend(self, steps: int = 1) -> None:
+        self._steps += steps
+        limits.within(self._steps, limits.STEPS, "the number of steps taken at compile time")
+
+    def slot(self, owner: Cell, name: str, like: Cell) -> Cell:
+        """The slot `name` of a state, made on first mention."""
+        if (owner, name) not in self.slots:
+            self.slots[owner, name] = replace(like, name=f"{owner.name}.{name}", owner=owner)
+        slot = self.slots[owner, name]
+        if slot.type != like.type:
+            types = [describe(each.dtype, each.shape) for each in (slot, like)]
+            raise CompileError(f"the slot {slot.name} is declared as both {types[0]} and {types[1]}")
+        return slot
+
+
+class Scope:
+    """The states that a block has read or written. A loop or a function takes each as an argument."""
+
+    def __init__(self, block: Block, takes_states: bool) -> None:
+        self.block = block
+        self.takes_states = takes_states
+        self.arguments: dict[Cell, Value] = {}
+        self.written: dict[Cell, Value] = {}
+
+
+class Function(Builder):
+    def __init__(self, unit: Unit, namespace: Namespace, place: Place) -> None:
+        super().__init__(Block())
+        self.unit = unit
+        self.namespace = namespace  # the user's file that this code is for
+        self.scopes = [Scope(self.block, takes_states=True)]
+        self.earlier_values: dict[Cell, list[Value]] = {}
+        self.final_checks: list[Callable[[], None]] = []
+        self.at(place)
+
+    def at(self, place: Place) -> None:
+        """Attribute the next ops, and any error, to this place."""
+        self.place = place
+        self._located = False
+
+    def insert(self, op: Op) -> Sequence[Value]:
+        if not self._located:
+            self.location, self._located = location_of(self.place), True
+        self.unit.operations += 1
+        hint = "keep long loops as 'for i in range(n)', without 'unroll'"
+        limits.within(self.unit.operations, limits.OPERATIONS, "the number of operations", hint)
+        for result in op.outputs:
+            limits.within(len(result.type.shape), limits.RANK, "the rank of this tensor")
+            limits.within(result.type.size, limits.ELEMENTS, "the size of this tensor")
+        return super().insert(op)
+
+    def tensor(self, op: Op) -> Tensor:
+        return Tensor(self.add(op))
+
+    def fresh(self, value: Value) -> Value:
+        """The same tensor as a variable of its own, which `grad` can tell from the original."""
+        return self.add(ReshapeOp(value, value.type.shape))
+
+    def argument(self, like: Tensor | Cell) -> Value:
+        return self.block.insert_arg(like.type, len(self.block.args))
+
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[Scope]:
+        outer, pin = self.block, self.pin
+        self.scopes.append(scope)
+        self.block = scope.block
+        try:
+            yield scope
+        finally:
+            self.scopes.pop()
+            self.block, self.pin = outer, pin
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except CompileError as error:
+            error.place = error.place or self.place
+            raise
+
+    def read(self, cell: Cell) -> Value:
+        if cell.constant and cell.fill is not None:
+            values = np.frombuffer(cell.fill, NUMPY_TYPES[cell.dtype])
+            return self.full(cell.type, values)
+        for scope in reversed(self.scopes):
+            if cell in scope.written:
+                return scope.written[cell]
+            if scope.takes_states:
+                break
+        if cell not in scope.arguments:
+            scope.arguments[cell] = scope.block.insert_arg(cell.type, len(scope.block.args))
+        return scope.arguments[cell]
+
+    def write(self, cell: Cell, value: Value) -> None:
+        self.earlier_values.setdefault(cell, []).append(self.read(cell))
+        self.scopes[-1].written[cell] = value
+
+    def value_of(self, value: Any) -> Any:
+        """The value with each state in it replaced by what it now holds."""
+        if isinstance(value, Tensor | int | float):
+            return value
+        return map_leaves(lambda leaf: Tensor(self.read(leaf)) if isinstance(leaf, Cell) else leaf, value)
+
+    @property
+    def reads(self) -> list[Cell]:
+        return list(self.scopes[0].arguments)
+
+    @property
+    def writes(self) -> list[Cell]:
+        return list(self.scopes[0].written)
+
+    def finish(self, name: str, results: Sequence[Value], **interface: Any) -> FuncOp:
+        """End the function. After its own arguments and results come the states it reads and writes."""
+        self.insert(YieldOp(*results, *self.scopes[0].written.values()))
+        function = self.unit.functions[name] = FuncOp(name, self.block, **interface)
+        for check in self.final_checks:
+            check()
+        return function

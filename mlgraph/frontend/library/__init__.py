@@ -1,0 +1,56 @@
+"""The names that are in scope everywhere: primitives in Python, and the rest in `.mlg` over them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlgraph.elements import DTYPES
+from mlgraph.frontend import syntax
+from mlgraph.frontend.library import arithmetic, creation, gradient, lists, shapes, sparse
+from mlgraph.frontend.namespace import Namespace
+from mlgraph.frontend.parser import Parser
+from mlgraph.frontend.values import Definition, ElementType
+
+if TYPE_CHECKING:
+    from mlgraph.frontend.program import Program
+
+# A graph starts at the margin, and ends on the same line or at the next brace at the margin.
+_GRAPH = re.compile(r"^graph (\w+)\((?:[^\n]*\}$|.*?^\})", re.MULTILINE | re.DOTALL)
+
+
+class Library(Mapping[str, Any]):
+    """Parses each library graph when it is first used. Names that start with `_` are hidden from users."""
+
+    def __init__(self, program: Program, parser: Parser) -> None:
+        self._parser = parser
+        self._namespace = Namespace(program, "<library>", "", self, lambda _, name: self[name])
+        self._namespace.is_library = True
+        self._values: dict[str, Any] = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
+        self._values |= {dtype: ElementType(dtype) for dtype in DTYPES}
+        for family in (arithmetic, creation, gradient, lists, shapes, sparse):
+            self._values |= {builtin.name: builtin for builtin in family.BUILTINS}
+        self._unparsed: dict[str, tuple[str, str, int]] = {}
+        for path in sorted(Path(__file__).parent.glob("*.mlg")):
+            text = path.read_text(encoding="utf-8")
+            for match in _GRAPH.finditer(text):
+                self._unparsed[match[1]] = match[0], path.name, text.count("\n", 0, match.start())
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            (node,) = self._parser.parse(*self._unparsed[name])
+            assert isinstance(node, syntax.Graph)
+            self._values[name] = Definition(node, self._namespace)
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values or name in self._unparsed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values.keys() | self._unparsed.keys())
+
+    def __len__(self) -> int:
+        return len(self._values.keys() | self._unparsed.keys())

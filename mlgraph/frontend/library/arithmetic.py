@@ -1,0 +1,111 @@
+"""The primitives that compute: elementwise functions, reductions, sorting and products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from mlgraph.dialects.elementwise import FUNCTIONS
+from mlgraph.dialects.tensor import ArgsortOp, CastOp, CumsumOp, ReduceOp
+from mlgraph.elements import is_float
+from mlgraph.errors import CompileError
+from mlgraph.frontend import operators
+from mlgraph.frontend.conversion import as_axes, as_axis, as_dtype, as_list, as_value, own_dtype
+from mlgraph.frontend.function import Function
+from mlgraph.frontend.products import einsum
+from mlgraph.frontend.values import Builtin, Tensor, is_number
+
+
+def _elementwise(name: str) -> Builtin:
+    def unary(function: Function, x: Any) -> Any:
+        return operators.apply(function, name, [x])
+
+    def binary(function: Function, x: Any, y: Any) -> Any:
+        return operators.apply(function, name, [x, y])
+
+    def ternary(function: Function, x: Any, y: Any, z: Any) -> Any:
+        return operators.apply(function, name, [x, y, z])
+
+    by_arity: dict[int, Callable[..., Any]] = {1: unary, 2: binary, 3: ternary}
+    return Builtin(name if FUNCTIONS[name].public else f"_{name}", by_arity[FUNCTIONS[name].arity])
+
+
+def where(function: Function, condition: Any, x: Any, y: Any) -> Any:
+    return operators.apply(function, "where", [condition, x, y])
+
+
+def cast(function: Function, x: Any, dtype: Any) -> Tensor:
+    target = as_dtype(dtype)
+    if isinstance(x, Tensor):
+        return function.tensor(CastOp(x.value, target))
+    exact = target if is_float(target) else "f64" if is_float(own_dtype(x)) else None
+    return function.tensor(CastOp(as_value(function, x, exact), target))
+
+
+def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> Any:
+    if axis is None and not keepdims and isinstance(x, tuple | range) and all(map(is_number, as_list(x))):
+        return _reduce_numbers(function, kind, as_list(x))
+    if is_number(x) and axis is None:
+        return x
+    dtype = own_dtype(x)
+    value = as_value(function, x, "i64" if kind in ("sum", "prod") and not is_float(dtype) else dtype)
+    shape = value.type.shape
+    axes = sorted(as_axes(axis, len(shape)))
+    if kind in ("max", "min") and any(shape[each] == 0 for each in axes):
+        raise CompileError(f"there is no {kind} of an empty axis, as in {value.type.describe()}")
+    result = function.add(ReduceOp(value, kind, axes))
+    if keepdims:
+        result = function.reshape(result, [1 if each in axes else size for each, size in enumerate(shape)])
+    return Tensor(result)
+
+
+def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> Any:
+    function.unit.spend(len(numbers) // 16)
+    if kind in ("sum", "prod"):
+        symbol = "+" if kind == "sum" else "*"
+        return reduce(lambda a, b: operators.binary(function, symbol, a, b), numbers, int(kind == "prod"))
+    if not numbers:
+        raise CompileError(f"there is no {kind} of an empty list")
+    return math.nan if any(each != each for each in numbers) else (max if kind == "max" else min)(numbers)
+
+
+def _accumulation(kind: str) -> Builtin:
+    def accumulate(function: Function, x: Any, axis: Any = None, keepdims: Any = False) -> Any:
+        return _reduce(function, kind, x, axis, keepdims)
+
+    return Builtin(kind, accumulate)
+
+
+def _extremum(kind: str) -> Builtin:
+    def extremum(function: Function, x: Any, *numbers: Any, axis: Any = None, keepdims: Any = False) -> Any:
+        if numbers and not all(map(is_number, (x, *numbers))):
+            hint = f"use {kind}imum(x, y) to compare element by element, or {kind}(x, axis=...) to reduce"
+            raise CompileError(f"{kind} takes one tensor, or numbers known at compile time", hint=hint)
+        return _reduce(function, kind, (x, *numbers) if numbers else x, axis, keepdims)
+
+    return Builtin(kind, extremum)
+
+
+def cumsum(function: Function, x: Any, axis: Any = None) -> Tensor:
+    value = as_value(function, x, None if is_float(own_dtype(x)) else "i64")
+    if axis is None:
+        value, axis = function.reshape(value, [value.type.size]), 0
+    return function.tensor(CumsumOp(value, as_axis(axis, len(value.type.shape))))
+
+
+def argsort_last(function: Function, x: Any) -> Tensor:
+    return function.tensor(ArgsortOp(as_value(function, x)))
+
+
+BUILTINS = (
+    *map(_elementwise, FUNCTIONS),
+    Builtin("where", where),
+    Builtin("cast", cast),
+    *map(_accumulation, ("sum", "prod")),
+    *map(_extremum, ("max", "min")),
+    Builtin("cumsum", cumsum),
+    Builtin("einsum", einsum),
+    Builtin("_argsort_last", argsort_last),
+)

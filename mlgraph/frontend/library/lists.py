@@ -1,0 +1,91 @@
+"""The functions on compile-time lists. States pass through them as states."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlgraph.elements import is_integer
+from mlgraph.errors import CompileError
+from mlgraph.frontend import limits
+from mlgraph.frontend.conversion import as_int, as_list, as_value, length_of
+from mlgraph.frontend.function import Function
+from mlgraph.frontend.values import (
+    Builtin,
+    Cell,
+    Range,
+    Record,
+    SparseMatrix,
+    Tensor,
+    describe_value,
+    is_number,
+    map_leaves,
+)
+
+
+def length(function: Function, items: Any) -> int:
+    if isinstance(items, Tensor | Cell | SparseMatrix) and items.shape:
+        return items.shape[0]
+    if isinstance(items, range):
+        return length_of(items)
+    return len(items if isinstance(items, str) else as_list(items))
+
+
+def range_(function: Function, start: Any, stop: Any = None, step: Any = 1) -> range | Range:
+    def bound(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return as_int(value, "a bound of a range")
+        if value.shape or not is_integer(value.dtype):
+            raise CompileError(f"a bound of a range must be an integer scalar, not {describe_value(value)}")
+        return Tensor(as_value(function, value, "i64"))
+
+    bounds = [bound(each) for each in ((0, start, step) if stop is None else (start, stop, step))]
+    if bounds[2] == 0:
+        raise CompileError("the step of a range cannot be 0")
+    return range(*bounds) if all(map(is_number, bounds)) else Range(*bounds)
+
+
+def zip_(function: Function, *lists: Any) -> tuple[Any, ...]:
+    pairs = tuple(zip(*map(as_list, lists)))
+    function.unit.spend(len(pairs) // 16)
+    return pairs
+
+
+def enumerate_(function: Function, items: Any, start: Any = 0) -> tuple[Any, ...]:
+    first = as_int(start, "the start")
+    return zip_(function, range(first, first + len(as_list(items))), items)
+
+
+def record(function: Function, /, **items: Any) -> Record:
+    return Record.of(list(items), list(items.values()))
+
+
+def leaves(function: Function, items: Any) -> tuple[Any, ...]:
+    found, pending = [], [items]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, tuple):
+            function.unit.spend()
+            pending += reversed(item)
+        else:
+            found.append(item)
+            limits.within(len(found), limits.LIST_LENGTH, "the length of this list")
+    return tuple(found)
+
+
+def with_leaves(function: Function, like: Any, items: Any) -> Any:
+    """The inverse of `leaves`."""
+    remaining = iter(items)
+    return map_leaves(lambda _: next(remaining), like)
+
+
+BUILTINS = (
+    Builtin("len", length, takes_states=True),
+    Builtin("range", range_),
+    Builtin("zip", zip_, takes_states=True),
+    Builtin("enumerate", enumerate_, takes_states=True),
+    Builtin("record", record, takes_states=True),
+    Builtin("leaves", leaves, takes_states=True),
+    Builtin("_with_leaves", with_leaves, takes_states=True),
+    Builtin("_is_list", lambda function, value: isinstance(value, tuple | range), takes_states=True),
+    Builtin("_is_number", lambda function, value: is_number(value), takes_states=True),
+)

@@ -1,0 +1,117 @@
+"""The primitives that move elements."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from mlgraph.dialects.tensor import ConcatenateOp, GatherOp, PadOp, ReshapeOp, TransposeOp, WindowOp
+from mlgraph.dialects.tensor.movement import resized
+from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.errors import CompileError
+from mlgraph.frontend.conversion import (
+    as_axes,
+    as_axis,
+    as_ints,
+    as_list,
+    as_shape,
+    as_stored,
+    as_value,
+    common_dtype,
+)
+from mlgraph.frontend.function import Function
+from mlgraph.frontend.indexing import checked_indices
+from mlgraph.frontend.products import transposed
+from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor
+
+
+def reshape(function: Function, x: Any, shape: Any) -> Tensor:
+    value, sizes = as_value(function, x), as_ints(shape, "a size")
+    known = prod(size for size in sizes if size != -1)
+    filled = tuple(value.type.size // known if size == -1 and known else size for size in sizes)
+    if sizes.count(-1) > 1 or min(filled, default=0) < 0 or prod(filled) != value.type.size:
+        raise CompileError(f"cannot reshape {value.type.describe()} to {list(sizes)}")
+    return function.tensor(ReshapeOp(value, as_shape(filled)))
+
+
+def transpose(function: Function, x: Any, axes: Any = None) -> Any:
+    if isinstance(x, SparseMatrix) and axes is None:
+        return transposed(x)
+    value = as_value(function, x)
+    rank = len(value.type.shape)
+    order = as_axes(axes, rank)[:: -1 if axes is None else 1]
+    if len(order) != rank:
+        raise CompileError(f"{list(order)} does not name every axis of {value.type.describe()}")
+    return function.tensor(TransposeOp(value, order))
+
+
+def broadcast_to(function: Function, x: Any, shape: Any) -> Tensor:
+    value, sizes = as_value(function, x), as_shape(shape)
+    old = value.type.shape
+    if len(old) > len(sizes) or any(size not in (1, new) for size, new in zip(old[::-1], sizes[::-1])):
+        raise CompileError(f"cannot broadcast {value.type.describe()} to {list(sizes)}")
+    return Tensor(function.fresh(function.broadcast(value, sizes)))
+
+
+def concatenate(function: Function, tensors: Any, axis: Any = 0) -> Tensor:
+    items = as_list(tensors)
+    if not items:
+        raise CompileError("there is nothing to join")
+    dtype = common_dtype(items)
+    pieces = [as_value(function, item, dtype) for item in items]
+    if axis is None:
+        pieces, axis = [function.reshape(piece, [piece.type.size]) for piece in pieces], 0
+    first = pieces[0].type
+    axis = as_axis(axis, len(first.shape))
+    for piece in pieces:
+        if len(piece.type.shape) != len(first.shape) or resized(piece.type, axis, []) != resized(
+            first, axis, []
+        ):
+            raise CompileError(
+                f"cannot join {first.describe()} and {piece.type.describe()} along axis {axis}"
+            )
+    return function.tensor(ConcatenateOp(pieces, axis))
+
+
+def pad_with(function: Function, x: Any, widths: Any, fill: Any) -> Tensor:
+    value = as_value(function, x)
+    pairs = [as_shape(pair) for pair in widths]
+    shape = [before + size + after for (before, after), size in zip(pairs, value.type.shape)]
+    number = uniform_value(as_stored(function, fill, value.type.dtype, (), "the padding"))
+    if number is None:
+        raise CompileError("the value to pad with must be a number known at compile time")
+    return function.tensor(PadOp(value, [before for before, _ in pairs], [1] * len(shape), shape, number))
+
+
+def windows(function: Function, x: Any, axis: Any, size: Any, step: Any, dilation: Any) -> Tensor:
+    value, sizes = as_value(function, x), as_shape((size, step, dilation))
+    axis = as_axis(axis, len(value.type.shape))
+    if min(sizes) < 1:
+        raise CompileError("a window's size, stride and dilation must be positive")
+    if (size - 1) * dilation >= value.type.shape[axis]:
+        raise CompileError(f"a window of {size} does not fit axis {axis} of {value.type.describe()}")
+    return function.tensor(WindowOp(value, axis, *sizes))
+
+
+def check_indices(function: Function, indices: Any, x: Any, axis: Any) -> Tensor:
+    return Tensor(checked_indices(function, indices, as_value(function, x), axis))
+
+
+def gather(function: Function, x: Any, indices: Any, axis: Any) -> Tensor:
+    """`take` for indices that are known to be in range."""
+    return function.tensor(GatherOp(as_value(function, x), as_value(function, indices, "i64"), axis))
+
+
+BUILTINS = (
+    Builtin("reshape", reshape),
+    Builtin("transpose", transpose),
+    Builtin("broadcast_to", broadcast_to),
+    Builtin("concatenate", concatenate),
+    Builtin("_pad", pad_with),
+    Builtin("_windows", windows),
+    Builtin("_checked", check_indices),
+    Builtin("_gather", gather),
+    Builtin("_axis", lambda function, axis, rank: as_axis(axis, rank)),
+    Builtin("_axes", lambda function, axes, rank: as_axes(axes, rank)),
+    Builtin("_integers", lambda function, value: as_ints(value, "a size or count")),
+)

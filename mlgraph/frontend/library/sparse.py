@@ -1,0 +1,31 @@
+"""Makes sparse matrices. `sparse(...)` itself is in sparse.mlg."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlgraph.dialects.tensor import CheckIndexOp
+from mlgraph.frontend.conversion import as_shape, as_value
+from mlgraph.frontend.function import Function
+from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor
+from mlgraph.signature import ANY_COUNT, Sparse
+
+
+def from_parts(type_: Sparse, parts: Mapping[str, Any]) -> SparseMatrix:
+    # With a known count the transpose gathers the same values, so that a gradient reaches them.
+    pick = parts["t_values" if type_.stored == ANY_COUNT else "t_order"]
+    rows = parts["starts"], parts["columns"], None
+    return SparseMatrix(type_.shape, (parts["values"], rows, (parts["t_starts"], parts["t_columns"], pick)))
+
+
+def assemble(function: Function, shape: Any, values: Any, rows: Any, transposed_rows: Any) -> SparseMatrix:
+    return SparseMatrix(as_shape(shape), (values, rows, transposed_rows))
+
+
+def check_positions(function: Function, indices: Any, size: Any) -> Tensor:
+    message = f"index {{}} is out of range for a sparse matrix's axis of size {size}"
+    return function.tensor(CheckIndexOp(as_value(function, indices, "i64"), -size, size, message))
+
+
+BUILTINS = (Builtin("_sparse_matrix", assemble), Builtin("_checked_positions", check_positions))

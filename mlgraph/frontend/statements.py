@@ -1,0 +1,236 @@
+"""Executes the statements of one graph call, leaving ops for whatever cannot be decided now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from mlgraph.dialects.tensor import AssertOp
+from mlgraph.dialects.types import Value
+from mlgraph.errors import CompileError
+from mlgraph.frontend import control, limits, operators, syntax
+from mlgraph.frontend.assignment import REF_HINT, assign
+from mlgraph.frontend.conversion import as_condition, as_value, length_of
+from mlgraph.frontend.expressions import Evaluator
+from mlgraph.frontend.values import Range, Tensor, Unusable, describe_value, is_state, show
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+# Runs the rest of the graph. A run-time `if` with a `return` in it needs this on each of its sides.
+Rest = Callable[[], Returned]
+
+
+class Executor(Evaluator):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.rebindable = set(self.names)
+        self._loop_depth = self._block_depth = 0
+
+    def declare_slot(self, owner: Any, node: syntax.State) -> None:
+        raise NotImplementedError
+
+    def run(self, body: Sequence[syntax.Statement]) -> Any:
+        return self._to_the_end(body, lambda: Returned(None)).value
+
+    def _to_the_end(self, body: Sequence[syntax.Statement], rest: Rest) -> Returned:
+        return self._block(body, rest) or rest()
+
+    def _block(self, body: Sequence[syntax.Statement], rest: Rest) -> Returned | None:
+        self._block_depth += 1
+        try:
+            limits.within(self._block_depth, limits.NESTING, "the nesting of blocks")
+            for number, node in enumerate(body, 1):
+                self.at(node.place)
+                self.function.unit.spend()
+                execute = getattr(self, f"_execute_{type(node).__name__.lower()}")
+                if outcome := execute(node, lambda number=number: self._to_the_end(body[number:], rest)):
+                    return outcome  # type: ignore[no-any-return]
+            return None
+        finally:
+            self._block_depth -= 1
+
+    def _execute_assign(self, node: syntax.Assign, rest: Rest) -> None:
+        assign(self, node, self.rebindable)
+
+    def _execute_ref(self, node: syntax.Ref, rest: Rest) -> None:
+        self.bind(node.target, self.evaluate(node.value))
+        self.rebindable -= {each.name for each in syntax.names_bound_by(node.target)}
+
+    def _execute_const(self, node: syntax.Const, rest: Rest) -> None:
+        raise CompileError("a const belongs at the top of the file", hint=f"here, write '{node.name} = ...'")
+
+    def _execute_state(self, node: syntax.State, rest: Rest) -> None:
+        if node.slot is None:
+            hint = "declare it at the top of the file, or as a slot of another state: 'state p.m = ...'"
+            raise CompileError("a graph cannot declare a state of its own", hint=hint)
+        owner = self.look_up(node.name)
+        if not is_state(owner):
+            raise CompileError(
+                f"expected a state, but this is a value, {describe_value(owner)}", hint=REF_HINT
+            )
+        self.declare_slot(owner, node)
+
+    def _execute_evaluate(self, node: syntax.Evaluate, rest: Rest) -> None:
+        if not isinstance(node.value, syntax.Call | syntax.Literal | syntax.Comprehension):
+            self.evaluate(node.value)
+            self.at(node.place)
+            raise CompileError(
+                "the value of this expression is not used", hint="to run on over a line end, open a '('"
+            )
+        self.evaluate(node.value)
+
+    def _execute_return(self, node: syntax.Return, rest: Rest) -> Returned:
+        if self._loop_depth:
+            hint = "keep the result in a variable and return it after the loop, or use 'unroll for'"
+            raise CompileError("'return' cannot stand in a run-time loop", hint=hint)
+        return Returned(node.value and self.value(node.value))
+
+    def _execute_assert(self, node: syntax.Assert, rest: Rest) -> None:
+        condition = as_condition(self.function, self.evaluate(node.condition))
+        if condition is True:
+            return
+        message = "assertion failed"
+        if node.message:
+            parts = node.message.items if isinstance(node.message, syntax.List) else [node.message]
+            message = " ".join(show(self.evaluate(part)) for part in parts)
+        self.at(node.place)
+        if condition is False:
+            if len(self.function.scopes) == 1 or self.namespace.is_library:
+                raise CompileError(message)
+            condition = as_value(self.function, False)  # it fails only if this block runs
+        self.function.insert(AssertOp(condition, message))
+
+    def _execute_on(self, node: syntax.On, rest: Rest) -> Returned | None:
+        outer, self.function.pin = self.function.pin, node.device
+
+        def unpinned_rest() -> Returned:
+            self.function.pin = outer
+            return rest()
+
+        try:
+            return self._block(node.body, unpinned_rest)
+        finally:
+            self.function.pin = outer
+
+    def _execute_if(self, node: syntax.If, rest: Rest) -> Returned | None:
+        condition = as_condition(self.function, self.evaluate(node.condition))
+        if isinstance(condition, bool):
+            return self._block(node.body if condition else node.otherwise, rest)
+        self.at(node.place)
+        before = self.names
+
+        def returning(body: Sequence[syntax.Statement]) -> Any:
+            self.names = dict(before)
+            return self._to_the_end(body, rest).value
+
+        def binding(body: Sequence[syntax.Statement]) -> control.Locals:
+            self.names = dict(before)
+            self._block(body, rest)
+            return self.names
+
+        if not self._loop_depth and any(
+            isinstance(each, syntax.Return) for each in syntax.statements_in([node])
+        ):
+            sides = lambda: returning(node.body), lambda: returning(node.otherwise)
+            return Returned(control.choose(self.function, condition, *sides))
+        self.names = control.branch(
+            self.function, condition, lambda: binding(node.body), lambda: binding(node.otherwise)
+        )
+        return None
+
+    def _execute_for(self, node: syntax.For, rest: Rest) -> Returned | None:
+        items = self.evaluate(node.items)
+        self.at(node.place)
+        if isinstance(items, range | Range) and not node.unrolled:
+            self._counted_loop(node, items)
+            return None
+        if isinstance(items, Range):
+            raise CompileError("'unroll for' needs a range that is known at compile time")
+        items = self.items_of(items)
+        targets = {each.name for each in syntax.names_bound_by(node.target)}
+
+        def iterate(first: int) -> Returned | None:
+            for number in range(first, len(items)):
+                self.at(node.place)
+                self.function.unit.spend()
+                self.bind(node.target, items[number])
+                self.rebindable -= targets
+                if outcome := self._block(node.body, lambda number=number: iterate(number + 1) or rest()):  # type: ignore[misc]
+                    return outcome
+            self.rebindable |= targets
+            return None
+
+        return iterate(0)
+
+    def _counted_loop(self, node: syntax.For, numbers: range | Range) -> None:
+        function = self.function
+        if not isinstance(node.target, syntax.Name):
+            raise CompileError("a range gives one number at a time, so it takes one name")
+
+        def calculate(left: Any, symbol: str, right: Any) -> Any:
+            return operators.binary(function, symbol, left, right)
+
+        if isinstance(numbers, range):
+            if not numbers:
+                return
+            count = length_of(numbers)
+        else:
+            count = calculate(
+                0, "-", calculate(calculate(numbers.start, "-", numbers.stop), "//", numbers.step)
+            )
+
+        def body(counter: Value | None) -> None:
+            assert counter is not None
+            self.bind(
+                node.target, calculate(calculate(Tensor(counter), "*", numbers.step), "+", numbers.start)
+            )
+            self._block(node.body, lambda: Returned(None))
+
+        self._loop(node, as_value(function, count, "i64"), {}, body)
+
+    def _execute_while(self, node: syntax.While, rest: Rest) -> None:
+        def condition() -> Tensor:
+            truth = as_condition(self.function, self.evaluate(node.condition))
+            return Tensor(as_value(self.function, truth) if isinstance(truth, bool) else truth)
+
+        def body(_: Value | None) -> None:
+            self._block(node.body, lambda: Returned(None))
+            self.names[""] = condition()
+
+        first = condition()
+        self.at(node.place)
+        self._loop(node, None, {"": first}, body)
+        del self.names[""]
+
+    def _loop(
+        self, node: syntax.For | syntax.While, count: Value | None, initial: control.Locals,
+        body: Callable[[Value | None], None],
+    ) -> None:  # fmt: skip
+        before = self.names
+        assignments = [each for each in syntax.statements_in(node.body) if isinstance(each, syntax.Assign)]
+        rebound = [
+            name.name
+            for each in assignments
+            if each.operator != ":="
+            for name in syntax.names_bound_by(each.target)
+        ]
+        for name in rebound:
+            if name in before and not isinstance(before[name], Unusable):
+                # A name that must not be rebound keeps its state, so that the body reports the mistake.
+                initial[name] = (
+                    self.function.value_of(before[name]) if name in self.rebindable else before[name]
+                )
+
+        def iteration(counter: Value | None, carried: control.Locals) -> control.Locals:
+            self.names = before | carried
+            body(counter)
+            return {name: self.function.value_of(self.names[name]) for name in carried}
+
+        self._loop_depth += 1
+        final = control.loop(self.function, count, initial, iteration)
+        self._loop_depth -= 1
+        ended = Unusable(f"was first bound in the run-time loop on line {node.place.line}, and ended with it")
+        self.names = {name: ended for name in self.names if name not in self.namespace} | before | final

@@ -1,0 +1,197 @@
+"""What an expression can stand for while a graph is elaborated.
+
+Besides the classes here, a value may be a Python number, bool, string or None, or a tuple for a list.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from mlgraph.dialects.tensor import FuncOp, TensorType
+from mlgraph.dialects.types import Value
+from mlgraph.elements import Shape, describe
+from mlgraph.errors import CompileError
+from mlgraph.frontend import limits, syntax
+from mlgraph.signature import FileArray, StateDeclaration
+
+if TYPE_CHECKING:
+    from mlgraph.frontend.namespace import Namespace
+
+
+class Tensor:
+    """A run-time value. A `weak` one began as a number, and still takes the type of a tensor it meets."""
+
+    __slots__ = ("dtype", "shape", "value", "weak")
+
+    def __init__(self, value: Value, weak: bool = False) -> None:
+        self.value, self.weak = value, weak
+        self.dtype: str = value.type.dtype
+        self.shape: Shape = value.type.shape
+
+    @property
+    def type(self) -> TensorType:
+        return self.value.type  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False)
+class Initialiser:
+    """A function that computes the starting values of one declaration from the states in `reads`."""
+
+    function: FuncOp
+    reads: list[Cell]
+
+
+@dataclass(eq=False)
+class Cell:
+    """A state, or a `const` tensor, which is a state that is never written."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    constant: bool = False
+    fill: bytes | None = None
+    file: FileArray | None = None
+    computed: tuple[Initialiser, int] | None = None  # which result of which initialiser
+    owner: Cell | None = None  # the state that this is a slot of
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType.of(self.dtype, self.shape)
+
+    @property
+    def root(self) -> Cell:
+        return self.owner.root if self.owner else self
+
+    @property
+    def declaration(self) -> StateDeclaration:
+        return StateDeclaration(self.name, self.dtype, self.shape, self.fill, self.file, self.constant)
+
+
+class Record(tuple[Any, ...]):
+    """A list whose items also have names."""
+
+    names: tuple[str, ...]
+
+    @staticmethod
+    def of(names: Sequence[str], items: Sequence[Any]) -> Record:
+        record = Record(items)
+        record.names = tuple(names)
+        return record
+
+
+@dataclass(frozen=True, eq=False)
+class SparseMatrix:
+    """Stored values, and the compressed rows of the matrix and of its transpose.
+
+    Each set of rows is `(starts, columns, pick)`. `pick` gives the values in that order: it is None if
+    they already are, or the positions to gather, or for an argument of unknown count the values themselves.
+    """
+
+    shape: Shape
+    parts: tuple[Any, ...]  # (values, rows, transposed rows)
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class ElementType:
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """A `range` with a bound that is known only at run time."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A graph or a custom kernel, and the file whose names it sees."""
+
+    node: syntax.Graph | syntax.Kernel
+    namespace: Namespace
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin:
+    """A library function written in Python. Its first argument is the function under construction."""
+
+    name: str
+    function: Callable[..., Any]
+    takes_states: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Unusable:
+    """What a local holds when control flow left it without one clear value."""
+
+    reason: str
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float)
+
+
+def is_state(value: object) -> bool:
+    return isinstance(value, Cell) and not value.constant
+
+
+def relisted(like: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
+    return Record.of(like.names, items) if isinstance(like, Record) else tuple(items)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
+    if isinstance(value, tuple):
+        limits.within(depth, limits.NESTING, "the nesting of this list")
+        return relisted(value, [map_leaves(function, item, depth + 1) for item in value])
+    if isinstance(value, SparseMatrix):
+        return replace(value, parts=map_leaves(function, value.parts))
+    return function(value)
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    """The leaves that `map_leaves` visits, in order."""
+    pending = [value]
+    for count in range(limits.LIST_LENGTH * 4):
+        if not pending:
+            return
+        value = pending.pop()
+        if isinstance(value, tuple | SparseMatrix):
+            pending += reversed(value if isinstance(value, tuple) else value.parts)
+        else:
+            yield value
+        if count == limits.LIST_LENGTH * 4 - 1:
+            raise CompileError(f"this list holds more than {limits.LIST_LENGTH:,} items, which is the limit")
+
+
+def describe_value(value: object) -> str:
+    """What a value is, for an error message."""
+    if isinstance(value, Tensor | Cell):
+        return describe(value.dtype, value.shape)
+    if isinstance(value, SparseMatrix):
+        return f"sparse {describe(value.dtype, value.shape)}"
+    if isinstance(value, tuple):
+        return f"a {'record' if isinstance(value, Record) else 'list'} of {len(value)}"
+    if isinstance(value, ElementType):
+        return f"the element type {value.name}"
+    if isinstance(value, Definition | Builtin):
+        return f"the function {value.name if isinstance(value, Builtin) else value.node.name}"
+    if isinstance(value, range | Range):
+        return "a range"
+    return repr(value)[:40] if value is None or isinstance(value, int | float | str) else "an imported file"
+
+
+def show(value: object) -> str:
+    """A value as part of an assertion's message."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(show, value))}]"
+    if isinstance(value, ElementType):
+        return value.name
+    return value if isinstance(value, str) else describe_value(value)
