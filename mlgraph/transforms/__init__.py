@@ -1,0 +1,1 @@
+"""The passes. `pipeline` lists them in order."""

@@ -1,0 +1,100 @@
+"""Decides what a backward block saves from its forward block, and what it computes again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from xdsl.ir import Block, Operation
+
+from mlgraph.dialects.base import Op, block_of, captures, erase, ops_of
+from mlgraph.dialects.elementwise import MODERATE
+from mlgraph.dialects.locations import in_gradient
+from mlgraph.dialects.tensor import (
+    BroadcastOp,
+    CastOp,
+    ConstantOp,
+    EmptyOp,
+    GatherOp,
+    IdentityOp,
+    IotaOp,
+    MapOp,
+    PadOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    WindowOp,
+)
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.types import Value
+
+# Their operands are never larger than their results, so it is the operands that are saved.
+_NEVER_SAVED = (ConstantOp, IotaOp, EmptyOp, IdentityOp, ReshapeOp, TransposeOp, BroadcastOp, WindowOp, PadOp)
+RECOMPUTE_DEPTH = 8
+
+
+class Residuals:
+    """The backward block is built using the forward block's values directly. This then parts the two."""
+
+    def __init__(self, forward: Block, backward: Block, free: Collection[Value] = ()) -> None:
+        """`free` holds the forward values that the backward block can have at no cost."""
+        self._forward, self._backward, self._free = forward, backward, set(free)
+        self.needed: list[Value] = []  # from the forward block: free ones, and those to save
+        self._recomputed: list[Op] = []
+        self._settled: set[Value] = set()
+        _remove_unused(backward)
+        used = set(captures([backward]))
+        # In program order, so that a value saved for its own sake also serves those computed from it.
+        for value in (*forward.args, *(result for op in forward.ops for result in op.results)):
+            if value in used:
+                self._settle(value)
+
+    @property
+    def saved(self) -> list[Value]:
+        return [value for value in self.needed if value not in self._free]
+
+    def connect(self, substitutes: Mapping[Value, Value], before: Operation) -> None:
+        """Give the backward block its own value for each needed one, ahead of its op `before`."""
+        values = dict(substitutes)
+        for op in self._recomputed:
+            copy = op.clone_without_regions(values)
+            copy.location = in_gradient(op.location)
+            self._backward.insert_op_before(copy, before)
+        for user in self._backward.walk():
+            if any(operand in values for operand in user.operands):
+                user.operands = [values.get(operand, operand) for operand in user.operands]
+
+    def _settle(self, value: Value) -> None:
+        if value in self._settled or block_of(value) is not self._forward:
+            return
+        op = value.owner
+        if value not in self._free and (
+            isinstance(op, _NEVER_SAVED) or self._is_at_hand(value, RECOMPUTE_DEPTH)
+        ):
+            assert isinstance(op, Op)
+            for operand in op.inputs:
+                self._settle(operand)
+            self._recomputed.append(op)
+        else:
+            self.needed.append(value)
+        self._settled.add(value)
+
+    def _is_at_hand(self, value: Value, depth: int) -> bool:
+        """Whether cheap ops give the value from what the backward block has anyway."""
+        if value in self._settled or value in self._free or block_of(value) is not self._forward:
+            return True
+        op = value.owner
+        cheap = (
+            op.function.cost <= MODERATE
+            if isinstance(op, MapOp)
+            else isinstance(op, CastOp | SliceOp | GatherOp)
+        )
+        if not isinstance(op, Op) or not depth or not (cheap or isinstance(op, _NEVER_SAVED)):
+            return False
+        return all(self._is_at_hand(operand, depth - cheap) for operand in op.inputs)
+
+
+def _remove_unused(block: Block) -> None:
+    """The rules compute slopes for operands that have no gradient, and those must not be saved for."""
+    for op in reversed(ops_of(block)):
+        if isinstance(op, Primitive) and not op.value.uses:
+            erase(op)

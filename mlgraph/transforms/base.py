@@ -1,0 +1,80 @@
+"""What every pass shares."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.locations import place_of
+from mlgraph.dialects.module import STAGES, Options, record_stage, stage_of
+from mlgraph.dialects.types import Value
+from mlgraph.errors import CompileError
+from mlgraph.plan import Remark
+
+
+class Compilation(Context):
+    """A context that collects what the passes have to say. No pass reads it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.remarks: list[Remark] = []
+        self.pass_seconds: list[tuple[str, float]] = []
+
+
+class Run:
+    """One application of a pass: the options in force, and where its remarks go."""
+
+    def __init__(self, context: Context, module: ModuleOp) -> None:
+        self.options = Options.of(module)
+        self._remarks = context.remarks if isinstance(context, Compilation) else []
+
+    def allows(self, name: str) -> bool:
+        return name not in self.options.disabled
+
+    def remark(self, topic: Any, subject: str, op: Operation | None = None, detail: str = "") -> None:
+        self._remarks.append(Remark(topic, subject, detail, op and place_of(op)))
+
+
+@dataclass(frozen=True)
+class Pass(ModulePass):
+    accepts: ClassVar[tuple[str, ...]]  # the stages that it works on
+    completes: ClassVar[str | None] = None  # the stage that the module is in afterwards
+    optional: ClassVar[bool] = False  # whether `--disable` takes its name
+    switches: ClassVar[dict[str, str]] = {}  # its own rewrites that `--disable` takes, and what each does
+
+    @abstractmethod
+    def run(self, module: ModuleOp, run: Run) -> None: ...
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if (stage := stage_of(op)) not in self.accepts:
+            raise CompileError(f"the pass '{self.name}' works on the {self.accepts[0]} stage, not on {stage}")
+        run = Run(ctx, op)
+        if not self.optional or run.allows(self.name):
+            self.run(op, run)
+        if self.completes and STAGES.index(self.completes) > STAGES.index(stage):
+            record_stage(op, self.completes)
+
+
+def take_block(op: Op, region: int = 0) -> Block:
+    return op.regions[region].detach_block(0)
+
+
+def insert_like(new: Op, old: Op) -> Sequence[Value]:
+    """Put an op in front of another, with its location and pin."""
+    assert old.parent is not None
+    new.location, new.attributes = old.location, dict(old.attributes)
+    old.parent.insert_op_before(new, old)
+    return new.results
+
+
+def set_yielded(block: Block, values: Sequence[Value]) -> None:
+    assert block.last_op is not None
+    block.last_op.operands = values

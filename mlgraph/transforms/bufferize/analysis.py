@@ -1,0 +1,80 @@
+"""What bufferization needs to know about ops: what they overwrite, and whether they can fail."""
+
+from __future__ import annotations
+
+from mlgraph.dialects.base import Op, block_of, nested_ops
+from mlgraph.dialects.index import Index, Symbol
+from mlgraph.dialects.kernel import FailOp, FusedOp, LoadOp, StoreOp, SweepOp
+from mlgraph.dialects.tensor import CallOp, FuncOp, IfOp
+from mlgraph.dialects.tensor.control import Loop, yielded
+from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.types import Value
+
+
+class Summaries:
+    """Learns each function in turn, callees first."""
+
+    def __init__(self) -> None:
+        self.reused: dict[str, dict[int, int]] = {}  # the parameter whose buffer each result takes, if any
+        self._fallible: set[str] = set()
+
+    def learn(self, function: FuncOp) -> None:
+        name = function.symbol.data
+        reused = self.reused[name] = {}
+        for number, result in enumerate(yielded(function.block)):
+            origin = self.origin(result)
+            if origin.owner is function.block and origin.index not in reused.values():  # type: ignore[attr-defined]
+                reused[number] = origin.index  # type: ignore[attr-defined]
+        if any(map(self.can_fail, function.block.ops)):  # type: ignore[arg-type]
+            self._fallible.add(name)
+
+    def can_fail(self, op: Op) -> bool:
+        """A loop counts, since Ctrl-C stops it."""
+        if isinstance(op, CallOp):
+            return op.callee.data in self._fallible
+        return isinstance(op, Loop | FailOp) or any(
+            self.can_fail(each) for block in op.blocks for each in block.ops
+        )  # type: ignore[arg-type]
+
+    def overwritten(self, value: Value) -> Value | None:
+        """The value that this one starts as, and would like the buffer of."""
+        op, number = value.owner, value.index  # type: ignore[attr-defined]
+        start = None
+        if isinstance(op, FusedOp) and op.tied.data[number] >= 0:
+            start = op.inputs[op.tied.data[number]]
+        elif isinstance(op, Loop):
+            start = op.initial[number]
+        elif isinstance(op, CallOp) and number in self.reused[op.callee.data]:
+            start = op.inputs[self.reused[op.callee.data][number]]
+        elif isinstance(op, IfOp):
+            origins = [self.origin(yielded(block)[number]) for block in op.blocks]
+            start = next((each for each in origins if block_of(each) not in op.blocks), None)
+        return start and without_reshapes(start)
+
+    def origin(self, value: Value) -> Value:
+        """The start of the chain of overwrites that ends in a value, followed to the edge of its block."""
+        value = without_reshapes(value)
+        home = block_of(value)
+        while block_of(value) is home and (earlier := self.overwritten(value)):
+            value = earlier
+        return value
+
+
+def can_overwrite(kernel: FusedOp, operand: int, result: int) -> bool:
+    """Whether a result can take an operand's buffer while the kernel still reads it."""
+    source, target = kernel.block.args[operand], kernel.block.args[len(kernel.inputs) + result]
+    if not source.uses:
+        return True
+    ops = list(nested_ops(kernel.block))
+    sweeps = [op for op in ops if isinstance(op, SweepOp)]
+    step = Index.of(Symbol(max((op.variable.type.size for op in sweeps), default=1)))
+    same_step = {op.variable: step for op in sweeps if not op.inputs}
+    loads = [(n, op) for n, op in enumerate(ops) if isinstance(op, LoadOp) and op.buffer is source]
+    stores = [(n, op) for n, op in enumerate(ops) if isinstance(op, StoreOp) and op.buffer is target]
+    if len(stores) > 1 or any(op.order for op in sweeps):
+        return False
+    when, store = stores[0]
+    # The GPU threads that share a row all load its one element, so they must have met since.
+    first = max(ops.index(op) for op in sweeps) if sweeps and store.parent is kernel.block else -1
+    place = store.index.substitute(same_step)
+    return all(first < n < when and load.index.substitute(same_step) == place for n, load in loads)

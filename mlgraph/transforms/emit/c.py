@@ -1,0 +1,41 @@
+"""The C source: a prelude, and for each kernel `void NAME(void **buffers, i64 task)`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlgraph.dialects.kernel import KernelOp
+from mlgraph.transforms.emit.writer import Writer, prelude_file
+
+_PRELUDE = ("cpu_start.h", "common.h", "cpu_math.h", "cpu_routines.h")
+_FOR_CUSTOM_KERNELS = ("math.h", "stdbool.h", "stddef.h", "stdint.h", "stdio.h", "stdlib.h", "string.h")
+
+
+class _CWriter(Writer):
+    language = "c"
+
+    def function(self) -> str:
+        name, (task,) = self.kernel.symbol.data, self.kernel.domain
+        self._names[task] = "mlg_task"
+        # The C compiler trusts `restrict` on parameters alone, hence the two functions.
+        with self.braces(
+            f"static inline void {name}_task({', '.join([*self.parameters('restrict'), 'i64 mlg_task'])})"
+        ):
+            self.block(self.kernel.block)
+        buffers = [f"buffers[{number}]" for number in range(len(self.kernel.buffers))]
+        self.line(
+            f"void {name}(void **buffers, i64 task) {{ {name}_task({', '.join([*buffers, 'task'])}); }}"
+        )
+        return "\n".join(self.lines) + "\n"
+
+
+def c_source(kernels: Sequence[KernelOp]) -> tuple[str, tuple[str, ...]]:
+    """The prelude, and the text of each kernel. Any of the kernels compile together with the prelude."""
+    if not kernels:
+        return "", ()
+    writers = [_CWriter(kernel) for kernel in kernels]
+    functions = tuple(writer.function() for writer in writers)
+    custom = any(kernel.schedule and kernel.schedule.data == "custom" for kernel in kernels)
+    includes = [f"#include <{header}>" for header in _FOR_CUSTOM_KERNELS if custom]
+    instances = dict.fromkeys(instance for writer in writers for instance in writer.instances)
+    return "\n".join([*includes, *map(prelude_file, _PRELUDE), *instances, ""]), functions

@@ -1,0 +1,64 @@
+/* What C and CUDA share. The target defines MLG_INLINE first. No header is included: NVRTC has none. */
+typedef unsigned char b8;
+typedef unsigned char u8;
+typedef signed char i8;
+typedef int i32;
+typedef unsigned u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+
+/* Division rounds down, and a zero divisor gives 0. */
+#define MLG_INTEGER_DIVISION(T)                                       \
+    MLG_INLINE T mlg_floor_divide_##T(T x, T y) {                     \
+        if (y == 0) return 0;                                         \
+        if ((i64)y == -1) return (T)(0 - (u64)x);                     \
+        return (T)(x / y - ((x % y != 0) & (((i64)x ^ (i64)y) < 0))); \
+    }                                                                 \
+    MLG_INLINE T mlg_remainder_##T(T x, T y) {                        \
+        if (y == 0 || (i64)y == -1) return 0;                         \
+        T r = (T)(x % y);                                             \
+        return (T)((r != 0) & (((i64)r ^ (i64)y) < 0) ? r + y : r);   \
+    }
+MLG_INTEGER_DIVISION(u8)
+MLG_INTEGER_DIVISION(i8)
+MLG_INTEGER_DIVISION(i32)
+MLG_INTEGER_DIVISION(i64)
+
+#define MLG_FLOAT_DIVISION(T, F)                                         \
+    MLG_INLINE T mlg_remainder_##T(T x, T y) {                           \
+        T r = fmod##F(x, y);                                             \
+        return r == 0 ? copysign##F(0, y) : (r < 0) != (y < 0) ? r + y : r; \
+    }                                                                    \
+    MLG_INLINE T mlg_floor_divide_##T(T x, T y) {                        \
+        if (y == 0) return x / y;                                        \
+        T r = fmod##F(x, y);                                             \
+        T exact = (x - r) / y - (T)(r != 0 && (r < 0) != (y < 0));       \
+        T whole = floor##F(exact);                                       \
+        return exact == 0 ? copysign##F(0, x / y) : whole + (T)(exact - whole > (T)0.5); \
+    }
+MLG_FLOAT_DIVISION(f32, f)
+MLG_FLOAT_DIVISION(f64, )
+
+MLG_INLINE i64 mlg_integer_power(i64 base, i64 exponent) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    u64 result = 1;
+    for (u64 square = (u64)base; exponent; exponent >>= 1, square *= square)
+        if (exponent & 1) result *= square;
+    return (i64)result;
+}
+
+/* The first 64 bits of Philox4x32-10. */
+MLG_INLINE i64 mlg_philox(i64 key, i64 position, i64 index) {
+    u32 a = (u32)index, b = (u32)((u64)index >> 32), c = (u32)position, d = (u32)((u64)position >> 32);
+    u32 k0 = (u32)key, k1 = (u32)((u64)key >> 32);
+    MLG_UNROLL
+    for (int round = 0; round < 10; round++) {
+        u64 first = (u64)a * 0xD2511F53u, second = (u64)c * 0xCD9E8D57u;
+        a = (u32)(second >> 32) ^ b ^ k0, b = (u32)second;
+        c = (u32)(first >> 32) ^ d ^ k1, d = (u32)first;
+        k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
+    }
+    return (i64)((u64)b << 32 | a);
+}

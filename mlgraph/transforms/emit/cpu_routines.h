@@ -1,0 +1,51 @@
+/* Routines that stay one op in the IR. A kernel that uses one instantiates it. */
+
+/* Combines LANES partial results, a power of two, by halving. COMBINE is an expression in x and y. */
+#define MLG_FOLD(NAME, T, LANES, COMBINE)                                \
+    static T NAME(T *partial) {                                          \
+        MLG_UNROLL for (int half = LANES / 2; half; half /= 2) {         \
+            MLG_VECTOR for (int i = 0; i < half; i++) {                  \
+                T x = partial[i], y = partial[i + half];                 \
+                partial[i] = COMBINE;                                    \
+            }                                                            \
+        }                                                                \
+        return partial[0];                                               \
+    }
+
+/* Products alone may fuse a multiply with an add. */
+#ifdef __clang__
+#define MLG_CONTRACTING __attribute__((noinline))
+#define MLG_CONTRACT _Pragma("clang fp contract(fast)")
+#else
+#define MLG_CONTRACTING __attribute__((noinline, optimize("fp-contract=fast")))
+#define MLG_CONTRACT
+#endif
+
+/* c = a b for one panel of VECTORS * LANES columns, or c += a b. It holds ROWS rows in registers at a time.
+   c has room for whole tiles, so the last one just repeats the last row of a. */
+#define MLG_PRODUCT(NAME, T, ROWS, VECTORS, LANES)                                                    \
+    static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, i64 a_row, i64 a_step,          \
+                                     const T *b, i64 b_step, T *c, i64 c_row, i64 accumulate) {       \
+        MLG_CONTRACT                                                                                  \
+        typedef T vector __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T)), may_alias)); \
+        for (i64 top = 0; top < rows; top += ROWS, c += ROWS * c_row) {                               \
+            const T *row[ROWS], *column = b;                                                          \
+            vector sum[ROWS][VECTORS];                                                                \
+            MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                               \
+                row[i] = a + (top + i < rows ? top + i : rows - 1) * a_row;                           \
+                MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] = (vector){0};                 \
+            }                                                                                         \
+            for (i64 k = 0, at = 0; k < depth; k++, at += a_step, column += b_step) {                 \
+                vector right[VECTORS];                                                                \
+                MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)column)[j];  \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                           \
+                    MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] += row[i][at] * right[j];  \
+                }                                                                                     \
+            }                                                                                         \
+            MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                               \
+                vector *out = (vector *)(c + i * c_row);                                              \
+                if (accumulate) { MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] += out[j]; } \
+                MLG_UNROLL for (int j = 0; j < VECTORS; j++) out[j] = sum[i][j];                      \
+            }                                                                                         \
+        }                                                                                             \
+    }

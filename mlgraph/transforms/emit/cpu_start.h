@@ -1,0 +1,11 @@
+/* Comes before common.h in C. Declaring libm here is quicker than parsing math.h. */
+#define MLG_INLINE static inline __attribute__((always_inline, unused))
+#define MLG_UNROLL _Pragma("GCC unroll 16")
+#define MLG_VECTOR _Pragma("omp simd")
+#define MLG_ALIGNED __attribute__((aligned(64)))
+#define MLG_INF __builtin_inff()
+#define MLG_NAN __builtin_nanf("")
+#define MLG_LIBM1(name) double name(double); float name##f(float);
+#define MLG_LIBM2(name) double name(double, double); float name##f(float, float);
+MLG_LIBM1(fabs) MLG_LIBM1(floor) MLG_LIBM1(ceil) MLG_LIBM1(rint) MLG_LIBM1(sqrt)
+MLG_LIBM2(fmod) MLG_LIBM2(copysign) MLG_LIBM2(pow) MLG_LIBM2(atan2)

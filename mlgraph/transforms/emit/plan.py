@@ -1,0 +1,124 @@
+"""The plan, from the lowered module."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from mlgraph import plan
+from mlgraph.dialects.base import Op, nested_ops, ops_of
+from mlgraph.dialects.buffer import (
+    BranchOp,
+    CheckOp,
+    CopyOp,
+    DataOp,
+    FailureOp,
+    InvokeOp,
+    LaunchOp,
+    ProcedureOp,
+    RepeatOp,
+    RepeatWhileOp,
+    TemporaryOp,
+)
+from mlgraph.dialects.kernel import KernelOp
+from mlgraph.dialects.locations import origins_of, place_of
+from mlgraph.dialects.module import members
+from mlgraph.dialects.tensor import StateOp
+from mlgraph.dialects.types import DEVICES, Value
+from mlgraph.signature import Dense
+from mlgraph.transforms.emit.c import c_source
+
+
+def plan_of(module: ModuleOp) -> plan.Plan:
+    kernels, procedures = members(module, KernelOp), members(module, ProcedureOp)
+    writer = _StepWriter(kernels, procedures)
+    entry: Any = procedures[-1]
+    c_prelude, c_kernels = c_source([each for each in kernels if each.device.data == "cpu"])
+    functions = tuple(map(writer.function, procedures))
+    return plan.Plan(
+        functions=functions,
+        bindings=tuple(
+            plan.Binding(role, name, Dense(each.type.dtype, each.type.shape), each.type.device)
+            for role, name, each in zip(entry.roles.data, entry.names.data, entry.block.args)
+        ),
+        structure=json.loads(entry.structure.data),
+        states=tuple(state.declaration for state in members(module, StateOp)),
+        written_states=entry.writes.data if entry.writes else (),
+        kernels=tuple(map(_kernel, kernels)),
+        constants=tuple(writer.constants),
+        checks=tuple(plan.Check(check.message.data, place_of(check)) for check in members(module, CheckOp)),
+        arena_bytes=dict(zip(DEVICES, entry.frame.data)),
+        live_peak_bytes=dict(zip(DEVICES, entry.peak.data)),
+        c_prelude=c_prelude,
+        c_kernels=c_kernels,
+        cuda="",
+    )
+
+
+def _kernel(op: KernelOp) -> plan.Kernel:
+    assert op.schedule is not None
+    grid = op.grid.data if op.grid else tuple(each.type.size for each in op.domain)
+    threads = op.threads.data if op.threads else ()
+    return plan.Kernel(
+        op.symbol.data,
+        op.device.data,
+        op.schedule.data,
+        grid,
+        threads,
+        op.written.data,
+        op.traffic.data,
+        op.operations.data,
+    )
+
+
+class _StepWriter:
+    def __init__(self, kernels: list[KernelOp], procedures: list[ProcedureOp]) -> None:
+        self.constants: dict[bytes, int] = {}
+        self._kernels = {each.symbol.data: number for number, each in enumerate(kernels)}
+        self._functions = {each.symbol.data: number for number, each in enumerate(procedures)}
+
+    def function(self, procedure: ProcedureOp) -> plan.Function:
+        temporaries = tuple(
+            plan.Temporary(self._buffer(op.value), op.live.data[0], op.live.data[1], origins_of(op.location))
+            for op in nested_ops(procedure.block)
+            if isinstance(op, TemporaryOp) and op.live
+        )
+        return plan.Function(procedure.symbol.data, self._steps(procedure.block), temporaries)
+
+    def _buffer(self, value: Value) -> plan.Buffer:
+        op: Any = value.owner
+        facts = value.type.device, value.type.dtype, value.type.bytes
+        if isinstance(op, TemporaryOp):
+            assert op.offset is not None
+            return plan.Buffer("arena", op.offset.data, *facts)
+        if isinstance(op, DataOp):
+            return plan.Buffer(
+                "constant", self.constants.setdefault(op.elements.data[1], len(self.constants)), *facts
+            )
+        if isinstance(op, FailureOp):
+            return plan.Buffer("failure", 0, *facts)
+        return plan.Buffer("parameter", value.index, *facts)  # type: ignore[attr-defined]
+
+    def _steps(self, block: Block) -> tuple[plan.Step, ...]:
+        return tuple(self._step(op) for op in ops_of(block) if not op.results)
+
+    def _step(self, op: Op) -> plan.Step:
+        buffers, origins = tuple(map(self._buffer, op.inputs)), origins_of(op.location)
+        if isinstance(op, LaunchOp):
+            return plan.Launch(self._kernels[op.kernel.data], buffers, origins)
+        if isinstance(op, CopyOp):
+            return plan.Copy(buffers[0], buffers[1], op.why.data, origins)
+        if isinstance(op, InvokeOp):
+            assert op.frame is not None
+            return plan.Call(
+                self._functions[op.callee.data], buffers, dict(zip(DEVICES, op.frame.data)), origins
+            )
+        if isinstance(op, RepeatOp):
+            return plan.Repeat(op.times.data if op.times else buffers[0], self._steps(op.block), origins)
+        if isinstance(op, RepeatWhileOp):
+            return plan.While(buffers[0], self._steps(op.block), origins)
+        assert isinstance(op, BranchOp)
+        return plan.Branch(buffers[0], self._steps(op.blocks[0]), self._steps(op.blocks[1]), origins)

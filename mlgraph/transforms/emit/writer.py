@@ -1,0 +1,210 @@
+"""Spells the ops of a lowered kernel. C and CUDA differ only where a subclass says."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import Op, ops_of
+from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
+from mlgraph.dialects.index import spell
+from mlgraph.dialects.kernel import (
+    AddressOp,
+    ApplyOp,
+    ConvertOp,
+    EvaluateOp,
+    GiveOp,
+    GuardOp,
+    Indexed,
+    KernelOp,
+    LiteralOp,
+    LoadOp,
+    LocalOp,
+    LoopOp,
+    RoutineOp,
+    StoreOp,
+    VerbatimOp,
+    WithinOp,
+)
+from mlgraph.dialects.types import BufferType, IndexType, Value
+from mlgraph.elements import C_TYPES, integer_range, is_float, is_integer
+
+
+def prelude_file(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+class Writer:
+    """Has a method `write_NAME` for each op `dialect.NAME`."""
+
+    language: ClassVar[str]
+    index_type = "i64"
+
+    def __init__(self, kernel: KernelOp) -> None:
+        self.kernel = kernel
+        self.instances: dict[str, None] = {}  # the prelude's macros that must be called first
+        self.lines: list[str] = []
+        self._depth = 0
+        self._names: dict[Value, str] = {
+            buffer: f"mlg_{number}" for number, buffer in enumerate(kernel.buffers)
+        }
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def braces(self, opening: str) -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def name(self, value: Value) -> str:
+        if value not in self._names:
+            self._names[value] = f"{'i' if isinstance(value.type, IndexType) else 'v'}_{len(self._names)}"
+        return self._names[value]
+
+    def type_of(self, value: Value) -> str:
+        if isinstance(value.type, IndexType):
+            return self.index_type
+        if isinstance(value.type, BufferType):
+            return f"{C_TYPES[value.type.dtype]} *"
+        return "int" if value.type.dtype == "bool" else str(value.type.dtype)
+
+    def parameters(self, restrict: str) -> list[str]:
+        """A custom kernel may be given one buffer twice, so its pointers promise nothing."""
+        custom = self.kernel.schedule and self.kernel.schedule.data == "custom"
+        return [
+            f"{'const ' * (number not in self.kernel.written.data)}{self.type_of(each)}{'' if custom else restrict} {self.name(each)}"
+            for number, each in enumerate(self.kernel.buffers)
+        ]
+
+    def index(self, op: Indexed) -> str:
+        return spell(op.at.data, lambda number: self.name(op.inputs[op.LEADING + number]), "/")
+
+    def define(self, value: Value, expression: str) -> None:
+        self.line(f"{self.type_of(value)} {self.name(value)} = {expression};")
+
+    def block(self, block: Block) -> None:
+        for op in ops_of(block):
+            getattr(self, f"write_{op.name.partition('.')[2]}")(op)
+
+    def spelling(self, fn: str, dtype: str, *operands: str) -> str:
+        wrapping = "u64" if dtype == "i64" else "u32"
+        return (
+            FUNCTIONS[fn]
+            .spelling(dtype, self.language)
+            .format(*operands, t=C_TYPES[dtype], u=wrapping, f="f" * (dtype == "f32"))
+        )
+
+    def write_literal(self, op: LiteralOp) -> None:
+        self.define(op.value, _literal(op.number.array[0], op.number.dtype))
+
+    def write_apply(self, op: ApplyOp) -> None:
+        self.define(op.value, self.spelling(op.fn.data, op.inputs[-1].type.dtype, *map(self.name, op.inputs)))
+
+    def write_convert(self, op: ConvertOp) -> None:
+        x, source, target = self.name(op.x), op.x.type.dtype, getattr(op.value.type, "dtype", "index")
+        if target == "bool":
+            self.define(op.value, f"{x} != 0")
+        elif is_float(source) and is_integer(target):
+            low, high = integer_range(target)
+            above, below = _literal(float(high + 1), source), _literal(float(low), source)
+            inside = f"({target})(({x} > {below}) & ({x} < {above}) ? {x} : 0)"
+            self.define(
+                op.value,
+                f"{x} >= {above} ? {_literal(high, target)} : {x} <= {below} ? {_literal(low, target)} : {inside}",
+            )
+        else:
+            self.define(op.value, f"({self.type_of(op.value)}){x}")
+
+    def write_evaluate(self, op: EvaluateOp) -> None:
+        self.define(op.value, self.index(op))
+
+    def write_within(self, op: WithinOp) -> None:
+        self.define(op.value, f"({self.index(op)} >= 0) & ({self.index(op)} < {op.size.data})")
+
+    def write_load(self, op: LoadOp) -> None:
+        self.define(
+            op.value, f"{self.name(op.buffer)}[{self.index(op)}]" + " != 0" * (op.value.type.dtype == "bool")
+        )
+
+    def write_store(self, op: StoreOp) -> None:
+        place, value = f"{self.name(op.buffer)}[{self.index(op)}]", self.name(op.inputs[0])
+        if op.combine:
+            value = self.spelling(REDUCTIONS[op.combine.data].function, op.buffer.type.dtype, place, value)
+        self.line(f"{place} = {value};")
+
+    def write_address(self, op: AddressOp) -> None:
+        self.define(op.value, f"({self.type_of(op.value)}){self.name(op.inputs[0])} + ({self.index(op)})")
+
+    def write_local(self, op: LocalOp) -> None:
+        self.line(f"MLG_ALIGNED {C_TYPES[op.value.type.dtype]} {self.name(op.value)}[{op.value.type.size}];")
+
+    def write_guard(self, op: GuardOp) -> None:
+        for result in op.results:
+            self.line(f"{self.type_of(result)} {self.name(result)};")
+        with self.braces(f"if ({self.name(op.condition)})"):
+            self.block(op.blocks[0])
+        if op.blocks[1].first_op:
+            with self.braces("else"):
+                self.block(op.blocks[1])
+
+    def write_give(self, op: GiveOp) -> None:
+        parent = op.parent_op()
+        assert isinstance(parent, Op)
+        for result, value in zip(parent.results, op.inputs):
+            self.line(f"{self.name(result)} = {self.name(value)};")
+
+    def write_for(self, op: LoopOp) -> None:
+        variable, size = self.name(op.block.args[0]), op.block.args[0].type.size  # type: ignore[attr-defined]
+        limits = [self.name(each) for each in op.inputs]
+        start, stop = limits if len(limits) == 2 else ("0", str(size))
+        if len(limits) == 1:
+            stop = f"{variable}_end"
+            self.line(f"{self.index_type} {stop} = {limits[0]} < {size} ? {limits[0]} : {size};")
+        if op.mode:
+            self.line(f"MLG_{op.mode.data.upper()}")
+        with self.braces(f"for ({self.index_type} {variable} = {start}; {variable} < {stop}; {variable}++)"):
+            self.block(op.block)
+
+    def write_routine(self, op: RoutineOp) -> None:
+        if op.instance:
+            self.instances[op.instance.data] = None
+        call = f"{op.symbol.data}({', '.join(map(self.name, op.inputs))})"
+        if op.results:
+            self.define(op.value, call)
+        else:
+            self.line(f"{call};")
+
+    def write_verbatim(self, op: VerbatimOp) -> None:
+        """`#line` makes the compiler report an error at its place in the `.mlg` file."""
+        file, line, text = op.source.data
+        words = set(re.findall(r"\w+", text))
+        directive = f"#line {line} {json.dumps(file, ensure_ascii=False)}"
+        declarations = [
+            each for each in op.definitions.data if re.findall(r"(\w+)(?: =|;)", each)[0] in words
+        ]
+        for number, (name, buffer) in enumerate(zip(op.names.data, op.inputs)):
+            if name in words:
+                constant = "const " * (number not in self.kernel.written.data)
+                declarations.append(f"{constant}{self.type_of(buffer)}{name} = {self.name(buffer)};")
+        self.lines += directive, f"{' '.join(declarations)} {{", directive, text, "}"
+
+
+def _literal(number: float, dtype: str) -> str:
+    if not is_float(dtype):
+        low = dtype != "bool" and int(number) == integer_range(dtype)[0] < -128
+        suffix = "LL" * (dtype == "i64")
+        return f"({int(number) + 1}{suffix} - 1)" if low else f"{int(number)}{suffix}"
+    if not np.isfinite(number):
+        return "MLG_NAN" if np.isnan(number) else "MLG_INF" if number > 0 else "-MLG_INF"
+    return f"{np.float32(number)!s}f" if dtype == "f32" else repr(float(number))

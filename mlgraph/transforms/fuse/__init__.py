@@ -1,0 +1,85 @@
+"""Fusion, in three steps.
+
+`roots` decides which values are computed in their own right. The rest are recomputed where they are read,
+with views as index arithmetic. `groups` decides which roots share a kernel, and `bodies` writes each kernel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import erase, ops_of
+from mlgraph.dialects.kernel import FusedOp
+from mlgraph.dialects.module import functions_of
+from mlgraph.dialects.tensor import AssertOp, CheckIndexOp, ConstantOp, EmptyOp, FuncOp
+from mlgraph.dialects.tensor.control import Loop, yielded
+from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.fuse.bodies import build_kernel
+from mlgraph.transforms.fuse.groups import group_roots
+from mlgraph.transforms.fuse.roots import Roots
+
+
+@dataclass(frozen=True)
+class Fuse(Pass):
+    """Turns primitives into kernels with scalar bodies, storing as little between them as it can."""
+
+    name = "mlg-fuse"
+    accepts = ("placed",)
+    completes = "fused"
+    switches: ClassVar[dict[str, str]] = {
+        "fuse-producers": "compute elementwise values inside the kernel that reads them",
+        "fuse-consumers": "put what follows a reduction, a product or a stored value into its kernel",
+        "fuse-siblings": "put independent work of one shape into one kernel",
+    }
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        for function in functions_of(module).values():
+            roots = Roots(function, run)
+            computed: dict[Value, Value] = {}
+            _fuse_block(function.block, roots, computed, run)
+            for value, result in computed.items():
+                value.replace_all_uses_with(result)
+            _erase_fused(function.block)
+
+
+def _fuse_block(block: Block, roots: Roots, computed: dict[Value, Value], run: Run) -> None:
+    ops = ops_of(block)
+    for op in ops:
+        if (
+            isinstance(op, ConstantOp | EmptyOp)
+            and op is not block.first_op
+            and op.value not in roots.by_value
+        ):
+            op.detach()  # kernels may move ahead of where these stand
+            block.insert_op_before(op, block.first_op)  # type: ignore[arg-type]
+        for inner in op.blocks:
+            _fuse_block(inner, roots, computed, run)
+    for group in group_roots(ops, roots, _overwritten_by(block), run):
+        build_kernel(group, roots, computed)
+
+
+def _overwritten_by(block: Block) -> dict[Value, Value]:
+    """For each new value of a state or a carry, the old one whose memory it would like."""
+    parent = block.parent_op()
+    if isinstance(parent, FuncOp):
+        pairs = [(new, parent.read_states[name]) for name, new in parent.written_states.items()]
+    else:
+        pairs = list(zip(yielded(block), parent.carried)) if isinstance(parent, Loop) else []
+    return {without_reshapes(new): old for new, old in pairs}
+
+
+def _erase_fused(block: Block) -> None:
+    for op in reversed(ops_of(block)):
+        if isinstance(op, Primitive | CheckIndexOp | AssertOp):
+            if not any(result.uses for result in op.results):
+                erase(op)
+        elif not isinstance(op, FusedOp):
+            for inner in op.blocks:
+                _erase_fused(inner)

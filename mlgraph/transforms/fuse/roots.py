@@ -1,0 +1,310 @@
+"""Decides which values are roots, in one backward walk that tracks who reads each value, and where."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import Op, ops_of
+from mlgraph.dialects.elementwise import MODERATE
+from mlgraph.dialects.index import Index, Symbol, flatten
+from mlgraph.dialects.tensor import (
+    AssertOp,
+    BroadcastOp,
+    CastOp,
+    CheckIndexOp,
+    ConcatenateOp,
+    ConstantOp,
+    ContractOp,
+    CumsumOp,
+    EmptyOp,
+    FuncOp,
+    GatherOp,
+    IotaOp,
+    MapOp,
+    PadOp,
+    ReduceOp,
+    ReshapeOp,
+    ScatterOp,
+    SliceOp,
+    SparseProductOp,
+    TransferOp,
+    TransposeOp,
+    UpdateOp,
+    WindowOp,
+)
+from mlgraph.dialects.tensor.control import Loop
+from mlgraph.dialects.tensor.movement import View, without_reshapes
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse import views
+
+HEAVIEST_ROOT = 96  # ops recomputed inside one root
+MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored
+LARGEST_DATA = 64  # elements of a uniform constant that are kept as data, and not filled by a kernel
+LARGE = 1 << 16  # elements: enough that storing them costs more than a launch
+REUSED_WIDTH = {"cpu": 256, "gpu": 64}  # columns of a product that one copy of its left operand serves
+
+Kind = Literal["map", "piece", "reduce", "scan", "scatter", "product", "sparse", "check"]
+
+
+@dataclass(eq=False)
+class Root:
+    """One piece of work, with a flat `position` that runs over it. For a reduction, that is over its operand."""
+
+    op: Op
+    kind: Kind
+    position: Symbol
+    why: str = ""  # it is not computed inside its readers
+    piece: tuple[Value, int] | None = None  # of a concatenation, and where it starts
+    reads: list[tuple[Value, Index]] = field(default_factory=list)  # of stored values
+    weight: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.position.type.size
+
+
+class Tile(NamedTuple):
+    """The two indices of a product's operand, along which it must be strided."""
+
+    depth: Symbol
+    width: Symbol
+    is_right: bool
+
+
+class Access(NamedTuple):
+    root: Root
+    index: Index
+    repeats: float = 1  # how often each element is asked for
+    tile: Tile | None = None
+
+
+class Roots:
+    def __init__(self, function: FuncOp, run: Run) -> None:
+        self.by_op: dict[Op, list[Root]] = defaultdict(list)
+        self.by_value: dict[Value, list[Root]] = defaultdict(list)
+        self.stored: set[Value] = set()  # readers load these, and compute any other value
+        self.needed_whole: set[Value] = set()  # by an op that is not fused
+        self.readers: dict[Value, list[Root]] = defaultdict(list)
+        self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
+        self._overwritten: set[Value] = set()  # by an op later in the program
+        self._unknowns: dict[tuple[Value, Index, int], Index] = {}
+        self._inlines = run.allows("fuse-producers")
+        self._visit_block(function.block)
+
+    def _visit_block(self, block: Block) -> None:
+        for op in reversed(ops_of(block)):
+            if isinstance(op, Primitive | CheckIndexOp | AssertOp) and not isinstance(
+                op, TransferOp | EmptyOp
+            ):
+                self._visit(op)
+                continue
+            for value in op.results:
+                self._store(value)
+            self.needed_whole.update(op.inputs)
+            if isinstance(op, Loop):
+                self._overwritten.update(map(without_reshapes, op.initial))
+            for inner in op.blocks:
+                self._visit_block(inner)
+        for value in block.args:
+            self._store(value)
+
+    def _store(self, value: Value) -> None:
+        self.stored.add(value)
+        for access in self._accesses.pop(value, {}).values():
+            access.root.reads.append((value, access.index))
+            self.readers[value].append(access.root)
+
+    def _read(self, value: Value, access: Access) -> None:
+        known = self._accesses[value].get(access[:2])
+        if known is None or known.repeats < access.repeats:
+            self._accesses[value][access[:2]] = access
+
+    def _root(self, op: Op, kind: Kind, size: int, why: str = "") -> Access:
+        root = Root(op, kind, Symbol(size), why)
+        self.by_op[op].append(root)
+        if op.results:
+            self.by_value[op.value].append(root)
+        return Access(root, Index.of(root.position))
+
+    def _visit(self, op: Op) -> None:
+        if isinstance(op, MapOp | CastOp | View | PadOp | GatherOp | ConcatenateOp | ConstantOp | IotaOp):
+            self._visit_recomputable(op)
+            return
+        if op.results:
+            self._store(op.value)
+        if isinstance(op, ContractOp):
+            self._visit_product(op)
+        elif isinstance(op, SparseProductOp):
+            access = self._root(op, "sparse", op.type.size)
+            self.needed_whole.update(op.inputs)
+            for operand in op.inputs:
+                self._read(operand, access._replace(index=Index.of(Symbol(2))))
+        elif isinstance(op, UpdateOp | ScatterOp):
+            self._visit_overwrite(op)
+        else:
+            kind: Kind = (
+                "reduce" if isinstance(op, ReduceOp) else "scan" if isinstance(op, CumsumOp) else "check"
+            )
+            self._read(op.inputs[0], self._root(op, kind, op.inputs[0].type.size))
+
+    def _visit_product(self, op: ContractOp) -> None:
+        root = self._root(op, "product", op.type.size).root
+        sizes = op.sizes
+        batch, row, column, depth = map(Symbol, sizes)
+        width = REUSED_WIDTH[op.type.device or "cpu"]
+        for operand, point, tile, repeats in (
+            (op.left, (batch, row, depth), Tile(depth, row, False), -(-sizes[2] // width)),
+            (op.right, (batch, depth, column), Tile(depth, column, True), -(-sizes[1] // width)),
+        ):
+            index = flatten([Index.of(each) for each in point], [each.type.size for each in point])
+            self._read(operand, Access(root, index, repeats, tile))
+
+    def _visit_overwrite(self, op: UpdateOp | ScatterOp) -> None:
+        part = op.part if isinstance(op, UpdateOp) else op.updates
+        access = self._root(op, "piece" if isinstance(op, UpdateOp) else "scatter", part.type.size)
+        self._read(part, access)
+        self.needed_whole.add(op.x)
+        self._overwritten.add(without_reshapes(op.x))
+        if isinstance(op, UpdateOp):
+            views.in_whole(op, access.index, self._index_of(access))
+        else:
+            views.in_indexed(op.type.shape, op.axis.data, op.indices, access.index, self._index_of(access))
+
+    def _visit_recomputable(self, op: Primitive) -> None:
+        value = op.value
+        accesses = list(self._accesses[value].values())
+        whole = value in self.needed_whole
+        if isinstance(op, ReshapeOp):  # stays in the program, as another name for its operand's memory
+            if whole:
+                self.needed_whole.add(op.x)
+        elif isinstance(op, ConstantOp) and not op.is_uniform:
+            self._store(value)
+            return
+        elif isinstance(op, ConstantOp | IotaOp):
+            if whole and (isinstance(op, IotaOp) or op.type.size > LARGEST_DATA):
+                self._root(op, "map", op.type.size)
+            return
+        elif why := ("it is needed as a whole" if whole else self._reason_to_store(op, accesses)):
+            self._store(value)
+            if isinstance(op, ConcatenateOp):
+                for piece, start in zip(op.inputs, op.starts):
+                    access = self._root(op, "piece", piece.type.size, why)
+                    access.root.piece = piece, start
+                    self._read(piece, access)
+                return
+            accesses = [self._root(op, "map", op.type.size, why)]
+        self._accesses.pop(value, None)
+        for access in accesses:
+            access.root.weight += not isinstance(op, ReshapeOp | BroadcastOp)
+            self._pass_through(op, access)
+
+    def _pass_through(self, op: Primitive, access: Access) -> None:
+        if isinstance(op, View):
+            growth = op.type.size / op.source.type.size if isinstance(op, BroadcastOp | WindowOp) else 1
+            index = views.in_source(op, access.index, self._index_of(access))
+            self._read(op.source, access._replace(index=index, repeats=access.repeats * max(1, growth)))
+        elif isinstance(op, GatherOp):
+            rest = op.type.size // op.indices.type.size
+            index_of = self._index_of(access._replace(repeats=access.repeats * rest))
+            index = views.in_indexed(op.x.type.shape, op.axis.data, op.indices, access.index, index_of)
+            self._read(
+                op.x,
+                access._replace(index=index, repeats=access.repeats * max(1, op.type.size / op.x.type.size)),
+            )
+        elif isinstance(op, PadOp):
+            self._read(op.x, access._replace(index=views.in_padded(op, access.index)[0]))
+        elif isinstance(op, ConcatenateOp):
+            for piece, index, _ in views.in_pieces(op, access.index):
+                self._read(piece, access._replace(index=index))
+        else:
+            for operand in op.inputs:
+                self._read(operand, access)
+
+    def _index_of(self, access: Access) -> views.IndexOf:
+        def index_of(integers: Value, position: Index, size: int) -> Index:
+            repeats = access.repeats if integers.type.size > 1 else access.root.size
+            self._read(integers, Access(access.root, position, repeats))
+            return self._unknowns.setdefault((integers, position, size), Index.of(Symbol(size)))
+
+        return index_of
+
+    def _reason_to_store(self, op: Primitive, accesses: list[Access]) -> str:
+        """Why a value is not computed again by each of its readers, if there is a reason."""
+        if isinstance(op, SliceOp | GatherOp) and self._would_outlive_source(op, accesses):
+            return "its source is overwritten in place before it is used"
+        if any(access.root.weight >= HEAVIEST_ROOT for access in accesses) and not isinstance(
+            op, BroadcastOp
+        ):
+            return "its reader's kernel is large enough already"
+        if isinstance(op, View):
+            unfit = any(access.tile and not _stays_strided(op, access, access.tile) for access in accesses)
+            return "a matrix product needs it in another layout" if unfit else ""
+        if not self._inlines:
+            return "fuse-producers is disabled"
+        if any(access.root.op.parent is not op.parent for access in accesses):
+            return "it is used inside a loop or branch"
+        inputs = _inputs_of_light(op.value, 6)
+        tiled = any(access.tile for access in accesses)
+        if isinstance(op, ConcatenateOp) and len(op.inputs) > MOST_GUARDED_PIECES:
+            return "it joins many pieces"
+        if inputs is not None and not inputs and len(accesses) <= 16:
+            return ""  # made of scalars and positions alone
+        if any(access.repeats > 1 for access in accesses):
+            return "each element is read several times"
+        if tiled and inputs is None:
+            return "it is too costly to compute while a matrix product copies its operand"
+        if len(accesses) > 1:
+            # Storing reads the inputs once, writes once and reads once for each access.
+            saves = inputs is not None and len(accesses) * len(inputs) <= len(inputs) + 1 + len(accesses)
+            return "" if saves and op.type.size >= LARGE and len(accesses) <= 4 else "it has several readers"
+        return ""
+
+    def _would_outlive_source(self, op: SliceOp | GatherOp, accesses: list[Access]) -> bool:
+        """A small part is copied out, since reading it late would force a copy of the whole."""
+        source = without_reshapes(op.x)
+        if source not in self._overwritten or 4 * op.type.size > op.x.type.size:
+            return False
+        return not all(
+            isinstance(update := access.root.op, UpdateOp)
+            and isinstance(op, SliceOp)
+            and without_reshapes(update.x) is source
+            and update.same_part(op)
+            and access.index == Index.of(access.root.position)
+            for access in accesses
+        )
+
+
+def _stays_strided(op: View, access: Access, tile: Tile) -> bool:
+    index = views.in_source(op, access.index, lambda _, __, size: Index.of(Symbol(size)))
+    along_width = index.stride(tile.width)
+    if index.stride(tile.depth) is None or along_width is None:
+        return False
+    # A right operand that a loop would transpose in every iteration is transposed once, outside it.
+    hoisted = isinstance(op, TransposeOp) and op.parent is not access.root.op.parent
+    return not (hoisted and tile.is_right and along_width != 1)
+
+
+def _inputs_of_light(value: Value, depth: int) -> set[Value] | None:
+    """The tensors that a value is computed from, if that takes only a few cheap ops. Scalars do not count."""
+    op = value.owner
+    if isinstance(op, IotaOp) or (isinstance(op, ConstantOp) and op.is_uniform):
+        return set()
+    if isinstance(op, ContractOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp):
+        return None  # what follows a product belongs in its kernel
+    if not isinstance(op, MapOp | CastOp | View):
+        return {value} if value.type.size > 1 else set()
+    if not depth or (isinstance(op, MapOp) and op.function.cost > MODERATE):
+        return None
+    inputs: set[Value] = set()
+    for operand in op.inputs[:1] if isinstance(op, View) else op.inputs:
+        found = _inputs_of_light(operand, depth - (not isinstance(op, ReshapeOp | BroadcastOp)))
+        if found is None:
+            return None
+        inputs |= found
+    return inputs

@@ -1,0 +1,90 @@
+"""Where in its operand each movement op finds an element: flat positions to flat positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+from mlgraph.dialects.index import Index, flatten, unflatten
+from mlgraph.dialects.tensor import BroadcastOp, ConcatenateOp, PadOp, ReshapeOp, TransposeOp, WindowOp
+from mlgraph.dialects.tensor.movement import Sliced, View
+from mlgraph.dialects.types import Value
+from mlgraph.elements import Shape
+
+# Gives an index for the integer tensor's element at a position, which lies in range(size).
+IndexOf = Callable[[Value, Index, int], Index]
+Bound = tuple[Index, int]  # holds where the index lies in range(size)
+
+
+def in_source(op: View, position: Index, index_of: IndexOf) -> Index:
+    if isinstance(op, ReshapeOp):
+        return position
+    if isinstance(op, Sliced):
+        return in_whole(op, position, index_of)
+    shape = op.source.type.shape
+    point = unflatten(position, op.type.shape)
+    if isinstance(op, BroadcastOp):
+        point = [each if size > 1 else Index() for each, size in zip(point, shape)]
+    elif isinstance(op, TransposeOp):
+        point = [point[op.order.data.index(axis)] for axis in range(len(shape))]
+    elif isinstance(op, WindowOp):
+        axis = op.axis.data
+        point[axis : axis + 2] = [point[axis] * op.step.data + point[axis + 1] * op.dilation.data]
+    return flatten(point, shape)
+
+
+def in_whole(op: Sliced, position: Index, index_of: IndexOf) -> Index:
+    """From a position in the part that is sliced or updated."""
+    whole, part = op.inputs[0].type.shape, op.part_shape
+    point = [
+        each * step + start
+        for each, start, step in zip(unflatten(position, part), op.starts.data, op.steps.data)
+    ]
+    for axis, offset in op.run_time_offsets.items():
+        last = op.starts.data[axis] + max(0, (part[axis] - 1) * op.steps.data[axis])
+        point[axis] += index_of(offset, Index(), whole[axis] - last)
+    return flatten(point, whole)
+
+
+def in_indexed(whole: Shape, axis: int, indices: Value, position: Index, index_of: IndexOf) -> Index:
+    """From a position in what a gather reads or a scatter writes."""
+    before, after = prod(whole[:axis]), prod(whole[axis + 1 :])
+    outer, middle, inner = unflatten(position, (before, indices.type.size, after))
+    return flatten([outer, index_of(indices, middle, whole[axis]), inner], (before, whole[axis], after))
+
+
+def in_padded(op: PadOp, position: Index) -> tuple[Index, list[Bound]]:
+    """The position in the operand, which is there only where the bounds hold."""
+    point, bounds = [], []
+    for each, start, step, size in zip(
+        unflatten(position, op.type.shape), op.starts.data, op.steps.data, op.x.type.shape
+    ):
+        point.append((each - start) // step)
+        bounds += (point[-1], size), ((each - start) % step, 1)
+    return flatten(point, op.x.type.shape), [
+        (index, size) for index, size in bounds if not is_within(index, size)
+    ]
+
+
+def in_pieces(op: ConcatenateOp, position: Index) -> list[tuple[Value, Index, Bound]]:
+    """For each piece that the position may fall in: where in it, and when."""
+    axis, point = op.axis.data, unflatten(position, op.type.shape)
+    found = []
+    for piece, start in zip(op.inputs, op.starts):
+        along, size = point[axis] - start, piece.type.shape[axis]
+        if along.bounds[1] >= 0 and along.bounds[0] < size:
+            found.append(
+                (piece, flatten([*point[:axis], along, *point[axis + 1 :]], piece.type.shape), (along, size))
+            )
+    return found
+
+
+def in_concatenation(op: ConcatenateOp, piece: Value, start: int, position: Index) -> Index:
+    point = unflatten(position, piece.type.shape)
+    point[op.axis.data] += start
+    return flatten(point, op.type.shape)
+
+
+def is_within(index: Index, size: int) -> bool:
+    low, high = index.bounds
+    return low >= 0 and high < size

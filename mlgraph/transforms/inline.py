@@ -1,0 +1,64 @@
+"""Inlines a function everywhere or nowhere, by its size times its call sites."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mlgraph.dialects.base import nested_ops, ops_of, replace
+from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
+from mlgraph.dialects.tensor import CallOp, ConstantOp, FuncOp, YieldOp
+from mlgraph.dialects.tensor.builder import PIN
+from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Pass, Run
+
+GROWTH_BUDGET = 1000  # operations that copies of one function may add
+TRIVIAL_SIZE = 2  # no larger than the call itself
+
+
+@dataclass(frozen=True)
+class Inline(Pass):
+    """Replaces calls with the callee's body where that adds few operations. Other calls stay calls."""
+
+    name = "mlg-inline"
+    accepts = ("tensor", "optimized")
+    switches: ClassVar[dict[str, str]] = {name: "replace calls with the callee's body"}
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        functions = functions_of(module)
+        sites: dict[str, list[CallOp]] = defaultdict(list)
+        for op in all_ops(module):
+            if isinstance(op, CallOp):
+                sites[op.callee.data].append(op)
+        for name, function in functions.items():
+            calls = [call for call in sites[name] if call.parent]
+            if not calls:
+                continue
+            size = sum(not isinstance(op, View | ConstantOp | YieldOp) for op in nested_ops(function.block))
+            cheap = size <= TRIVIAL_SIZE or size * (len(calls) - 1) <= GROWTH_BUDGET
+            detail = f"{size} operations, {len(calls)} call site{'s' * (len(calls) != 1)}"
+            # A sparse argument's arrays have no size, so they cannot be moved between devices at a call.
+            if (cheap and run.allows(self.name)) or any(each.type.size < 0 for each in function.block.args):  # type: ignore[attr-defined]
+                run.remark("inlined", name, calls[0], detail)
+                for call in calls:
+                    _inline(call, function)
+            else:
+                run.remark("kept", name, calls[0], detail)
+        keep_used_functions(module, entry_of(module), functions)
+
+
+def _inline(call: CallOp, function: FuncOp) -> None:
+    assert call.parent is not None
+    values: dict[Value, Value] = dict(zip(function.block.args, call.inputs))
+    for op in ops_of(function.block)[:-1]:
+        copy = op.clone(values) if op.regions else op.clone_without_regions(values)
+        call.parent.insert_op_before(copy, call)
+        if PIN in call.attributes:
+            for each in copy.walk():
+                each.attributes.setdefault(PIN, call.attributes[PIN])
+    replace(call, [values[each] for each in yielded(function.block)])

@@ -1,0 +1,89 @@
+"""Joins narrow products that share their large operand, so that it is read once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import Op, ops_of, replace
+from mlgraph.dialects.module import functions_of
+from mlgraph.dialects.tensor import Builder, ConcatenateOp, ContractOp
+from mlgraph.dialects.tensor.builder import pin_of
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Pass, Run
+
+NARROW = 8  # rows or columns. A wider product already makes good use of what it reads.
+SMALLEST_SHARED = 4096  # elements
+
+
+@dataclass(frozen=True)
+class MergeProducts(Pass):
+    """Makes one contraction of those that share an operand and stand at one dependency depth."""
+
+    name = "mlg-merge-products"
+    accepts = ("tensor", "optimized")
+    completes = "optimized"
+    optional = True
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        for function in functions_of(module).values():
+            _merge_in(function.block, run)
+
+
+def _merge_in(block: Block, run: Run) -> None:
+    """Works on each stretch of primitives, since only they can be reordered freely."""
+    stretch: list[Op] = []
+    for op in ops_of(block):
+        if isinstance(op, Primitive):
+            stretch.append(op)
+            continue
+        _merge_siblings(stretch, op, run)
+        stretch = []
+        for inner in op.blocks:
+            _merge_in(inner, run)
+
+
+def _merge_siblings(ops: list[Op], end: Op, run: Run) -> None:
+    depths: dict[Value, int] = {}  # how many contractions lie on the longest path to a value
+    families: dict[tuple[Value, int, int, str | None], list[ContractOp]] = defaultdict(list)
+    for op in ops:
+        depth = max((depths.get(operand, 0) for operand in op.inputs), default=0)
+        depths[op.value] = depth + isinstance(op, ContractOp)
+        if isinstance(op, ContractOp):
+            _, rows, columns, _ = op.sizes
+            side = int(rows < columns)  # the one that is shared
+            if min(rows, columns) <= NARROW and op.inputs[side].type.size >= SMALLEST_SHARED:
+                families[op.inputs[side], side, depth, pin_of(op)].append(op)
+    merged = [(side, family) for (_, side, _, _), family in families.items() if len(family) > 1]
+    if not merged:
+        return
+    # In order of depth, with its contractions last, all of a family's operands come before its first member.
+    assert end.parent is not None
+    for op in sorted(ops, key=lambda op: 2 * depths[op.value] - isinstance(op, ContractOp)):
+        op.detach()
+        end.parent.insert_op_before(op, end)
+    for side, family in merged:
+        run.remark("rewrite", MergeProducts.name, family[0], f"{len(family)} products became one")
+        _merge(family, side)
+
+
+def _merge(family: list[ContractOp], side: int) -> None:
+    builder = Builder.replacing(family[0])
+    shared, rank = family[0].inputs[side], len(family[0].type.shape)
+    # The narrow operands are always stacked as rows, which keeps each one contiguous.
+    rows = [op.left if side else builder.swap_last(op.right) for op in family]
+    stacked = builder.add(ConcatenateOp(rows, rank - 2))
+    product = builder.add(
+        ContractOp(stacked, shared) if side else ContractOp(shared, builder.swap_last(stacked))
+    )
+    axis, start = rank - 1 - side, 0
+    parts = []
+    for op in family:
+        parts.append(builder.like(op).slice_axis(product, axis, start, op.type.shape[axis]))
+        start += op.type.shape[axis]
+    for op, part in zip(family, parts):
+        replace(op, [part])

@@ -1,0 +1,187 @@
+"""Gives every temporary an offset in one arena for each device. A callee's frame is packed like a buffer."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from mlgraph.dialects.attributes import Int, Ints
+from mlgraph.dialects.base import Op, erase, ops_of
+from mlgraph.dialects.buffer import (
+    DataOp,
+    FailureOp,
+    InvokeOp,
+    ProcedureOp,
+    RepeatOp,
+    RepeatWhileOp,
+    TemporaryOp,
+)
+from mlgraph.dialects.module import members
+from mlgraph.dialects.types import DEVICES, Value
+from mlgraph.plan import ALIGNMENT
+from mlgraph.transforms.base import Pass, Run
+
+MOST_FOR_BEST_FIT = 4000  # buffers. Best fit takes quadratic time, so longer schedules are packed in order.
+
+
+class _Interval(NamedTuple):
+    size: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Preallocate(Pass):
+    """Packs the temporaries into an arena, so that two share memory only if they are never live together."""
+
+    name = "mlg-preallocate"
+    accepts = ("buffered",)
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        procedures: dict[str, ProcedureOp] = {}
+        for procedure in members(module, ProcedureOp):
+            _preallocate(procedure, procedures)
+            procedures[procedure.symbol.data] = procedure
+
+
+def _preallocate(procedure: ProcedureOp, callees: dict[str, ProcedureOp]) -> None:
+    lifetimes = _Lifetimes()
+    lifetimes.visit(procedure.block)
+    for op in lifetimes.unused():
+        erase(op)
+    frames, peaks = [], []
+    call_offsets: list[list[int]] = []
+    for number, device in enumerate(DEVICES):
+        values = [value for value in lifetimes.live if value.type.device == device]
+        buffers = [
+            _Interval(-(-value.type.bytes // ALIGNMENT[device]) * ALIGNMENT[device], *lifetimes.live[value])
+            for value in values
+        ]
+
+        def with_calls(
+            measure: str, buffers: list[_Interval] = buffers, number: int = number
+        ) -> list[_Interval]:
+            sizes = [callees[call.callee.data].properties[measure].data[number] for call in lifetimes.calls]  # type: ignore[attr-defined]
+            return buffers + [
+                _Interval(size, step, step) for size, step in zip(sizes, lifetimes.calls.values())
+            ]
+
+        intervals = with_calls("frame")
+        offsets = _pack(intervals)
+        frames.append(_extent(intervals, offsets))
+        peaks.append(_live_peak(with_calls("peak")))
+        for value, offset in zip(values, offsets):
+            value.owner.properties |= {"offset": Int(offset), "live": Ints(lifetimes.live[value])}  # type: ignore[union-attr]
+        call_offsets.append(offsets[len(values) :])
+    for call, frame in zip(lifetimes.calls, zip(*call_offsets)):
+        call.properties["frame"] = Ints(frame)
+    procedure.properties |= {"frame": Ints(tuple(frames)), "peak": Ints(tuple(peaks))}
+
+
+class _Lifetimes:
+    """Numbers the steps as `plan.walk` meets them, and finds the first and last that use each temporary."""
+
+    def __init__(self) -> None:
+        self.live: dict[Value, tuple[int, int]] = {}
+        self.calls: dict[InvokeOp, int] = {}
+        self._declared: list[Op] = []
+        self._steps = 0
+
+    def visit(self, block: Block) -> dict[Value, None]:
+        """Returns the temporaries from outside the block that it uses."""
+        used: dict[Value, None] = {}
+        for op in ops_of(block):
+            if isinstance(op, TemporaryOp | DataOp | FailureOp):
+                self._declared.append(op)
+                continue
+            first = self._steps
+            self._steps += 1
+            own = dict.fromkeys(each for each in op.inputs if isinstance(each.owner, TemporaryOp))
+            inner = {value: None for each in op.blocks for value in self.visit(each)}
+            if isinstance(op, InvokeOp):
+                self.calls[op] = first
+            # What a loop uses from outside must last through every iteration.
+            repeats = isinstance(op, RepeatOp | RepeatWhileOp)
+            for value in own | inner if repeats else own:
+                start, end = self.live.get(value, (first, first))
+                self.live[value] = min(start, first), max(end, self._steps - 1 if repeats else first)
+            used |= own | inner
+        return {value: None for value in used if value.owner.parent is not block}
+
+    def unused(self) -> list[Op]:
+        return [op for op in self._declared if not op.value.uses]
+
+
+def _pack(intervals: Sequence[_Interval]) -> list[int]:
+    candidates = [_pack_in_order(intervals)]
+    if len(intervals) <= MOST_FOR_BEST_FIT and _extent(intervals, candidates[0]) > _live_peak(intervals):
+        candidates += [
+            _best_fit(intervals, sorted(range(len(intervals)), key=lambda n: -intervals[n].size)),
+            _best_fit(
+                intervals, sorted(range(len(intervals)), key=lambda n: intervals[n].first - intervals[n].last)
+            ),
+        ]
+    return min(candidates, key=lambda offsets: _extent(intervals, offsets))
+
+
+def _best_fit(intervals: Sequence[_Interval], order: Sequence[int]) -> list[int]:
+    """Put each buffer in turn into the tightest gap among those that it is live with."""
+    sizes, firsts, lasts = np.array([intervals[number] for number in order], np.int64).T
+    starts = np.zeros_like(sizes)
+    for n in range(len(order)):
+        rivals = np.flatnonzero((firsts[:n] <= lasts[n]) & (lasts[:n] >= firsts[n]))
+        rivals = rivals[np.argsort(starts[rivals], kind="stable")]
+        floors = np.maximum.accumulate(np.concatenate(([0], starts[rivals] + sizes[rivals])))
+        gaps = starts[rivals] - floors[:-1]
+        fitting = np.flatnonzero(gaps >= sizes[n])
+        starts[n] = floors[fitting[np.argmin(gaps[fitting])] if fitting.size else -1]
+    return [offset for _, offset in sorted(zip(order, starts.tolist()))]
+
+
+def _pack_in_order(intervals: Sequence[_Interval]) -> list[int]:
+    """As an allocator would at run time: the first hole that fits, or else the top."""
+    offsets, top = [0] * len(intervals), 0
+    holes: list[tuple[int, int]] = []  # (start, end), in order and never adjacent
+    in_use: list[tuple[int, int, int]] = []
+    for number in sorted(range(len(intervals)), key=lambda n: (intervals[n].first, -intervals[n].last)):
+        size, first, last = intervals[number]
+        while in_use and in_use[0][0] < first:
+            _, start, end = heapq.heappop(in_use)
+            at = bisect.bisect(holes, (start, end))
+            if at < len(holes) and holes[at][0] == end:
+                end = holes.pop(at)[1]
+            if at and holes[at - 1][1] == start:
+                start, at = holes.pop(at - 1)[0], at - 1
+            if end == top:
+                top = start
+            else:
+                holes.insert(at, (start, end))
+        if not size:
+            continue
+        fit = next((n for n, (start, end) in enumerate(holes[:256]) if end - start >= size), None)
+        if fit is None:
+            start, top = top, top + size
+        else:
+            start, end = holes[fit]
+            holes[fit : fit + 1] = [(start + size, end)] if start + size < end else []
+        offsets[number] = start
+        heapq.heappush(in_use, (last, start, start + size))
+    return offsets
+
+
+def _extent(intervals: Sequence[_Interval], offsets: Sequence[int]) -> int:
+    return max((offset + each.size for each, offset in zip(intervals, offsets)), default=0)
+
+
+def _live_peak(intervals: Sequence[_Interval]) -> int:
+    changes = sorted(
+        change for size, first, last in intervals for change in ((first, size), (last + 1, -size))
+    )
+    return int(np.cumsum([0, *(size for _, size in changes)]).max())

@@ -1,0 +1,243 @@
+"""Builds and copies the ops inside a kernel. Fusion and both lowerings use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from math import gcd, prod
+
+from xdsl.ir import Block
+
+from mlgraph.dialects.attributes import Elements
+from mlgraph.dialects.base import Op, erase, nested_ops, ops_of
+from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
+from mlgraph.dialects.index import Index, Symbol, Variable, flatten
+from mlgraph.dialects.kernel import (
+    ApplyOp,
+    ConvertOp,
+    EvaluateOp,
+    GuardOp,
+    Indexed,
+    LiteralOp,
+    LoadOp,
+    LocalOp,
+    LoopOp,
+    ProductOp,
+    RoutineOp,
+    StoreOp,
+    SweepOp,
+    given,
+)
+from mlgraph.dialects.types import IndexType, ScalarType, Value
+from mlgraph.elements import is_float
+
+TYPICAL_ROW = 16  # stored values in a row of a sparse matrix, for estimates
+
+
+class Scalars:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.values: dict[Value, Value] = {}  # what `copy` puts in place of each value
+        self.indices: dict[Variable, Index] = {}  # and of each index variable
+        self.relocate_locals: Callable[[Index], Index] = lambda index: index  # and of each place in a local
+
+    def insert(self, op: Op) -> Sequence[Value]:
+        self.block.add_op(op)
+        return op.results
+
+    def add(self, op: Op) -> Value:
+        return self.insert(op)[0]
+
+    def literal(self, number: object, dtype: str) -> Value:
+        return self.add(LiteralOp(Elements.of(number, dtype)))
+
+    def apply(self, fn: str, *operands: Value) -> Value:
+        return self.add(ApplyOp(fn, *operands))
+
+    def convert(self, x: Value, dtype: str) -> Value:
+        return x if x.type.dtype == dtype else self.add(ConvertOp(x, ScalarType(dtype)))
+
+    def as_index(self, x: Value, size: int) -> Index:
+        """An integer that is known to lie in `range(size)`."""
+        return Index.of(self.add(ConvertOp(x, IndexType(size)))) if size > 1 else Index()
+
+    def named(self, index: Index, size: int) -> Index:
+        """The index as one variable, computed once, that is known to lie in `range(size)`."""
+        if not any(index.quotients()) and index.bounds[1] < size:
+            return index
+        return Index.of(self.add(EvaluateOp(index, IndexType(size)))) if size > 1 else Index()
+
+    def evaluate(self, index: Index) -> Value:
+        return self.add(EvaluateOp(index))
+
+    def load(self, buffer: Value, index: Index) -> Value:
+        return self.add(LoadOp(buffer, index))
+
+    def store(self, value: Value, buffer: Value, index: Index, combine: str | None = None) -> None:
+        self.insert(StoreOp(value, buffer, index, combine))
+
+    def local(self, dtype: str, size: int) -> Value:
+        return self.add(LocalOp(dtype, size))
+
+    def identity(self, kind: str, dtype: str) -> Value:
+        return self.literal(REDUCTIONS[kind].identity(dtype), dtype)
+
+    @contextmanager
+    def within(self, block: Block) -> Iterator[Block]:
+        outer, self.block = self.block, block
+        try:
+            yield block
+        finally:
+            self.block = outer
+
+    @contextmanager
+    def loop(self, size: int, mode: str | None = None, limit: Index | None = None) -> Iterator[Index]:
+        """A loop over `range(min(size, limit))`."""
+        limits = [self.evaluate(limit)] if limit is not None and limit.bounds[0] < size else []
+        if size == 1 and not limits:
+            yield Index()
+            return
+        with self.within(Block(arg_types=[IndexType(size)])) as block:
+            yield Index.of(block.args[0])
+        self.insert(LoopOp(block, limits, mode))
+
+    @contextmanager
+    def span(self, start: Value, stop: Value, size: int) -> Iterator[Index]:
+        """A loop between two run-time integers in `range(size + 1)`."""
+        with self.within(Block(arg_types=[IndexType(size)])) as block:
+            yield Index.of(block.args[0])
+        self.insert(LoopOp(block, [start, stop]))
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.within(Block()) as block:
+            yield
+        self.insert(GuardOp(condition, block, Block()))
+
+    def copy(self, op: Op) -> None:
+        """Copy an op here, through `values` and `indices`."""
+        copy = type(op).__new__(type(op))
+        types = [each.type for each in op.results]
+        if isinstance(op, Indexed):
+            rest = {name: value for name, value in op.properties.items() if name != "at"}
+            assert isinstance(copy, Indexed)
+            operands = [self.values[each] for each in op.inputs[: op.LEADING]]
+            index = op.index.substitute(self.indices)
+            if isinstance(op, LoadOp | StoreOp) and isinstance(op.buffer.owner, LocalOp):
+                index = self.relocate_locals(index)
+            copy.define_at(operands, index, types, **rest)
+        else:
+            blocks = []
+            for old in op.blocks:
+                with self.within(Block()) as block:
+                    self.copy_all(ops_of(old))
+                blocks.append(block)
+            copy.define([self.values[each] for each in op.inputs], types, blocks, **op.properties)
+        for old_result, result in zip(op.results, self.insert(copy)):
+            self.bind(old_result, result)
+
+    def copy_all(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            self.copy(op)
+
+    def bind(self, old: Value, new: Value) -> None:
+        self.values[old] = new
+        if isinstance(old.type, IndexType):
+            self.indices[old] = Index.of(new)
+
+    def accumulated(self, total: Value, term: Value, kind: str) -> Value:
+        """`total` with one more term of a sweep, given as its value in the original block."""
+        if is_product_term(term, kind):
+            assert isinstance(term.owner, ApplyOp)
+            return self.apply("fma", *(self.values[each] for each in term.owner.inputs), total)
+        return self.apply(REDUCTIONS[kind].function, total, self.convert(self.values[term], total.type.dtype))
+
+
+def is_product_term(term: Value, kind: str) -> bool:
+    op = term.owner
+    return (
+        kind == "sum" and is_float(term.type.dtype) and isinstance(op, ApplyOp) and op.fn.data == "multiply"
+    )
+
+
+def accesses(block: Block) -> list[LoadOp | StoreOp]:
+    """The loads and stores of the kernel's own buffers."""
+    return [
+        op
+        for op in nested_ops(block)
+        if isinstance(op, LoadOp | StoreOp) and not isinstance(op.buffer.owner, LocalOp)
+    ]
+
+
+def split_dimension(
+    variable: Variable, block: Block, known: dict[Variable, Index] | None = None
+) -> list[Symbol]:
+    """Cut a flat index into the fewest nested ones that take the divisions out of a block's indices."""
+    indices = {op.index.substitute(known or {}) for op in nested_ops(block) if isinstance(op, Indexed)}
+    indices = {index for index in indices if any(index.quotients())}
+    dimensions = [Symbol(variable.type.size)]
+    indices = {index.substitute({variable: Index.of(dimensions[0])}) for index in indices}
+    while cuts := [
+        (number, cut)
+        for index in indices
+        for numerator, divisor in index.quotients()
+        for number, dimension in enumerate(dimensions)
+        if 1 < (cut := divisor // gcd(divisor, numerator.terms.get(dimension, divisor))) < dimension.type.size
+        and dimension.type.size % cut == 0
+    ]:
+        number, cut = min(cuts)
+        whole = dimensions[number]
+        dimensions[number : number + 1] = outer, inner = Symbol(whole.type.size // cut), Symbol(cut)
+        indices = {index.substitute({whole: Index.of(outer) * cut + Index.of(inner)}) for index in indices}
+    return dimensions
+
+
+def joined(dimensions: Sequence[Symbol], coordinates: Sequence[Index] | None = None) -> Index:
+    """The flat index that `split_dimension` cut, at some coordinates or at the symbols themselves."""
+    return flatten(
+        coordinates or [Index.of(each) for each in dimensions], [each.type.size for each in dimensions]
+    )
+
+
+def steps_of(op: SweepOp | ProductOp) -> int:
+    return TYPICAL_ROW if op.inputs else int(op.block.args[0].type.size)  # type: ignore[attr-defined]
+
+
+def work_of(block: Block) -> int:
+    """An estimate of the work at one point, in cheap operations."""
+    total = 0
+    for op in ops_of(block):
+        if isinstance(op, SweepOp | ProductOp):
+            total += steps_of(op) * (1 + sum(map(work_of, op.blocks)))
+        elif isinstance(op, ApplyOp):
+            total += FUNCTIONS[op.fn.data].cost
+        else:
+            total += sum(map(work_of, op.blocks)) + 2 * isinstance(op, LoadOp | StoreOp)
+    return total
+
+
+def operations_in(block: Block) -> int:
+    """The arithmetic at one point, counting each function as one."""
+    total = 0
+    for op in ops_of(block):
+        if isinstance(op, ProductOp):
+            total += 2 * steps_of(op)
+        elif isinstance(op, SweepOp):
+            total += steps_of(op) * (operations_in(op.block) + len(given(op.block)))
+        else:
+            total += isinstance(op, ApplyOp) + sum(map(operations_in, op.blocks))
+    return total
+
+
+def points_in(domain: Sequence[Variable]) -> int:
+    return prod(each.type.size for each in domain)
+
+
+def remove_unused(block: Block) -> None:
+    for op in reversed(ops_of(block)):
+        if op.results and not any(result.uses for result in op.results) and not isinstance(op, RoutineOp):
+            if all(not isinstance(each, StoreOp) for inner in op.blocks for each in nested_ops(inner)):
+                erase(op)
+                continue
+        for inner in op.blocks:
+            remove_unused(inner)

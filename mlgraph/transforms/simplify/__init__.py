@@ -1,0 +1,38 @@
+"""Rewrites that make the tensor program smaller without changing a bit of its results, sums aside."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.dead_code import remove_dead_code
+from mlgraph.transforms.rewriter import Rewriter
+from mlgraph.transforms.simplify import algebra, contractions, control, ranges, views
+
+
+@dataclass(frozen=True)
+class Simplify(Pass):
+    """Folds constants, composes views, finds contractions, tidies loops, and drops what is unused."""
+
+    name = "mlg-simplify"
+    accepts = ("tensor", "optimized")
+    optional = True
+    switches: ClassVar[dict[str, str]] = {
+        "share-equal-ops": "compute equal operations once",
+        "fold-constants": "compute operations on constants while compiling",
+        "algebra": "drop operations that change nothing, and turn small powers into products",
+        "compose-views": "merge reshapes, transposes, slices and broadcasts",
+        "delay-broadcasts": "do elementwise work before a broadcast and not after it",
+        "find-contractions": "turn a broadcast, multiply and sum into a matrix product",
+        "prove-indices": "drop index checks that cannot fail",
+        "simplify-control": "resolve known branches, and stop carrying values that a loop leaves alone",
+        "hoist-invariants": "move work that does not depend on the iteration out of its loop",
+    }
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        rules = (*algebra.RULES, *views.RULES, *contractions.RULES, *ranges.RULES, *control.RULES)
+        Rewriter(rules, run).rewrite_module(module)
+        remove_dead_code(module)
