@@ -1,0 +1,26 @@
+"""mlgraph compiles tensor programs to C and CUDA. Start with `load`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlgraph.errors import CompileError, DeviceError, Error, InputError, RunError
+
+if TYPE_CHECKING:
+    from mlgraph.api.devices import to_device
+    from mlgraph.api.model import load, loads
+
+__all__ = ["CompileError", "DeviceError", "Error", "InputError", "RunError", "load", "loads", "to_device"]
+
+# Imported on first use, so that embedding the dialects loads no runtime, and a warm start no compiler.
+_HOMES = {"load": "api.model", "loads": "api.model", "to_device": "api.devices"}
+_PUBLIC_MODULES = ("dialects", "transforms")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PUBLIC_MODULES:
+        return import_module(f"mlgraph.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"mlgraph.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'mlgraph' has no attribute '{name}'")

@@ -1,0 +1,1 @@
+"""Joins the frontend, the passes and the runtimes into what `import mlgraph` offers."""

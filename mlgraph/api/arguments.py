@@ -1,0 +1,186 @@
+"""From what a caller passes to a signature, and to the arrays that the plan reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of, integer_range, is_float, is_integer
+from mlgraph.errors import InputError, did_you_mean
+from mlgraph.files import as_supported
+from mlgraph.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
+from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
+
+MOST_AXES = 16
+
+
+class Arguments:
+    """The arguments of one call. A `Dense` or `Sparse` in place of a value stands for one of that type."""
+
+    def __init__(
+        self, graph: str, parameters: Sequence[Parameter], positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> None:
+        self._values: dict[str, Any] = {}
+        self._graph = graph
+        given = _matched(graph, parameters, positional, named)
+        self.signature: Signature = tuple(
+            (each.name, self._typed(each, given[each.name])) for each in parameters if each.name in given
+        )
+        _check_shapes(graph, parameters, dict(self.signature))
+
+    @property
+    def counted_signature(self) -> Signature:
+        """The signature with each sparse matrix's count of stored values."""
+
+        def counted(name: str, type_: ArgumentType) -> ArgumentType:
+            if isinstance(type_, Items):
+                return Items(tuple(counted(f"{name}.{n}", item) for n, item in enumerate(type_.items)))
+            value = self._values.get(name)
+            return value.type if isinstance(value, CompressedMatrix) else type_
+
+        return tuple((name, counted(name, type_)) for name, type_ in self.signature)
+
+    def arrays(self, names: Sequence[str]) -> dict[str, Any]:
+        def array(name: str) -> Any:
+            matrix, _, part = name.rpartition(".")
+            return self._values[name] if name in self._values else getattr(self._values[matrix], part)
+
+        return {name: array(name) for name in names}
+
+    def _typed(self, parameter: Parameter, value: Any) -> ArgumentType:
+        if parameter.dtype is None:
+            return self._untyped(parameter.name, value)
+        what = f"'{parameter.name}' of {self._graph}"
+        if isinstance(value, Dense | Sparse):
+            if isinstance(value, Sparse) == parameter.sparse:
+                return value._replace(dtype=parameter.dtype)
+        elif _is_sparse(value) == parameter.sparse:
+            return self._hold(parameter.name, value, what, parameter.dtype)
+        hint = (
+            "convert it with scipy.sparse.csr_array(x)" if parameter.sparse else "convert it with x.toarray()"
+        )
+        raise InputError(
+            f"{what} must be {parameter.describe_type()}, but it is {'dense' if parameter.sparse else 'sparse'}",
+            hint=hint,
+        )
+
+    def _untyped(self, name: str, value: Any) -> ArgumentType:
+        if isinstance(value, Dense | Sparse):
+            return value
+        if value is None or type(value) in (bool, int, float, str):
+            return Known.of(value)
+        if isinstance(value, list | tuple | range):
+            return Items(tuple(self._untyped(f"{name}.{number}", item) for number, item in enumerate(value)))
+        return self._hold(name, value, f"'{name}' of {self._graph}", None)
+
+    def _hold(self, name: str, value: Any, what: str, dtype: str | None) -> ArgumentType:
+        if _is_sparse(value):
+            matrix = self._values[name] = as_matrix(value, what, dtype)
+            return matrix.type._replace(stored=ANY_COUNT)
+        array = self._values[name] = as_array(value, what, dtype)
+        return Dense(dtype_of(array.dtype) or "", array.shape)
+
+
+def _is_sparse(value: object) -> bool:
+    return isinstance(value, CompressedMatrix) or is_scipy_sparse(value)
+
+
+def as_matrix(value: Any, what: str, dtype: str | None) -> CompressedMatrix:
+    if isinstance(value, CompressedMatrix):
+        return value if dtype in (None, value.type.dtype) else value.converted(dtype or "")
+    return CompressedMatrix(value, what, dtype)
+
+
+def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
+    """A contiguous, aligned host array. With `dtype`, converted to it if that loses no integer."""
+    array = _host_array(value, what)
+    if array.ndim > MOST_AXES:
+        raise InputError(f"{what} has {array.ndim} axes, which is over the limit of {MOST_AXES}")
+    if dtype is None or array.dtype.kind not in "biuf":
+        array = as_supported(array, what)
+    elif array.dtype != NUMPY_TYPES[dtype]:
+        if array.size and not is_float(dtype):
+            _require_fit(array, dtype, what)
+        with np.errstate(over="ignore"):
+            array = array.astype(NUMPY_TYPES[dtype], order="C")
+    return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
+
+
+def _host_array(value: Any, what: str) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # type: ignore[no-untyped-call]
+        raise InputError(f"{what} has masked elements", hint="choose their values with x.filled(...)")
+    try:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            value = value.detach() if getattr(value, "requires_grad", False) else value
+            on_host = value.__dlpack_device__()[0] == 1
+            return np.from_dlpack(value) if on_host else np.from_dlpack(value, device="cpu")
+        array = np.asarray(value)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        cause = "its rows differ in length" if "inhomogeneous" in str(error) else str(error)
+        raise InputError(f"{what} cannot be read as an array: {cause}") from None
+    if array.dtype.kind in "OUS":
+        raise InputError(
+            f"{what} must be an array of numbers, but it is {str(value)[:40]!r}, a {type(value).__name__}"
+        )
+    return array
+
+
+def _require_fit(array: Array, dtype: str, what: str) -> None:
+    if array.dtype.kind == "f":
+        raise InputError(
+            f"{what} takes {dtype}, but was given floats", hint="convert them first, with x.astype(...)"
+        )
+    low, high = integer_range(dtype) if is_integer(dtype) else (0, 1)
+    for extreme in (int(array.min()), int(array.max())):
+        if not low <= extreme <= high:
+            raise InputError(f"{what} holds {extreme}, which does not fit in {dtype}")
+
+
+def _matched(
+    graph: str, parameters: Sequence[Parameter], positional: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = [each.name for each in parameters]
+    if len(positional) > len(names):
+        raise InputError(
+            f"{graph}({', '.join(names)}) takes {len(names)} argument{'s' * (len(names) != 1)}, not {len(positional)}"
+        )
+    given = dict(zip(names, positional))
+    for name in named:
+        if name not in names:
+            raise InputError(
+                f"{graph}({', '.join(names)}) has no parameter '{name}'", hint=did_you_mean(name, names)
+            )
+        if name in given:
+            raise InputError(f"the argument '{name}' of {graph} is given twice")
+    given.update(named)
+    for each in parameters:
+        if each.name not in given and not each.optional:
+            raise InputError(
+                f"{graph} needs an argument for '{each.name}'"
+                + f": {each.describe_type()}" * bool(each.dtype)
+            )
+    return given
+
+
+def _check_shapes(graph: str, parameters: Sequence[Parameter], types: Mapping[str, Any]) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for parameter in parameters:
+        if parameter.dtype is None or parameter.name not in types:
+            continue
+        shape, why = types[parameter.name].shape, ""
+        fits = len(shape) == len(parameter.shape)
+        for declared, size in zip(parameter.shape, shape) if fits else ():
+            if isinstance(declared, int):
+                fits &= declared == size
+            elif (
+                declared.isidentifier()
+                and (bound := sizes.setdefault(declared, (size, parameter.name)))[0] != size
+            ):
+                fits, why = False, f", and '{bound[1]}' makes {declared} {bound[0]}"
+        if not fits:
+            actual = describe(parameter.dtype, shape)
+            raise InputError(
+                f"'{parameter.name}' of {graph} must be {parameter.describe_type()}, but it is {actual}{why}"
+            )

@@ -1,0 +1,53 @@
+"""The compiler proper. A warm start never imports this module, nor through it xDSL and Lark."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mlgraph.dialects.attributes import Text
+from mlgraph.dialects.module import STAGES, Options, all_ops, print_module
+from mlgraph.dialects.tensor import CustomOp
+from mlgraph.plan import Plan, Remark
+from mlgraph.transforms.base import Compilation
+from mlgraph.transforms.bufferize.outline import outline_custom
+from mlgraph.transforms.emit.c import c_source
+from mlgraph.transforms.emit.plan import plan_of
+from mlgraph.transforms.pipeline import FOR_REFERENCE, advance, run_passes
+
+
+class Interpretable(NamedTuple):
+    module: ModuleOp
+    kernel_sources: Mapping[CustomOp, str]
+    remarks: tuple[Remark, ...]
+
+
+def to_plan(module: ModuleOp, options: Options, verify: bool = False) -> Plan:
+    context = Compilation()
+    options.record_in(module)
+    advance(module, STAGES[-1], context, verify)
+    return plan_of(module)._replace(
+        remarks=tuple(dict.fromkeys(context.remarks)), pass_seconds=tuple(context.pass_seconds)
+    )
+
+
+def to_text(module: ModuleOp, options: Options, stage: str) -> str:
+    options.record_in(module)
+    advance(module, stage, Compilation())
+    return print_module(module)
+
+
+def to_interpretable(module: ModuleOp, options: Options) -> Interpretable:
+    context = Compilation()
+    options._replace(target="cpu").record_in(module)
+    run_passes(module, FOR_REFERENCE, context)
+    sources = {}
+    for op in all_ops(module):
+        if isinstance(op, CustomOp):
+            kernel, _ = outline_custom(op, ())
+            kernel.properties["symbol"] = Text("kernel")
+            prelude, (function,) = c_source([kernel])
+            sources[op] = prelude + function
+    return Interpretable(module, sources, tuple(dict.fromkeys(context.remarks)))

@@ -1,0 +1,182 @@
+"""What stands behind a model: it compiles each call once, and keeps the state that the calls share."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+
+from mlgraph.api.arguments import Arguments
+from mlgraph.api.devices import Device
+from mlgraph.api.source import Request, Source, compiling
+from mlgraph.elements import describe, item_size
+from mlgraph.errors import Error
+from mlgraph.exec.cache import Cache
+from mlgraph.exec.executable import Executable, nested
+from mlgraph.exec.host import memory_bytes, processor
+from mlgraph.exec.memory import too_large
+from mlgraph.exec.store import Store
+from mlgraph.plan import Plan, Remark
+from mlgraph.signature import RANDOM_SEED, CountNeededError, StateDeclaration
+
+if TYPE_CHECKING:
+    from mlgraph.dialects.module import Options
+
+T = TypeVar("T")
+
+
+class Settings(NamedTuple):
+    seed: int
+    threads: int
+    strict_placement: bool
+    disabled: tuple[str, ...]
+    check_nan: bool
+    verify: bool  # the IR after every pass
+
+
+class Engine:
+    def __init__(self, source: Source, device: Device, settings: Settings, cache: Cache) -> None:
+        self.source, self.device, self.settings, self.cache = source, device, settings, cache
+        self.lock = threading.RLock()  # calls share the state and an arena, so they take turns
+        self.store = Store(source.outline.states)
+        self.on_reset: list[Callable[[], None]] = []  # called when a state goes back to its starting value
+        self._plans: dict[Request, Plan] = {}
+        self._executables: dict[Request, tuple[Executable, Sequence[StateDeclaration]]] = {}
+        self._counted: set[Request] = set()  # calls that need their sparse arguments' counts
+        self._slot_makers: dict[str, Request] = {}
+        self._warned: set[str] = set()
+        if RANDOM_SEED in self.store.states:
+            self.store.states[RANDOM_SEED].assign(np.array(settings.seed % 2**64, np.uint64).view(np.int64))
+        for warning in source.outline.warnings:
+            self.warn(warning)
+        os.register_at_fork(after_in_child=_unlocker(weakref.ref(self)))
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                yield
+            except Error as error:
+                error.quoting(self.source.texts)
+                raise
+
+    def options(self) -> Options:
+        from mlgraph.dialects.module import Options
+
+        _, vector_bytes, registers = processor()
+        return Options(
+            self.device.target,
+            self.settings.strict_placement,
+            self.settings.disabled,
+            vector_bytes,
+            registers,
+        )
+
+    def for_call(self, graph: str, arguments: Arguments, make: Callable[[Request], T]) -> T:
+        """Apply `make` to the most general request that serves these arguments."""
+        request = Request(graph, arguments.signature)
+        if request not in self._counted:
+            try:
+                return make(request)
+            except CountNeededError:
+                self._counted.add(request)
+        return make(Request(graph, arguments.counted_signature))
+
+    def plan(self, request: Request) -> Plan:
+        def compile_() -> Plan:
+            from mlgraph.api.compiler import to_plan
+
+            return to_plan(self.source.module(request), self.options(), self.settings.verify)
+
+        if request not in self._plans:
+            key = (
+                request,
+                self.device.target,
+                self.settings.strict_placement,
+                self.settings.disabled,
+                processor()[1:],
+            )
+            self._plans[request] = self.source.remembered(key, compile_)
+            self._pass_on_warnings(self._plans[request].remarks)
+        return self._plans[request]
+
+    def executable(self, request: Request) -> Executable:
+        """Ready to run: compiled, with every state that it reads given a value."""
+        if request not in self._executables:
+            self._executables[request] = self._build(request)
+        executable, states = self._executables[request]
+        self.initialise(each.name for each in states)
+        return executable
+
+    def initialise(self, names: Iterable[str]) -> None:
+        """Compute the starting values that these states lack. One that was assigned first costs nothing."""
+        states = self.store.states
+        for name in names:
+            if states[name].needs_computing:
+                executable = self.executable(self._slot_makers.get(name, Request(None)))
+                for computed, value in nested(executable.structure, executable.run({})):
+                    if states[computed].needs_computing:
+                        states[computed].assign(value)
+                self._forget(self._slot_makers.get(name, Request(None)))
+
+    def _forget(self, request: Request) -> None:
+        """An initialiser runs once, so its arena need not stay."""
+        del self._executables[request]
+
+    def _build(self, request: Request) -> tuple[Executable, Sequence[StateDeclaration]]:
+        if self.device.kind == "reference" or self.settings.check_nan:
+            from mlgraph.api.compiler import to_interpretable
+            from mlgraph.exec.reference import ReferenceExecutable
+
+            with compiling():
+                module, kernel_sources, remarks = to_interpretable(
+                    self.source.module(request), self.options()
+                )
+            self._pass_on_warnings(remarks)
+            interpreter = ReferenceExecutable(module, kernel_sources, self.store, self.cache)
+            self._declare(interpreter.states, request)
+            return interpreter, interpreter.states
+        plan = self.plan(request)
+        self._declare(plan.states, request)
+        return self.device.executable(plan, self.store, self.settings.threads), plan.states
+
+    def _declare(self, states: Sequence[StateDeclaration], request: Request) -> None:
+        sizes = [
+            (prod(each.shape) * item_size(each.dtype), f"state {each.name}, {describe(*each[1:3])}")
+            for each in states
+        ]
+        if (needed := sum(size for size, _ in sizes)) > memory_bytes():
+            raise too_large(sizes, needed, memory_bytes())
+        for each in states:
+            if each.name not in self.store.states:
+                self._slot_makers[each.name] = request._replace(initialises=True)
+        self.store.declare(states)
+        self.initialise(each.name for each in states)
+
+    def _pass_on_warnings(self, remarks: Iterable[Remark]) -> None:
+        for remark in remarks:
+            if remark.topic == "warning" and remark.subject not in self._warned:
+                self._warned.add(remark.subject)
+                self.warn(f"{remark.place}: {remark.subject}; {remark.detail}")
+
+
+def _unlocker(reference: weakref.ref[Engine]) -> Callable[[], None]:
+    """In a forked child, the thread that held the lock is gone."""
+
+    def unlock() -> None:
+        if engine := reference():
+            engine.lock = threading.RLock()
+
+    return unlock

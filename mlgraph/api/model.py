@@ -1,0 +1,181 @@
+"""A loaded program, whose graphs are its methods."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlgraph.api.arguments import Arguments
+from mlgraph.api.devices import Device
+from mlgraph.api.engine import Engine, Settings
+from mlgraph.api.source import Request, Source, TextSource, compiling
+from mlgraph.api.state import State
+from mlgraph.errors import Error, InputError, did_you_mean
+from mlgraph.exec.cache import Cache
+from mlgraph.exec.executable import Executable, nested
+from mlgraph.exec.host import default_threads
+from mlgraph.plan import Plan
+from mlgraph.signature import Dense, Signature, Sparse
+
+if TYPE_CHECKING:
+    from mlgraph.report import Report
+
+IR_STAGES = ("tensor", "optimized", "placed", "fused", "buffered", "lowered")
+SOURCE_STAGES = ("c", "cuda", "ptx")
+
+
+class Model:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._graphs = {name: Graph(engine, name) for name in engine.source.outline.graphs}
+        vars(self).update({name: graph for name, graph in self._graphs.items() if name not in vars(self)})
+        self.state = State(engine)
+
+    def __getattr__(self, name: str) -> Graph:
+        graphs = vars(self).get("_graphs", {})
+        hint = did_you_mean(name, graphs) or f"its graphs are {', '.join(graphs) or 'none'}"
+        raise AttributeError(f"the program has no graph '{name}': {hint}")
+
+    def __repr__(self) -> str:
+        return f"<mlgraph model {self._engine.source.name} on {self._engine.device.kind}: {', '.join(self._graphs)}>"
+
+
+class Graph:
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._engine, self._name = engine, name
+        self._parameters = engine.source.outline.graphs[name]
+        self._shortcuts: dict[Signature, Callable[..., Any] | None] = {}
+        self._shortcut: Callable[..., Any] | None = None  # for the types of the last call
+        engine.on_reset.append(self._drop_shortcut)
+
+    def __call__(self, /, *args: Any, keep_on_device: bool = False, **kwargs: Any) -> Any:
+        if self._shortcut is not None and not kwargs:
+            try:
+                with self._engine.lock:
+                    result = self._shortcut(*args)
+            except Error as error:
+                raise error.quoting(self._engine.source.texts) from None
+            if result is not NotImplemented:
+                return result
+        with self._engine.serving():
+            arguments = Arguments(self._name, self._parameters, args, kwargs)
+            executable = self._engine.for_call(self._name, arguments, self._engine.executable)
+            results = executable.run(arguments.arrays(executable.inputs), keep_on_device)
+            self._find_shortcut(arguments.signature, executable)
+            return nested(executable.structure, results)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """What the compiler makes of a call with these arguments. Nothing runs."""
+        from mlgraph.report import Report
+
+        with self._engine.serving():
+            plan = self._engine.for_call(self._name, self._described(args, kwargs), self._engine.plan)
+            return Report(plan, self._name, self._engine.device.kind, self._engine.source.texts)
+
+    def emit(self, stage: str, /, *args: Any, **kwargs: Any) -> str:
+        """The text of one stage of a call with these arguments."""
+        engine, stages = self._engine, IR_STAGES + SOURCE_STAGES
+        if stage not in stages:
+            raise InputError(
+                f"there is no stage '{stage}'", hint=did_you_mean(stage, stages) or f"use {', '.join(stages)}"
+            )
+
+        def text(request: Request) -> str:
+            if stage in SOURCE_STAGES:
+                return source_text(engine.plan(request), stage)
+            from mlgraph.api.compiler import to_text
+
+            with compiling():
+                return to_text(engine.source.module(request), engine.options(), stage)
+
+        with engine.serving():
+            return engine.for_call(self._name, self._described(args, kwargs), text)
+
+    def __repr__(self) -> str:
+        parameters = [each.name + f": {each.describe_type()}" * bool(each.dtype) for each in self._parameters]
+        return f"<mlgraph graph {self._name}({', '.join(parameters)})>"
+
+    def _described(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+        """Where nothing runs, a parameter whose type is fully known needs no value."""
+        known = {
+            each.name: (Sparse if each.sparse else Dense)(each.dtype, each.shape)  # type: ignore[arg-type]
+            for each in self._parameters[len(args) :]
+            if each.dtype and not each.optional and all(isinstance(size, int) for size in each.shape)
+        }
+        return Arguments(self._name, self._parameters, args, known | dict(kwargs))
+
+    def _find_shortcut(self, signature: Signature, executable: Executable) -> None:
+        if signature not in self._shortcuts:
+            dense = [(name, type_) for name, type_ in signature if isinstance(type_, Dense)]
+            by_position = [name for name, _ in dense] == [
+                each.name for each in self._parameters[: len(signature)]
+            ]
+            self._shortcuts[signature] = executable.shortcut(dense) if by_position else None
+        self._shortcut = self._shortcuts[signature]
+
+    def _drop_shortcut(self) -> None:
+        self._shortcut = None
+
+
+def source_text(plan: Plan, language: str) -> str:
+    if language == "c":
+        return plan.c
+    return plan.cuda
+
+
+def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> Model:
+    """Load a `.mlg` file. The options are those of `loads`."""
+    try:
+        text = Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return _from_text(os.fspath(path), text, device, **options)
+
+
+def loads(text: str, device: str = "auto", **options: Any) -> Model:
+    """Load a program from its text. Its imports are relative to the working directory.
+
+    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable` and `check_nan`.
+    """
+    return _from_text("<string>", text, device, **options)
+
+
+def _from_text(
+    name: str, text: bytes | str, device: str, consts: Mapping[str, Any] | None = None, **options: Any
+) -> Model:
+    return model_of(lambda cache: TextSource(name, text, consts or {}, cache), device, **options)
+
+
+def model_of(
+    make_source: Callable[[Cache], Source],
+    device: str = "auto",
+    *,
+    seed: int = 0,
+    threads: int | None = None,
+    strict_placement: bool = False,
+    disable: str | Iterable[str] = (),
+    check_nan: bool = False,
+) -> Model:
+    if not hasattr(seed, "__index__"):
+        raise InputError(f"the seed must be an integer, not {seed!r}")
+    if threads is not None and not (hasattr(threads, "__index__") and threads > 0):
+        raise InputError(f"the number of threads must be a positive integer, not {threads!r}")
+    disabled = tuple(sorted({disable} if isinstance(disable, str) else set(disable)))
+    if disabled:
+        from mlgraph.transforms.pipeline import check_disabled
+
+        check_disabled(disabled)
+    verify = bool(os.environ.get("MLGRAPH_VERIFY"))
+    settings = Settings(
+        int(seed),
+        int(threads or default_threads()),
+        bool(strict_placement),
+        disabled,
+        bool(check_nan),
+        verify,
+    )
+    cache = Cache()
+    chosen = Device(device, cache)
+    return Model(Engine(make_source(cache), chosen, settings, cache))

@@ -1,0 +1,132 @@
+"""Where a model's modules come from, and the cache of what is made of them."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from mlgraph.errors import CompileError, InputError
+from mlgraph.exec.cache import Cache, key_of
+from mlgraph.signature import Outline, Signature
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from mlgraph.frontend.program import Program
+
+T = TypeVar("T")
+STACK_DEPTH = 30_000  # Python frames: enough for the deepest program that the frontend's limits allow
+
+
+class Request(NamedTuple):
+    """A call of a graph. With `initialises`, the starting values of its slots, or with no graph, of the states."""
+
+    graph: str | None
+    signature: Signature = ()
+    initialises: bool = False
+
+
+class Source:
+    name: str
+    outline: Outline
+    texts: Mapping[str, str]  # of each file, for error messages
+
+    def module(self, request: Request) -> ModuleOp:
+        """A fresh module of the tensor stage."""
+        raise NotImplementedError
+
+    def remembered(self, key: object, make: Callable[[], T]) -> T:
+        """What `make` gives, perhaps from an earlier run with the same source."""
+        with compiling():
+            return make()
+
+
+class TextSource(Source):
+    def __init__(self, name: str, text: bytes | str, consts: Mapping[str, Any], cache_: Cache) -> None:
+        self.name, self._text, self._consts, self._cache = name, text, consts, cache_
+        self._program: Program | None = None
+        self._directory = os.getcwd()
+        self._digests: dict[str, str | None] = {}
+        self._key = key_of(
+            _compiler_version(), name, os.path.abspath(name), text, pickle.dumps(sorted(consts.items()))
+        )
+        self.outline, self.texts = self.remembered(
+            "outline", lambda: (self.program.outline, self.program.sources)
+        )
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            from mlgraph.frontend.program import Program
+
+            program = Program(self.name, self._text, self._consts, self._directory)
+            if any(self._digests.get(path, digest) != digest for path, digest in program.files_read.items()):
+                raise InputError(
+                    f"a file that {self.name} reads has changed since it was loaded", hint="load it again"
+                )
+            self._program = program
+        return self._program
+
+    def module(self, request: Request) -> ModuleOp:
+        from mlgraph.frontend.entry import graph_module, initialiser_module
+
+        if request.graph is None or request.initialises:
+            return initialiser_module(
+                self.program, (request.graph, request.signature) if request.graph else None
+            )
+        return graph_module(self.program, request.graph, request.signature)
+
+    def remembered(self, key: object, make: Callable[[], T]) -> T:
+        entry = key_of(self._key, key)
+        if (stored := self._cache.get(entry)) is not None:
+            files, value = pickle.loads(stored)  # the cache's own entry, which it has verified
+            if all(self._digest(path) == digest for path, digest in files.items()):
+                return value  # type: ignore[no-any-return]
+        with compiling():
+            value = make()
+        self._cache.put(entry, pickle.dumps((self.program.files_read, value)))
+        return value
+
+    def _digest(self, path: str) -> str | None:
+        if path not in self._digests:
+            try:
+                with open(path, "rb") as file:
+                    self._digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
+            except OSError:
+                self._digests[path] = None
+        return self._digests[path]
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The IR is many small objects that all stay alive, so collecting garbage meanwhile only wastes time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), STACK_DEPTH))
+    try:
+        yield
+    except RecursionError:
+        raise CompileError("the program is nested too deeply to compile") from None
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@cache
+def _compiler_version() -> str:
+    """Changes whenever a file of this package does."""
+    stamps = []
+    for folder, folders, files in os.walk(Path(__file__).parents[1]):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for name in sorted(files):
+            status = os.stat(os.path.join(folder, name))
+            stamps.append((name, status.st_size, status.st_mtime_ns))
+    return key_of(stamps, sys.version)

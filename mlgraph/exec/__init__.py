@@ -1,0 +1,1 @@
+"""Runs plans. Only the reference interpreter knows the IR."""

@@ -1,0 +1,200 @@
+"""Runs a plan on the CPU, in one native call. The words and structures here are those that native.c reads."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from mlgraph.elements import NUMPY_TYPES, Array
+from mlgraph.exec.executable import Executable, failure, nested
+from mlgraph.exec.host import memory_bytes
+from mlgraph.exec.memory import aligned_copy, aligned_empty, bytes_needed, out_of_memory
+from mlgraph.exec.native import Native
+from mlgraph.exec.store import Store
+from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Step, While
+from mlgraph.signature import Dense
+
+_Kind = IntEnum("_Kind", "END LAUNCH COPY REPEAT WHILE BRANCH CALL", start=0)
+_ABSOLUTE, _FRAME, _PARAMETERS = range(3)
+_MOST_AXES = 16
+_TIMERS = 4  # the word of an entry that points to them
+
+
+class CpuExecutable(Executable):
+    def __init__(self, plan: Plan, store: Store, native: Native, threads: int) -> None:
+        if bytes_needed(plan, "cpu") > memory_bytes():
+            raise out_of_memory(plan, "cpu", memory_bytes())
+        self.plan, self.structure = plan, plan.structure
+        self._native, self._threads = native, threads
+        self._kept: list[object] = []  # what native code points to
+        self._failure = np.zeros(2, np.int64)
+        self._constants = [
+            self._address(aligned_copy(np.frombuffer(each, np.uint8), "u8")) for each in plan.constants
+        ]
+        self._kernels = native.kernels(plan)
+        self.timed_steps: list[Launch | Copy] = []
+        self._starts: list[int] = []
+        code: list[int] = []
+        for function in plan.functions:
+            self._starts.append(len(code))
+            code += self._encode(function.steps)
+        self._code = self._words(code)
+        self._states = [store.states[each.name] for each in plan.bindings if each.role == "state"]
+        bases = [
+            store.states[each.name].on_host().ctypes.data if each.role == "state" else 0
+            for each in plan.bindings
+        ]
+        self._bases = [0, self._address(aligned_empty("u8", (plan.arena_bytes["cpu"],))), *bases]
+        parameters = [(each.name, each.type) for each in plan.bindings if each.role == "argument"]
+        self.inputs = [name for name, _ in parameters]
+        self._entry = self._describe_entry(parameters, unwraps=False)
+        self._run = self._function(self._entry)
+
+    def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
+        for state in self._states:
+            state.on_host()
+        results: Sequence[Array] = self._run(*[arguments[name] for name in self.inputs])
+        assert results is not NotImplemented
+        return results
+
+    def timed(self, arguments: Mapping[str, Any]) -> list[tuple[Launch | Copy, float, int]]:
+        """Run once. For each launch and copy: the seconds that it took in all, and how often it ran."""
+        timers = np.zeros((len(self.timed_steps) + 1, 2), np.int64)
+        self._entry[_TIMERS] = timers.ctypes.data
+        try:
+            self.run(arguments)
+        finally:
+            self._entry[_TIMERS] = 0
+        return [(step, int(time) / 1e9, int(runs)) for step, (time, runs) in zip(self.timed_steps, timers)]
+
+    def shortcut(self, parameters: Sequence[tuple[str, Dense]]) -> Callable[..., Any] | None:
+        structure = self.structure
+        function = self._function(self._describe_entry(parameters, unwraps=structure == 0))
+        if structure == 0 or (isinstance(structure, list) and structure == list(range(len(structure)))):
+            return function
+
+        def with_nesting(*arguments: Any) -> Any:
+            results = function(*arguments)
+            return results if results is NotImplemented else nested(structure, results)
+
+        return with_nesting
+
+    def _address(self, array: Array) -> int:
+        self._kept.append(array)
+        return int(array.ctypes.data)
+
+    def _words(self, words: Sequence[int]) -> int:
+        return self._address(np.array(words, np.int64))
+
+    def _object(self, value: object) -> int:
+        self._kept.append(value)
+        return id(value)
+
+    def _buffer(self, buffer: Buffer) -> list[int]:
+        if buffer.space == "arena":
+            return [_FRAME, buffer.at]
+        if buffer.space == "parameter":
+            return [_PARAMETERS + buffer.at, 0]
+        return [
+            _ABSOLUTE,
+            self._constants[buffer.at] if buffer.space == "constant" else self._failure.ctypes.data,
+        ]
+
+    def _encode(self, steps: Sequence[Step]) -> list[int]:
+        code: list[int] = []
+        for step in steps:
+            kind, words = self._encode_step(step)
+            code += [kind, 2 + len(words), *words]
+        return [*code, _Kind.END, 2]
+
+    def _encode_step(self, step: Step) -> tuple[int, list[int]]:
+        def buffers(items: Sequence[Buffer]) -> list[int]:
+            return [word for each in items for word in self._buffer(each)]
+
+        if isinstance(step, Launch | Copy):
+            self.timed_steps.append(step)
+            timer = len(self.timed_steps) - 1
+            if isinstance(step, Copy):
+                tasks = 1 + (step.source.size >> 17)
+                return _Kind.COPY, [timer, 0, tasks, 3, *buffers(step[:2]), _ABSOLUTE, step.source.size]
+            kernel = self.plan.kernels[step.kernel]
+            return _Kind.LAUNCH, [
+                timer,
+                self._kernels[kernel.name],
+                kernel.grid[0],
+                len(step.buffers),
+                *buffers(step.buffers),
+            ]
+        if isinstance(step, Repeat):
+            count = (
+                [_ABSOLUTE, self._words([step.times])]
+                if isinstance(step.times, int)
+                else self._buffer(step.times)
+            )
+            return _Kind.REPEAT, count + self._encode(step.body)
+        if isinstance(step, While):
+            return _Kind.WHILE, self._buffer(step.condition) + self._encode(step.body)
+        if isinstance(step, Branch):
+            then = self._encode(step.then)
+            return _Kind.BRANCH, [
+                *self._buffer(step.condition),
+                len(then),
+                *then,
+                *self._encode(step.otherwise),
+            ]
+        assert isinstance(step, Call)
+        bases = [_ABSOLUTE, 0, _FRAME, step.frame["cpu"], *buffers(step.buffers)]
+        return _Kind.CALL, [self._starts[step.function], len(bases) // 2, *bases]
+
+    def _describe_entry(self, parameters: Sequence[tuple[str, Dense]], unwraps: bool) -> Array:
+        numbered = list(enumerate(self.plan.bindings, _PARAMETERS))
+        bases = {each.name: base for base, each in numbered if each.role == "argument"}
+        arguments: list[int] = []
+        for name, (dtype, shape) in parameters:
+            type_ = NUMPY_TYPES[dtype]
+            arguments += [
+                bases.get(name, len(self._bases)),
+                ord(type_.char.replace("q", "l")),
+                type_.itemsize,
+                len(shape),
+            ]
+            arguments += [*shape, *[0] * (_MOST_AXES - len(shape))]
+        results = [(base, each.type) for base, each in numbered if each.role == "result"]
+        makers = [
+            word
+            for base, each in results
+            for word in (base, self._object((each.shape, NUMPY_TYPES[each.dtype])))
+        ]
+        words = [self._code, self._starts[-1], self._threads, self._failure.ctypes.data, 0]
+        words += [len(self._bases), self._words(self._bases), len(parameters), self._words(arguments)]
+        words += [len(results), self._words(makers), unwraps]
+        words += map(
+            self._object, (np.ndarray, np.empty, _failure_raiser(self.plan, self._failure), NotImplemented)
+        )
+        return np.array(words, np.int64)
+
+    def _function(self, entry: Array) -> Callable[..., Any]:
+        make = self._native.runtime.mlg_function
+        make.argtypes, make.restype = [ctypes.py_object], ctypes.py_object
+        address = _Address(self._address(entry))
+        address.kept = self._kept, self._states
+        return make(address)  # type: ignore[no-any-return]
+
+
+class _Address(int):
+    """An address that keeps alive all that it leads to."""
+
+    kept: object
+
+
+def _failure_raiser(plan: Plan, record: Array) -> Callable[[], None]:
+    def raise_failure() -> None:
+        number, culprit = record.tolist()
+        record[:] = 0
+        raise failure(plan.checks[number - 1], culprit)
+
+    return raise_failure

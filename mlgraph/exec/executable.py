@@ -1,0 +1,34 @@
+"""What the API asks of a compiled graph, on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mlgraph.errors import RunError
+from mlgraph.plan import Check
+from mlgraph.signature import Dense
+
+
+class Executable:
+    structure: Any  # as in `Plan`
+    inputs: Sequence[str]  # the arguments that it reads, by name: `x`, `xs.0`, `a.starts`
+
+    def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
+        """The results, in order. Host arguments are contiguous, aligned arrays of the right types."""
+        raise NotImplementedError
+
+    def shortcut(self, parameters: Sequence[tuple[str, Dense]]) -> Callable[..., Any] | None:
+        """A quicker way in, if there is one: it takes these arrays by position and returns the nested
+        results, or NotImplemented if it is given anything else."""
+        return None
+
+
+def nested(structure: Any, results: Sequence[Any]) -> Any:
+    if isinstance(structure, list):
+        return tuple([nested(each, results) for each in structure])
+    return results[structure] if isinstance(structure, int) else structure
+
+
+def failure(check: Check, culprit: int) -> RunError:
+    return RunError(check.message.replace("{}", str(culprit)), check.place)

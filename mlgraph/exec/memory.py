@@ -1,0 +1,81 @@
+"""Host memory for plans, and what to say when there is too little."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from mlgraph.elements import NUMPY_TYPES, Array, Shape, item_size
+from mlgraph.errors import DeviceError
+from mlgraph.plan import ALIGNMENT, Plan
+
+
+def aligned_empty(dtype: str, shape: Shape) -> Array:
+    size, alignment = prod(shape) * item_size(dtype), ALIGNMENT["gpu"]
+    try:
+        raw = np.empty(size + alignment, np.uint8)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"there is not enough memory for {readable_bytes(size)} more") from None
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size].view(NUMPY_TYPES[dtype]).reshape(shape)
+
+
+def aligned_copy(array: Array, dtype: str) -> Array:
+    copy = aligned_empty(dtype, array.shape)
+    copy[...] = array
+    return copy
+
+
+def readable_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def bytes_needed(plan: Plan, device: str) -> int:
+    own = [each.type for each in plan.bindings if each.device == device and each.role != "argument"]
+    return plan.arena_bytes[device] + sum(prod(shape) * item_size(dtype) for dtype, shape in own)
+
+
+def out_of_memory(plan: Plan, device: str, available: int) -> DeviceError:
+    """Names the largest buffers and the lines that make them."""
+    buffers = [
+        (each.buffer.size, f"a temporary at {each.origins[0].place}" if each.origins else "a temporary")
+        for function in plan.functions
+        for each in function.temporaries
+        if each.buffer.device == device
+    ]
+    buffers += [
+        (
+            prod(each.type.shape) * item_size(each.type.dtype),
+            f"{each.role} {each.name}, {each.type}{_made_at(plan, number)}",
+        )
+        for number, each in enumerate(plan.bindings)
+        if each.device == device and each.role != "argument"
+    ]
+    return too_large(buffers, bytes_needed(plan, device), available, device)
+
+
+def too_large(
+    buffers: Sequence[tuple[int, str]], needed: int, available: int, device: str = "cpu"
+) -> DeviceError:
+    largest = "".join(
+        f"\n    {readable_bytes(size):>10}  {what}" for size, what in sorted(buffers, reverse=True)[:5]
+    )
+    return DeviceError(
+        f"this needs {readable_bytes(needed)} of {device.upper()} memory, but there is {readable_bytes(available)}. "
+        f"The largest buffers are:{largest}",
+        hint="use a smaller batch, or loop over parts of the data",
+    )
+
+
+def _made_at(plan: Plan, parameter: int) -> str:
+    for step in plan.functions[-1].steps:
+        buffers = getattr(step, "buffers", ())
+        if step.origins and any(each[:2] == ("parameter", parameter) for each in buffers):
+            return f", at {step.origins[-1].place}"
+    return ""

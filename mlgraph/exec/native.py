@@ -1,0 +1,102 @@
+"""Builds and loads native code for the CPU: the runtime in native.c, and a plan's kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import threading
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from mlgraph.exec.cache import Cache
+from mlgraph.exec.host import core_count, processor
+from mlgraph.exec.toolchain import Build, Toolchain
+from mlgraph.plan import Plan
+
+_RUNTIME_FLAGS = ("-O1", "-pthread")
+# No fast-math and no silent FMA: a value that is computed twice must have the same bits both times.
+_KERNEL_FLAGS = (
+    "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv",
+    "-fno-asynchronous-unwind-tables", "-Werror=implicit-function-declaration", "-lm",
+)  # fmt: skip
+_GCC_FLAGS = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fno-schedule-insns2", "-fno-gcse")
+SMALLEST_UNIT = 3000  # characters of kernels that are worth a compiler of their own
+
+
+class Native:
+    """Starts on the runtime at once, so that it compiles while the program does."""
+
+    def __init__(self, cache_: Cache) -> None:
+        self.toolchain = Toolchain(cache_)
+        self._runtime = _shared_runtime()
+        self._runtime.prepare(self.toolchain)
+
+    @property
+    def runtime(self) -> ctypes.CDLL:
+        return self._runtime.load(self.toolchain)
+
+    def kernels(self, plan: Plan) -> dict[str, int]:
+        """The address of each CPU kernel. Groups of them compile side by side."""
+        names = [kernel.name for kernel in plan.kernels if kernel.device == "cpu"]
+        units = _balanced(
+            plan.c_kernels, min(core_count(), 1 + sum(map(len, plan.c_kernels)) // SMALLEST_UNIT)
+        )
+        builds = []
+        for unit in units:
+            source = "\n".join([plan.c_prelude, *(plan.c_kernels[number] for number in unit)])
+            builds.append(self.toolchain.start(source, self._kernel_flags(), files_named_in(source)))
+        addresses = {}
+        for unit, build in zip(units, builds):
+            library = build.load()  # never unloaded
+            addresses |= {names[n]: ctypes.cast(library[names[n]], ctypes.c_void_p).value or 0 for n in unit}
+        return addresses
+
+    def _kernel_flags(self) -> list[str]:
+        flags = [*_KERNEL_FLAGS, *(() if self.toolchain.is_clang else _GCC_FLAGS)]
+        if os.uname().machine in ("x86_64", "amd64"):
+            return [*flags, "-march=native", f"-mprefer-vector-width={8 * processor().vector_bytes}"]
+        return [*flags, "-mcpu=native"]
+
+
+def files_named_in(source: str) -> list[str]:
+    """The user's files that custom kernels in this source came from."""
+    import json
+
+    return [json.loads(name) for name in re.findall(r'^#line \d+ (".*")$', source, re.MULTILINE)]
+
+
+class _Runtime:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._build: Build | None = None
+        self._library: ctypes.CDLL | None = None
+
+    def prepare(self, toolchain: Toolchain) -> None:
+        with self._lock:
+            if self._library is None and not (self._build and self._build.is_usable):
+                source = Path(__file__).with_name("native.c").read_text(encoding="utf-8")
+                self._build = toolchain.start(source, _RUNTIME_FLAGS)
+
+    def load(self, toolchain: Toolchain) -> ctypes.CDLL:
+        self.prepare(toolchain)
+        with self._lock:
+            if self._library is None:
+                build, self._build = self._build, None
+                assert build is not None
+                self._library = build.load(ctypes.PyDLL)
+            return self._library
+
+
+@cache
+def _shared_runtime() -> _Runtime:
+    """One for the process, so that all its models share one pool of threads."""
+    return _Runtime()
+
+
+def _balanced(texts: Sequence[str], count: int) -> list[list[int]]:
+    units: list[list[int]] = [[] for _ in range(count)]
+    for number in sorted(range(len(texts)), key=lambda n: -len(texts[n])):
+        min(units, key=lambda unit: sum(len(texts[n]) for n in unit)).append(number)
+    return [sorted(unit) for unit in units if unit]

@@ -1,0 +1,117 @@
+"""The reference device: NumPy, one op at a time, on the program as it was written."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import Op, captures, ops_of
+from mlgraph.dialects.locations import place_of
+from mlgraph.dialects.module import entry_of, functions_of, members
+from mlgraph.dialects.tensor import AssertOp, CallOp, CheckIndexOp, CustomOp, ForOp, IfOp, StateOp, WhileOp
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.types import Value
+from mlgraph.elements import NUMPY_TYPES, Array
+from mlgraph.errors import DeviceError, RunError
+from mlgraph.exec.cache import Cache
+from mlgraph.exec.executable import Executable, failure
+from mlgraph.exec.native import files_named_in
+from mlgraph.exec.store import Store
+from mlgraph.exec.toolchain import Toolchain
+from mlgraph.plan import Check
+
+
+class ReferenceExecutable(Executable):
+    """`kernel_sources` has the C for each custom kernel, as `void kernel(void **buffers, i64 task)`."""
+
+    def __init__(
+        self, module: ModuleOp, kernel_sources: Mapping[CustomOp, str], store: Store, cache: Cache
+    ) -> None:
+        self._entry, self._functions, self._store = entry_of(module), functions_of(module), store
+        self.states = tuple(each.declaration for each in members(module, StateOp))
+        self.structure = self._entry.nesting
+        self.inputs = [name for name, value in self._entry.arguments if value.uses]
+        self._schedules: dict[Block, list[tuple[Op, list[Value]]]] = {}
+        libraries = {
+            source: Toolchain(cache)
+            .start(source, ["-O1", "-Werror=implicit-function-declaration", "-lm"], files_named_in(source))
+            .load()
+            for source in set(kernel_sources.values())
+        }
+        self._kernels = {op: libraries[source].kernel for op, source in kernel_sources.items()}
+
+    def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
+        entry, states = self._entry, self._store.states
+        values = [arguments.get(name) for name, _ in entry.arguments]
+        values += [states[name].on_host() for name in entry.read_states]
+        with np.errstate(all="ignore"):
+            outcome = [np.array(each, order="C") for each in self.block(entry.block, values, {})]
+        for name, value in zip(entry.written_states, outcome[len(entry.returned) :]):
+            states[name].assign(value)
+        return outcome[: len(entry.returned)]
+
+    def block(self, block: Block, arguments: Sequence[Any], values: dict[Value, Array]) -> list[Array]:
+        values.update(zip(block.args, arguments))
+        *schedule, (terminator, _) = self._schedule(block)
+        for op, dying in schedule:
+            try:
+                results = self.evaluate(op, [values[each] for each in op.inputs], values)
+            except MemoryError as error:
+                raise DeviceError(f"there is not enough memory: {error}", place_of(op)) from None
+            values.update(zip(op.results, results))
+            for value in dying:
+                del values[value]
+        return [values[each] for each in terminator.inputs]
+
+    def evaluate(self, op: Op, operands: list[Array], values: dict[Value, Array]) -> Sequence[Array]:
+        if isinstance(op, Primitive):
+            return [np.asarray(op.evaluate(*operands), NUMPY_TYPES[op.type.dtype])]
+        if isinstance(op, CallOp):
+            return self.block(self._functions[op.callee.data].block, operands, {})
+        if isinstance(op, IfOp):
+            return self.block(op.blocks[0 if operands[0] else 1], [], values)
+        if isinstance(op, ForOp):
+            carried = operands[1:]
+            for counter in range(operands[0]):
+                carried = self.block(op.block, [np.array(counter), *carried], values)
+            return carried
+        if isinstance(op, WhileOp):
+            while operands[0]:
+                operands = self.block(op.block, operands, values)
+            return operands
+        if isinstance(op, CustomOp):
+            results = [np.empty(each.type.shape, NUMPY_TYPES[each.type.dtype]) for each in op.outputs]
+            arrays = [*(np.array(each, order="C") for each in operands), *results]
+            self._kernels[op](
+                (ctypes.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays)), ctypes.c_int64(0)
+            )
+            return results
+        return _check(op, operands[0])
+
+    def _schedule(self, block: Block) -> list[tuple[Op, list[Value]]]:
+        """Each op, with the block's own values that are not needed after it."""
+        if block not in self._schedules:
+            ops = ops_of(block)
+            last = {value: op for op in ops for value in (*op.results, *op.inputs, *captures(op.blocks))}
+            dying: dict[Op, list[Value]] = {op: [] for op in ops}
+            for value in (result for op in ops for result in op.results):
+                dying[last[value]].append(value)
+            self._schedules[block] = list(dying.items())
+        return self._schedules[block]
+
+
+def _check(op: Op, x: Array) -> list[Array]:
+    if isinstance(op, AssertOp):
+        if not x.all():
+            raise RunError(op.message.data, place_of(op))
+        return []
+    assert isinstance(op, CheckIndexOp)
+    outside = (x < op.low.data) | (x >= op.size.data)
+    if outside.any():
+        raise failure(Check(op.message.data, place_of(op)), int(x[outside].flat[0]))
+    return [np.where(x < 0, x + op.size.data, x)]

@@ -1,0 +1,39 @@
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import mlgraph
+
+ROOT = Path(__file__).parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", default="reference,cpu,emulator", help="the devices that tests run on")
+
+
+def pytest_generate_tests(metafunc):
+    devices = metafunc.config.getoption("devices").split(",")
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", devices)
+    if "compiled_device" in metafunc.fixturenames:
+        metafunc.parametrize("compiled_device", [each for each in devices if each != "reference"])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def environment(tmp_path_factory):
+    """A cache of the run's own, the IR verified after every pass, and this checkout for subprocesses."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLGRAPH_CACHE_DIR", str(shared / "cache"))
+        patch.setenv("MLGRAPH_VERIFY", "1")
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        patch.delenv("MLGRAPH_DEVICE", raising=False)
+        yield
+
+
+@pytest.fixture
+def loads(device):
+    return partial(mlgraph.loads, device=device)
