@@ -17,7 +17,7 @@ from mlgraph.api.arguments import Arguments
 from mlgraph.api.devices import Device
 from mlgraph.api.source import Request, Source, compiling
 from mlgraph.elements import describe, item_size
-from mlgraph.errors import Error
+from mlgraph.errors import Error, InputError
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import memory_bytes, processor
@@ -47,7 +47,7 @@ class Engine:
         self.lock = threading.RLock()  # calls share the state and an arena, so they take turns
         self.store = Store(source.outline.states)
         self.on_reset: list[Callable[[], None]] = []  # called when a state goes back to its starting value
-        self._plans: dict[Request, Plan] = {}
+        self._plans: dict[tuple[Request, str], Plan] = {}
         self._executables: dict[Request, tuple[Executable, Sequence[StateDeclaration]]] = {}
         self._counted: set[Request] = set()  # calls that need their sparse arguments' counts
         self._slot_makers: dict[str, Request] = {}
@@ -72,12 +72,12 @@ class Engine:
                 error.quoting(self.source.texts)
                 raise
 
-    def options(self) -> Options:
+    def options(self, target: str | None = None) -> Options:
         from mlgraph.dialects.module import Options
 
         _, vector_bytes, registers = processor()
         return Options(
-            self.device.target,
+            target or self.device.target,
             self.settings.strict_placement,
             self.settings.disabled,
             vector_bytes,
@@ -92,25 +92,33 @@ class Engine:
                 return make(request)
             except CountNeededError:
                 self._counted.add(request)
-        return make(Request(graph, arguments.counted_signature))
+        try:
+            return make(Request(graph, arguments.counted_signature))
+        except CountNeededError:
+            message = f"{graph} reads the stored values of a sparse argument, so a type alone is not enough"
+            raise InputError(message, hint="give the matrix itself") from None
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: Request, target: str | None = None) -> Plan:
+        """For the device in use, unless another target is named."""
+        target = target or self.device.target
+
         def compile_() -> Plan:
             from mlgraph.api.compiler import to_plan
 
-            return to_plan(self.source.module(request), self.options(), self.settings.verify)
+            return to_plan(self.source.module(request), self.options(target), self.settings.verify)
 
-        if request not in self._plans:
-            key = (
-                request,
-                self.device.target,
-                self.settings.strict_placement,
-                self.settings.disabled,
-                processor()[1:],
-            )
-            self._plans[request] = self.source.remembered(key, compile_)
-            self._pass_on_warnings(self._plans[request].remarks)
-        return self._plans[request]
+        if (request, target) not in self._plans:
+            key = request, target, self.settings.strict_placement, self.settings.disabled, processor()[1:]
+            plan = self._plans[request, target] = self.source.remembered(key, compile_)
+            self._pass_on_warnings(plan.remarks)
+        return self._plans[request, target]
+
+    def check(self, request: Request) -> None:
+        """Raise whatever error compiling would, at a small part of the cost."""
+        from mlgraph.api.compiler import check
+
+        with compiling():
+            self._pass_on_warnings(check(self.source.module(request), self.options()))
 
     def executable(self, request: Request) -> Executable:
         """Ready to run: compiled, with every state that it reads given a value."""

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from mlgraph.api.arguments import Arguments
 from mlgraph.api.devices import Device
 from mlgraph.api.engine import Engine, Settings
+from mlgraph.api.listing import TARGETS, has_kernels_in, source_text
 from mlgraph.api.source import Request, Source, TextSource, compiling
 from mlgraph.api.state import State
 from mlgraph.errors import Error, InputError, did_you_mean
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import default_threads
-from mlgraph.plan import Plan
 from mlgraph.signature import Dense, Signature, Sparse
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class Model:
         raise AttributeError(f"the program has no graph '{name}': {hint}")
 
     def __repr__(self) -> str:
-        return f"<mlgraph model {self._engine.source.name} on {self._engine.device.kind}: {', '.join(self._graphs)}>"
+        engine = self._engine
+        return f"<mlgraph model {engine.source.name} on {engine.device.kind}: {', '.join(self._graphs)}>"
 
 
 class Graph:
@@ -84,7 +85,11 @@ class Graph:
 
         def text(request: Request) -> str:
             if stage in SOURCE_STAGES:
-                return source_text(engine.plan(request), stage)
+                # Where the device's own plan has nothing in this language, the other target's is meant.
+                plan = engine.plan(request) if engine.device.target == "gpu" else None
+                if plan is None or not has_kernels_in(plan, stage):
+                    plan = engine.plan(request, TARGETS[stage])
+                return source_text(plan, stage)
             from mlgraph.api.compiler import to_text
 
             with compiling():
@@ -92,6 +97,19 @@ class Graph:
 
         with engine.serving():
             return engine.for_call(self._name, self._described(args, kwargs), text)
+
+    def prepared(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
+        """Compile now. Gives a function that makes the call, and how its results will nest."""
+        with self._engine.serving():
+            arguments = Arguments(self._name, self._parameters, (), values)
+            executable = self._engine.for_call(self._name, arguments, self._engine.executable)
+            arrays = arguments.arrays(executable.inputs)
+
+        def call() -> Any:
+            with self._engine.serving():
+                return nested(executable.structure, executable.run(arrays))
+
+        return call, executable.structure
 
     def __repr__(self) -> str:
         parameters = [each.name + f": {each.describe_type()}" * bool(each.dtype) for each in self._parameters]
@@ -119,14 +137,18 @@ class Graph:
         self._shortcut = None
 
 
-def source_text(plan: Plan, language: str) -> str:
-    if language == "c":
-        return plan.c
-    return plan.cuda
+def engine_of(model: Model) -> Engine:
+    """Not a method, since a model's attributes are its graphs."""
+    return model._engine
 
 
 def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> Model:
-    """Load a `.mlg` file. The options are those of `loads`."""
+    """Load a `.mlg` program, or an `.onnx` model as one graph, `main`. The options are those of `loads`."""
+    if os.fspath(path).lower().endswith(".onnx"):
+        from mlgraph.api.onnx import OnnxSource
+
+        consts = options.pop("consts", None) or {}
+        return model_of(lambda cache: OnnxSource(path, consts, cache), device, **options)
     try:
         text = Path(path).read_bytes()
     except (OSError, ValueError) as error:

@@ -49,6 +49,9 @@ class Report:
             else:
                 yield isinstance(step, Launch)
 
+    def show(self, stream: Any, everything: bool = False) -> None:
+        print(self, file=stream)
+
     def __str__(self) -> str:
         facts = self.to_dict()
         return (

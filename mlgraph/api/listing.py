@@ -1,0 +1,24 @@
+"""A plan's source text in one language."""
+
+from __future__ import annotations
+
+from types import MappingProxyType
+
+from mlgraph.plan import Plan
+
+TARGETS = MappingProxyType({"c": "cpu", "cuda": "gpu", "ptx": "gpu"})
+
+
+def has_kernels_in(plan: Plan, language: str) -> bool:
+    return any(kernel.device == TARGETS[language] for kernel in plan.kernels)
+
+
+def source_text(plan: Plan, language: str) -> str:
+    if not has_kernels_in(plan, language):
+        return f"// No kernel of this graph runs on the {TARGETS[language].upper()}.\n"
+    if language == "ptx":
+        from mlgraph.exec.nvrtc import ptx_of
+
+        return ptx_of(plan.cuda)
+    text = plan.c if language == "c" else plan.cuda
+    return text if text.endswith("\n") else text + "\n"

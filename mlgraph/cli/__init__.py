@@ -1,0 +1,145 @@
+"""The command line. Each command is a module with `add_arguments` and `run`, imported only when used."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from types import MappingProxyType
+from typing import NamedTuple, NoReturn
+
+from mlgraph.errors import Error, did_you_mean
+from mlgraph.report.terminal import print_error, print_warning
+
+
+class Command(NamedTuple):
+    module: str
+    purpose: str
+    examples: tuple[str, ...]
+
+
+COMMANDS = MappingProxyType(
+    {
+        "run": Command(
+            "run",
+            "Compile a graph and run it.",
+            ("model.mlg x=[1,2,3]", "model.mlg train x=data.npz:x --steps 1000 --state run.safetensors"),
+        ),
+        "check": Command(
+            "check",
+            "Find a program's mistakes without running it.",
+            ("model.mlg layers.mlg", "model.mlg H=28"),
+        ),
+        "explain": Command(
+            "explain",
+            "Say where a graph runs, and what the compiler made of it.",
+            ("model.mlg train B=64", "model.mlg train B=64 --html report.html"),
+        ),
+        "compile": Command(
+            "compile",
+            "Print one stage of a graph: its IR, C, CUDA or PTX.",
+            ("model.mlg train B=64 --emit fused", "model.mlg train B=64 --emit cuda -o train.cu"),
+        ),
+        "opt": Command(
+            "opt", "Run passes on IR.", ("train.mlir -p inline,simplify", "train.mlir -t c -o train.c")
+        ),
+        "import": Command("import_onnx", "Translate an ONNX model to .mlg.", ("net.onnx -o net.mlg",)),
+        "doctor": Command(
+            "doctor", "Try the compiler, the cache and the GPU, and say how to mend them.", ("",)
+        ),
+    }
+)
+
+
+class UsageError(Exception):
+    """The command line itself is wrong."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n  hint: see '{self.prog} --help'\n")
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """The exit status: 0, 1 for an error in the program or its data, 2 for a wrong command line."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a name in any script must not stop a message
+            stream.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
+        try:
+            status = _dispatch(list(sys.argv[1:] if words is None else words))
+            sys.stdout.flush()
+            return status
+        except SystemExit as exit_:
+            return int(exit_.code or 0)
+        except Error as error:
+            print_error(error)
+        except MemoryError as error:
+            print_error(Error(f"there is not enough memory. {error}".strip()))
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+        except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+            _discard_output()
+            return 0
+        except OSError as error:
+            print_error(Error(f"{error.filename or 'cannot write the output'}: {error.strerror or error}"))
+            _discard_output()
+    return 1
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] not in COMMANDS:
+        _without_command(words)
+    name, command = words[0], COMMANDS[words[0]]
+    module = import_module(f"mlgraph.cli.{command.module}")
+    examples = "".join(f"\n  mlgraph {name} {each}".rstrip() for each in command.examples)
+    parser = _new_parser(f"mlgraph {name}", command.purpose, f"for example:{examples}")
+    module.add_arguments(parser)
+    try:
+        return module.run(parser.parse_intermixed_args(words[1:])) or 0
+    except UsageError as error:
+        parser.error(str(error))
+
+
+def _without_command(words: list[str]) -> NoReturn:
+    listing = "".join(f"\n  {name:9}{command.purpose}" for name, command in COMMANDS.items())
+    parser = _new_parser(
+        "mlgraph",
+        f"Compiles tensor programs to C and CUDA.\n\ncommands:{listing}",
+        "for example:\n  mlgraph run model.mlg x=[1,2,3]\n  mlgraph run --help",
+    )
+    parser.usage = "mlgraph COMMAND ..."
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    if words and not words[0].startswith("-") and words[0] != "help":
+        is_program = words[0].endswith((".mlg", ".onnx"))
+        hint = f"did you mean 'mlgraph run {words[0]}'?" if is_program else did_you_mean(words[0], COMMANDS)
+        parser.error(f"there is no command '{words[0]}'; {hint or 'use ' + ', '.join(COMMANDS)}")
+    if words[:1] == ["help"]:
+        parser.exit(_dispatch([*words[1:2], "--help"]))
+    if parser.parse_args(words).version:
+        from importlib.metadata import version
+
+        print(f"mlgraph {version('mlgraph')}")
+        parser.exit()
+    parser.print_help(sys.stderr)
+    parser.exit(2)
+
+
+def _new_parser(name: str, description: str, epilog: str) -> _Parser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return _Parser(
+        name, description=description, epilog=epilog, formatter_class=formatter, allow_abbrev=False
+    )
+
+
+def _discard_output() -> None:
+    """Python would try the failed stream again as it exits, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,24 @@
+"""`mlgraph compile`."""
+
+from __future__ import annotations
+
+import argparse
+
+from mlgraph.api.model import IR_STAGES, SOURCE_STAGES
+from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.options import add_shared_options
+from mlgraph.cli.output import require_writable, write_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_call_arguments(parser)
+    stages = IR_STAGES + SOURCE_STAGES
+    parser.add_argument("--emit", required=True, choices=stages, metavar="STAGE", help=", ".join(stages))
+    parser.add_argument("-o", dest="output", metavar="OUT", help="write to a file")
+    add_shared_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_writable(arguments.output, [arguments.file])
+    call = Call(arguments)
+    write_text(call.graph.emit(arguments.emit, **call.types()), arguments.output)

@@ -1,0 +1,40 @@
+"""`mlgraph explain`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.options import add_shared_options
+from mlgraph.cli.output import require_writable, write_text
+from mlgraph.report.terminal import notice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_call_arguments(parser)
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the whole report as JSON")
+    form.add_argument("--html", metavar="OUT", help="write a page with the source, the kernels and the arena")
+    parser.add_argument("--all", action="store_true", help="leave nothing out of the text")
+    parser.add_argument(
+        "--profile", action="store_true", help="run it and add times; an argument with no value is random"
+    )
+    add_shared_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_writable(arguments.html, [arguments.file])
+    call = Call(arguments)
+    if arguments.profile:
+        report = call.graph.profile(**call.values(invents=True))
+    else:
+        report = call.graph.explain(**call.types())
+    if arguments.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    elif arguments.html is not None:
+        write_text(report.to_html(), arguments.html)
+        notice(f"wrote {arguments.html}")
+    else:
+        report.show(sys.stdout, arguments.all)

@@ -1,0 +1,133 @@
+"""`mlgraph run`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping
+
+from mlgraph.cli import UsageError
+from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.options import add_shared_options, assignments, at_least
+from mlgraph.cli.output import (
+    RESULT_SUFFIXES,
+    print_results,
+    require_fitting,
+    require_writable,
+    write_results,
+)
+from mlgraph.cli.steps import Steps
+from mlgraph.cli.values import Random, parse_value, random_values
+from mlgraph.errors import Error, InputError, RunError
+from mlgraph.report.terminal import counted, notice
+from mlgraph.signature import Dense
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_call_arguments(parser)
+    add = parser.add_argument
+    add("-o", dest="output", metavar="OUT", help=f"write the results to a file: {', '.join(RESULT_SUFFIXES)}")
+    add(
+        "--steps",
+        type=at_least(0),
+        default=1,
+        metavar="N",
+        help="call the graph N times; keep the last results",
+    )
+    add("--state", metavar="CHECKPOINT", help="load this if it exists, and save it at the end or on Ctrl-C")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="STATE=VALUE",
+        help="assign a state before the first step",
+    )
+    add("--profile", action="store_true", help="also measure each kernel and source line")
+    add("--all", action="store_true", help="with --profile, leave nothing out")
+    add("--check-nan", action="store_true", help="stop at the operation that first makes a NaN (slow)")
+    add_shared_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int | None:
+    output, checkpoint = arguments.output, arguments.state
+    if output is not None and not output.lower().endswith(RESULT_SUFFIXES):
+        raise UsageError(f"the name after -o must end in one of {', '.join(RESULT_SUFFIXES)}")
+    if arguments.profile and arguments.check_nan:
+        raise UsageError("--check-nan does not run the compiled kernels, so it cannot go with --profile")
+    settings = assignments(arguments.set, "STATE=VALUE")
+    require_writable(output, [arguments.file, checkpoint])
+    require_writable(checkpoint, [arguments.file])
+
+    call = Call(arguments, arguments.check_nan)
+    values = call.values()
+    if checkpoint is not None and os.path.exists(checkpoint):
+        _resume(call, checkpoint)
+    _assign(call, settings)
+    step, structure = call.graph.prepared(values)
+    if output is not None:
+        require_fitting(output, structure)
+    report = call.graph.profile(**values) if arguments.profile else None
+
+    steps = Steps(step, arguments.steps)
+    with steps.stopping_between_steps():
+        _run_and_save(call, steps, checkpoint)
+    if steps.done and output is not None:
+        write_results(steps.latest, output)
+    elif steps.done:
+        print_results(steps.latest)
+    if report is not None:
+        sys.stdout.flush()
+        report.show(sys.stderr, arguments.all)
+    return None if steps.stopped_by is None else 128 + steps.stopped_by
+
+
+def _run_and_save(call: Call, steps: Steps, checkpoint: str | None) -> None:
+    def save() -> None:
+        if checkpoint is not None:
+            call.model.state.save(checkpoint)
+            notice(f"saved {checkpoint} after {counted(steps.done, 'step')}")
+
+    try:
+        steps.run()
+    except RunError as error:
+        if steps.count > 1:
+            error.message += f" (at step {steps.done + 1:,} of {steps.count:,})"
+        if steps.done:  # a call that fails changes nothing, so the steps before it need not be lost
+            save()
+        raise
+    if steps.stopped_by is not None:
+        notice(f"interrupted after {steps.done:,} of {counted(steps.count, 'step')}")
+    save()
+
+
+def _resume(call: Call, checkpoint: str) -> None:
+    try:
+        call.model.state.load(checkpoint)
+    except Error as error:
+        advice = "give --state a new name, and take what you need from this file with --set NAME=FILE:NAME"
+        error.hint = (
+            f"the file is untouched; {error.hint if error.hint and 'strict' not in error.hint else advice}"
+        )
+        raise
+    notice(f"resuming from {checkpoint}")
+
+
+def _assign(call: Call, settings: Mapping[str, str]) -> None:
+    for name, text in settings.items():
+        value = parse_value(name, text, takes_words=False)
+        if isinstance(value, Random):
+            value = random_values(name, _type_for(call, name, value), call.engine.settings.seed)
+        call.model.state[name] = value
+
+
+def _type_for(call: Call, name: str, random: Random) -> Dense:
+    if random.dtype is None:
+        stored = call.engine.store.states.get(name)
+        if stored is None:  # a held slot, or a mistake that reading it will name
+            return Dense("f32", call.model.state[name].shape)
+        return Dense(stored.declaration.dtype, stored.declaration.shape)
+    shape = tuple(size for size in random.shape if isinstance(size, int))
+    if random.sparse or shape != random.shape:
+        raise InputError(f"the state '{name}' needs a dense type with numbers for sizes", hint="write random")
+    return Dense(random.dtype, shape)
