@@ -131,7 +131,7 @@ _TABLE = (
     _extremum("minimum", "<", np.minimum, "less"),
     _rounding("floor", "floor", np.floor),
     _rounding("ceil", "ceil", np.ceil),
-    _rounding("round", "rint", np.rint),
+    _rounding("round", "rint", np.rint)._replace(public=False),
 
     Function("sqrt", 1, "float", np.sqrt, "sqrt{f}({0})", lambda f, x, r: (0.5 / r,), cost=MODERATE),
     _libm("exp", np.exp, lambda f, x, r: (r,), vectorised=True),

@@ -14,7 +14,7 @@ from mlgraph.elements import Shape, describe, integer_range, is_float, is_intege
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.values import Cell, ElementType, SparseMatrix, Tensor, describe_value, leaves_of
+from mlgraph.frontend.values import Cell, ElementType, Range, SparseMatrix, Tensor, describe_value, leaves_of
 
 UNROLL_HINT = "the index of 'for i in range(n)' is a run-time value; 'unroll for' makes it known"
 
@@ -127,6 +127,12 @@ def as_int(value: Any, what: str) -> int:
     raise CompileError(f"{what} must be an integer, but it is {describe_value(value)}", hint=hint)
 
 
+def as_flag(value: Any, what: str) -> bool:
+    if not isinstance(value, int):
+        raise CompileError(f"{what} must be True or False, but it is {describe_value(value)}")
+    return bool(value)
+
+
 def as_ints(value: Any, what: str) -> tuple[int, ...]:
     items = as_list(value) if isinstance(value, tuple | range) else (value,)
     return tuple(as_int(item, what) for item in items)
@@ -167,7 +173,9 @@ def as_list(value: Any) -> tuple[Any, ...]:
         limits.within(length_of(value), limits.LIST_LENGTH, "the length of this list")
         return tuple(value)
     if not isinstance(value, tuple):
-        hint = "loop over range(len(x)), and index it" if isinstance(value, Tensor | Cell) else None
+        hint = None
+        if isinstance(value, Range):
+            hint = "its bounds are known only at run time, so only a 'for' statement can go through it"
         raise CompileError(f"expected a list, but this is {describe_value(value)}", hint=hint)
     return value
 

@@ -11,7 +11,7 @@ from mlgraph.errors import CompileError, Place, did_you_mean
 from mlgraph.frontend import control, limits, operators, syntax
 from mlgraph.frontend.conversion import as_condition, as_int, as_list, as_value
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.indexing import Selection
+from mlgraph.frontend.indexing import Selection, items_of
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.products import transposed
 from mlgraph.frontend.values import (
@@ -86,17 +86,10 @@ class Evaluator:
                 self.bind(each, item)
 
     def unpacked(self, value: Any, count: int) -> Sequence[Any]:
-        items = self.items_of(value)
+        items = items_of(self.function, value)
         if len(items) != count:
             raise CompileError(f"cannot unpack {describe_value(value)} into {count} names")
         return items
-
-    def items_of(self, value: Any) -> Sequence[Any]:
-        """The items of a list, or the rows of a tensor."""
-        if isinstance(value, Tensor | Cell) and value.shape:
-            tensor = as_value(self.function, value)
-            return [Tensor(Selection(self.function, tensor, [row]).read()) for row in range(value.shape[0])]
-        return as_list(value)
 
     def _list(self, node: syntax.List) -> Any:
         return tuple([self.evaluate(item) for item in node.items])
@@ -110,7 +103,7 @@ class Evaluator:
                 yield self.evaluate(node.item)
                 return
             target, items, condition = clauses[0]
-            for item in self.items_of(self.evaluate(items)):
+            for item in items_of(self.function, self.evaluate(items)):
                 self.function.unit.spend()
                 self.bind(target, item)
                 wanted = condition is None or as_condition(self.function, self.evaluate(condition))

@@ -21,9 +21,10 @@ from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.elements import is_integer
 from mlgraph.errors import CompileError
-from mlgraph.frontend.conversion import as_int, as_stored, as_value, common_shape, own_dtype
+from mlgraph.frontend import limits
+from mlgraph.frontend.conversion import as_int, as_list, as_stored, as_value, common_shape, own_dtype
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.values import Tensor, describe_value, leaves_of
+from mlgraph.frontend.values import Cell, Tensor, describe_value, leaves_of
 
 
 class Selection:
@@ -170,6 +171,18 @@ class Selection:
             lowest = start if step > 0 else function.map("subtract", start, span)
             self._starts[axis] = 0 if step > 0 else span
             self._offsets[axis] = function.add(CheckIndexOp(lowest, 0, size - span, message))
+
+
+def items_of(function: Function, value: Any) -> Sequence[Any]:
+    """The items of a list, the letters of a string, or the rows of a tensor."""
+    if isinstance(value, str):
+        return tuple(value)
+    if not (isinstance(value, Tensor | Cell) and value.shape):
+        return as_list(value)
+    hint = "go through its rows at run time, with 'for i in range(len(x))'"
+    limits.within(value.shape[0], limits.OPERATIONS // 2, "the number of rows to write out", hint)
+    tensor = as_value(function, value)
+    return [Tensor(Selection(function, tensor, [row]).read()) for row in range(value.shape[0])]
 
 
 def checked_indices(function: Function, indices: Any, x: Value, axis: int) -> Value:

@@ -12,6 +12,7 @@ from mlgraph.frontend import control, limits, operators, syntax
 from mlgraph.frontend.assignment import REF_HINT, assign
 from mlgraph.frontend.conversion import as_condition, as_value, length_of
 from mlgraph.frontend.expressions import Evaluator
+from mlgraph.frontend.indexing import items_of
 from mlgraph.frontend.values import Range, Tensor, Unusable, describe_value, is_state, show
 
 
@@ -149,7 +150,7 @@ class Executor(Evaluator):
             return None
         if isinstance(items, Range):
             raise CompileError("'unroll for' needs a range that is known at compile time")
-        items = self.items_of(items)
+        items = items_of(self.function, items)
         targets = {each.name for each in syntax.names_bound_by(node.target)}
 
         def iterate(first: int) -> Returned | None:

@@ -12,7 +12,7 @@ from mlgraph.dialects.tensor import ArgsortOp, CastOp, CumsumOp, ReduceOp
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend import operators
-from mlgraph.frontend.conversion import as_axes, as_axis, as_dtype, as_list, as_value, own_dtype
+from mlgraph.frontend.conversion import as_axes, as_axis, as_dtype, as_flag, as_list, as_value, own_dtype
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import einsum
 from mlgraph.frontend.values import Builtin, Tensor, is_number
@@ -45,6 +45,7 @@ def cast(function: Function, x: Any, dtype: Any) -> Tensor:
 
 
 def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> Any:
+    keepdims = as_flag(keepdims, "keepdims")
     if axis is None and not keepdims and isinstance(x, tuple | range) and all(map(is_number, as_list(x))):
         return _reduce_numbers(function, kind, as_list(x))
     if is_number(x) and axis is None:
@@ -72,8 +73,12 @@ def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> 
 
 
 def _accumulation(kind: str) -> Builtin:
-    def accumulate(function: Function, x: Any, axis: Any = None, keepdims: Any = False) -> Any:
-        return _reduce(function, kind, x, axis, keepdims)
+    def accumulate(
+        function: Function, x: Any, axis: Any = None, keepdims: Any = False, dtype: Any = None
+    ) -> Any:
+        if dtype is None:
+            return _reduce(function, kind, x, axis, keepdims)
+        return cast(function, _reduce(function, kind, cast(function, x, dtype), axis, keepdims), dtype)
 
     return Builtin(kind, accumulate)
 
@@ -88,7 +93,9 @@ def _extremum(kind: str) -> Builtin:
     return Builtin(kind, extremum)
 
 
-def cumsum(function: Function, x: Any, axis: Any = None) -> Tensor:
+def cumsum(function: Function, x: Any, axis: Any = None, dtype: Any = None) -> Tensor:
+    if dtype is not None:
+        return cast(function, cumsum(function, cast(function, x, dtype), axis), dtype)
     value = as_value(function, x, None if is_float(own_dtype(x)) else "i64")
     if axis is None:
         value, axis = function.reshape(value, [value.type.size]), 0

@@ -9,6 +9,7 @@ from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
 from mlgraph.frontend.conversion import as_int, as_list, as_value, length_of
 from mlgraph.frontend.function import Function
+from mlgraph.frontend.indexing import items_of
 from mlgraph.frontend.values import (
     Builtin,
     Cell,
@@ -25,6 +26,8 @@ from mlgraph.frontend.values import (
 def length(function: Function, items: Any) -> int:
     if isinstance(items, Tensor | Cell | SparseMatrix) and items.shape:
         return items.shape[0]
+    if isinstance(items, Tensor | Cell):
+        raise CompileError(f"a scalar has no length, and this is {describe_value(items)}")
     if isinstance(items, range):
         return length_of(items)
     return len(items if isinstance(items, str) else as_list(items))
@@ -45,14 +48,14 @@ def range_(function: Function, start: Any, stop: Any = None, step: Any = 1) -> r
 
 
 def zip_(function: Function, *lists: Any) -> tuple[Any, ...]:
-    pairs = tuple(zip(*map(as_list, lists)))
+    pairs = tuple(zip(*(items_of(function, each) for each in lists)))
     function.unit.spend(len(pairs) // 16)
     return pairs
 
 
 def enumerate_(function: Function, items: Any, start: Any = 0) -> tuple[Any, ...]:
     first = as_int(start, "the start")
-    return zip_(function, range(first, first + len(as_list(items))), items)
+    return zip_(function, range(first, first + length(function, items)), items)
 
 
 def record(function: Function, /, **items: Any) -> Record:

@@ -13,14 +13,14 @@ from mlgraph.frontend.conversion import (
     as_axes,
     as_axis,
     as_ints,
-    as_list,
+    as_int,
     as_shape,
     as_stored,
     as_value,
     common_dtype,
 )
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.indexing import checked_indices
+from mlgraph.frontend.indexing import checked_indices, items_of
 from mlgraph.frontend.products import transposed
 from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor
 
@@ -54,7 +54,7 @@ def broadcast_to(function: Function, x: Any, shape: Any) -> Tensor:
 
 
 def concatenate(function: Function, tensors: Any, axis: Any = 0) -> Tensor:
-    items = as_list(tensors)
+    items = items_of(function, tensors)
     if not items:
         raise CompileError("there is nothing to join")
     dtype = common_dtype(items)
@@ -113,5 +113,6 @@ BUILTINS = (
     Builtin("_gather", gather),
     Builtin("_axis", lambda function, axis, rank: as_axis(axis, rank)),
     Builtin("_axes", lambda function, axes, rank: as_axes(axes, rank)),
+    Builtin("_integer", lambda function, value, what: as_int(value, what)),
     Builtin("_integers", lambda function, value: as_ints(value, "a size or count")),
 )

@@ -1,0 +1,129 @@
+"""What the library's functions mean where NumPy lacks them or differs, written as directly as possible."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import scipy.special
+
+from mlgraph.elements import NUMPY_TYPES
+
+
+def cast(x, dtype):
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    numbers = [0 if each != each else int(min(max(each, low), high)) for each in x.ravel().tolist()]
+    return np.array(numbers, dtype).reshape(x.shape)
+
+
+def power(x, y):
+    if x.dtype.kind == "f":
+        return np.power(x, y)
+
+    def exact(base, exponent):
+        return pow(base, exponent, 2**64) if exponent >= 0 or abs(base) == 1 else 0
+
+    return np.frompyfunc(exact, 2, 1)(x, y).astype(np.uint64).astype(x.dtype)
+
+
+def log_softmax(x, axis=-1):
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def cross_entropy(logits, labels):
+    if labels.dtype.kind == "f":
+        return -(labels * log_softmax(logits)).sum(-1).mean()
+    return -np.take_along_axis(log_softmax(logits), labels[..., None], -1).mean()
+
+
+def sparse(indices, values, shape):
+    dense = np.zeros(shape, values.dtype)
+    np.add.at(dense, tuple(np.transpose(indices)), values)
+    return dense
+
+
+def clip_by_norm(grads, limit):
+    norm = np.sqrt(sum((each**2).sum() for each in grads))
+    return [each * min(1, limit / norm) for each in grads] if norm else grads
+
+
+def pair(sizes):
+    return (sizes, sizes) if isinstance(sizes, int) else sizes
+
+
+def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+    if x.ndim == 3:
+        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
+    outputs, channels, height, width = weight.shape
+    (down, right), (dy, dx) = pair(stride), pair(dilation)
+    spans = (height - 1) * dy, (width - 1) * dx
+    widths = [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in pair(padding)]
+    x = np.pad(x, [(0, 0), (0, 0), *widths])
+    rows, columns = range(0, x.shape[2] - spans[0], down), range(0, x.shape[3] - spans[1], right)
+    result = np.zeros((len(x), outputs, len(rows), len(columns)), x.dtype)
+    for output, (i, top), (j, left) in itertools.product(range(outputs), enumerate(rows), enumerate(columns)):
+        first = output // (outputs // groups) * channels
+        patch = x[:, first : first + channels, top::dy, left::dx][..., :height, :width]
+        result[:, output, i, j] = (patch * weight[output]).sum((1, 2, 3)).astype(x.dtype)
+    return result if bias is None else result + bias[:, None, None]
+
+
+def pool(combine, x, kernel_size, stride, padding, dilation, ceil_mode):
+    """`combine` takes the elements of a window, and its number of places counting the padding."""
+
+    def windows(size, kernel, step, pad, gap):
+        room = size + 2 * pad - (kernel - 1) * gap - 1
+        for start in range(-pad, room - pad + (step if ceil_mode else 1), step):
+            places = [each for each in range(start, start + kernel * gap, gap) if each < size + pad]
+            if start < size:
+                yield [each for each in places if 0 <= each < size], len(places)
+
+    options = map(pair, (kernel_size, stride or kernel_size, padding, dilation))
+    rows, columns = (list(windows(*each)) for each in zip(x.shape[-2:], *options))
+    pooled = [[combine(x[..., r, :][..., c], m * n) for c, n in columns] for r, m in rows]
+    return np.moveaxis(np.array(pooled), (0, 1), (-2, -1))
+
+
+def max_pool2d(x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False):
+    return pool(lambda window, _: window.max((-2, -1)), x, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def avg_pool2d(x, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True):
+    def average(window, places):
+        return window.sum((-2, -1)) / places if count_include_pad else window.mean((-2, -1))
+
+    return pool(average, x, kernel_size, stride, padding, 1, ceil_mode)
+
+
+def gelu(x):
+    # (1 + tanh(u)) / 2, without the cancellation far below zero.
+    return x * scipy.special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+
+
+def layer_norm(x, eps=1e-5):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
+
+
+MEANINGS = {
+    **vars(np),
+    **NUMPY_TYPES,
+    **{each.__name__: each for each in (cast, power, log_softmax, cross_entropy, sparse, clip_by_norm)},
+    **{each.__name__: each for each in (conv2d, max_pool2d, avg_pool2d, gelu, layer_norm)},
+    "argsort": partial(np.argsort, kind="stable"),
+    "sort": lambda x, axis=-1: np.sort(x, axis, kind="stable"),
+    "erf": scipy.special.erf,
+    "logsumexp": scipy.special.logsumexp,
+    "one_hot": lambda i, n: i[..., None] == np.arange(n),
+    "relu": lambda x: np.where(x <= 0, 0, x),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": scipy.special.expit,
+    "softmax": lambda x, axis=-1: np.exp(log_softmax(x, axis)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}
+
+
+def meaning(row, arrays):
+    with np.errstate(all="ignore"):
+        return np.asarray(eval(row.numpy, MEANINGS, dict(zip("xyz", arrays))))

@@ -1,0 +1,91 @@
+"""Every differentiable row of the table against finite differences in f64, to first and second order."""
+
+import numpy as np
+import pytest
+from op_meanings import meaning
+from op_table import TABLE, Indices
+
+pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
+
+STEP = 1e-6
+
+# The loss is not linear in the result, so that even a linear function has a second derivative to get wrong.
+CASE = """
+    [{names}], weight, directions = inputs[{number}]
+    ref variables = [{variables}]
+    result = {expression}
+    first = grad(sum(weight * result * (result + 1)), variables)
+    along = sum(stack([sum(each * direction) for each, direction in zip(first, directions)]))
+    results += [[first, grad(along, variables)]]
+"""
+
+
+def variables_of(row):
+    return [number for number, shape in enumerate(row.inputs) if not isinstance(shape, Indices)]
+
+
+def is_differentiable(row):
+    floats = "f64" in row.types and row.result["f64"] == "f64"
+    return floats and variables_of(row) and "_like(" not in row.expression
+
+
+def sample(rng, shape, row):
+    if isinstance(shape, Indices):
+        return np.asarray(rng.integers(shape.low, shape.high, shape.shape))
+    return np.asarray(rng.uniform(0.3, 2.5, shape) * (1 if row.positive else rng.choice([-1, 1], shape)))
+
+
+def moved(row, arrays, directions, step):
+    by_input = dict(zip(variables_of(row), directions))
+    return [np.asarray(each + step * by_input[n]) if n in by_input else each for n, each in enumerate(arrays)]
+
+
+def numpy_slope(row, arrays, weight, directions):
+    ahead, behind = (meaning(row, moved(row, arrays, directions, step)) for step in (STEP, -STEP))
+    return np.nansum(weight * (ahead * (ahead + 1) - behind * (behind + 1))) / (2 * STEP)
+
+
+@pytest.mark.parametrize("family", TABLE)
+def test_gradients(loads, family):
+    rows = [row for row in TABLE[family] if is_differentiable(row)]
+    cases = [
+        CASE.format(
+            names=", ".join("xyz"[: len(row.inputs)]),
+            number=number,
+            variables=", ".join("xyz"[each] for each in variables_of(row)),
+            expression=row.expression,
+        )
+        for number, row in enumerate(rows)
+    ]
+    model = loads("graph f(inputs) {\nresults = []\n" + "".join(cases) + "return results\n}")
+    rng = np.random.default_rng(0)
+
+    def random_directions(row):
+        return [np.asarray(rng.normal(size=row.inputs[number])) for number in variables_of(row)]
+
+    inputs = []
+    for row in rows:
+        arrays = [sample(rng, shape, row) for shape in row.inputs]
+        inputs.append(
+            (arrays, np.asarray(rng.normal(size=meaning(row, arrays).shape)), random_directions(row))
+        )
+    here, ahead, behind = (
+        model.f([(moved(row, arrays, v, step), weight, v) for row, (arrays, weight, v) in zip(rows, inputs)])
+        for step in (0, STEP, -STEP)
+    )
+
+    failures = []
+    for number, (row, (arrays, weight, _)) in enumerate(zip(rows, inputs)):
+        first, second = here[number]
+        try:
+            assert [each.shape for each in first] == [row.inputs[each] for each in variables_of(row)]
+            for directions in (random_directions(row) for _ in range(3)):
+                slope = sum(np.vdot(*pair) for pair in zip(first, directions))
+                right = numpy_slope(row, arrays, weight, directions)
+                np.testing.assert_allclose(slope, right, 1e-5, 1e-6, err_msg="first order")
+            for actual, high, low in zip(second, ahead[number][0], behind[number][0], strict=True):
+                right = (high - low) / (2 * STEP)
+                np.testing.assert_allclose(actual, right, 1e-5, 1e-6, equal_nan=False, err_msg="second order")
+        except AssertionError as error:
+            failures.append(f"{row.expression} on {list(row.inputs)}: {error}")
+    assert not failures, "\n\n".join(failures)

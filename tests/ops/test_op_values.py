@@ -1,0 +1,120 @@
+"""Every row of the table against NumPy: on ordinary data, and on NaN, infinities, signed zeros and ties."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy import inf, nan
+from op_meanings import meaning
+from op_table import ALL, FLOAT, FLOATS, NUMBER, TABLE, TESTED_ELSEWHERE, TOTAL, Indices
+
+from mlgraph.elements import NUMPY_TYPES
+from mlgraph.frontend.program import Program
+
+pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
+
+ELEMENTWISE = ("unary", "binary")
+AWKWARD = [0.0, -0.0, 1, -1, inf, -inf, nan, 2, -2.5, 0.5, 1]
+EXTREME = [*AWKWARD[:-1], 1.5, 3, -7, 127.5, -129, 256, 2**31, -(2.0**63), 1e30]
+
+
+def special_values(dtype, elementwise):
+    if dtype.kind == "f":
+        return np.array(EXTREME if elementwise else AWKWARD, dtype)
+    if dtype.kind == "b":
+        return np.array([False, True, True])
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.array([0, 1, -1, 2, low, high, 3, -7, low + 1, high - 1, -2, 64]).astype(dtype)
+
+
+def sample(rng, shape, dtype, kind, row, elementwise):
+    if isinstance(shape, Indices):
+        return np.asarray(rng.integers(shape.low, shape.high, shape.shape))
+    plain = rng.normal(0, 2, shape) if dtype.kind == "f" else rng.integers(-9, 10, shape)
+    plain = np.asarray(plain > 0 if dtype.kind == "b" else plain).astype(dtype)
+    # Huge integers that are summed as f32 cancel, and leave only their rounding errors.
+    if kind == "plain" or row.finite or (row.rounds and row.result is FLOAT and dtype.kind != "f"):
+        return plain
+    special = special_values(dtype, elementwise)
+    if kind == "special":
+        return np.resize(special, shape)
+    return np.where(rng.random(shape) < 0.15, rng.choice(special, shape), plain)
+
+
+def right_answer(row, dtype, arrays):
+    result = NUMPY_TYPES[row.result[dtype]]
+
+    def promoted(array, shape):
+        if isinstance(shape, Indices) or not any(row.result is each for each in (FLOAT, NUMBER, TOTAL)):
+            return array
+        return array.astype(result)
+
+    with np.errstate(all="ignore"):
+        return meaning(row, list(map(promoted, arrays, row.inputs))).astype(result)
+
+
+def check(row, actual, right):
+    assert (actual.dtype, actual.shape) == (right.dtype, right.shape), f"expected {right.dtype}{right.shape}"
+    if right.dtype.kind != "f":
+        return np.testing.assert_array_equal(actual, right)
+    limits = np.finfo(right.dtype)
+    scale = max(1, np.abs(right[np.isfinite(right)]).max(initial=0)) if row.rounds else 0
+    atol = 32 * limits.eps * scale + 4 * limits.tiny
+    np.testing.assert_allclose(actual, right, rtol=8 * limits.eps, atol=atol)
+    # NumPy does not say which of two zeros is the larger.
+    if not row.rounds and not re.match("max|min|clip", row.expression):
+        np.testing.assert_array_equal(np.signbit(actual[right == 0]), np.signbit(right[right == 0]))
+    return None
+
+
+def rows_for(device, family, dtype):
+    """Compiling is slow, so beyond the elementwise primitives each row takes f32 and one other type."""
+    rows = [row for row in TABLE[family] if dtype in row.types]
+    if device == "reference" or dtype == "f32" or family in ELEMENTWISE or os.environ.get("EVERY_TYPE"):
+        return rows
+
+    def other_type(row):
+        others = [each for each in row.types if each != "f32"]
+        return others[TABLE[family].index(row) % len(others)]
+
+    return [row for row in rows if other_type(row) == dtype]
+
+
+def cases():
+    for family in TABLE:
+        groups = [[each] for each in ALL] if family in ELEMENTWISE else [["f32"], [*ALL[:-2], FLOATS[1]]]
+        for dtypes in groups:
+            yield pytest.param(family, dtypes, id=f"{family}-{dtypes[0] if len(dtypes) == 1 else 'others'}")
+
+
+@pytest.mark.parametrize(("family", "dtypes"), list(cases()))
+def test_values(loads, device, family, dtypes):
+    rows = [(row, dtype) for dtype in dtypes for row in rows_for(device, family, dtype)]
+    lines = [
+        f"[{', '.join('xyz'[: len(row.inputs)])}] = inputs[{number}]; results += [{row.expression}]"
+        for number, (row, _) in enumerate(rows)
+    ]
+    model = loads("graph f(inputs) {\nresults = []\n" + "\n".join(lines) + "\nreturn results\n}")
+    rng, failures = np.random.default_rng(0), []
+    for kind in ("plain", "special", "sprinkled", "sprinkled"):
+        inputs = [
+            [sample(rng, shape, NUMPY_TYPES[dtype], kind, row, family in ELEMENTWISE) for shape in row.inputs]
+            for row, dtype in rows
+        ]
+        for (row, dtype), arrays, actual in zip(rows, inputs, model.f(inputs), strict=True):
+            try:
+                check(row, actual, right_answer(row, dtype, arrays))
+            except AssertionError as error:
+                failures.append(f"{row.expression} on {kind} {dtype}{list(row.inputs)}: {error}")
+    assert not failures, "\n\n".join(failures)
+
+
+def test_every_library_name_is_tested():
+    expressions = " ".join(row.expression for rows in TABLE.values() for row in rows)
+    tested = set(re.findall(r"\w+", expressions))
+    for file, names in TESTED_ELSEWHERE.items():
+        text = (Path(__file__).parents[1] / file).read_text(encoding="utf-8")
+        tested |= {name for name in names.split() if f"{name}(" in text}
+    assert set(Program("empty.mlg", "").main.visible_names()) <= tested
