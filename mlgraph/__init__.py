@@ -9,13 +9,29 @@ from mlgraph.errors import CompileError, DeviceError, Error, InputError, RunErro
 
 if TYPE_CHECKING:
     from mlgraph.api.devices import to_device
+    from mlgraph.api.embedding import from_module
     from mlgraph.api.model import load, loads
 
-__all__ = ["CompileError", "DeviceError", "Error", "InputError", "RunError", "load", "loads", "to_device"]
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "RunError",
+    "from_module",
+    "load",
+    "loads",
+    "to_device",
+]
 
 # Imported on first use, so that embedding the dialects loads no runtime, and a warm start no compiler.
-_HOMES = {"load": "api.model", "loads": "api.model", "to_device": "api.devices"}
-_PUBLIC_MODULES = ("dialects", "transforms")
+_HOMES = {
+    "from_module": "api.embedding",
+    "load": "api.model",
+    "loads": "api.model",
+    "to_device": "api.devices",
+}
+_PUBLIC_MODULES = ("dialects", "onnx_backend", "transforms")
 
 
 def __getattr__(name: str) -> Any:
@@ -24,3 +40,7 @@ def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"mlgraph.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'mlgraph' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PUBLIC_MODULES])

@@ -1,20 +1,11 @@
-"""The dialects. They import only xDSL and NumPy, so any toolchain can embed them."""
+"""The dialects. They import only xDSL and NumPy, so any toolchain can embed them.
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin
+The names here and in `mlgraph.dialects.tensor` are public. The other modules are not.
+"""
 
-from mlgraph.dialects.buffer import BUFFER
-from mlgraph.dialects.gpu import GPU
-from mlgraph.dialects.kernel import KERNEL
-from mlgraph.dialects.tensor import TENSOR
+from mlgraph.dialects import tensor
+from mlgraph.dialects.module import print_module
+from mlgraph.dialects.parsing import DIALECTS, load_dialects, parse_module
+from mlgraph.dialects.verify import verify_module
 
-__all__ = ["BUFFER", "DIALECTS", "GPU", "KERNEL", "TENSOR", "load_dialects"]
-
-DIALECTS = (TENSOR, KERNEL, BUFFER, GPU)
-
-
-def load_dialects(context: Context) -> Context:
-    """Make a context able to parse every stage."""
-    for dialect in (Builtin, *DIALECTS):
-        context.load_dialect(dialect)
-    return context
+__all__ = ["DIALECTS", "load_dialects", "parse_module", "print_module", "tensor", "verify_module"]

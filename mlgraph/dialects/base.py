@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self, cast
 
-from xdsl.dialects.builtin import UnknownLoc
+from xdsl.dialects.builtin import ModuleOp, UnknownLoc
 from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.irdl import BaseAttr, IRDLOperation
 from xdsl.parser import Parser
@@ -67,6 +67,15 @@ class Op(IRDLOperation):
     def require(self, condition: object, message: str) -> None:
         if not condition:
             raise VerifyException(message)
+
+    def verify(self, verify_nested_ops: bool = True) -> None:
+        """xDSL's way in. It sees one op at a time, so our first op in a module checks what lies between ops."""
+        module = self.parent_op()
+        if verify_nested_ops and isinstance(module, ModuleOp) and not isinstance(self.prev_op, Op):
+            from mlgraph.dialects.verify import verify_among_others  # which imports every op
+
+            verify_among_others(module)
+        super().verify(verify_nested_ops)
 
     def print(self, printer: Printer) -> None:
         self.print_operands(printer)

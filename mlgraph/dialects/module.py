@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from io import StringIO
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.printer import Printer
@@ -27,20 +27,15 @@ class Options(NamedTuple):
     @staticmethod
     def of(module: ModuleOp) -> Options:
         recorded = {name: module.attributes.get(f"mlg.{name}") for name in Options._fields}
-        return Options(
-            **{name: each.data for name, each in recorded.items() if isinstance(each, Int | Text | Texts)}
-        )  # type: ignore[arg-type]
+        values: dict[str, Any] = {
+            name: each.data for name, each in recorded.items() if isinstance(each, Int | Text | Texts)
+        }
+        return Options(**values)
 
     def record_in(self, module: ModuleOp) -> None:
         for name, value in self._asdict().items():
-            attribute = (
-                Text(value)
-                if isinstance(value, str)
-                else Texts(value)
-                if isinstance(value, tuple)
-                else Int(int(value))
-            )
-            module.attributes[f"mlg.{name}"] = attribute
+            kind: Any = {str: Text, tuple: Texts}.get(type(value))
+            module.attributes[f"mlg.{name}"] = kind(value) if kind else Int(int(value))
 
 
 def stage_of(module: ModuleOp) -> str:
@@ -97,6 +92,7 @@ def all_ops(module: ModuleOp) -> Iterator[Op]:
 
 
 def print_module(module: ModuleOp, generic: bool = False) -> str:
+    """The text of a module, with locations. The generic form is the one that MLIR's own tools read."""
     stream = StringIO()
     Printer(stream, print_generic_format=generic, print_debuginfo=generic).print_op(module)
     return stream.getvalue() + "\n"

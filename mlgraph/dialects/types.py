@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from numbers import Integral
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
 
 from mlgraph.elements import DTYPES, Shape, describe, item_size
 from mlgraph.signature import ANY_COUNT
@@ -48,8 +51,9 @@ class Layout(NamedTuple):
 
 class Shaped(Short[Layout], TypeAttribute):
     @classmethod
-    def of(cls, dtype: str, shape: Shape = (), device: str | None = None) -> Self:
-        return _interned(cls, dtype, tuple(shape), device)  # type: ignore[arg-type,no-any-return]
+    def of(cls, dtype: str, shape: Sequence[int] = (), device: str | None = None) -> Self:
+        kind: Any = cls
+        return cast(Self, _interned(kind, dtype, tuple(shape), device))
 
     @property
     def dtype(self) -> str:
@@ -182,4 +186,11 @@ def _parse_layout(parser: AttrParser, dtype: str) -> Layout:
 
 @lru_cache(maxsize=1 << 14)
 def _interned(kind: type[Shaped], dtype: str, shape: Shape, device: str | None) -> Any:
+    if dtype not in DTYPES:
+        raise VerifyException(f"the element types are {', '.join(DTYPES)}, not {dtype!r}")
+    if not all(isinstance(size, Integral) for size in shape):
+        raise VerifyException(f"a shape is a list of integers, not {list(shape)}")
+    if device not in (None, *DEVICES):
+        raise VerifyException(f"the devices are {' and '.join(DEVICES)}, not {device!r}")
+    shape = tuple(map(int, shape))
     return kind(Layout(dtype, shape, device, prod(shape)))

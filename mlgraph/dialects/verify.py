@@ -1,174 +1,271 @@
-"""Checks a whole module: each op's own constraints, and those of the stage that it says it is in."""
+"""Checks a whole module: each op's own constraints, those between ops, and those of the module's stage."""
 
 from __future__ import annotations
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
+from xdsl.ir import Attribute, Block, Operation
 from xdsl.utils.exceptions import DiagnosticException, VerifyException
 
 from mlgraph.dialects import buffer, kernel, tensor
+from mlgraph.dialects.attributes import Int, Ints, Text, Texts
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.module import STAGES, stage_of
+from mlgraph.dialects.module import STAGES, Options, stage_of
+from mlgraph.dialects.tensor.builder import PIN, pin_of
 from mlgraph.dialects.tensor.control import Loop, types_of, yielded
 from mlgraph.dialects.tensor.ops import Primitive
-from mlgraph.dialects.types import TensorType, Value
-from mlgraph.errors import CompileError, Place
+from mlgraph.dialects.types import DEVICES, TensorType, Value, short_type
+from mlgraph.elements import is_float
+from mlgraph.errors import CompileError
+from mlgraph.signature import ANY_COUNT
 
-_BETWEEN_KERNELS = (tensor.ConstantOp, tensor.EmptyOp, tensor.ReshapeOp, tensor.TransferOp)
-_UNSCHEDULED = (kernel.SweepOp, kernel.ProductOp, kernel.RunningSumOp, kernel.FailOp)
+T = TypeVar("T", bound=Op)
+
+MOST_AXES = 32  # twice what a program may write, since windows and tiles add axes
+MOST_ELEMENTS = 2**56
+
+_NAMED = tensor.FuncOp | tensor.StateOp | kernel.KernelOp | buffer.ProcedureOp
+_YIELDING = tensor.FuncOp | tensor.IfOp | Loop
+_BETWEEN_KERNELS = tensor.ConstantOp | tensor.EmptyOp | tensor.ReshapeOp | tensor.TransferOp
+_UNSCHEDULED = kernel.SweepOp | kernel.ProductOp | kernel.RunningSumOp | kernel.FailOp
+_COMPUTING = Primitive | tensor.AssertOp | tensor.CheckIndexOp
 
 
 def verify_module(module: ModuleOp) -> None:
     """Raises a CompileError that names the first bad op and its place."""
-    stage = stage_of(module)
-    if stage not in STAGES:
-        raise CompileError(f"the module is in an unknown stage, '{stage}'")
-    _Verifier(stage).module(module)
+    _Verifier(module, alone=True).verify()
+    if not any(isinstance(op, tensor.FuncOp | buffer.ProcedureOp) for op in module.ops):
+        raise CompileError("the module has no function", place_of(module))
+
+
+def verify_among_others(module: ModuleOp) -> None:
+    """The same for xDSL's `verify`, where ops of other dialects may stand in and around our functions."""
+    try:
+        _Verifier(module, alone=False).verify()
+    except CompileError as error:
+        raise VerifyException(str(error)) from None
 
 
 class _Verifier:
-    def __init__(self, stage: str) -> None:
-        self._stage, self._level = stage, STAGES.index(stage)
+    def __init__(self, module: ModuleOp, alone: bool) -> None:
+        self._module, self._alone, self._stage = module, alone, stage_of(module)
         self._symbols: dict[tuple[type, str], Op] = {}
+        self._custom_ops: list[tensor.CustomOp] = []
 
-    def module(self, module: ModuleOp) -> None:
-        self._block(module.body.block, set())
-        last = module.body.block.last_op
-        if not any(isinstance(op, tensor.FuncOp | buffer.ProcedureOp) for op in module.ops):
-            raise CompileError("the module has no function", last and place_of(last))
+    def verify(self) -> None:
+        with _blaming(self._module):
+            _verify_options(self._module)
+        for op in self._module.ops:
+            if self._alone or isinstance(op, _NAMED | buffer.CheckOp):
+                with _blaming(op):
+                    self._op(op, set())
+        for custom in self._custom_ops:  # last, since a kernel's gradient may use the kernel
+            with _blaming(custom):
+                self._backward(custom)
 
     def _block(self, block: Block, visible: set[Value]) -> None:
         defined: list[Value] = list(block.args)
         visible.update(defined)
         for op in block.ops:
-            try:
+            with _blaming(op):
                 self._op(op, visible)
-            except (VerifyException, DiagnosticException) as error:
-                raise CompileError(
-                    f"{op.name}: {str(error).strip().splitlines()[-1]}", _nearest_place(op)
-                ) from None
             defined += op.results
             visible.update(op.results)
         visible.difference_update(defined)
 
     def _op(self, op: Operation, visible: set[Value]) -> None:
+        for number, operand in enumerate(op.operands):
+            if operand not in visible:
+                raise VerifyException(f"operand {number} is used before its definition, or outside its scope")
         if not isinstance(op, Op):
-            raise VerifyException("this op is of another dialect: lower it to mlg_tensor first")
-        op.require(
-            visible.issuperset(op.inputs), "an operand is used before its definition, or outside its scope"
-        )
+            if self._alone:
+                raise VerifyException("this op is of another dialect: lower it to mlg_tensor first")
+            return
         op.get_irdl_definition().verify(op)
-        op.require(self._allows(op), f"this op has no place in the {self._stage} stage")
-        top_level = isinstance(
-            op, tensor.FuncOp | tensor.StateOp | kernel.KernelOp | buffer.ProcedureOp | buffer.CheckOp
-        )
-        op.require(
-            top_level == isinstance(op.parent_op(), ModuleOp),
-            "functions, states and kernels, and only they, stand in the module",
-        )
-        op.require(not isinstance(op, tensor.YieldOp) or op.next_op is None, "it must end its block")
+        self._position(op)
+        _verify_attributes(op)
         for block in op.blocks:
-            if isinstance(op, tensor.FuncOp | tensor.IfOp | Loop):
-                op.require(
-                    isinstance(block.last_op, tensor.YieldOp), "its block must end in mlg_tensor.yield"
-                )
+            ends = not isinstance(op, _YIELDING) or isinstance(block.last_op, tensor.YieldOp)
+            op.require(ends, "its block must end in mlg_tensor.yield")
+            for argument in block.args:
+                _verify_type(op, argument.type)
+        for block in op.blocks:
             self._block(block, set() if isinstance(op, tensor.FuncOp | kernel.Body) else visible)
         op.verify_()
+        for result in op.results:
+            _verify_type(op, result.type)
+        _verify_counts(op)
         self._devices(op)
         self._references(op)
 
+    def _position(self, op: Op) -> None:
+        parent = op.parent_op()
+        op.require(self._allows(op), f"this op has no place in the {self._stage} stage")
+        if isinstance(op, _NAMED | buffer.CheckOp):
+            op.require(parent is self._module, "it must stand directly in the module")
+        else:
+            op.require(parent is not self._module, "it must stand inside a function")
+        if isinstance(op, tensor.YieldOp):
+            op.require(op.next_op is None and isinstance(parent, _YIELDING), "it must end its block")
+
+    def _before(self, stage: str) -> bool:
+        return STAGES.index(self._stage) < STAGES.index(stage)
+
     def _allows(self, op: Op) -> bool:
-        dialect, level = op.dialect_name(), self._level
         if isinstance(op, tensor.StateOp):
             return True
         if isinstance(op, tensor.GradOp | tensor.IdentityOp):
             return self._stage == "tensor"
         if isinstance(op, tensor.TransferOp):
             return self._stage in ("placed", "fused")
-        if isinstance(op, Primitive | tensor.AssertOp | tensor.CheckIndexOp) and not isinstance(
-            op, _BETWEEN_KERNELS
-        ):
-            return level < STAGES.index("fused")
-        if dialect == "mlg_tensor":
-            return level < STAGES.index("buffered")
+        if isinstance(op, _COMPUTING) and not isinstance(op, _BETWEEN_KERNELS):
+            return self._before("fused")
+        if op.dialect_name() == "mlg_tensor":
+            return self._before("buffered")
         if isinstance(op, kernel.FusedOp):
             return self._stage == "fused"
-        if dialect == "mlg_buffer" or isinstance(op, kernel.KernelOp):
-            return level >= STAGES.index("buffered")
-        return level >= STAGES.index("fused") and not (
-            isinstance(op, _UNSCHEDULED) and self._is_scheduled(op)
-        )
-
-    @staticmethod
-    def _is_scheduled(op: Operation) -> bool:
-        while not isinstance(op, kernel.Body | ModuleOp):
-            op = op.parent_op()  # type: ignore[assignment]
-        return isinstance(op, kernel.KernelOp) and op.schedule is not None
+        if op.dialect_name() in ("mlg_buffer", "mlg_gpu") or isinstance(op, kernel.KernelOp):
+            return not self._before("buffered")
+        body = _enclosing(op, kernel.Body)
+        if isinstance(op, _UNSCHEDULED) and isinstance(body, kernel.KernelOp):
+            return body.schedule is None
+        return body is not None
 
     def _devices(self, op: Op) -> None:
-        devices = {
-            each.type.device for each in (*op.inputs, *op.outputs) if isinstance(each.type, TensorType)
-        }
-        if self._level < STAGES.index("placed"):
+        values = [*op.inputs, *op.outputs, *(each for block in op.blocks for each in block.args)]
+        devices = {each.type.device for each in values if isinstance(each.type, TensorType)}
+        if self._before("placed"):
             op.require(devices <= {None}, "tensors have no device before placement")
             return
         op.require(None not in devices, "after placement every tensor has a device")
-        spans = isinstance(op, tensor.TransferOp | tensor.CallOp | tensor.YieldOp | tensor.IfOp | Loop)
+        spans = isinstance(op, tensor.TransferOp | tensor.CallOp | tensor.YieldOp | _YIELDING)
         op.require(spans or len(devices) < 2, "its operands and results must be on one device")
 
+    def _find(self, kind: type[T], name: str) -> T:
+        if (kind, name) not in self._symbols:
+            raise VerifyException(f"'{name}' is not declared before this op")
+        return cast(T, self._symbols[kind, name])
+
     def _references(self, op: Op) -> None:
-        def find(kind: type, name: str) -> Op:
-            op.require((kind, name) in self._symbols, f"'{name}' is not declared before this op")
-            return self._symbols[kind, name]
-
         if isinstance(op, tensor.CallOp):
-            callee = find(tensor.FuncOp, op.callee.data).block
-            op.require(
-                types_of(op.inputs) == types_of(callee.args), "the operands must have the callee's types"
-            )
-            op.require(
-                types_of(op.results) == types_of(yielded(callee)), "the results must have the callee's types"
-            )
-        elif isinstance(op, buffer.LaunchOp | buffer.InvokeOp):
-            launches = isinstance(op, buffer.LaunchOp)
-            target = (
-                find(kernel.KernelOp, op.kernel.data)
-                if launches
-                else find(buffer.ProcedureOp, op.callee.data)
-            )  # type: ignore[union-attr]
-            expected = target.buffers if isinstance(target, kernel.KernelOp) else target.block.args
-            facts = [
-                [(x.type.dtype, x.type.size, x.type.device) for x in each] for each in (op.inputs, expected)
-            ]  # type: ignore[attr-defined]
-            op.require(
-                facts[0] == facts[1], "the buffers must have the types, sizes and devices that it takes"
-            )
+            callee = self._find(tensor.FuncOp, op.callee.data)
+            _require_signature(callee, types_of(op.inputs), types_of(op.results))
+        elif isinstance(op, tensor.CustomOp):
+            self._custom_ops.append(op)
+        elif isinstance(op, buffer.LaunchOp):
+            _require_buffers(op, self._find(kernel.KernelOp, op.kernel.data).buffers)
+        elif isinstance(op, buffer.InvokeOp):
+            _require_buffers(op, self._find(buffer.ProcedureOp, op.callee.data).block.args)
         elif isinstance(op, tensor.FuncOp):
-            reads, writes = (each.data if each else () for each in (op.reads, op.writes))
-            op.require(
-                all(isinstance(each.type, TensorType) for each in op.block.args),
-                "its arguments must be tensors",
-            )
-            named = len(op.parameters.data) if op.parameters else len(op.block.args) - len(reads)
-            op.require(named >= 0 and named + len(reads) == len(op.block.args), "name each argument once")
-            op.require(
-                set(writes) <= set(reads) and len(writes) <= len(yielded(op.block)),
-                "a state that it writes must be read, and yielded",
-            )
             for name, value in (*op.read_states.items(), *op.written_states.items()):
-                state = find(tensor.StateOp, name)
-                assert isinstance(state, tensor.StateOp)
+                state = self._find(tensor.StateOp, name)
                 op.require(state.type == value.type.on(None), f"the state '{name}' is {state.type.short()}")
-                op.require(not (state.constant and name in writes), f"'{name}' is constant")
-        if isinstance(op, tensor.FuncOp | tensor.StateOp | kernel.KernelOp | buffer.ProcedureOp):
-            op.require(
-                (type(op), op.symbol.data) not in self._symbols, f"'{op.symbol.data}' is declared twice"
-            )
-            self._symbols[type(op), op.symbol.data] = op
+                op.require(not (state.constant and name in op.written_states), f"'{name}' is constant")
+        if isinstance(op, _NAMED):
+            key = type(op), op.symbol.data
+            op.require(key not in self._symbols, f"'{op.symbol.data}' is declared twice")
+            self._symbols[key] = op
+
+    def _backward(self, op: tensor.CustomOp) -> None:
+        if op.backward:
+            gradients = [each.type for each in op.inputs if is_float(each.type.dtype)]
+            arguments = types_of([*op.inputs, *op.results, *op.results])
+            _require_signature(self._find(tensor.FuncOp, op.backward.data), arguments, gradients)
 
 
-def _nearest_place(op: Operation | None) -> Place | None:
-    while op is not None and place_of(op) is None:
-        op = op.parent_op()
-    return op and place_of(op)
+def _verify_options(module: ModuleOp) -> None:
+    module.get_irdl_definition().verify(module)
+    kinds = {"mlg.stage": Text, "mlg.target": Text, "mlg.disabled": Texts}
+    for name in ("stage", *Options._fields):
+        kind, recorded = kinds.get(f"mlg.{name}", Int), module.attributes.get(f"mlg.{name}")
+        if recorded is not None and not isinstance(recorded, kind):
+            raise VerifyException(f"mlg.{name} must be a #{kind.name}")
+    options = Options.of(module)
+    for name, value, known in (
+        ("stage", stage_of(module), STAGES),
+        ("target", options.target, DEVICES),
+        ("vector_bytes", options.vector_bytes, (16, 32, 64)),
+        ("vector_registers", options.vector_registers, (8, 16, 32)),
+    ):
+        if value not in known:
+            raise VerifyException(f"mlg.{name} is {value!r}, not one of {', '.join(map(str, known))}")
+
+
+def _verify_attributes(op: Op) -> None:
+    op.require(PIN not in op.attributes or pin_of(op) in DEVICES, f'{PIN} must be the text "cpu" or "gpu"')
+    for name, value in op.properties.items():
+        if isinstance(value, Int | Ints):
+            numbers = (value.data,) if isinstance(value, Int) else value.data
+            fit = all(hasattr(each, "__index__") and abs(each) < 2**63 for each in numbers)
+            # What a kernel costs is an estimate, which no code holds.
+            op.require(fit or isinstance(op, kernel.KernelOp), f"'{name}' must hold integers of 64 bits")
+    if isinstance(op, tensor.StateOp):
+        _verify_type(op, op.type)
+        op.require(ANY_COUNT not in op.type.shape, "a state's shape must be known")
+
+
+def _verify_type(op: Op, type_: Attribute) -> None:
+    if not isinstance(type_, TensorType) or type_.shape == (ANY_COUNT,):
+        return
+    op.require(min(type_.shape, default=0) >= 0, f"the sizes of {list(type_.shape)} cannot be negative")
+    op.require(len(type_.shape) <= MOST_AXES, f"a tensor has at most {MOST_AXES} axes")
+    op.require(max((type_.size, *type_.shape)) <= MOST_ELEMENTS, f"{type_.short()} has too many elements")
+
+
+def _verify_counts(op: Op) -> None:
+    """A vector of unknown length is an array of a sparse argument. Only a sparse product can read it."""
+    if isinstance(op, tensor.TransferOp | tensor.IdentityOp) or not isinstance(
+        op, _COMPUTING | tensor.GradOp | tensor.CustomOp
+    ):
+        return
+    values = op.outputs if isinstance(op, tensor.SparseProductOp) else (*op.inputs, *op.outputs)
+    known = all(ANY_COUNT not in each.type.shape for each in values)
+    op.require(known, "only the arrays of a sparse product may have a size that is not known")
+
+
+def _require_signature(callee: tensor.FuncOp, arguments: list[Attribute], results: list[Attribute]) -> None:
+    for verb, own, given in (
+        ("takes", types_of(callee.block.args), arguments),
+        ("gives", types_of(yielded(callee.block)), results),
+    ):
+        if own != given:
+            expected, found = (", ".join(map(short_type, each)) for each in (own, given))
+            raise VerifyException(f"'{callee.symbol.data}' {verb} ({expected}), not ({found})")
+
+
+def _require_buffers(op: Op, expected: Sequence[Value]) -> None:
+    facts = [[(x.type.dtype, x.type.size, x.type.device) for x in each] for each in (op.inputs, expected)]
+    op.require(facts[0] == facts[1], "the buffers must have the types, sizes and devices that it takes")
+
+
+def _enclosing(op: Operation, kind: type[T]) -> T | None:
+    parent = op.parent_op()
+    return parent if parent is None or isinstance(parent, kind) else _enclosing(parent, kind)
+
+
+@contextmanager
+def _blaming(op: Operation) -> Iterator[None]:
+    try:
+        yield
+    except DiagnosticException as error:
+        raise _fault(op, str(error).strip().splitlines()[-1]) from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        # A constraint tripped over something that it takes for granted, such as the kind of a type.
+        raise _fault(op, f"its operands, results and properties do not fit together ({error})") from None
+
+
+def _fault(op: Operation, message: str) -> CompileError:
+    name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
+    located: Operation | None = op
+    while located is not None and place_of(located) is None:
+        located = located.parent_op()
+    function, hint = _enclosing(op, tensor.FuncOp), None
+    if located is not op and function is not None:
+        number = list(function.walk()).index(op)
+        hint = f"the op has no location; it is op {number} of the function '{function.symbol.data}'"
+    message = message if len(message) <= 200 else message[:200] + "..."
+    return CompileError(f"{name}: {message}", located and place_of(located), hint)

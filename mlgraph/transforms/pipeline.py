@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from mlgraph.dialects.module import STAGES, stage_of
+from mlgraph.dialects.module import STAGES, Options, stage_of
+from mlgraph.dialects.types import DEVICES
 from mlgraph.dialects.verify import verify_module
-from mlgraph.errors import InputError, did_you_mean
+from mlgraph.errors import CompileError, InputError, did_you_mean
 from mlgraph.transforms.autodiff import AnchorVariables, Differentiate
 from mlgraph.transforms.base import Compilation, Pass
 from mlgraph.transforms.bufferize import Bufferize
+from mlgraph.transforms.check_indices import CheckIndices
 from mlgraph.transforms.dead_code import RemoveDeadCode
 from mlgraph.transforms.decompose import Decompose
 from mlgraph.transforms.fuse import Fuse
@@ -27,6 +30,8 @@ from mlgraph.transforms.place import CheckPins, Place
 from mlgraph.transforms.preallocate import Preallocate
 from mlgraph.transforms.share_kernels import ShareKernels
 from mlgraph.transforms.simplify import Simplify
+
+Added = Mapping[str, Sequence[ModulePass]]  # a third party's passes, by the stage that they work on
 
 # For each stage, the passes that make it from the one before.
 PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
@@ -53,7 +58,7 @@ FOR_REFERENCE = (Differentiate(), CheckPins())
 PASSES: Mapping[str, type[Pass]] = MappingProxyType(
     {
         each.name: type(each)
-        for group in (*PIPELINE.values(), FOR_REFERENCE, [RemoveDeadCode()])
+        for group in (*PIPELINE.values(), FOR_REFERENCE, [CheckIndices(), RemoveDeadCode()])
         for each in group
     }
 )
@@ -94,6 +99,65 @@ def run_passes(
             verify_module(module)
 
 
-def advance(module: ModuleOp, stage: str, context: Context, verify: bool = False) -> None:
-    """Run whatever passes lie between the module's stage and a later one."""
-    run_passes(module, passes_between(stage_of(module), stage), context, verify)
+def advance(
+    module: ModuleOp, stage: str, context: Context, verify: bool = False, added: Added | None = None
+) -> None:
+    """Run whatever passes lie between the module's stage and a later one, and those `added` to each."""
+    for each in STAGES[STAGES.index(stage_of(module)) + 1 : STAGES.index(stage) + 1]:
+        run_passes(module, PIPELINE[each], context, verify)
+        run_added(module, added, context)
+
+
+@dataclass(frozen=True)
+class Advance(ModulePass):
+    """Verifies the module, and runs every pass from its stage up to the stage `to`.
+
+    `target` is where work goes unless it is pinned, `cpu` or `gpu`. It is fixed once the module is placed.
+    """
+
+    name = "mlg-advance"
+    to: str = STAGES[-1]
+    target: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for name, value, known in (("stage", self.to, STAGES), ("target", self.target or "cpu", DEVICES)):
+            if value not in known:
+                raise InputError(f"there is no {name} '{value}'", hint=f"use one of {', '.join(known)}")
+        verify_module(op)
+        stage, options = stage_of(op), Options.of(op)
+        if STAGES.index(self.to) < STAGES.index(stage):
+            raise CompileError(f"the module is in the {stage} stage, which comes after {self.to}")
+        if self.target not in (None, options.target) and STAGES.index(stage) >= STAGES.index("placed"):
+            raise CompileError(f"the module is already placed, for the {options.target}")
+        options._replace(target=self.target or options.target).record_in(op)
+        advance(op, self.to, ctx)
+
+
+def check_added(passes: object) -> Added:
+    """The `passes` option in its regular form."""
+    if not isinstance(passes, Mapping):
+        raise InputError("'passes' maps stages to passes", hint="write passes={'optimized': [MyPass()]}")
+    added = {}
+    for stage, group in passes.items():
+        if stage not in STAGES:
+            hint = did_you_mean(str(stage), STAGES) or f"the stages are {', '.join(STAGES)}"
+            raise InputError(f"there is no stage '{stage}' to put a pass at", hint=hint)
+        added[stage] = tuple(group) if isinstance(group, list | tuple) else (group,)
+        for each in added[stage]:
+            if not isinstance(each, ModulePass):
+                raise InputError(f"a pass must be an instance of xDSL's ModulePass, not {each!r}")
+    return added
+
+
+def run_added(module: ModuleOp, added: Added | None, context: Context | None = None) -> None:
+    """Run the passes added to the module's stage. The built-in ones trust their input, so verify it."""
+    stage = stage_of(module)
+    if not (passes := (added or {}).get(stage)):
+        return
+    run_passes(module, passes, context or Compilation())
+    try:
+        verify_module(module)
+    except CompileError as error:
+        names = ", ".join(each.name for each in passes)
+        error.message += f" (after {names}, added to the {stage} stage)"
+        raise

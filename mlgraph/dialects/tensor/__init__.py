@@ -48,19 +48,19 @@ from mlgraph.dialects.types import TensorType
 # fmt: off
 __all__ = [
     "TENSOR", "ArgsortOp", "AssertOp", "BroadcastOp", "Builder", "CallOp", "CastOp", "CheckIndexOp",
-    "ConcatenateOp", "ConstantOp", "ContractOp", "CumsumOp", "CustomOp", "EmptyOp", "ForOp", "FuncOp",
-    "GatherOp", "GradOp", "IdentityOp", "IfOp", "IotaOp", "MapOp", "PadOp", "ReduceOp", "ReshapeOp",
-    "ScatterOp", "SliceOp", "SparseProductOp", "StateOp", "TensorType", "TransferOp", "TransposeOp",
-    "UpdateOp", "WhileOp", "WindowOp", "YieldOp",
+    "ConcatenateOp", "ConstantOp", "ContractOp", "CumsumOp", "CustomOp", "Elements", "EmptyOp", "ForOp",
+    "FuncOp", "GatherOp", "GradOp", "IdentityOp", "IfOp", "Int", "Ints", "IotaOp", "MapOp", "PadOp",
+    "ReduceOp", "ReshapeOp", "ScatterOp", "SliceOp", "SparseProductOp", "StateOp", "TensorType", "Text",
+    "Texts", "TransferOp", "TransposeOp", "UpdateOp", "WhileOp", "WindowOp", "YieldOp",
 ]
 
 TENSOR = Dialect(
     "mlg_tensor",
     [
         StateOp, FuncOp, YieldOp, CallOp, ForOp, WhileOp, IfOp, AssertOp, CheckIndexOp, GradOp, CustomOp,
-        ConstantOp, EmptyOp, IotaOp, MapOp, CastOp, ReduceOp, CumsumOp, ArgsortOp, ContractOp, SparseProductOp,
-        ReshapeOp, BroadcastOp, TransposeOp, SliceOp, UpdateOp, WindowOp, PadOp, ConcatenateOp, GatherOp,
-        ScatterOp, IdentityOp, TransferOp,
+        ConstantOp, EmptyOp, IotaOp, MapOp, CastOp, ReduceOp, CumsumOp, ArgsortOp, ContractOp,
+        SparseProductOp, ReshapeOp, BroadcastOp, TransposeOp, SliceOp, UpdateOp, WindowOp, PadOp,
+        ConcatenateOp, GatherOp, ScatterOp, IdentityOp, TransferOp,
     ],
     [TensorType, Text, Texts, Int, Ints, Elements],
 )

@@ -9,7 +9,6 @@ from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.attributes import Text
-from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor.movement import BroadcastOp, PadOp, ReshapeOp, SliceOp, TransposeOp, resized
 from mlgraph.dialects.tensor.ops import CastOp, ConstantOp, ContractOp, MapOp, ReduceOp
 from mlgraph.dialects.types import TensorType, Value
@@ -45,7 +44,7 @@ class Builder:
         builder.location, builder.pin = self.location, self.pin
         return builder
 
-    def insert(self, op: Op) -> Sequence[Value]:
+    def insert(self, op: Operation) -> Sequence[Value]:
         op.location = self.location
         if self.pin:
             op.attributes[PIN] = Text(self.pin)
@@ -55,7 +54,7 @@ class Builder:
             self.block.insert_op_before(op, self.before)
         return op.results
 
-    def add(self, op: Op) -> Value:
+    def add(self, op: Operation) -> Value:
         return self.insert(op)[0]
 
     def full(self, type_: TensorType, values: object) -> Value:

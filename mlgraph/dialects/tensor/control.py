@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from math import prod
 from typing import Any, ClassVar
 
 from xdsl.ir import Attribute, Block
@@ -26,6 +27,8 @@ from mlgraph.dialects.types import TensorType, Value
 from mlgraph.elements import is_float
 from mlgraph.signature import FileArray, StateDeclaration
 
+_LAUNCH_LIMITS = (2**31 - 1, 65_535, 65_535, 1024, 1024, 64)
+
 
 def types_of(values: Sequence[Value]) -> list[Attribute]:
     return [value.type for value in values]
@@ -33,12 +36,11 @@ def types_of(values: Sequence[Value]) -> list[Attribute]:
 
 def yielded(block: Block) -> tuple[Value, ...]:
     terminator = block.last_op
-    assert isinstance(terminator, Op)
-    return terminator.inputs
+    return terminator.inputs if isinstance(terminator, YieldOp) else ()
 
 
 def _is_scalar(value: Value, dtype: str) -> bool:
-    return bool(value.type.data[:2] == (dtype, ()))
+    return isinstance(value.type, TensorType) and value.type.data[:2] == (dtype, ())
 
 
 @irdl_op_definition
@@ -48,6 +50,8 @@ class StateOp(Op):
     It starts as `fill`, as an array in a `file` (path and key), or else as its initialiser computes.
 
     1. Its name is unique in the module, and a `constant` one is never written.
+    2. Its type has no device. `fill` has its element type, and holds one number or all of them.
+    3. It has at most one of `fill` and `file`.
     """
 
     name = "mlg_tensor.state"
@@ -66,6 +70,20 @@ class StateOp(Op):
             constant=Int(1) if state.constant else None,
         )
 
+    @staticmethod
+    def of(name: str, type_: TensorType, values: object = 0) -> StateOp:
+        """A state that starts as one number everywhere, or as an array."""
+        fill = Elements.of(values, type_.dtype).data[1]
+        return StateOp(StateDeclaration(name, type_.dtype, type_.shape, fill))
+
+    def verify_(self) -> None:
+        self.require(self.type.device is None, "a state's type has no device")
+        self.require(not (self.fill and self.file), "give 'fill' or 'file', not both")
+        self.require(not self.file or len(self.file.data) in (1, 2), "'file' is a path and a key")
+        if self.fill:
+            self.require(self.fill.dtype == self.type.dtype, "'fill' must have the state's element type")
+            self.require(self.fill.array.size in (1, self.type.size), "give one element or all of them")
+
     @property
     def declaration(self) -> StateDeclaration:
         fill = self.fill.data[1] if self.fill else None
@@ -77,7 +95,10 @@ class StateOp(Op):
 
 @irdl_op_definition
 class YieldOp(Op):
-    """Ends a block, and gives its results."""
+    """Ends a block, and gives its results.
+
+    1. It is the last op of a `func`, `for`, `while` or `if` block, and every such block ends in one.
+    """
 
     name = "mlg_tensor.yield"
     values = var_operand_def(TensorType)
@@ -96,8 +117,10 @@ class FuncOp(Op):
     results are new values for those in `writes`. `parameters` names the other arguments, and `structure`
     says in JSON how the other results nest.
 
-    1. A function stands after every function that it calls.
+    1. Its name is unique in the module, and it stands after every function that it calls.
     2. Each state in `reads` is declared with its argument's type, and each one in `writes` is also read.
+    3. Its arguments are tensors. `parameters` and `reads` name each one once.
+    4. `structure` is nested lists of `null`, strings and the numbers of results.
     """
 
     name = "mlg_tensor.func"
@@ -151,6 +174,32 @@ class FuncOp(Op):
             return json.loads(self.structure.data)
         count = len(self.returned)
         return list(range(count)) if count > 1 else 0 if count else None
+
+    def verify_(self) -> None:
+        arguments = self.block.args
+        reads, writes = (each.data if each else () for each in (self.reads, self.writes))
+        self.require(all(isinstance(x.type, TensorType) for x in arguments), "its arguments must be tensors")
+        names = [name for name, _ in self.arguments]
+        named = len(self.parameters.data) if self.parameters else len(names)
+        self.require(
+            named + len(reads) == len(arguments) == len(set(names)) + len(set(reads)),
+            f"'parameters' and 'reads' must name each of its {len(arguments)} arguments once",
+        )
+        self.require(
+            len(set(writes) & set(reads)) == len(writes) <= len(yielded(self.block)),
+            "each state in 'writes' must stand there once, be in 'reads', and be yielded",
+        )
+        try:
+            nests = _nests(self.nesting, len(self.returned))
+        except ValueError:
+            nests = False
+        self.require(nests, f"'structure' must be JSON that nests numbers below {len(self.returned)}")
+
+
+def _nests(structure: object, count: int) -> bool:
+    if isinstance(structure, list):
+        return all(_nests(each, count) for each in structure)
+    return 0 <= structure < count if type(structure) is int else isinstance(structure, str | None)
 
 
 @irdl_op_definition
@@ -288,7 +337,7 @@ class CheckIndexOp(Op):
 
     In `message`, `{}` stands for the offending index.
 
-    1. The operand and the result are `i64`, of one shape. `low` is 0 or `-size`.
+    1. The operand and the result are `i64`, of one shape. `size` is not negative, and `low` is 0 or `-size`.
     """
 
     name = "mlg_tensor.check_index"
@@ -305,6 +354,7 @@ class CheckIndexOp(Op):
     def verify_(self) -> None:
         self.require(self.indices.type.dtype == "i64", "the indices must be i64")
         self.require(self.indices.type == self.value.type, "the result must have the operand's type")
+        self.require(0 <= self.size.data < 2**63, "the size must be an i64, and not negative")
         self.require(self.low.data in (0, -self.size.data), "low must be 0 or -size")
 
 
@@ -337,8 +387,10 @@ class CustomOp(Op):
     declarations. A body is its file, its first line and its text. `launch` is the grid, then the block.
     With `tasks`, the C body runs that many times, in parallel, and finds its number in `mlg_task`.
 
-    1. There is at least one body, and a CUDA body has a launch of six sizes.
-    2. `backward` takes the operands, the results and their gradients, and gives a gradient for each float operand.
+    1. There is at least one body, and a CUDA body has a launch of six sizes within CUDA's limits.
+    2. `symbol` is a name, and `names` holds a distinct name for each operand and result.
+    3. `backward` is a function of the module. It takes the operands, the results and their gradients,
+       and gives a gradient for each float operand.
     """
 
     name = "mlg_tensor.custom"
@@ -357,10 +409,20 @@ class CustomOp(Op):
         self.define(arguments, types, **properties)
 
     def verify_(self) -> None:
-        self.require(len(self.names.data) == len(self.inputs) + len(self.results), "name every tensor")
+        names = self.names.data
+        self.require(
+            len(names) == len(set(names)) == len(self.inputs) + len(self.results), "name each tensor once"
+        )
+        for name in (self.symbol.data, *names):
+            self.require(name.isidentifier(), f"'{name}' is not a name")
+        self.require(not self.tasks or 0 <= self.tasks.data < 2**63, "'tasks' must be a count")
         bodies = [body.data for body in (self.c, self.cuda) if body]
         self.require(bodies, "there must be a body")
         self.require(
-            all(len(body) == 3 and body[1].isdigit() for body in bodies), "a body is file, line, text"
+            all(len(body) == 3 and body[1].isdecimal() for body in bodies), "a body is file, line, text"
         )
-        self.require(not self.cuda or (self.launch and len(self.launch.data) == 6), "give the grid and block")
+        if self.cuda:
+            launch = self.launch.data if self.launch else ()
+            self.require(len(launch) == 6, "'launch' is three sizes for the grid and three for the block")
+            inside = all(0 <= size <= limit for size, limit in zip(launch, _LAUNCH_LIMITS))
+            self.require(inside and 0 < prod(launch[3:]) <= 1024, "the launch is beyond CUDA's limits")

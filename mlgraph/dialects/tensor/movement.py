@@ -10,7 +10,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
 
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.elementwise import REDUCTIONS
-from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.ops import UNKNOWN, Primitive
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.elements import Array, Shape
 
@@ -85,7 +85,8 @@ class TransposeOp(View):
 
     @staticmethod
     def _infer(x: Value, order: Sequence[int]) -> Any:
-        return x.type.shaped(tuple(x.type.shape[axis] for axis in order))
+        sizes = dict(enumerate(x.type.shape))
+        return x.type.shaped(tuple(sizes.get(axis, 1) for axis in order))
 
     def evaluate(self, *operands: Array) -> Array:
         return operands[0].transpose(self.order.data)
@@ -156,7 +157,7 @@ class SliceOp(Sliced, View):
     """A strided part of the operand: along each axis, from its start in its steps.
 
     1. There is a start and a step other than 0 for each axis, and an `i64` scalar offset for each of `axes`.
-    2. The part lies inside the operand. Offsets are not negative, and are not checked: see `check_index`.
+    2. The part lies inside the operand. Offsets are not negative. The op does not check them.
     """
 
     name = "mlg_tensor.slice"
@@ -213,7 +214,7 @@ class UpdateOp(Sliced):
 
     @property
     def part_shape(self) -> Shape:
-        return self.part.type.shape  # type: ignore[no-any-return]
+        return tuple(self.part.type.shape)
 
     def evaluate(self, *operands: Array) -> Array:
         result = operands[0].copy()
@@ -230,7 +231,7 @@ class UpdateOp(Sliced):
 class WindowOp(View):
     """Sliding windows. `axis` becomes two: element `[i, j]` is the operand's `i * step + j * dilation`.
 
-    1. `step` and `dilation` are positive, and every window lies inside the operand.
+    1. `step`, `dilation` and the size of a window are positive, and every window lies inside the operand.
     """
 
     name = "mlg_tensor.window"
@@ -246,6 +247,8 @@ class WindowOp(View):
     @staticmethod
     def _infer(x: Value, axis: int, size: int, step: int, dilation: int) -> Any:
         shape = x.type.shape
+        if not (0 <= axis < len(shape) and step):
+            return UNKNOWN
         count = max(0, (shape[axis] - (size - 1) * dilation - 1) // step + 1)
         return x.type.shaped((*shape[:axis], count, size, *shape[axis + 1 :]))
 
@@ -258,8 +261,9 @@ class WindowOp(View):
     def verify_(self) -> None:
         axis, step, dilation = self.axis.data, self.step.data, self.dilation.data
         self.require_axis(axis, self.x.type.shape)
-        self.require_axis(axis + 1, self.type.shape)
         self.require(step > 0 and dilation > 0, "the step and the dilation must be positive")
+        self.require_axis(axis + 1, self.type.shape)
+        self.require(self.type.shape[axis + 1] > 0, "a window cannot be empty")
         self.require_result(self._infer(self.x, axis, self.type.shape[axis + 1], step, dilation))
 
 
@@ -315,8 +319,8 @@ class ConcatenateOp(Primitive):
     axis = prop_def(Int)
 
     def __init__(self, pieces: Sequence[Value], axis: int) -> None:
-        total = sum(piece.type.shape[axis] for piece in pieces)
-        self.define(pieces, [resized(pieces[0].type, axis, [total])], axis=Int(axis))
+        total = sum(sum(piece.type.shape[axis : axis + 1]) for piece in pieces)
+        self.define(pieces, [resized(pieces[0].type, axis, [total]) if pieces else UNKNOWN], axis=Int(axis))
 
     @property
     def starts(self) -> list[int]:
@@ -329,19 +333,19 @@ class ConcatenateOp(Primitive):
     def verify_(self) -> None:
         axis = self.axis.data
         self.require(self.inputs, "there must be an operand")
+        first = self.inputs[0].type
         for piece in self.inputs:
             self.require_axis(axis, piece.type.shape)
-            self.require(
-                resized(piece.type, axis, []) == resized(self.type, axis, []), "the pieces must agree"
-            )
-        self.require_result(resized(self.type, axis, [sum(each.type.shape[axis] for each in self.inputs)]))
+            agrees = resized(piece.type, axis, []) == resized(first, axis, [])
+            self.require(agrees, f"cannot join {first.short()} and {piece.type.short()} along axis {axis}")
+        self.require_result(resized(first, axis, [sum(each.type.shape[axis] for each in self.inputs)]))
 
 
 @irdl_op_definition
 class GatherOp(Primitive):
     """NumPy's `take`: `axis` is replaced by the axes of `indices`.
 
-    1. The indices are `i64`, and lie inside the axis. This is not checked: see `check_index`.
+    1. The indices are `i64`, and lie inside the axis. The op does not check them.
     """
 
     name = "mlg_tensor.gather"
@@ -394,7 +398,7 @@ class ScatterOp(Primitive):
         self.require(self.indices.type.dtype == "i64", "the indices must be i64")
         self.require(self.kind.data in ("set", "sum", "max"), f"unknown kind '{self.kind.data}'")
         self.require((self.kind.data, self.type.dtype) != ("sum", "bool"), "cannot add bool")
-        expected = resized(self.type, self.axis.data, self.indices.type.shape)
+        expected = resized(self.x.type, self.axis.data, self.indices.type.shape)
         self.require(self.updates.type == expected, f"the updates must be {expected.short()}")
         self.require_result(self.x.type)
 

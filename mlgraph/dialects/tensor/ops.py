@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
@@ -15,6 +15,10 @@ from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS, Function
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.elements import NUMPY_TYPES, Array, Shape, convert, is_float, item_size
 
+# Constructors leave all complaints to the verifier, which knows the op's place. They give this type
+# to a result that has none.
+UNKNOWN = TensorType.of("f32")
+
 
 class Primitive(Op):
     """An op with one result that depends on its operands alone."""
@@ -23,7 +27,7 @@ class Primitive(Op):
 
     @property
     def type(self) -> TensorType:
-        return self.results[0].type  # type: ignore[return-value]
+        return cast(TensorType, self.results[0].type)
 
     def evaluate(self, *operands: Array) -> Any:
         raise NotImplementedError
@@ -114,11 +118,12 @@ class MapOp(Primitive):
     fn = prop_def(Text)
 
     def __init__(self, fn: str, *operands: Value) -> None:
-        self.define(operands, [self._infer(FUNCTIONS[fn], operands)], fn=Text(fn))
+        self.define(operands, [self._infer(fn, operands)], fn=Text(fn))
 
     @staticmethod
-    def _infer(function: Function, operands: Sequence[Value]) -> Any:
-        return operands[-1].type.typed("bool") if function.predicate else operands[-1].type
+    def _infer(fn: str, operands: Sequence[Value]) -> Any:
+        last = operands[-1].type if operands else UNKNOWN
+        return last.typed("bool") if fn in FUNCTIONS and FUNCTIONS[fn].predicate else last
 
     @property
     def function(self) -> Function:
@@ -132,12 +137,16 @@ class MapOp(Primitive):
         self.require(name in FUNCTIONS, f"there is no elementwise function '{name}'")
         self.require(len(self.inputs) == self.function.arity, f"{name} takes {self.function.arity} operands")
         common = self.inputs[-1].type
-        first = common.typed("bool") if name == "where" else common
-        for operand, expected in zip(self.inputs, (first, common, common)):
-            self.require(operand.type == expected, f"expected {expected.short()}, not {operand.type.short()}")
+        if name == "where":
+            condition = common.typed("bool")
+            self.require(self.inputs[0].type == condition, f"the condition must be {condition.short()}")
+        for operand in self.inputs[name == "where" :]:
+            self.require(
+                operand.type == common, f"{name} cannot mix {operand.type.short()} with {common.short()}"
+            )
         self.require(self.function.accepts(common.dtype), f"{name} does not take {common.dtype}")
         self.require(name != "philox" or common.dtype == "i64", "philox takes i64")
-        self.require_result(self._infer(self.function, self.inputs))
+        self.require_result(self._infer(name, self.inputs))
 
 
 @irdl_op_definition
@@ -289,7 +298,8 @@ class SparseProductOp(Primitive):
     parts = var_operand_def(TensorType)
 
     def __init__(self, dense: Value, parts: Sequence[Value]) -> None:
-        self.define([dense, *parts], [dense.type.shaped((parts[0].type.size - 1, dense.type.shape[1]))])
+        rows = parts[0].type.size - 1 if parts else 0
+        self.define([dense, *parts], [dense.type.shaped((rows, *dense.type.shape[1:]))])
 
     def evaluate(self, *operands: Array) -> Array:
         dense, starts, columns, values = operands[:4]
@@ -307,7 +317,11 @@ class SparseProductOp(Primitive):
             in ([("i64", 1), ("i32", 1), (dense.dtype, 1)] * copies for copies in (1, 2)),
             "expected starts, columns and values, once or twice",
         )
-        self.require(parts[1].shape == parts[2].shape, "there must be one value for each column")
+        for starts, columns, values in zip(parts[::3], parts[1::3], parts[2::3]):
+            self.require(starts.size > 0, "there must be a start for each row, and one more")
+            self.require(columns.shape == values.shape, "there must be one value for each column")
+        fits = len(parts) == 3 or parts[3].size == dense.shape[0] + 1
+        self.require(fits, "the transposed matrix must have a row for each row of the dense operand")
         self.require_result(dense.shaped((parts[0].size - 1, dense.shape[1])))
 
 
