@@ -1,0 +1,95 @@
+"""Checks generated programs on every device. For a long run:
+
+python tests/differential/compare.py FIRST_SEED COUNT [DEVICES]
+"""
+
+import importlib.util
+import random
+import sys
+import traceback
+import warnings
+
+import numpy as np
+from oracles import numpy_names, torch_names
+from programs import generate
+
+import mlgraph
+from mlgraph.transforms.pipeline import optional_rewrites
+
+
+def check(chooser, devices, with_torch=False):
+    program = generate(chooser)
+    names = sorted(optional_rewrites())
+    disable = [chooser.choice(names) for _ in range(chooser.choice([0, 0, 1, 3]))]
+    if "graph g" in program.mlg and chooser.randrange(2):
+        disable.append("mlg-inline")
+    try:
+        expected = _on_device(program, "reference", [])
+        _compare(expected, _in_python(program, numpy_names(), np.array), "NumPy", program.has_gradient)
+        if with_torch and program.has_gradient:
+            _compare(expected, _in_torch(program), "PyTorch")
+        for device in devices:
+            _compare(_on_device(program, device, disable), expected, device)
+    except Exception as error:
+        shapes = [(each.dtype.name, each.shape) for each in program.arguments]
+        error.add_note(f"{program.mlg}\narguments: {shapes}\ndisabled: {disable}")
+        raise
+
+
+def _on_device(program, device, disable):
+    """The results and the states after each of two calls."""
+    with warnings.catch_warnings(action="ignore"):
+        model = mlgraph.loads(program.mlg, device=device, disable=disable)
+        for name, value in program.states.items():
+            model.state[name] = value
+        arguments = [each.copy() for each in program.arguments]
+        outcome = [
+            x for _ in range(2) for x in (*model.f(*arguments), *(model.state[n] for n in program.states))
+        ]
+    for given, original in zip(arguments, program.arguments):
+        np.testing.assert_array_equal(given, original, "an argument was written to")
+    return outcome
+
+
+def _in_python(program, names, convert):
+    names |= {name: convert(value) for name, value in program.states.items()}
+    exec(program.python, names)
+    outcome = []
+    for _ in range(2):
+        with np.errstate(all="ignore"):
+            outcome += [*names["f"](*map(convert, program.arguments)), *(names[n] for n in program.states)]
+    return outcome
+
+
+def _in_torch(program):
+    import torch
+
+    torch.set_num_threads(1)
+    outcome = _in_python(
+        program, torch_names(torch), lambda x: torch.tensor(x, requires_grad=x.dtype.kind == "f")
+    )
+    return [each.detach().numpy() for each in outcome]
+
+
+def _compare(actual, expected, who, lacks_gradients=False):
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        theirs, what = np.asarray(theirs), f"value {number}, with {who}"
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), what
+        if ours.dtype.kind != "f":
+            np.testing.assert_array_equal(ours, theirs, what)
+        elif not (lacks_gradients and np.isnan(theirs).all()):
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-4 * scale, err_msg=what)
+
+
+if __name__ == "__main__":
+    first, count, devices = int(sys.argv[1]), int(sys.argv[2]), [*sys.argv[3:], "cpu,emulator"][0].split(",")
+    failures = 0
+    for seed in range(first, first + count):
+        try:
+            check(random.Random(seed), devices, with_torch=bool(importlib.util.find_spec("torch")))
+        except Exception:
+            failures += 1
+            print(f"===== seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
+    print(f"{count - failures} passed, {failures} failed")
+    sys.exit(bool(failures))

@@ -1,0 +1,112 @@
+"""The library's functions in NumPy and in PyTorch, to run a generated program's Python form."""
+
+import numpy as np
+
+TYPES = {"bool": np.bool_, "u8": np.uint8, "i8": np.int8, "i32": np.int32, "i64": np.int64}
+TYPES |= {"f32": np.float32, "f64": np.float64}
+MOVEMENTS = ("transpose", "reshape", "flip", "tile", "repeat", "broadcast_to", "roll")
+
+
+def _cast(x, dtype):
+    x = np.asarray(x)
+    if x.dtype.kind == "f" and np.dtype(dtype).kind in "iu":
+        limits = np.iinfo(dtype)
+        inside = np.where(np.isfinite(x), x, 0).clip(limits.min, limits.max).astype(dtype)
+        return np.where(x == np.inf, dtype(limits.max), np.where(x == -np.inf, dtype(limits.min), inside))
+    return x.astype(dtype)
+
+
+def _updated(x, subscript, value, add):
+    x = np.array(x)
+    if add:
+        np.add.at(x, subscript, np.broadcast_to(value, x[subscript].shape))
+    else:
+        x[subscript] = value
+    return x
+
+
+def _softmax(x, axis):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def _reduction(function, widens=False):
+    def reduce(x, axis=None, keepdims=False):
+        x = np.asarray(x)
+        wide = x.astype(np.float64 if x.dtype.kind == "f" else np.int64) if widens else x
+        result = function(wide, axis=axis and tuple(axis), keepdims=keepdims)
+        return result.astype(x.dtype) if x.dtype.kind == "f" else result
+
+    return reduce
+
+
+def numpy_names():
+    same = "maximum minimum clip abs where tanh exp sin sqrt ones pad concatenate argmax array s_"
+    return TYPES | {name: getattr(np, name) for name in (*MOVEMENTS, *same.split())} | {
+        "at": lambda x, subscript: np.asarray(x)[subscript],
+        "updated": _updated,
+        "cast": _cast,
+        "softmax": _softmax,
+        "sum": _reduction(np.sum, widens=True),
+        "max": _reduction(np.max),
+        "min": _reduction(np.min),
+        "cumsum": lambda x, axis: np.cumsum(x, axis, None if x.dtype.kind == "f" else np.int64),
+        "sort": lambda x, axis: np.sort(x, axis, kind="stable"),
+        "argsort": lambda x, axis: np.argsort(x, axis, kind="stable"),
+        "grad": lambda y, variables: [np.full_like(each, np.nan) for each in variables],
+    }  # fmt: skip
+
+
+def torch_names(torch):
+    """Whatever moves elements is done by NumPy on their positions, so the two oracles agree on order."""
+    types = {name: torch.from_numpy(np.zeros(0, each)).dtype for name, each in TYPES.items()}
+
+    def plain(subscript):
+        if isinstance(subscript, tuple):
+            return tuple(map(plain, subscript))
+        return subscript.numpy() if isinstance(subscript, torch.Tensor) else subscript
+
+    def positions(x):
+        return np.arange(x.numel()).reshape(x.shape)
+
+    def picked(x, where):
+        return x.reshape(-1)[torch.tensor(np.array(where).reshape(-1))].reshape(np.shape(where))
+
+    def movement(function):
+        return lambda x, *arguments: picked(x, function(positions(x), *arguments))
+
+    def updated(x, subscript, value, add):
+        places = np.asarray(positions(x)[plain(subscript)])
+        value = torch.broadcast_to(value, places.shape).reshape(-1)
+        if add:
+            return x.reshape(-1).index_add(0, torch.tensor(places.ravel().copy()), value).reshape(x.shape)
+        source = positions(x).reshape(-1)
+        source[places.ravel()] = x.numel() + np.arange(places.size)
+        return picked(torch.cat([x.reshape(-1), value]), source.reshape(x.shape))
+
+    def clip(x, low, high):
+        return torch.minimum(torch.maximum(x, x.new_tensor(low)), x.new_tensor(high))
+
+    def grad(y, variables):
+        return torch.autograd.grad(y, variables, create_graph=True, materialize_grads=True)
+
+    same = "maximum minimum abs where tanh exp sin sqrt softmax cumsum argmax"
+    return types | {name: getattr(torch, name) for name in same.split()} | {
+        name: movement(getattr(np, name)) for name in MOVEMENTS
+    } | {
+        "s_": np.s_,
+        "array": lambda x: x,
+        "at": lambda x, subscript: picked(x, positions(x)[plain(subscript)]),
+        "updated": updated,
+        "clip": clip,
+        "cast": lambda x, dtype: x.to(dtype),
+        "ones": lambda shape, dtype: torch.ones(shape, dtype=dtype),
+        "pad": lambda x, widths: picked(torch.cat([x.new_zeros(1), x.reshape(-1)]), np.pad(positions(x) + 1, widths)),
+        "concatenate": torch.cat,
+        "sum": lambda x, axis=None, keepdims=False: x.sum(axis, keepdim=keepdims),
+        "max": lambda x, axis, keepdims: x.amax(axis, keepdims),
+        "min": lambda x, axis, keepdims: x.amin(axis, keepdims),
+        "sort": lambda x, axis: x.sort(dim=axis, stable=True).values,
+        "argsort": lambda x, axis: x.argsort(dim=axis, stable=True),
+        "grad": grad,
+    }  # fmt: skip

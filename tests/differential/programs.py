@@ -1,0 +1,489 @@
+"""Generates well-typed programs, each as .mlg text and as the Python that means the same.
+
+An `exact` value holds small whole numbers, so every device must agree on it to the bit. Only those
+feed comparisons, casts and indices, where a rounding difference would become a large one.
+"""
+
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+from oracles import TYPES, numpy_names
+
+SMALL = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33)
+LARGE = (64, 65, 100, 130, 257, 600, 5000, 20011)
+MOST_ELEMENTS = 150_000
+BOUND = 6
+
+
+@dataclass(frozen=True)
+class Term:
+    text: str  # x{...} stands for a subscript, which the two languages spell differently
+    dtype: str
+    shape: tuple
+    exact: bool = True
+
+    @property
+    def is_float(self):
+        return self.dtype[0] == "f"
+
+
+@dataclass
+class Program:
+    mlg: str
+    python: str
+    arguments: list
+    states: dict
+    has_gradient: bool
+
+
+def generate(random):
+    return _Generator(random).program()
+
+
+class _Generator:
+    def __init__(self, random):
+        self.random = random
+        self.data = np.random.default_rng(random.randrange(1 << 16))
+        self.sizes = [random.choice(SMALL) for _ in range(3)]
+        flavour = random.randrange(10)
+        if flavour >= 6:
+            self.sizes[1:] = random.choice(LARGE), random.choice(LARGE[:5])
+        elif flavour == 5:
+            self.sizes.append(0)
+        self.specials = random.randrange(6) == 5
+        self.differentiates = not self.specials and random.randrange(2) == 1
+        self.float = random.choice(["f32", "f32", "f64"])
+        self.lines, self.graphs, self.callees = [], [], []
+        self.scope, self.states, self.counters = [], [], []
+        self.count = self.depth = 0
+
+    def program(self):
+        inputs = [self.named("x") for _ in range(self.random.randint(2, 4))]
+        self.states = [self.named("w") for _ in range(self.random.randint(0, 2))]
+        self.scope = inputs + self.states
+        with self.block(f"graph f({', '.join(each.text for each in inputs)})", depth=0):
+            self.statements(self.random.randint(2, 12))
+            returned = [each.text for each in self.scope[-1:] + self.some(self.scope, 3)]
+            returned += self.gradients(inputs) if self.differentiates else []
+            self.line(f"return [{', '.join(returned)}]")
+        lines = self.graphs + self.lines
+        declarations = [f"state {w.text}: {w.dtype}{list(w.shape) if w.shape else ''}" for w in self.states]
+        return Program(
+            "\n".join(declarations + [_as_mlg(line) for line in lines]),
+            "\n".join(_as_python(line, [w.text for w in self.states]) for line in lines),
+            [self.values(each) for each in inputs],
+            {each.text: self.values(each) for each in self.states},
+            any("grad(" in line for line in lines),
+        )
+
+    # Choices
+
+    def some(self, items, count):
+        return [self.random.choice(items) for _ in range(count)] if items else []
+
+    def fresh(self, prefix):
+        self.count += 1
+        return f"{prefix}{self.count}"
+
+    def shape(self):
+        shape = tuple(self.some(self.sizes, self.random.choice([0, 1, 1, 2, 2, 2, 3])))
+        return shape if prod(shape) <= MOST_ELEMENTS else shape[:1]
+
+    def named(self, prefix):
+        dtype = self.float if self.random.randrange(4) < 3 else self.random.choice(list(TYPES))
+        return Term(self.fresh(prefix), dtype, self.shape())
+
+    def values(self, term):
+        values = np.array(self.data.integers(0 if term.dtype in ("u8", "bool") else -3, 4, term.shape))
+        values = (values % 2 if term.dtype == "bool" else values).astype(TYPES[term.dtype])
+        if self.specials and term.is_float and values.size:
+            values = np.array(values)
+            values.flat[self.data.integers(0, values.size, 2)] = self.data.choice(
+                [np.nan, np.inf, -np.inf, -0.0], 2
+            )
+        return np.asarray(values)
+
+    def pick(self, exact=False):
+        terms = [each for each in self.scope if each.exact or not exact]
+        if not terms:
+            return Term("ones([3], f32)", "f32", (3,))
+        return terms[-1 - min(self.random.randrange(len(terms)), self.random.randrange(len(terms)))]
+
+    # Expressions
+
+    def term(self, text, *operands, exact=True):
+        """Learns the type by evaluating the text on stand-ins."""
+        names = numpy_names() | {x.text: np.zeros(x.shape, TYPES[x.dtype]) for x in self.scope}
+        with np.errstate(all="ignore"):
+            value = np.asarray(eval(_python_subscripts(text), names | dict.fromkeys(self.counter_names, 0)))
+        dtype = next(name for name, each in TYPES.items() if each == value.dtype)
+        return Term(text, dtype, value.shape, exact and all(each.exact for each in operands))
+
+    @property
+    def counter_names(self):
+        return [name for name, _ in self.counters]
+
+    def bounded(self, x):
+        if x.dtype == "bool":
+            return x
+        return replace(x, text=f"clip({x.text}, {0 if x.dtype == 'u8' else -BOUND}, {BOUND})")
+
+    def cast(self, x, dtype):
+        return x if x.dtype == dtype else replace(x, text=f"cast({x.text}, {dtype})", dtype=dtype)
+
+    def numeric(self, x):
+        return self.cast(x, self.float) if x.dtype == "bool" else x
+
+    def fitted(self, dtype, shape, exact=False, whole=False):
+        """A term of an element type that broadcasts to a shape, or with `whole`, has it."""
+        x = self.pick(exact or dtype[0] != "f")
+        x = (
+            self.cast(x, dtype)
+            if x.dtype == dtype or dtype != "u8"
+            else self.cast(self.term(f"abs({x.text})", x), dtype)
+        )
+        x = self.bounded(x) if dtype[0] != "f" else x
+        target = shape
+        if not whole and self.random.randrange(3) == 2:
+            target = tuple(
+                self.random.choice([size, 1]) for size in shape[self.random.randint(0, len(shape)) :]
+            )
+        if x.shape == target:
+            return x
+        if len(target) == 2 and x.shape == target[::-1]:
+            return self.term(f"transpose({x.text})", x)
+        have, need = prod(x.shape), prod(target)
+        if not have or not need:
+            return Term(f"ones({list(target)}, {dtype})", dtype, target)
+        text = x.text if have == need else f"reshape({x.text}, [{have}])"
+        text = f"tile({text}, [{-(-need // have)}])" if have < need else text
+        return self.term(f"reshape({text}{f'{{:{need}}}' * (have != need)}, {list(target)})", x)
+
+    def expression(self):
+        kinds = [self.arithmetic] * 3 + [
+            self.smooth,
+            self.choice,
+            self.view,
+            self.view,
+            self.reduction,
+            self.reduction,
+        ]
+        kinds += [self.product, self.product, self.indexed, self.joined, self.ordered]
+        x = self.random.choice(kinds)(self.pick())
+        return x if prod(x.shape) <= MOST_ELEMENTS and len(x.shape) <= 5 else self.pick()
+
+    def arithmetic(self, x):
+        x = self.numeric(x)
+        y = self.fitted(x.dtype, x.shape)
+        forms = ["({} + {})", "({} - {})", "({} * {})", "({} * 2 + {})"]
+        forms += ["maximum({}, {})", "minimum({}, {})"] * (x.exact and y.exact)
+        forms += ["({} // {})", "({} % {})", "({} ^ {})"] * (not x.is_float and not self.differentiates)
+        result = self.term(self.random.choice(forms).format(x.text, y.text), x, y)
+        return self.bounded(result) if result.exact else self.term(f"({result.text} * 0.25)", result)
+
+    def smooth(self, x):
+        x = self.cast(x, x.dtype if x.is_float else self.float)
+        forms = ["tanh({0})", "exp(-{0} * {0})", "sin({0})", "({0} / (1 + {0} * {0}))", "sqrt(1 + {0} ** 2)"]
+        if x.shape and prod(x.shape):
+            forms += [f"softmax({{0}}, {self.random.randrange(len(x.shape))})", "softmax({0}, -1)"]
+        return self.term(self.random.choice(forms).format(x.text), exact=False)
+
+    def choice(self, x):
+        left = self.fitted(self.float, x.shape, exact=True)
+        condition = f"({left.text} {self.random.choice(['<', '==', '>=', '!='])} 1)"
+        if self.random.randrange(4) == 3:
+            return self.term(condition)
+        y = self.fitted(x.dtype, x.shape)
+        return self.term(f"where({condition}, {x.text}, {y.text})", x, y)
+
+    def view(self, x):
+        rank, random = len(x.shape), self.random
+        if not rank:
+            return self.term(f"broadcast_to({x.text}, {list(self.shape())})", x)
+        axis = random.randrange(rank)
+        forms = [
+            f"transpose({x.text}, {random.sample(range(rank), rank)})",
+            f"reshape({x.text}, {random.sample(x.shape, rank)})",
+            f"reshape({x.text}, [{prod(x.shape[:axis])}, {prod(x.shape[axis:])}])",
+            f"{x.text}{{{self.slices(x.shape)}}}",
+            f"flip({x.text}, {axis})",
+            f"tile({x.text}, {[random.randint(1, 3) for _ in range(rank)]})",
+            f"repeat({x.text}, 2, {axis})",
+            f"broadcast_to({x.text}, {[random.choice(SMALL), *x.shape]})",
+        ]
+        return self.term(random.choice(forms), x)
+
+    def slices(self, shape):
+        def one(size):
+            bounds = [self.random.choice(["", self.random.randint(-size - 1, size + 1)]) for _ in range(2)]
+            return f"{bounds[0]}:{bounds[1]}:{self.random.choice([1, 1, 1, 2, 3, -1, -2])}"
+
+        return ", ".join(one(size) if self.random.randrange(2) else ":" for size in shape)
+
+    def subscript(self, shape):
+        """A subscript, and whether it can name a place twice."""
+        axis = self.random.randrange(len(shape))
+        size, before = shape[axis], ":, " * axis
+        kind = self.random.randrange(5) if size else 0
+        if kind == 0:
+            return self.slices(shape), False
+        if kind < 3:
+            counters = [name for name, count in self.counters if count <= size]
+            index = self.random.choice(counters) if counters else f"({self.fitted('i64', ()).text} % {size})"
+            return f"{before}{index}" + (f":{index} + 1" if kind == 2 else ""), False
+        count = (self.random.choice(self.sizes[:1] + list(SMALL)),)
+        indices = f"{self.fitted('i64', count, whole=True).text} % {size} - {self.random.choice([0, size])}"
+        if kind == 4 and axis + 1 < len(shape) and shape[-1]:
+            between = ":, " * (len(shape) - axis - 2)
+            return (
+                f"{before}{indices}, {between}{self.fitted('i64', count, whole=True).text} % {shape[-1]}",
+                True,
+            )
+        return before + indices, True
+
+    def indexed(self, x):
+        return self.term(f"{x.text}{{{self.subscript(x.shape)[0]}}}", x) if x.shape else x
+
+    def joined(self, x):
+        if not x.shape:
+            return x
+        axis, kind = self.random.randrange(len(x.shape)), self.random.randrange(3)
+        if kind == 0:
+            return self.term(
+                f"pad({x.text}, {[[self.random.randint(0, 2) for _ in 'ab'] for _ in x.shape]})", x
+            )
+        if kind == 1:
+            return self.term(f"roll({x.text}, {self.random.randint(-3, 3)}, {axis})", x)
+        shapes = [
+            (*x.shape[:axis], n, *x.shape[axis + 1 :])
+            for n in self.some([1, 2, x.shape[axis]], self.random.randint(1, 4))
+        ]
+        pieces = [x, *(self.fitted(x.dtype, shape, whole=True) for shape in shapes)]
+        return self.term(f"concatenate([{', '.join(each.text for each in pieces)}], {axis})", *pieces)
+
+    def reduction(self, x):
+        x = self.numeric(x)
+        axes = tuple(sorted(set(self.some(range(len(x.shape)), self.random.randint(1, 2)))))
+        if not axes:
+            return x
+        count = prod(x.shape[axis] for axis in axes)
+        kind = self.random.choice(["sum", "sum", "max", "min"]) if count and x.exact else "sum"
+        keeps = self.random.choice([True, False])
+        result = self.term(f"{kind}({x.text}, axis={list(axes)}, keepdims={keeps})", x)
+        result = self.bounded(result) if x.exact else self.term(f"({result.text} / {count + 1})", result)
+        if keeps and self.random.randrange(2):
+            return self.term(f"({self.cast(x, result.dtype).text} - {result.text})", x)
+        return result
+
+    def ordered(self, x):
+        if not (x.shape and x.exact and prod(x.shape)):
+            return x
+        function = self.random.choice(["cumsum", "argmax", "sort", "argsort"])
+        return self.bounded(
+            self.term(f"{function}({self.numeric(x).text}, {self.random.randrange(len(x.shape))})")
+        )
+
+    def product(self, x):
+        x = self.cast(x, self.float) if x.dtype in ("bool", "u8", "i8") or self.differentiates else x
+        if not x.shape:
+            return x
+        columns, depth = self.random.choice(self.sizes), x.shape[-1]
+        if max(depth, prod(x.shape[:-1])) * columns > MOST_ELEMENTS:
+            columns = 3
+        shape = self.random.choice(
+            [(depth, columns), (depth, columns), (depth,), (*x.shape[:-2], depth, columns)]
+        )
+        y = self.fitted(x.dtype, shape if prod(shape) <= MOST_ELEMENTS else (depth,), whole=True)
+        text = f"({x.text} @ {y.text})"
+        if (
+            x.is_float
+            and len(y.shape) == 2
+            and prod(x.shape) * columns < 10**6
+            and self.random.randrange(3) == 2
+        ):
+            text = f"sum({x.text}{{..., None}} * {y.text}, axis=[-2], keepdims=False)"
+        result = self.term(text, x, y)
+        return self.bounded(result) if result.exact else self.term(f"({text} / {4 * depth + 1})", result)
+
+    # Statements
+
+    def line(self, text):
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def block(self, head, depth=None):
+        outer_depth, visible = self.depth, list(self.scope)
+        self.depth = outer_depth if depth is None else depth
+        self.line(head + ":")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("end")
+        self.depth, self.scope = outer_depth, visible
+
+    def bind(self, x):
+        name = self.fresh("v")
+        self.line(f"{name} = {x.text}")
+        self.scope.append(replace(x, text=name))
+        return self.scope[-1]
+
+    def statements(self, count):
+        for _ in range(count):
+            kinds = [self.assignment] * 6 + [self.partial_update, self.state_update]
+            if self.depth < 3:
+                kinds += [self.loop, self.branch, self.call, self.pinned]
+            self.random.choice(kinds)()
+
+    def assignment(self):
+        self.bind(self.expression())
+
+    def like(self, x):
+        """A new value for a variable, which keeps its type and stays exact if it was."""
+        y = self.fitted(x.dtype, x.shape, exact=x.exact, whole=True)
+        if x.dtype != "bool" and self.random.randrange(2):
+            y = self.term(
+                f"({x.text} + {y.text})" if x.exact else f"(0.5 * {x.text} + 0.25 * {y.text})", x, y
+            )
+        return self.bounded(y) if x.exact else y
+
+    def change(self, x, operator="="):
+        if not x.shape or self.random.randrange(2):
+            self.line(f"{x.text} {operator} {self.like(x).text}")
+            return
+        subscript, _ = self.subscript(x.shape)
+        part = self.term(f"{x.text}{{{subscript}}}")
+        if prod(part.shape) <= MOST_ELEMENTS:
+            adds = operator == "=" and x.dtype != "bool" and self.random.randrange(2)
+            value = self.fitted(x.dtype, part.shape, exact=x.exact)
+            self.line(f"{x.text}{{{subscript}}} {'+=' if adds else operator} {value.text}")
+            if adds and x.exact:
+                self.line(f"{x.text} = {self.bounded(x).text}")
+
+    def partial_update(self):
+        self.change(self.bind(self.pick()))
+
+    def state_update(self):
+        if not self.states:
+            self.assignment()
+        elif len(self.states) == 2 and self.random.randrange(3) == 2:
+            a, b = self.states
+            self.line(f"{a.text}, {b.text} := {self.like(a).text}, {self.like(b).text}")
+        else:
+            self.change(self.random.choice(self.states), ":=")
+
+    def body(self, carried):
+        self.statements(self.random.randint(1, 3))
+        if len(carried) == 2 and self.random.randrange(3) == 2:
+            self.line(
+                f"{carried[0].text}, {carried[1].text} = {self.like(carried[0]).text}, {self.like(carried[1]).text}"
+            )
+        else:
+            for each in carried:
+                self.change(each)
+
+    def carried(self):
+        return [self.bind(self.pick()) for _ in range(self.random.randint(1, 2))]
+
+    def loop(self):
+        carried, counter, count = self.carried(), self.fresh("t"), self.random.randint(1, 4)
+        if self.differentiates or self.random.randrange(3):
+            self.counters.append((counter, count))
+            with self.block(f"for {counter} in range({count})"):
+                self.body(carried)
+            self.counters.pop()
+            return
+        self.line(f"{counter} = {self.fitted('i64', ()).text} % 3")
+        with self.block(
+            f"while {counter} < {count}"
+            if self.random.randrange(2)
+            else f"for {counter}_ in range({counter})"
+        ):
+            self.body(carried)
+            self.line(f"{counter} = {counter} + 1")
+
+    def branch(self):
+        carried = self.carried()
+        parity = f" + {self.counters[-1][0]}" if self.counters else ""
+        with self.block(f"if ({self.fitted('i64', ()).text}{parity}) % 2 == 0"):
+            self.body(carried)
+        if self.random.randrange(2):
+            with self.block("else"):
+                self.body(carried[::-1])
+
+    def pinned(self):
+        carried = self.carried()
+        with self.block(f"on {self.random.choice(['cpu', 'cpu', 'gpu'])}"):
+            self.body(carried)
+
+    def call(self):
+        if not self.callees or self.random.randrange(2):
+            outer = self.lines, self.scope, self.counters
+            parameters = [replace(self.pick(), text=self.fresh("p")) for _ in range(2)]
+            name = self.fresh("g")
+            self.lines, self.scope, self.counters = [], self.states + parameters, []
+            callees, self.callees = self.callees, list(self.callees)
+            with self.block(f"graph {name}({', '.join(f'{p.text}_' for p in parameters)})", depth=0):
+                self.depth = 2  # leaves room for one more level of blocks
+                for each in parameters:
+                    self.line(f"{each.text} = {each.text}_")
+                self.body(parameters[:1])
+                results = [self.scope[-1], parameters[0]]
+                self.line(f"return {', '.join(each.text for each in results)}")
+                self.depth = 1
+            self.graphs += self.lines
+            self.callees = [*callees, (name, parameters, results)]
+            self.lines, self.scope, self.counters = outer
+        name, parameters, results = self.random.choice(self.callees)
+        for _ in range(self.random.randint(1, 2)):
+            arguments = [self.fitted(p.dtype, p.shape, exact=p.exact, whole=True).text for p in parameters]
+            named = [replace(each, text=self.fresh("v")) for each in results]
+            self.line(
+                f"{', '.join(each.text for each in named)} = {name}({', '.join(f'array({x})' for x in arguments)})"
+            )
+            self.scope += named
+
+    def gradients(self, inputs):
+        variables = [each.text for each in inputs if each.is_float]
+        terms = [each for each in self.scope[-2:] + self.some(self.scope, 2) if each.is_float]
+        if not variables:
+            return []
+        total = " + ".join(f"sum(cast(sin({x}), f64))" for x in [*variables, *(each.text for each in terms)])
+        self.line(f"first = grad({total}, [{', '.join(variables)}])")
+        results = [f"first[{number}]" for number in range(len(variables))]
+        if self.random.randrange(3) == 2:
+            self.line(f"second = grad(sum(first[0] * first[0]), [{variables[0]}])")
+            results.append("second[0]")
+        return results
+
+
+def _python_subscripts(text):
+    """`x{...}` becomes `at(x, s_[...])`."""
+    while (end := text.find("}")) >= 0:
+        brace = text.rindex("{", 0, end)
+        start, depth = brace, 0
+        while start and (depth or text[start - 1].isalnum() or text[start - 1] in "_)]"):
+            start -= 1
+            depth += (text[start] in ")]") - (text[start] in "([")
+        text = f"{text[:start]}at({text[start:brace]}, s_[{text[brace + 1 : end]}]){text[end + 1 :]}"
+    return text
+
+
+def _as_mlg(line):
+    line = line.replace("{", "[").replace("}", "]")
+    return re.sub(r"end$", "}", re.sub(r":$", " {", line))
+
+
+def _as_python(line, states):
+    indent, text = re.match(r"( *)(.*)", line).groups()
+    if text == "end":
+        return ""
+    if text.startswith("graph "):
+        first = "\n" + " " * (4 if text.startswith("graph f") else 8)
+        return f"def {text[6:]}" + f"{first}global {', '.join(states)}" * bool(states)
+    if update := re.fullmatch(r"(\w+)\{(.*)\} (\+=|:=|=) (.*)", text):
+        name, subscript, operator, value = update.groups()
+        text = f"{name} = updated({name}, s_[{subscript}], {value}, {operator == '+='})"
+    return indent + _python_subscripts(re.sub(r"^on \w+:", "if True:", text).replace(":=", "="))
