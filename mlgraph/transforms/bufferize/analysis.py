@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from xdsl.ir import Block
+
 from mlgraph.dialects.base import Op, block_of, nested_ops
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import FailOp, FusedOp, LoadOp, StoreOp, SweepOp
@@ -22,7 +24,7 @@ class Summaries:
         name = function.symbol.data
         reused = self.reused[name] = {}
         for number, result in enumerate(yielded(function.block)):
-            origin = self.origin(result)
+            origin = self.origin(result, function.block)
             if origin.owner is function.block and origin.index not in reused.values():  # type: ignore[attr-defined]
                 reused[number] = origin.index  # type: ignore[attr-defined]
         if any(map(self.can_fail, function.block.ops)):  # type: ignore[arg-type]
@@ -47,14 +49,13 @@ class Summaries:
         elif isinstance(op, CallOp) and number in self.reused[op.callee.data]:
             start = op.inputs[self.reused[op.callee.data][number]]
         elif isinstance(op, IfOp):
-            origins = [self.origin(yielded(block)[number]) for block in op.blocks]
+            origins = [self.origin(yielded(block)[number], block) for block in op.blocks]
             start = next((each for each in origins if block_of(each) not in op.blocks), None)
         return start and without_reshapes(start)
 
-    def origin(self, value: Value) -> Value:
-        """The start of the chain of overwrites that ends in a value, followed to the edge of its block."""
+    def origin(self, value: Value, home: Block) -> Value:
+        """The start of the chain of overwrites that ends in a value, followed to the edge of a block."""
         value = without_reshapes(value)
-        home = block_of(value)
         while block_of(value) is home and (earlier := self.overwritten(value)):
             value = earlier
         return value
