@@ -62,3 +62,13 @@ MLG_INLINE i64 mlg_philox(i64 key, i64 position, i64 index) {
     }
     return (i64)((u64)b << 32 | a);
 }
+
+/* Whether one row of a sparse matrix holds all the stored values from `first` up to `end`. */
+MLG_INLINE int mlg_is_in_one_row(const i64 *starts, i64 rows, i64 first, i64 end) {
+    i64 low = 0, high = rows;
+    while (high - low > 1) {
+        i64 middle = (low + high) / 2;
+        if (starts[middle] <= first) low = middle; else high = middle;
+    }
+    return starts[high] >= end;
+}
