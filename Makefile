@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint test-gpu test-mlir bench
+.PHONY: run test lint test-gpu test-mlir test-install spec bench
 
 run: .venv/has-runtime
 	$(BIN)/mlgraph run examples/policy.mlg --steps 200
@@ -19,7 +19,13 @@ test-gpu: .venv/has-dev
 
 test-mlir: .venv/has-dev
 	$(BIN)/pip install -q iree-base-compiler
-	$(BIN)/pytest -q tests/embedding/test_real_mlir.py
+	$(BIN)/pytest -q -m slow tests/embedding/test_real_mlir.py
+
+test-install: .venv/has-dev
+	$(BIN)/pytest -q -m slow tests/embedding/test_packaging.py
+
+spec: .venv/has-dev
+	$(BIN)/python tools/write_spec.py
 
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/report.py

@@ -28,7 +28,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
-from mlgraph.dialects.base import Op, arguments_of
+from mlgraph.dialects.base import Op, arguments_of, parse_operand
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.index import Frozen, Index, spell
 from mlgraph.dialects.types import BufferType, IndexType, ScalarType, Short, TensorType, Value
@@ -112,7 +112,7 @@ class Indexed(Op):
         variables: list[Value] = []
 
         def parse_variable() -> int:
-            variable = parser.parse_operand()
+            variable = parse_operand(parser)
             if variable not in variables:
                 variables.append(variable)
             return variables.index(variable)

@@ -40,7 +40,7 @@ class Run:
         return name not in self.options.disabled
 
     def remark(self, topic: Any, subject: str, op: Operation | None = None, detail: str = "") -> None:
-        self._remarks.append(Remark(topic, subject, detail, op and place_of(op)))
+        self._remarks.append(Remark(topic, subject, detail, place_of(op) if op else None))
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,14 @@ def insert_like(new: Op, old: Op) -> Sequence[Value]:
     new.location, new.attributes = old.location, dict(old.attributes)
     old.parent.insert_op_before(new, old)
     return new.results
+
+
+def move_before(op: Operation, anchor: Operation | None) -> None:
+    """Put an op in front of another, taking it from wherever it stands."""
+    assert anchor is not None and anchor.parent is not None
+    if op.parent:
+        op.parent.detach_op(op)
+    anchor.parent.insert_op_before(op, anchor)
 
 
 def set_yielded(block: Block, values: Sequence[Value]) -> None:

@@ -14,7 +14,7 @@ from mlgraph.dialects.tensor import Builder, ConcatenateOp, ContractOp
 from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.base import Pass, Run, move_before
 
 NARROW = 8  # rows or columns. A wider product already makes good use of what it reads.
 SMALLEST_SHARED = 4096  # elements
@@ -62,10 +62,8 @@ def _merge_siblings(ops: list[Op], end: Op, run: Run) -> None:
     if not merged:
         return
     # In order of depth, with its contractions last, all of a family's operands come before its first member.
-    assert end.parent is not None
     for op in sorted(ops, key=lambda op: 2 * depths[op.value] - isinstance(op, ContractOp)):
-        op.detach()
-        end.parent.insert_op_before(op, end)
+        move_before(op, end)
     for side, family in merged:
         run.remark("rewrite", MergeProducts.name, family[0], f"{len(family)} products became one")
         _merge(family, side)

@@ -28,7 +28,7 @@ class Rule(NamedTuple):
 class Rewriter(Builder):
     """A builder whose ops are rewritten as soon as they are made, so no rule needs a second walk."""
 
-    def __init__(self, rules: Iterable[Rule], run: Run) -> None:
+    def __init__(self, rules: Iterable[Rule], run: Run, shares: bool = True) -> None:
         super().__init__(Block())
         self.run = run
         self._rules: dict[type[Op], list[Rule]] = defaultdict(list)
@@ -36,9 +36,13 @@ class Rewriter(Builder):
             if rule.name is None or run.allows(rule.name):
                 for kind in rule.ops:
                     self._rules[kind].append(rule)
-        self._shares = run.allows("share-equal-ops")
+        self._shares = shares and run.allows("share-equal-ops")
         self._seen: list[dict[object, Sequence[Value]]] = []
         self._fired: set[tuple[str, int]] = set()
+
+    @property
+    def has_fired(self) -> bool:
+        return bool(self._fired)
 
     def rewrite_module(self, module: ModuleOp) -> None:
         for function in functions_of(module).values():

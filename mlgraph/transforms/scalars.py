@@ -9,7 +9,7 @@ from math import gcd, prod
 from xdsl.ir import Block
 
 from mlgraph.dialects.attributes import Elements
-from mlgraph.dialects.base import Op, erase, nested_ops, ops_of
+from mlgraph.dialects.base import Op, arguments_of, erase, nested_ops, ops_of
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.index import Index, Symbol, Variable, flatten
 from mlgraph.dialects.kernel import (
@@ -31,7 +31,7 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.types import IndexType, ScalarType, Value
 from mlgraph.elements import is_float
 
-TYPICAL_ROW = 16  # stored values in a row of a sparse matrix, for estimates
+TYPICAL_ROW, TYPICAL_CHUNK = 24, 512  # stored values of a sparse matrix
 
 
 class Scalars:
@@ -200,7 +200,13 @@ def joined(dimensions: Sequence[Symbol], coordinates: Sequence[Index] | None = N
 
 
 def steps_of(op: SweepOp | ProductOp) -> int:
-    return TYPICAL_ROW if op.inputs else int(op.block.args[0].type.size)  # type: ignore[attr-defined]
+    """For a sweep over part of a sparse row, a guess."""
+    if not op.inputs:
+        return int(arguments_of(op.block)[0].type.size)
+    assert op.parent is not None
+    siblings = [each for each in op.parent.ops if isinstance(each, SweepOp)]
+    is_chunk = any(isinstance(each, RoutineOp) for each in op.parent.ops)
+    return TYPICAL_CHUNK if is_chunk else TYPICAL_ROW // len(siblings)
 
 
 def work_of(block: Block) -> int:

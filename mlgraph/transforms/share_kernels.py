@@ -17,7 +17,7 @@ from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import ApplyOp, FailOp, KernelOp, LiteralOp, LoadOp, StoreOp
 from mlgraph.dialects.module import members
 from mlgraph.dialects.types import BufferType, Value
-from mlgraph.transforms.base import Pass, Run, insert_like
+from mlgraph.transforms.base import Pass, Run, insert_like, move_before
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ class ShareKernels(Pass):
             for kernel in family[1:]:
                 erase(kernel)
         for check in reversed(checks):
-            if check.parent:
-                check.detach()
-            module.body.block.insert_op_before(check, module.body.block.first_op)  # type: ignore[arg-type]
+            move_before(check, next(op for op in module.ops if op is not check))
 
 
 def add_buffer(kernel: KernelOp, type_: BufferType) -> Value:
@@ -122,5 +120,5 @@ def _pass_differing_constants(family: Sequence[KernelOp], sites: Sequence[Sequen
         buffer = add_buffer(kernel, BufferType.of(dtype, (len(positions),), kernel.device.data))
         for offset, position in enumerate(positions):
             load = LoadOp(buffer, Index(offset))
-            kernel.block.insert_op_before(load, kernel.block.first_op)  # type: ignore[arg-type]
+            move_before(load, kernel.block.first_op)
             replace(literals[0][position], load.results)

@@ -68,7 +68,7 @@ class Residuals:
             return
         op = value.owner
         if value not in self._free and (
-            isinstance(op, _NEVER_SAVED) or self._is_at_hand(value, RECOMPUTE_DEPTH)
+            isinstance(op, _NEVER_SAVED) or self._is_at_hand(value, RECOMPUTE_DEPTH, value.type.bytes // 16)
         ):
             assert isinstance(op, Op)
             for operand in op.inputs:
@@ -78,8 +78,10 @@ class Residuals:
             self.needed.append(value)
         self._settled.add(value)
 
-    def _is_at_hand(self, value: Value, depth: int) -> bool:
-        """Whether cheap ops give the value from what the backward block has anyway."""
+    def _is_at_hand(self, value: Value, depth: int, negligible: int) -> bool:
+        """Whether cheap ops give the value from what the backward block has anyway, or from much less."""
+        if 0 < value.type.bytes <= negligible:
+            return True
         if value in self._settled or value in self._free or block_of(value) is not self._forward:
             return True
         op = value.owner
@@ -90,7 +92,7 @@ class Residuals:
         )
         if not isinstance(op, Op) or not depth or not (cheap or isinstance(op, _NEVER_SAVED)):
             return False
-        return all(self._is_at_hand(operand, depth - cheap) for operand in op.inputs)
+        return all(self._is_at_hand(operand, depth - cheap, negligible) for operand in op.inputs)
 
 
 def _remove_unused(block: Block) -> None:

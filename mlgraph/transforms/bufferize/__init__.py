@@ -18,6 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.dialects.base import erase
 from mlgraph.dialects.module import entry_of, functions_of
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.bufferize.alternate import alternate_buffers
 from mlgraph.transforms.bufferize.schedule import Bufferizer
 
 
@@ -29,10 +30,13 @@ class Bufferize(Pass):
     accepts = ("fused",)
     completes = "buffered"
     switches: ClassVar[dict[str, str]] = {
-        "update-in-place": "write a new value over the one that it replaces"
+        "update-in-place": "write a new value over the one that it replaces",
+        "alternate-buffers": "run two iterations at a time where one would have to copy what it carries",
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
+        if run.allows("alternate-buffers"):
+            alternate_buffers(module, run)
         bufferizer, entry = Bufferizer(run), entry_of(module)
         functions = functions_of(module).values()
         procedures = [bufferizer.procedure(function, function is entry) for function in functions]

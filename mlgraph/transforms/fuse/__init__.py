@@ -1,6 +1,6 @@
-"""Fusion, in three steps.
+"""Fusion, in four steps.
 
-`roots` decides which values are computed in their own right. The rest are recomputed where they are read,
+`prepare` rewrites ops into forms that fuse better. `roots` decides which values are computed in their own right. The rest are recomputed where they are read,
 with views as index arithmetic. `groups` decides which roots share a kernel, and `bodies` writes each kernel.
 """
 
@@ -20,10 +20,11 @@ from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.fuse.bodies import build_kernel
 from mlgraph.transforms.fuse.groups import group_roots
 from mlgraph.transforms.fuse.roots import Roots
+from mlgraph.transforms.fuse.prepare import prepare
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,13 @@ class Fuse(Pass):
         "fuse-producers": "compute elementwise values inside the kernel that reads them",
         "fuse-consumers": "put what follows a reduction, a product or a stored value into its kernel",
         "fuse-siblings": "put independent work of one shape into one kernel",
+        "blend-updates": "write a large update that reads its own tensor as one pass into a new one",
+        "unroll-reductions": "write a reduction of a few elements as elementwise work",
+        "split-sparse-rows": "share the work of a sparse matrix's long rows among threads",
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
+        prepare(module, run)
         for function in functions_of(module).values():
             roots = Roots(function, run)
             computed: dict[Value, Value] = {}
@@ -57,12 +62,11 @@ def _fuse_block(block: Block, roots: Roots, computed: dict[Value, Value], run: R
             and op is not block.first_op
             and op.value not in roots.by_value
         ):
-            op.detach()  # kernels may move ahead of where these stand
-            block.insert_op_before(op, block.first_op)  # type: ignore[arg-type]
+            move_before(op, block.first_op)  # kernels may move ahead of where these stand
         for inner in op.blocks:
             _fuse_block(inner, roots, computed, run)
     for group in group_roots(ops, roots, _overwritten_by(block), run):
-        build_kernel(group, roots, computed)
+        build_kernel(group, roots, computed, run)
 
 
 def _overwritten_by(block: Block) -> dict[Value, Value]:

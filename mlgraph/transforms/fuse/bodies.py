@@ -21,6 +21,7 @@ from mlgraph.dialects.kernel import (
     GuardOp,
     LiteralOp,
     ProductOp,
+    RoutineOp,
     RunningSumOp,
     SweepOp,
     WithinOp,
@@ -44,8 +45,9 @@ from mlgraph.dialects.tensor import (
     SparseProductOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.movement import View
-from mlgraph.dialects.types import BufferType, IndexType, Value
+from mlgraph.dialects.tensor.movement import View, without_reshapes
+from mlgraph.dialects.types import BufferType, IndexType, ScalarType, TensorType, Value
+from mlgraph.transforms.base import Run, insert_like
 from mlgraph.transforms.decompose import frame_of
 from mlgraph.transforms.fuse import views
 from mlgraph.transforms.fuse.groups import Frame, Group
@@ -53,16 +55,20 @@ from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.scalars import Scalars
 
 MOST_STORED_VALUES = 2**40  # bounds positions in a sparse matrix whose count is known only at run time
+CHUNKS = {"cpu": 128, "gpu": 4096}  # into which a sparse matrix's stored values are cut
+SHORTEST_CHUNK = 128
 
 
-def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value]) -> None:
+def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value], run: Run) -> None:
     """Insert the kernel, and note in `computed` which of its results stands for each root's value."""
     body = _Body(group, roots)
     head = group.first.op
     if isinstance(head, ContractOp):
         body.write_product(head)
     elif isinstance(head, SparseProductOp):
-        body.write_sparse_product(head)
+        body.write_sparse_product(
+            head, _chunk_sums(head, group, roots) if run.allows("split-sparse-rows") else None
+        )
     elif isinstance(head, CumsumOp):
         body.write_scan(head)
     elif isinstance(head, ScatterOp):
@@ -77,7 +83,7 @@ def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value]) -> No
     assert head.parent is not None
     tied = []
     for value in body.outputs:
-        start = value.owner.inputs[0] if isinstance(value.owner, UpdateOp | ScatterOp) else None
+        start = without_reshapes(value.owner.x) if isinstance(value.owner, UpdateOp | ScatterOp) else None
         if isinstance(value.owner, ConcatenateOp) and len(_pieces_in(group, value)) < len(value.owner.inputs):
             if value not in computed:
                 head.parent.insert_op_before(empty := EmptyOp(value.type), head)
@@ -88,6 +94,19 @@ def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value]) -> No
     kernel.location = fuse_locations(op.location for op in body.sources)
     head.parent.insert_op_before(kernel, head)
     computed.update(zip(body.outputs, kernel.results))
+
+
+def _chunk_sums(op: SparseProductOp, group: Group, roots: Roots) -> Value | None:
+    """Insert the kernel that does the bulk of any long rows, unless no row can be long enough to matter."""
+    stored, (depth, width) = op.inputs[2].type.size, op.dense.type.shape
+    longest = depth if stored < 0 else stored
+    most = op.type.shape[0] * depth if stored < 0 else stored
+    chunks = min(CHUNKS[op.type.device or "cpu"], most // SHORTEST_CHUNK)
+    if longest < 8 * SHORTEST_CHUNK or chunks < 2 or width > 4096:
+        return None
+    body = _Body(group, roots)
+    type_ = body.write_chunk_sums(op, chunks)
+    return insert_like(FusedOp(list(body.inputs), [type_], [-1], body.entry), op)[0]
 
 
 def _pieces_in(group: Group, value: Value) -> list[Root]:
@@ -190,12 +209,15 @@ class _Body(Scalars):
         if not bounds:
             return inside()
         condition = reduce(partial(self.apply, "and"), [self.add(WithinOp(*bound)) for bound in bounds])
+        return self._either(condition, lambda: [inside()], lambda: [outside()])[0]
+
+    def _either(self, condition: Value, *sides: Callable[[], list[Value]]) -> Sequence[Value]:
         blocks = []
-        for side in (inside, outside):
+        for side in sides:
             with self.nested() as block:
-                self.insert(GiveOp(side()))
+                self.insert(GiveOp(*side()))
             blocks.append(block)
-        return self.add(GuardOp(condition, *blocks))
+        return self.insert(GuardOp(condition, *blocks))
 
     def write_members(self, members: Sequence[Root], position: Index) -> list[Value]:
         """Compute roots at one position, and return the terms of the reductions among them."""
@@ -274,17 +296,66 @@ class _Body(Scalars):
         self._known[op.value] = self.add(ProductOp(left, right))
         self.write_members(self._group.roots, flatten([batch, row, column], (batches, rows, columns)))
 
-    def write_sparse_product(self, op: SparseProductOp) -> None:
-        dense, starts, columns, values = op.inputs
-        depth, width = dense.type.shape
+    def write_sparse_product(self, op: SparseProductOp, chunk_sums: Value | None) -> None:
+        """A row adds up its stored values, but takes any whole chunks of them from `chunk_sums`."""
+        width = op.type.shape[1]
         (position,) = self.point(op.type.size)
-        limits = [self.element(starts, position // width + end) for end in (0, 1)]
+        column = position % width
+        start, end = (self.element(op.inputs[1], position // width + side) for side in (0, 1))
+        if chunk_sums is None:
+            total = self._sparse_sum(op, start, end, column)
+        else:
+            chunks = chunk_sums.type.shape[0]
+            length, zero = self._chunk_length(op, chunks), self.literal(0, "i64")
+
+            def whole_chunks() -> list[Value]:
+                first = self.apply(
+                    "negative", self.apply("floor_divide", self.apply("negative", start), length)
+                )
+                last = self.apply("floor_divide", end, length)
+                return [first, last, *(self.apply("multiply", each, length) for each in (first, last))]
+
+            is_long = self.apply("greater_equal", self.apply("subtract", end, start), length)
+            first, last, head_end, tail_start = self._either(
+                is_long, whole_chunks, lambda: [zero, zero, end, end]
+            )
+            with self.nested(chunks) as block:
+                self.insert(
+                    GiveOp(self.load(self.input(chunk_sums), Index.of(block.args[0]) * width + column))
+                )
+            total = self.add(SweepOp(block, ["sum"], [first, last]))
+            for limits in ((start, head_end), (tail_start, end)):
+                total = self.apply("add", total, self._sparse_sum(op, *limits, column))
+        self._known[op.value] = total
+        self.write_members(self._group.roots, position)
+
+    def write_chunk_sums(self, op: SparseProductOp, chunks: int) -> TensorType:
+        """Cut the stored values into equal chunks, and sum each that lies inside one row."""
+        rows, width = op.type.shape
+        (position,) = self.point(chunks * width)
+        length = self._chunk_length(op, chunks)
+        start = self.apply("multiply", self.evaluate(position // width), length)
+        end = self.apply("add", start, length)
+        arguments = [self.input(op.inputs[1]), self.literal(rows, "i64"), start, end]
+        inside = self.add(RoutineOp("mlg_is_in_one_row", arguments, [ScalarType("bool")]))
+        total = self._sparse_sum(op, start, self.apply("where", inside, end, start), position % width)
+        type_ = op.type.shaped((chunks, width))
+        self.store(total, self.entry.insert_arg(BufferType.holding(type_), len(self.inputs)), position)
+        return type_
+
+    def _chunk_length(self, op: SparseProductOp, chunks: int) -> Value:
+        stored = self.element(op.inputs[1], Index(op.type.shape[0]))
+        share = self.apply("floor_divide", stored, self.literal(chunks, "i64"))
+        return self.apply("add", share, self.literal(SHORTEST_CHUNK, "i64"))
+
+    def _sparse_sum(self, op: SparseProductOp, start: Value, end: Value, column: Index) -> Value:
+        dense, _, columns, values = op.inputs
+        depth, width = dense.type.shape
         with self.nested(values.type.size if values.type.size > 1 else MOST_STORED_VALUES) as block:
             entry = Index.of(block.args[0])
-            factor = self.element(dense, self.index_of(columns, entry, depth) * width + position % width)
+            factor = self.element(dense, self.index_of(columns, entry, depth) * width + column)
             self.insert(GiveOp(self.apply("multiply", self.element(values, entry), factor)))
-        self._known[op.value] = self.add(SweepOp(block, ["sum"], limits))
-        self.write_members(self._group.roots, position)
+        return self.add(SweepOp(block, ["sum"], [start, end]))
 
     def write_scan(self, op: CumsumOp) -> None:
         frame = frame_of(op.type.shape, [op.axis.data])

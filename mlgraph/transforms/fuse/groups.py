@@ -110,7 +110,7 @@ class _Grouper:
             if root.kind in ("map", "piece", "reduce"):
                 self._latest_like[key] = group
         group.add(root, stage)
-        for value in root.op.results:
+        for value in root.op.outputs:
             self._made_in[value] = max(self._made_in.get(value, -1), group.order)
         for value, _ in root.reads:
             self._last_read_in[value] = max(self._last_read_in.get(value, -1), group.order)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import Op, ops_of
+from mlgraph.dialects.base import Op, arguments_of, ops_of
 from mlgraph.dialects.elementwise import MODERATE
 from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.tensor import (
@@ -34,17 +34,17 @@ from mlgraph.dialects.tensor import (
     TransferOp,
     TransposeOp,
     UpdateOp,
-    WindowOp,
 )
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import View, without_reshapes
-from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse import views
 
 HEAVIEST_ROOT = 96  # ops recomputed inside one root
 MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored
+MOST_PARTS = 9  # of one value, each computed by the kernel that reads it
 LARGEST_DATA = 64  # elements of a uniform constant that are kept as data, and not filled by a kernel
 LARGE = 1 << 16  # elements: enough that storing them costs more than a launch
 REUSED_WIDTH = {"cpu": 256, "gpu": 64}  # columns of a product that one copy of its left operand serves
@@ -79,9 +79,15 @@ class Tile(NamedTuple):
 
 class Access(NamedTuple):
     root: Root
-    index: Index
+    at: Index
     repeats: float = 1  # how often each element is asked for
     tile: Tile | None = None
+    coverage: float = 1  # the share of the elements that are asked for
+
+    def scaled(self, at: Index, growth: float) -> Access:
+        """The access to an op's operand, given how many times larger the op's result is."""
+        coverage = min(1, self.coverage * growth)
+        return self._replace(at=at, repeats=self.repeats * max(1, growth), coverage=coverage)
 
 
 class Roots:
@@ -104,20 +110,20 @@ class Roots:
             ):
                 self._visit(op)
                 continue
-            for value in op.results:
+            for value in op.outputs:
                 self._store(value)
             self.needed_whole.update(op.inputs)
             if isinstance(op, Loop):
                 self._overwritten.update(map(without_reshapes, op.initial))
             for inner in op.blocks:
                 self._visit_block(inner)
-        for value in block.args:
+        for value in arguments_of(block):
             self._store(value)
 
     def _store(self, value: Value) -> None:
         self.stored.add(value)
         for access in self._accesses.pop(value, {}).values():
-            access.root.reads.append((value, access.index))
+            access.root.reads.append((value, access.at))
             self.readers[value].append(access.root)
 
     def _read(self, value: Value, access: Access) -> None:
@@ -144,7 +150,7 @@ class Roots:
             access = self._root(op, "sparse", op.type.size)
             self.needed_whole.update(op.inputs)
             for operand in op.inputs:
-                self._read(operand, access._replace(index=Index.of(Symbol(2))))
+                self._read(operand, access._replace(at=Index.of(Symbol(2))))
         elif isinstance(op, UpdateOp | ScatterOp):
             self._visit_overwrite(op)
         else:
@@ -172,9 +178,9 @@ class Roots:
         self.needed_whole.add(op.x)
         self._overwritten.add(without_reshapes(op.x))
         if isinstance(op, UpdateOp):
-            views.in_whole(op, access.index, self._index_of(access))
+            views.in_whole(op, access.at, self._index_of(access))
         else:
-            views.in_indexed(op.type.shape, op.axis.data, op.indices, access.index, self._index_of(access))
+            views.in_indexed(op.type.shape, op.axis.data, op.indices, access.at, self._index_of(access))
 
     def _visit_recomputable(self, op: Primitive) -> None:
         value = op.value
@@ -206,22 +212,18 @@ class Roots:
 
     def _pass_through(self, op: Primitive, access: Access) -> None:
         if isinstance(op, View):
-            growth = op.type.size / op.source.type.size if isinstance(op, BroadcastOp | WindowOp) else 1
-            index = views.in_source(op, access.index, self._index_of(access))
-            self._read(op.source, access._replace(index=index, repeats=access.repeats * max(1, growth)))
+            index = views.in_source(op, access.at, self._index_of(access))
+            self._read(op.source, access.scaled(index, op.type.size / op.source.type.size))
         elif isinstance(op, GatherOp):
             rest = op.type.size // op.indices.type.size
             index_of = self._index_of(access._replace(repeats=access.repeats * rest))
-            index = views.in_indexed(op.x.type.shape, op.axis.data, op.indices, access.index, index_of)
-            self._read(
-                op.x,
-                access._replace(index=index, repeats=access.repeats * max(1, op.type.size / op.x.type.size)),
-            )
+            index = views.in_indexed(op.x.type.shape, op.axis.data, op.indices, access.at, index_of)
+            self._read(op.x, access.scaled(index, op.type.size / op.x.type.size))
         elif isinstance(op, PadOp):
-            self._read(op.x, access._replace(index=views.in_padded(op, access.index)[0]))
+            self._read(op.x, access._replace(at=views.in_padded(op, access.at)[0]))
         elif isinstance(op, ConcatenateOp):
-            for piece, index, _ in views.in_pieces(op, access.index):
-                self._read(piece, access._replace(index=index))
+            for piece, index, _ in views.in_pieces(op, access.at):
+                self._read(piece, access._replace(at=index))
         else:
             for operand in op.inputs:
                 self._read(operand, access)
@@ -249,17 +251,18 @@ class Roots:
             return "fuse-producers is disabled"
         if any(access.root.op.parent is not op.parent for access in accesses):
             return "it is used inside a loop or branch"
-        inputs = _inputs_of_light(op.value, 6)
+        inputs = _inputs_of_light(op.value, negligible=op.type.size // 8)
         tiled = any(access.tile for access in accesses)
         if isinstance(op, ConcatenateOp) and len(op.inputs) > MOST_GUARDED_PIECES:
             return "it joins many pieces"
         if inputs is not None and not inputs and len(accesses) <= 16:
-            return ""  # made of scalars and positions alone
+            return ""  # made of positions and much smaller tensors alone
         if any(access.repeats > 1 for access in accesses):
             return "each element is read several times"
         if tiled and inputs is None:
             return "it is too costly to compute while a matrix product copies its operand"
-        if len(accesses) > 1:
+        in_parts = sum(access.coverage for access in accesses) <= 1.001 and len(accesses) <= MOST_PARTS
+        if len(accesses) > 1 and not (in_parts and not _follows_product(op.value)):
             # Storing reads the inputs once, writes once and reads once for each access.
             saves = inputs is not None and len(accesses) * len(inputs) <= len(inputs) + 1 + len(accesses)
             return "" if saves and op.type.size >= LARGE and len(accesses) <= 4 else "it has several readers"
@@ -275,13 +278,13 @@ class Roots:
             and isinstance(op, SliceOp)
             and without_reshapes(update.x) is source
             and update.same_part(op)
-            and access.index == Index.of(access.root.position)
+            and access.at == Index.of(access.root.position)
             for access in accesses
         )
 
 
 def _stays_strided(op: View, access: Access, tile: Tile) -> bool:
-    index = views.in_source(op, access.index, lambda _, __, size: Index.of(Symbol(size)))
+    index = views.in_source(op, access.at, lambda _, __, size: Index.of(Symbol(size)))
     along_width = index.stride(tile.width)
     if index.stride(tile.depth) is None or along_width is None:
         return False
@@ -290,10 +293,10 @@ def _stays_strided(op: View, access: Access, tile: Tile) -> bool:
     return not (hoisted and tile.is_right and along_width != 1)
 
 
-def _inputs_of_light(value: Value, depth: int) -> set[Value] | None:
-    """The tensors that a value is computed from, if that takes only a few cheap ops. Scalars do not count."""
+def _inputs_of_light(value: Value, negligible: int, depth: int = 6) -> set[Value] | None:
+    """The larger tensors that a value is computed from, if that takes only a few cheap ops."""
     op = value.owner
-    if isinstance(op, IotaOp) or (isinstance(op, ConstantOp) and op.is_uniform):
+    if value.type.size <= negligible or isinstance(op, IotaOp) or uniform_value(value) is not None:
         return set()
     if isinstance(op, ContractOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp):
         return None  # what follows a product belongs in its kernel
@@ -303,8 +306,15 @@ def _inputs_of_light(value: Value, depth: int) -> set[Value] | None:
         return None
     inputs: set[Value] = set()
     for operand in op.inputs[:1] if isinstance(op, View) else op.inputs:
-        found = _inputs_of_light(operand, depth - (not isinstance(op, ReshapeOp | BroadcastOp)))
+        found = _inputs_of_light(operand, negligible, depth - (not isinstance(op, ReshapeOp | BroadcastOp)))
         if found is None:
             return None
         inputs |= found
     return inputs
+
+
+def _follows_product(value: Value, depth: int = 4) -> bool:
+    op = without_reshapes(value).owner
+    if isinstance(op, MapOp) and depth:
+        return any(_follows_product(operand, depth - 1) for operand in op.inputs)
+    return isinstance(op, ContractOp | SparseProductOp)

@@ -55,7 +55,8 @@ def in_indexed(whole: Shape, axis: int, indices: Value, position: Index, index_o
 
 def in_padded(op: PadOp, position: Index) -> tuple[Index, list[Bound]]:
     """The position in the operand, which is there only where the bounds hold."""
-    point, bounds = [], []
+    point: list[Index] = []
+    bounds: list[Bound] = []
     for each, start, step, size in zip(
         unflatten(position, op.type.shape), op.starts.data, op.steps.data, op.x.type.shape
     ):

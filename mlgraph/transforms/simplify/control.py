@@ -11,6 +11,7 @@ from mlgraph.dialects.tensor import EmptyOp, ForOp, IfOp, WhileOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import move_before
 from mlgraph.transforms.rewriter import Rewriter, Rule
 
 
@@ -50,8 +51,7 @@ def _is_outside(values: Sequence[Value], body: Block) -> bool:
 
 
 def _move_out(rewriter: Rewriter, op: Op, parent: Op) -> None:
-    op.detach()
-    rewriter.block.insert_op_before(op, parent)
+    move_before(op, parent)
     rewriter.visit(op)
 
 
