@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import sys
 import threading
+import time
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
+from mlgraph.api import recompiling
 from mlgraph.api.arguments import Arguments
 from mlgraph.api.devices import Device
 from mlgraph.api.source import Request, Source, compiling
@@ -24,10 +30,15 @@ from mlgraph.exec.host import memory_bytes, processor
 from mlgraph.exec.memory import too_large
 from mlgraph.exec.store import Store
 from mlgraph.plan import Plan, Remark
-from mlgraph.signature import RANDOM_SEED, CountNeededError, StateDeclaration
+from mlgraph.report.terminal import counted
+from mlgraph.report.waiting import Activity
+from mlgraph.signature import RANDOM_SEED, CountNeededError, Signature, StateDeclaration
 
 if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
     from mlgraph.dialects.module import Options
+    from mlgraph.transforms.pipeline import Added
 
 T = TypeVar("T")
 
@@ -39,6 +50,7 @@ class Settings(NamedTuple):
     disabled: tuple[str, ...]
     check_nan: bool
     verify: bool  # the IR after every pass
+    passes: Added | None = None  # of third parties
 
 
 class Engine:
@@ -51,7 +63,9 @@ class Engine:
         self._executables: dict[Request, tuple[Executable, Sequence[StateDeclaration]]] = {}
         self._counted: set[Request] = set()  # calls that need their sparse arguments' counts
         self._slot_makers: dict[str, Request] = {}
+        self._versions: dict[str, list[Signature]] = {}  # that each graph has been compiled for
         self._warned: set[str] = set()
+        self._activity = Activity()
         if RANDOM_SEED in self.store.states:
             self.store.states[RANDOM_SEED].assign(np.array(settings.seed % 2**64, np.uint64).view(np.int64))
         for warning in source.outline.warnings:
@@ -61,7 +75,7 @@ class Engine:
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, stacklevel=_levels_to_caller())
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -84,6 +98,13 @@ class Engine:
             registers,
         )
 
+    def module(self, request: Request) -> ModuleOp:
+        from mlgraph.transforms.pipeline import run_added
+
+        module = self.source.module(request)
+        run_added(module, self.settings.passes)
+        return module
+
     def for_call(self, graph: str, arguments: Arguments, make: Callable[[Request], T]) -> T:
         """Apply `make` to the most general request that serves these arguments."""
         request = Request(graph, arguments.signature)
@@ -105,11 +126,24 @@ class Engine:
         def compile_() -> Plan:
             from mlgraph.api.compiler import to_plan
 
-            return to_plan(self.source.module(request), self.options(target), self.settings.verify)
+            self._activity.enter("reading the program")
+            start = time.perf_counter()
+            module = self.module(request)
+            frontend = "frontend", time.perf_counter() - start
+            plan = to_plan(
+                module, self.options(target), self.settings.verify, self.settings.passes, self._activity.enter
+            )
+            return plan._replace(pass_seconds=(frontend, *plan.pass_seconds))
 
         if (request, target) not in self._plans:
             key = request, target, self.settings.strict_placement, self.settings.disabled, processor()[1:]
-            plan = self._plans[request, target] = self.source.remembered(key, compile_)
+            with self.waiting_for(request):
+                if self.settings.passes:  # the cache cannot tell whether their code has changed
+                    with compiling():
+                        plan = compile_()
+                else:
+                    plan = self.source.remembered(key, compile_)
+            self._plans[request, target] = plan
             self._pass_on_warnings(plan.remarks)
         return self._plans[request, target]
 
@@ -117,16 +151,35 @@ class Engine:
         """Raise whatever error compiling would, at a small part of the cost."""
         from mlgraph.api.compiler import check
 
-        with compiling():
-            self._pass_on_warnings(check(self.source.module(request), self.options()))
+        with self.waiting_for(request), compiling():
+            self._pass_on_warnings(check(self.module(request), self.options()))
 
     def executable(self, request: Request) -> Executable:
         """Ready to run: compiled, with every state that it reads given a value."""
         if request not in self._executables:
-            self._executables[request] = self._build(request)
+            with self.waiting_for(request):
+                self._executables[request] = self._build(request)
+            self._count_version(request)
         executable, states = self._executables[request]
         self.initialise(each.name for each in states)
         return executable
+
+    def waiting_for(self, request: Request) -> AbstractContextManager[None]:
+        return self._activity.compiling(request.graph or "the starting values")
+
+    def rehearsal(self) -> Engine:
+        """An engine with the same plans and a copy of the state: what runs on it changes nothing here."""
+        other = copy.copy(self)
+        other.settings = self.settings._replace(check_nan=False)
+        other.store = Store(each.declaration for each in self.store.states.values())
+        other.store.held = dict(self.store.held)
+        for name, stored in self.store.states.items():
+            if stored.declaration.constant:
+                other.store.states[name] = stored
+            elif stored.current:
+                other.store.states[name].assign(stored.on_host())
+        other._executables, other._versions, other._slot_makers = {}, {}, dict(self._slot_makers)
+        return other
 
     def initialise(self, names: Iterable[str]) -> None:
         """Compute the starting values that these states lack. One that was assigned first costs nothing."""
@@ -139,6 +192,13 @@ class Engine:
                         states[computed].assign(value)
                 self._forget(self._slot_makers.get(name, Request(None)))
 
+    def _count_version(self, request: Request) -> None:
+        if request.graph is not None and not request.initialises:
+            versions = self._versions.setdefault(request.graph, [])
+            versions.append(request.signature)
+            if len(versions) == recompiling.MOST_QUIET_VERSIONS + 1:
+                self.warn(recompiling.advice(request.graph, versions))
+
     def _forget(self, request: Request) -> None:
         """An initialiser runs once, so its arena need not stay."""
         del self._executables[request]
@@ -146,18 +206,19 @@ class Engine:
     def _build(self, request: Request) -> tuple[Executable, Sequence[StateDeclaration]]:
         if self.device.kind == "reference" or self.settings.check_nan:
             from mlgraph.api.compiler import to_interpretable
+            from mlgraph.exec.nans import NanFinder
             from mlgraph.exec.reference import ReferenceExecutable
 
             with compiling():
-                module, kernel_sources, remarks = to_interpretable(
-                    self.source.module(request), self.options()
-                )
+                module, kernel_sources, remarks = to_interpretable(self.module(request), self.options())
             self._pass_on_warnings(remarks)
-            interpreter = ReferenceExecutable(module, kernel_sources, self.store, self.cache)
+            kind = NanFinder if self.settings.check_nan else ReferenceExecutable
+            interpreter = kind(module, kernel_sources, self.store, self.cache)
             self._declare(interpreter.states, request)
             return interpreter, interpreter.states
         plan = self.plan(request)
         self._declare(plan.states, request)
+        self._activity.enter(f"building {counted(len(plan.kernels), 'kernel')}")
         return self.device.executable(plan, self.store, self.settings.threads), plan.states
 
     def _declare(self, states: Sequence[StateDeclaration], request: Request) -> None:
@@ -178,6 +239,13 @@ class Engine:
             if remark.topic == "warning" and remark.subject not in self._warned:
                 self._warned.add(remark.subject)
                 self.warn(f"{remark.place}: {remark.subject}; {remark.detail}")
+
+
+def _levels_to_caller() -> int:
+    """A warning is of most use at the line that called into this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    inside = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("mlgraph."), frames)
+    return 1 + len(list(inside))
 
 
 def _unlocker(reference: weakref.ref[Engine]) -> Callable[[], None]:

@@ -20,7 +20,9 @@ from mlgraph.exec.host import default_threads
 from mlgraph.signature import Dense, Signature, Sparse
 
 if TYPE_CHECKING:
-    from mlgraph.report import Report
+    from mlgraph.plan import Plan
+    from mlgraph.report.measurement import Measurement
+    from mlgraph.report.report import Report
 
 IR_STAGES = ("tensor", "optimized", "placed", "fused", "buffered", "lowered")
 SOURCE_STAGES = ("c", "cuda", "ptx")
@@ -69,11 +71,21 @@ class Graph:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What the compiler makes of a call with these arguments. Nothing runs."""
-        from mlgraph.report import Report
-
         with self._engine.serving():
-            plan = self._engine.for_call(self._name, self._described(args, kwargs), self._engine.plan)
-            return Report(plan, self._name, self._engine.device.kind, self._engine.source.texts)
+            arguments = self._described(args, kwargs)
+            return self._report(arguments, self._engine.for_call(self._name, arguments, self._engine.plan))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Report:
+        """The same report, with measured times. The call runs several times, on a copy of the state."""
+        from mlgraph.api.profiling import profile
+
+        engine = self._engine
+        with engine.serving():
+            arguments = Arguments(self._name, self._parameters, args, kwargs)
+            measured = engine.for_call(
+                self._name, arguments, lambda request: profile(engine, request, arguments)
+            )
+            return self._report(arguments, *measured)
 
     def emit(self, stage: str, /, *args: Any, **kwargs: Any) -> str:
         """The text of one stage of a call with these arguments."""
@@ -92,8 +104,8 @@ class Graph:
                 return source_text(plan, stage)
             from mlgraph.api.compiler import to_text
 
-            with compiling():
-                return to_text(engine.source.module(request), engine.options(), stage)
+            with engine.waiting_for(request), compiling():
+                return to_text(engine.module(request), engine.options(), stage, engine.settings.passes)
 
         with engine.serving():
             return engine.for_call(self._name, self._described(args, kwargs), text)
@@ -114,6 +126,17 @@ class Graph:
     def __repr__(self) -> str:
         parameters = [each.name + f": {each.describe_type()}" * bool(each.dtype) for each in self._parameters]
         return f"<mlgraph graph {self._name}({', '.join(parameters)})>"
+
+    def _report(self, arguments: Arguments, plan: Plan, measurement: Measurement | None = None) -> Report:
+        from mlgraph.report.facts import Subject
+        from mlgraph.report.report import Report
+
+        source, device = self._engine.source, self._engine.device.kind
+        types = ", ".join(f"{name}: {type_}" for name, type_ in arguments.signature)
+        interpreted = device == "reference" or (self._engine.settings.check_nan and measurement is None)
+        return Report(
+            plan, Subject(self._name, types, device, source.name, source.texts, interpreted), measurement
+        )
 
     def _described(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Where nothing runs, a parameter whose type is fully known needs no value."""
@@ -159,7 +182,7 @@ def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> 
 def loads(text: str, device: str = "auto", **options: Any) -> Model:
     """Load a program from its text. Its imports are relative to the working directory.
 
-    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable` and `check_nan`.
+    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `check_nan` and `passes`.
     """
     return _from_text("<string>", text, device, **options)
 
@@ -179,6 +202,7 @@ def model_of(
     strict_placement: bool = False,
     disable: str | Iterable[str] = (),
     check_nan: bool = False,
+    passes: Mapping[str, Any] | None = None,
 ) -> Model:
     if not hasattr(seed, "__index__"):
         raise InputError(f"the seed must be an integer, not {seed!r}")
@@ -189,6 +213,10 @@ def model_of(
         from mlgraph.transforms.pipeline import check_disabled
 
         check_disabled(disabled)
+    if passes is not None:
+        from mlgraph.transforms.pipeline import check_added
+
+        passes = check_added(passes)
     verify = bool(os.environ.get("MLGRAPH_VERIFY"))
     settings = Settings(
         int(seed),
@@ -197,6 +225,7 @@ def model_of(
         disabled,
         bool(check_nan),
         verify,
+        passes,
     )
     cache = Cache()
     chosen = Device(device, cache)

@@ -44,7 +44,9 @@ COMMANDS = MappingProxyType(
             ("model.mlg train B=64 --emit fused", "model.mlg train B=64 --emit cuda -o train.cu"),
         ),
         "opt": Command(
-            "opt", "Run passes on IR.", ("train.mlir -p inline,simplify", "train.mlir -t c -o train.c")
+            "opt",
+            "Run passes on IR.",
+            ("train.mlir -p mlg-inline,mlg-simplify", "train.mlir -t c -o train.c"),
         ),
         "import": Command("import_onnx", "Translate an ONNX model to .mlg.", ("net.onnx -o net.mlg",)),
         "doctor": Command(

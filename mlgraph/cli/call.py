@@ -64,7 +64,7 @@ class Call:
             if each.dtype and not each.optional and each.name not in self._values
         ]
         if missing and not invents:
-            listing = " and ".join(f"{name}: {self._parameters[name].describe_type()}" for name in missing)
+            listing = ", ".join(f"{name}: {self._parameters[name].describe_type()}" for name in missing)
             free = [size for size in size_names(self._parameters.values()) if size not in self._sizes]
             words = " ".join([*(f"{name}=random" for name in missing), *(f"{size}=64" for size in free)])
             hint = f"give a literal or a file, as in {missing[0]}=data.npy, or try it with {words}"

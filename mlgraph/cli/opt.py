@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
-from mlgraph.api import compiler
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.utils.arg_spec import parse_pipeline
+from xdsl.utils.exceptions import ArgSpecParseError
+
+from mlgraph.api.compiler import to_plan
+from mlgraph.api.listing import TARGETS, has_kernels_in, source_text
 from mlgraph.api.source import compiling
 from mlgraph.cli import UsageError
-from mlgraph.cli.options import add_disable_option, comma_separated
+from mlgraph.cli.options import add_disable_option
 from mlgraph.cli.output import require_writable, write_text
-from mlgraph.errors import InputError, did_you_mean
+from mlgraph.dialects import parse_module, verify_module
+from mlgraph.dialects.module import STAGES, Options, print_module, stage_of
+from mlgraph.errors import Error, InputError, did_you_mean
+from mlgraph.exec.host import processor
+from mlgraph.transforms import PASSES, Advance
+from mlgraph.transforms.base import Compilation
+from mlgraph.transforms.pipeline import check_disabled, run_passes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-p",
         dest="passes",
-        type=comma_separated,
+        type=_pipeline,
         action="extend",
         default=[],
         metavar="PASS,PASS",
-        help=f"run these, in order: {', '.join(compiler.PASSES)}",
+        help=f"run these, in order: {', '.join(PASSES)}, or {Advance.name}{{to=STAGE target=cpu|gpu}}",
     )
     add("-t", dest="language", choices=("c", "cuda"), help="run the passes that remain, and print source")
     add("-o", dest="output", metavar="OUT", help="write to a file")
@@ -33,17 +46,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in arguments.passes:
-        if name not in compiler.PASSES:
-            hint = did_you_mean(name, compiler.PASSES) or f"the passes are {', '.join(compiler.PASSES)}"
-            raise UsageError(f"there is no pass '{name}'; {hint}")
     require_writable(arguments.output)
-    with compiling():
-        module = compiler.parsed(*_read(arguments.file))
-        text = compiler.resumed(
-            module, arguments.passes, arguments.language, arguments.disable, arguments.generic
-        )
-    write_text(text, arguments.output)
+    check_disabled(arguments.disable)
+    text, name = _read(arguments.file)
+    try:
+        with compiling():
+            module = parse_module(text, name)
+            verify_module(module)
+            _record_options(module, arguments.language, arguments.disable)
+            run_passes(module, arguments.passes, Compilation(), verify=True)
+            product = (
+                _source(module, arguments.language)
+                if arguments.language
+                else print_module(module, arguments.generic)
+            )
+    except Error as error:
+        raise error.quoting({name: text}) from None
+    write_text(product, arguments.output)
+
+
+def _pipeline(text: str) -> list[ModulePass]:
+    known: dict[str, type[ModulePass]] = {**PASSES, Advance.name: Advance}
+    passes = []
+    try:
+        for spec in parse_pipeline(text):
+            name = spec.name if spec.name in known else f"mlg-{spec.name}"
+            if name not in known:
+                hint = did_you_mean(spec.name, known) or f"the passes are {', '.join(known)}"
+                raise argparse.ArgumentTypeError(f"there is no pass '{spec.name}'; {hint}")
+            passes.append(known[name].from_spec(type(spec)(name, spec.parameters)))
+    except (ArgSpecParseError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read '{text}': {getattr(error, 'msg', error)}") from None
+    return passes
 
 
 def _read(path: str) -> tuple[str, str]:
@@ -61,3 +95,28 @@ def _read(path: str) -> tuple[str, str]:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"cannot read {name}: it is not UTF-8 text") from None
+
+
+def _record_options(module: ModuleOp, language: str | None, disabled: list[str]) -> None:
+    """IR that was written by hand names no target, so it takes the language's, and this machine's vectors."""
+    options = Options.of(module)
+    if language and "mlg.target" not in module.attributes:
+        _, width, registers = processor()
+        options = options._replace(target=TARGETS[language], vector_bytes=width, vector_registers=registers)
+    if language or disabled:
+        options._replace(disabled=tuple(sorted({*options.disabled, *disabled}))).record_in(module)
+
+
+def _source(module: ModuleOp, language: str) -> str:
+    """As `emit` does, turn to the other target if the recorded one has nothing in this language."""
+    options, verify = Options.of(module), bool(os.environ.get("MLGRAPH_VERIFY"))
+    if options.target == TARGETS[language]:
+        return source_text(to_plan(module, options, verify), language)
+    if has_kernels_in(plan := to_plan(module.clone(), options, verify), language):
+        return source_text(plan, language)
+    if STAGES.index(stage_of(module)) >= STAGES.index("placed"):
+        raise InputError(
+            f"this IR is already placed on the {options.target.upper()}, so it has no {language.upper()}",
+            hint=f"start from an earlier stage, or make it with --device {TARGETS[language]}",
+        )
+    return source_text(to_plan(module, options._replace(target=TARGETS[language]), verify), language)

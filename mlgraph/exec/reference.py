@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
+import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, captures, ops_of
-from mlgraph.dialects.locations import place_of
+from mlgraph.dialects.locations import origins_of, place_of
 from mlgraph.dialects.module import entry_of, functions_of, members
 from mlgraph.dialects.tensor import AssertOp, CallOp, CheckIndexOp, CustomOp, ForOp, IfOp, StateOp, WhileOp
 from mlgraph.dialects.tensor.ops import Primitive
@@ -23,7 +26,7 @@ from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.native import files_named_in
 from mlgraph.exec.store import Store
 from mlgraph.exec.toolchain import Toolchain
-from mlgraph.plan import Check
+from mlgraph.plan import Check, Origin
 
 
 class ReferenceExecutable(Executable):
@@ -32,11 +35,12 @@ class ReferenceExecutable(Executable):
     def __init__(
         self, module: ModuleOp, kernel_sources: Mapping[CustomOp, str], store: Store, cache: Cache
     ) -> None:
-        self._entry, self._functions, self._store = entry_of(module), functions_of(module), store
+        self.entry, self._functions, self._store = entry_of(module), functions_of(module), store
         self.states = tuple(each.declaration for each in members(module, StateOp))
-        self.structure = self._entry.nesting
-        self.inputs = [name for name, value in self._entry.arguments if value.uses]
+        self.structure = self.entry.nesting
+        self.inputs = [name for name, value in self.entry.arguments if value.uses]
         self._schedules: dict[Block, list[tuple[Op, list[Value]]]] = {}
+        self._seconds: dict[Op, float] | None = None  # while a profile is being taken
         libraries = {
             source: Toolchain(cache)
             .start(source, ["-O1", "-Werror=implicit-function-declaration", "-lm"], files_named_in(source))
@@ -46,19 +50,38 @@ class ReferenceExecutable(Executable):
         self._kernels = {op: libraries[source].kernel for op, source in kernel_sources.items()}
 
     def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
-        entry, states = self._entry, self._store.states
+        entry, states = self.entry, self._store.states
         values = [arguments.get(name) for name, _ in entry.arguments]
         values += [states[name].on_host() for name in entry.read_states]
         with np.errstate(all="ignore"):
-            outcome = [np.array(each, order="C") for each in self.block(entry.block, values, {})]
+            outcome = [np.array(each, order="C") for each in self.outcome(values)]
         for name, value in zip(entry.written_states, outcome[len(entry.returned) :]):
             states[name].assign(value)
         return outcome[: len(entry.returned)]
+
+    def seconds_by_origin(self, arguments: Mapping[str, Any]) -> list[tuple[tuple[Origin, ...], float]]:
+        """Run once, timing each operation."""
+        self._seconds = seconds = defaultdict(float)
+        try:
+            self.run(arguments)
+        finally:
+            self._seconds = None
+        return [(origins_of(op.location), each) for op, each in seconds.items()]
+
+    def outcome(self, arguments: Sequence[Any]) -> list[Array]:
+        """The results and then the new states, none of which has been stored yet."""
+        return self.block(self.entry.block, arguments, {})
+
+    def iteration(
+        self, loop: Op, number: int, arguments: Sequence[Any], values: dict[Value, Array]
+    ) -> list[Array]:
+        return self.block(loop.block, arguments, values)
 
     def block(self, block: Block, arguments: Sequence[Any], values: dict[Value, Array]) -> list[Array]:
         values.update(zip(block.args, arguments))
         *schedule, (terminator, _) = self._schedule(block)
         for op, dying in schedule:
+            start = time.perf_counter()
             try:
                 results = self.evaluate(op, [values[each] for each in op.inputs], values)
             except MemoryError as error:
@@ -66,6 +89,8 @@ class ReferenceExecutable(Executable):
             values.update(zip(op.results, results))
             for value in dying:
                 del values[value]
+            if self._seconds is not None and not (op.regions or isinstance(op, CallOp)):
+                self._seconds[op] += time.perf_counter() - start
         return [values[each] for each in terminator.inputs]
 
     def evaluate(self, op: Op, operands: list[Array], values: dict[Value, Array]) -> Sequence[Array]:
@@ -78,11 +103,12 @@ class ReferenceExecutable(Executable):
         if isinstance(op, ForOp):
             carried = operands[1:]
             for counter in range(operands[0]):
-                carried = self.block(op.block, [np.array(counter), *carried], values)
+                carried = self.iteration(op, counter, [np.array(counter), *carried], values)
             return carried
         if isinstance(op, WhileOp):
+            numbers = itertools.count()
             while operands[0]:
-                operands = self.block(op.block, operands, values)
+                operands = self.iteration(op, next(numbers), operands, values)
             return operands
         if isinstance(op, CustomOp):
             results = [np.empty(each.type.shape, NUMPY_TYPES[each.type.dtype]) for each in op.outputs]

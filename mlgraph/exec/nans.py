@@ -1,0 +1,258 @@
+"""Finds the operation that made a NaN, by running on the reference device with a label on each such element.
+
+Labels travel as the elements do. So a NaN that is dropped on the way, such as the side of a `where` that is
+not chosen, accuses nobody: only the labels that reach a result or a state count. Infinities are labelled
+too, since they are what most NaNs are made from.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.locations import origins_of, place_of
+from mlgraph.dialects.tensor import (
+    CallOp,
+    CastOp,
+    ConcatenateOp,
+    ContractOp,
+    CumsumOp,
+    CustomOp,
+    ForOp,
+    GatherOp,
+    MapOp,
+    PadOp,
+    ReduceOp,
+    ScatterOp,
+    UpdateOp,
+)
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.types import Value
+from mlgraph.elements import Array
+from mlgraph.errors import Place, RunError
+from mlgraph.exec.reference import ReferenceExecutable
+
+# A label is a whole number that f32 holds exactly, and 0 marks a finite element. Where labels meet, the
+# largest stays. Each kind counts down from its own top, so that the earliest of the gravest kind wins.
+_SPAN = 1 << 22
+_INFINITY, _GIVEN_NAN, _MADE_NAN = _SPAN, 2 * _SPAN, 3 * _SPAN
+
+
+class _Labelled(np.ndarray[Any, Any]):
+    labels: Array
+
+
+class _Event(NamedTuple):
+    """How an element came not to be finite."""
+
+    text: str
+    place: Place | None = None
+    calls: Sequence[tuple[str, Place]] = ()
+    cause: _Event | None = None  # of an infinite operand
+
+
+class NanFinder(ReferenceExecutable):
+    def outcome(self, arguments: Sequence[Any]) -> list[Array]:
+        self._events: dict[int, _Event] = {}
+        self._counts = dict.fromkeys((_INFINITY, _GIVEN_NAN, _MADE_NAN), 0)
+        self._context: list[tuple[Op, int]] = []  # the calls and loops that are under way, outermost first
+        self._swallowed: tuple[int, Op] | None = None  # the first NaN that became a bool or an integer
+        entry = self.entry
+        names = [f"the argument '{name}'" for name, _ in entry.arguments]
+        names += [f"the state '{name}'" for name in entry.read_states]
+        try:
+            outcome = super().outcome([self._given(*each) for each in zip(names, arguments)])
+        except RunError as error:
+            if self._swallowed:
+                error.hint = self._swallowing(*self._swallowed, with_place=True)
+            raise
+        targets = ["the result"] * len(entry.returned) + [
+            f"the state '{name}'" for name in entry.written_states
+        ]
+        labels = [int(_labels(each).max(initial=0)) for each in outcome]
+        if (worst := max(labels, default=0)) > _INFINITY:
+            raise self._error(self._events[worst], targets[labels.index(worst)])
+        if self._swallowed:
+            warnings.warn(self._swallowing(*self._swallowed), stacklevel=1)
+        return outcome
+
+    def iteration(
+        self, loop: Op, number: int, arguments: Sequence[Any], values: dict[Value, Array]
+    ) -> list[Array]:
+        with self._within(loop, number):
+            return super().iteration(loop, number, arguments, values)
+
+    def evaluate(self, op: Op, operands: list[Array], values: dict[Value, Array]) -> Sequence[Array]:
+        if isinstance(op, CallOp):
+            with self._within(op):
+                return super().evaluate(op, operands, values)
+        if not isinstance(op, Primitive | CustomOp):
+            return super().evaluate(op, operands, values)
+        results = super().evaluate(op, [np.asarray(each) for each in operands], values)
+        return [self._labelled(op, operands, each) for each in results]
+
+    @contextmanager
+    def _within(self, op: Op, number: int = 0) -> Iterator[None]:
+        self._context.append((op, number))
+        yield
+        self._context.pop()
+
+    def _given(self, name: str, array: Array | None) -> Array | None:
+        if array is None or array.dtype.kind != "f" or np.isfinite(array).all():
+            return array
+        labels = np.zeros(array.shape, np.float32)
+        for kind, word, found in (
+            (_INFINITY, "inf", np.isinf(array)),
+            (_GIVEN_NAN, "a NaN", np.isnan(array)),
+        ):
+            if found.any():
+                labels[found] = self._record(kind, _Event(f"{name} already held {word}{_at(_first(found))}"))
+        return _with_labels(array, labels)
+
+    def _labelled(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
+        if result.dtype.kind != "f":
+            worst = max(
+                (int(each.labels.max()) for each in operands if isinstance(each, _Labelled)), default=0
+            )
+            if worst > _GIVEN_NAN and not self._swallowed and not _is_deliberate_test(op, operands):
+                self._swallowed = worst, op
+            return result
+        if np.isfinite(result).all():
+            return result
+        inherited = np.broadcast_to(_inherited(op, operands), result.shape)
+        labels = np.where(np.isfinite(result) | ~np.isfinite(inherited), 0, inherited).astype(np.float32)
+        nan = _MADE_NAN if operands and not isinstance(op, PadOp) else _GIVEN_NAN
+        fresh = (_INFINITY, np.isinf(result) & (labels == 0)), (nan, np.isnan(result) & (labels <= _INFINITY))
+        for kind, found in fresh:
+            if found.any():
+                index = _first(found)
+                event = self._event(op, operands, result, index)
+                labels[found] = self._record(kind, event._replace(cause=self._events.get(int(labels[index]))))
+        return _with_labels(result, labels)
+
+    def _record(self, kind: int, event: _Event) -> int:
+        label = kind - min(self._counts[kind], _SPAN - 1)
+        self._counts[kind] += 1
+        self._events[label] = event
+        return label
+
+    def _event(self, op: Op, operands: Sequence[Array], result: Array, index: tuple[int, ...]) -> _Event:
+        what = _name_of(op)
+        if isinstance(op, MapOp | CastOp):
+            what += f"({', '.join(f'{each[index].item():.6g}' for each in operands)})"
+        made = "a NaN" if np.isnan(result[index]) else f"{result[index]:g}"
+        text = (
+            f"{what} {'made' if operands else 'is'} {made}{_at(index)}"
+            + ", in the gradient" * _is_backward(op)
+        )
+        calls = []
+        for outer, number in reversed(self._context):
+            place = place_of(outer)
+            if isinstance(outer, CallOp):
+                name = re.sub(r"^initial\.|(\.(forward|gradient)?\d*)+$", "", outer.callee.data)
+                calls += [(name, place)] if place else []
+            else:
+                line = f" on line {place.line}" if place else ""
+                text += f", in iteration {_forward_iteration(outer, number)} of the loop{line}"
+        return _Event(text, place_of(op), calls)
+
+    @staticmethod
+    def _error(event: _Event, target: str) -> RunError:
+        notes = [f"it reaches {target}"]
+        if "in iteration" in event.text:
+            notes[0] += "; iterations count from 0"
+        if cause := event.cause:
+            notes.insert(
+                0, f"the infinity is from {cause.place}: {cause.text}" if cause.place else cause.text
+            )
+        return RunError(event.text, event.place, "\n        ".join(notes), event.calls)
+
+    def _swallowing(self, label: int, op: Op, with_place: bool = False) -> str:
+        event, place = self._events[label], place_of(op)
+        start = "" if event.place is None else f"at {event.place}, " if with_place else f"{event.place}: "
+        line = f" on line {place.line}" if place else ""
+        return f"{start}{event.text}; '{_name_of(op)}'{line} then turned it into an ordinary value"
+
+
+def _inherited(op: Op, operands: Sequence[Array]) -> Any:
+    """For each element of the result, the largest label among the elements that it is made from."""
+    if not any(isinstance(each, _Labelled) for each in operands):
+        return np.float32(0)
+    labels = [_labels(each) if each.dtype.kind == "f" else each for each in operands]
+    if isinstance(op, ScatterOp) and op.kind.data != "set":
+        merged = labels[0].copy()
+        np.maximum.at(merged, (*[slice(None)] * op.axis.data, labels[1]), labels[2])
+        return merged
+    if isinstance(op, View | UpdateOp | PadOp | ConcatenateOp | GatherOp | ScatterOp):
+        return op.evaluate(*labels)
+    if isinstance(op, MapOp | CastOp):
+        return op.evaluate(*labels) if _name_of(op) == "where" else np.maximum.reduce(labels)
+    if isinstance(op, ReduceOp):
+        return labels[0].max(op.axes.data, initial=0)
+    if isinstance(op, CumsumOp):
+        return np.maximum.accumulate(labels[0], op.axis.data)
+    if isinstance(op, ContractOp):
+        return np.maximum(labels[0].max(-1, keepdims=True), labels[1].max(-2, keepdims=True))
+    return max(_labels(each).max(initial=0) for each in operands)
+
+
+def _labels(array: Array) -> Array:
+    return array.labels if isinstance(array, _Labelled) else np.broadcast_to(np.float32(0), array.shape)
+
+
+def _with_labels(array: Array, labels: Array) -> Array:
+    labelled = array.view(_Labelled)
+    labelled.labels = labels
+    return labelled
+
+
+def _first(found: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(found.argmax(), found.shape)))
+
+
+def _at(index: tuple[int, ...]) -> str:
+    return f" at {list(index)}" * bool(index)
+
+
+def _name_of(op: Op) -> str:
+    if isinstance(op, MapOp):
+        return "multiply" if op.fn.data == "chain" else op.fn.data
+    if isinstance(op, CustomOp):
+        return f"the kernel {op.symbol.data}"
+    if isinstance(op, ReduceOp):
+        return op.kind.data
+    name = op.name.partition(".")[2]
+    return {"contract": "a matrix product", "constant": "a constant"}.get(name, name.replace("_", " "))
+
+
+def _is_backward(op: Op) -> bool:
+    return any(each.backward for each in origins_of(op.location))
+
+
+def _is_deliberate_test(op: Op, operands: Sequence[Array]) -> bool:
+    """`isnan` and its kin compare with the value itself or with inf, and slopes have tests of their own."""
+    if not isinstance(op, MapOp):
+        return False
+    return _is_backward(op) or op.inputs[0] is op.inputs[-1] or any(np.isinf(each).all() for each in operands)
+
+
+def _forward_iteration(loop: Op, number: int) -> int:
+    """A gradient's loop runs backwards, which it shows by taking its counter from the last one."""
+    if not isinstance(loop, ForOp) or (count := uniform_value(loop.count)) is None:
+        return number
+    counter: Value = loop.counter
+    while mirrors := [
+        op
+        for op in (use.operation for use in counter.uses)
+        if isinstance(op, MapOp) and op.fn.data == "subtract" and _is_backward(op)
+        if uniform_value(op.inputs[0]) == count - 1
+    ]:
+        counter, number = mirrors[0].value, count - 1 - number
+    return number

@@ -1,0 +1,203 @@
+"""The report in words: the tables and lists that the text and the page both show."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from mlgraph.exec.memory import readable_bytes
+from mlgraph.report.facts import Facts, estimated_seconds
+from mlgraph.report.terminal import counted, readable_seconds
+
+
+class Table(NamedTuple):
+    header: tuple[str, ...]
+    aligned: str  # for each column, "<" or ">"
+    rows: list[tuple[str, ...]]  # the most important first
+    noun: str
+
+
+class Topic(NamedTuple):
+    title: str
+    items: list[str]  # the most important first
+    inline: bool = False  # the items are short enough to share a line
+
+
+def tables(facts: Facts, texts: Mapping[str, str]) -> Iterator[Table]:
+    if facts["kernels"]:
+        yield _kernel_table(facts)
+    if facts.get("profile", {}).get("lines"):
+        yield _line_table(facts, texts)
+
+
+def topics(facts: Facts) -> list[Topic]:
+    main = facts["file"]
+    states = {
+        flag: [each["name"] for each in facts["states"] if each["in_place"] == flag] for flag in (True, False)
+    }
+    everything = [
+        Topic("Warnings", [f"{_where([each], main)}{each['message']}" for each in facts["warnings"]]),
+        Topic("Time", _time(facts)),
+        Topic("Size", _size(facts)),
+        Topic("Transfers", _copies(facts["transfers"], main)),
+        Topic("Copies", _copies(facts["copies"], main)),
+        Topic("Calls kept", _calls(facts, inlined=False), inline=True),
+        Topic("Inlined", _calls(facts, inlined=True), inline=True),
+        Topic(
+            "Rewrites",
+            [each["name"] + f" x{each['places']}" * (each["places"] > 1) for each in facts["rewrites"]],
+            inline=True,
+        ),
+        Topic("Not fused", _unfused(facts)),
+        Topic("In place", states[True], inline=True),
+        Topic("Not in place", states[False], inline=True),
+        Topic("Compiling", _compiling(facts), inline=True),
+    ]
+    return [each for each in everything if each.items]
+
+
+def kernel_lines(kernel: Facts, main: str) -> str:
+    sides = [[each for each in kernel["sources"] if each["gradient"] == flag] for flag in (False, True)]
+    return "; ".join(prefix + _ranges(side, main) for prefix, side in zip(("", "grad "), sides) if side)
+
+
+def readable_count(number: float) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if number < 999.5:
+            return f"{number:.3g}{prefix}"
+        number /= 1000
+    return f"{number:,.0f}T"
+
+
+def _kernel_table(facts: Facts) -> Table:
+    timed = all("seconds" in each for each in facts["kernels"])
+    rows = []
+    for each in sorted(
+        facts["kernels"], key=(lambda each: each["seconds"]) if timed else estimated_seconds, reverse=True
+    ):
+        work = [readable_bytes(each["bytes"]), readable_count(each["operations"])]
+        if timed:
+            work = [
+                readable_seconds(each["seconds"]),
+                f"{each['gb_per_second']:.1f}",
+                f"{each['gflop_per_second']:.1f}",
+            ]
+        rows.append(
+            (each["name"], each["device"], f"{each['launches']:,}", *work, kernel_lines(each, facts["file"]))
+        )
+    figures = ("time", "GB/s", "GFLOP/s") if timed else ("bytes each", "ops each")
+    return Table(("kernel", "on", "launches", *figures, "lines"), f"<<>{'>' * len(figures)}<", rows, "kernel")
+
+
+def _line_table(facts: Facts, texts: Mapping[str, str]) -> Table:
+    profile, sources = facts["profile"], {file: text.split("\n") for file, text in texts.items()}
+    total = profile["forward_seconds"] + profile["backward_seconds"]
+    rows = []
+    for each in profile["lines"]:
+        times = each["forward_seconds"], each["backward_seconds"]
+        text = (
+            "".join(sources[each["file"]][each["line"] - 1 : each["line"]]) if each["file"] in sources else ""
+        )
+        shown = (readable_seconds(seconds) if seconds else "-" for seconds in times)
+        rows.append(
+            (
+                _ranges([each], facts["file"]) or "-",
+                f"{sum(times) / total:.0%}",
+                *shown,
+                " ".join(text.split()),
+            )
+        )
+    return Table(("line", "share", "forward", "backward", "source"), "<>>><", rows, "line")
+
+
+def _time(facts: Facts) -> list[str]:
+    if not (profile := facts.get("profile")):
+        return []
+    forward, backward = profile["forward_seconds"], profile["backward_seconds"]
+    parts = [f"{readable_seconds(forward)} forward"]
+    parts += [f"{readable_seconds(backward)} backward"] * bool(backward)
+    parts += [f"of which {readable_seconds(profile['copy_seconds'])} in copies"] * bool(
+        profile["copy_seconds"]
+    )
+    if (rest := profile["seconds"] - forward - backward) > 0.05 * profile["seconds"]:
+        parts.append(f"and {readable_seconds(rest)} around the kernels")
+    items = [f"{', '.join(parts)} (best of {profile['repeats']})"]
+    return items + ["the emulator's times say nothing about a real GPU"] * (facts["device"] == "emulator")
+
+
+def _size(facts: Facts) -> list[str]:
+    if facts["too_small_for_gpu"] and ("profile" in facts or facts["device"] in ("gpu", "emulator")):
+        return ["too small to gain from a GPU: launches and arguments would cost more than the work"]
+    return []
+
+
+def _copies(copies: Iterable[Facts], main: str) -> list[str]:
+    groups = defaultdict(list)
+    for each in copies:
+        groups[each["why"], each["from"], each["to"]].append(each)
+    described = []
+    for (why, source, target), group in groups.items():
+        size, times = (
+            sum((each["bytes"] or 0) * each["times"] for each in group),
+            sum(each["times"] for each in group),
+        )
+        amount = (
+            readable_bytes(size) if all(each["bytes"] is not None for each in group) else "a sparse matrix"
+        )
+        direction = f" to the {target.upper()}" * (source != target)
+        described.append(
+            (size, f"{_where(group, main)}{amount}{f' in {times:,} copies' * (times > 1)}{direction}: {why}")
+        )
+    return [text for _, text in sorted(described, key=lambda each: -each[0])]
+
+
+def _calls(facts: Facts, inlined: bool) -> list[str]:
+    calls = [each for each in facts["calls"] if each["inlined"] == inlined]
+    # The halves that differentiation makes of a function are not versions that the user asked for.
+    versions = Counter(
+        each["graph"]
+        for each in calls
+        if ".forward" not in each["function"] and ".gradient" not in each["function"]
+    )
+    first = {each["graph"]: each for each in reversed(calls)}
+    return [
+        f"{graph} ({counted(versions[graph], 'version') if versions[graph] > 1 else first[graph]['why']})"
+        for graph in dict.fromkeys(each["graph"] for each in calls)
+    ]
+
+
+def _unfused(facts: Facts) -> list[str]:
+    groups = defaultdict(list)
+    for each in facts["unfused"]:
+        groups[each["what"], each["why"]].append(each)
+    ordered = sorted(groups.items(), key=lambda each: -len(each[1]))
+    return [f"{_where(group, facts['file'])}{what}: {why}" for (what, why), group in ordered]
+
+
+def _compiling(facts: Facts) -> list[str]:
+    passes = facts.get("profile", {}).get("compile_seconds", {})
+    items = [
+        f"{name} {readable_seconds(passes[name])}" for name in sorted(passes, key=passes.get, reverse=True)
+    ]
+    return items and [f"{readable_seconds(sum(passes.values()))} in all", *items]
+
+
+def _where(places: Sequence[Facts], main: str) -> str:
+    ranges = _ranges(places, main).split(", ")
+    text = ", ".join(ranges[:3]) + ", ..." * (len(ranges) > 3)
+    return text and f"line{'s' * (len({each['line'] for each in places if each['line']}) > 1)} {text}: "
+
+
+def _ranges(places: Iterable[Facts], main: str) -> str:
+    """`3-5, 9, layers.mlg:2`."""
+    lines = sorted({(each["file"] != main, each["file"], each["line"]) for each in places if each["line"]})
+    parts = []
+    for _, run in groupby(enumerate(lines), lambda each: (each[1][1], each[1][2] - each[0])):
+        (is_import, file, first), *rest = (line for _, line in run)
+        parts.append(
+            f"{os.path.basename(file)}:" * is_import + str(first) + (f"-{rest[-1][2]}" if rest else "")
+        )
+    return ", ".join(parts)
