@@ -119,7 +119,9 @@ def _without_command(words: list[str]) -> NoReturn:
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     if words and not words[0].startswith("-") and words[0] != "help":
         is_program = words[0].endswith((".mlg", ".onnx"))
-        hint = f"did you mean 'mlgraph run {words[0]}'?" if is_program else did_you_mean(words[0], COMMANDS)
+        hint = (
+            f"did you mean 'mlgraph run {words[0]}'?" if is_program else did_you_mean(words[0], COMMANDS, 0.6)
+        )
         parser.error(f"there is no command '{words[0]}'; {hint or 'use ' + ', '.join(COMMANDS)}")
     if words[:1] == ["help"]:
         parser.exit(_dispatch([*words[1:2], "--help"]))

@@ -71,7 +71,11 @@ def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> F
     return {"verdict": _verdict(facts), **facts}
 
 
-def estimated_seconds(kernel: Facts) -> float:
+def cost(kernel: Facts) -> float:
+    return float(kernel["seconds"]) if "seconds" in kernel else _estimated_seconds(kernel)
+
+
+def _estimated_seconds(kernel: Facts) -> float:
     once = max(kernel["bytes"] / _CPU_BYTES_A_SECOND, kernel["operations"] / _CPU_OPERATIONS_A_SECOND)
     return float(once * kernel["launches"])
 
@@ -244,7 +248,7 @@ def _is_too_small_for_gpu(plan: Plan, facts: Facts) -> bool:
         if each.role != "state"
     )
     overhead = _GPU_CALL_SECONDS + _GPU_LAUNCH_SECONDS * facts["launches"] + passed / _BUS_BYTES_A_SECOND
-    return bool(overhead > sum(map(estimated_seconds, facts["kernels"])))
+    return bool(overhead > sum(map(_estimated_seconds, facts["kernels"])))
 
 
 def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> Facts:

@@ -11,7 +11,7 @@ from string import Template
 from mlgraph.exec.memory import readable_bytes
 from mlgraph.plan import Origin, Plan
 from mlgraph.report.arena import charts_of
-from mlgraph.report.facts import Facts
+from mlgraph.report.facts import Facts, cost
 from mlgraph.report.picture import picture_of
 from mlgraph.report.sections import Table, kernel_lines, readable_count, tables, topics
 from mlgraph.report.terminal import counted, readable_seconds
@@ -86,18 +86,19 @@ def _highlighted(line: str) -> str:
 
 def _kernels(plan: Plan, facts: Facts, files: Mapping[str, int]) -> Iterator[str]:
     code = _code_of_kernels(plan)
-    for number, each in enumerate(facts["kernels"]):
+    for number, each in sorted(enumerate(facts["kernels"]), key=lambda each: -cost(each[1])):
         figures = [
             counted(each["launches"], "launch"),
             f"{readable_bytes(each['bytes'])} each",
             f"{readable_count(each['operations'])} operations",
         ]
         figures += [readable_seconds(each["seconds"])] if "seconds" in each else []
-        figures += [f"line {kernel_lines(each, facts['file'])}"] if each["sources"] else []
+        figures += [f"from {kernel_lines(each, facts['file'])}"] if each["sources"] else []
         lines = _keys(((source["file"], source["line"]) for source in each["sources"]), files)
         yield (
             f'<details class="kernel" data-kernel="{number}" data-lines="{lines}" hidden><summary>'
-            f'<b class="tag {each["device"]}">{escape(each["name"])}</b> {escape(", ".join(figures))}</summary>'
+            f'<b class="tag {each["device"]}">{escape(each["name"])}</b> '
+            f"{escape(', '.join(figures))}</summary>"
             f"<pre>{escape(code.get(each['name'], ''))}</pre></details>"
         )
 

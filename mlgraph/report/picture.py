@@ -8,7 +8,7 @@ from html import escape
 from typing import NamedTuple
 
 from mlgraph.exec.memory import readable_bytes
-from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Origin, Plan, Repeat, Step, While
+from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Origin, Plan, Repeat, Step, While, walk
 
 _NODE_HEIGHT, _GAP, _ROW_GAP, _PADDING, _TITLE = 24, 8, 22, 10, 22
 _LETTER = 6.7  # the width of one, in the page's monospaced font
@@ -40,6 +40,12 @@ class _Painter:
     def __init__(self, plan: Plan, keys: Callable[[Iterable[Origin]], str]) -> None:
         self._plan, self._keys = plan, keys
         self._bodies: dict[int, _Shape] = {}  # of the functions that have been drawn
+        # Temporaries share addresses, so the step that starts one's life does not read what was there.
+        self._born: dict[int, list[Buffer]] = defaultdict(list)
+        for function in plan.functions:
+            steps = dict(enumerate(walk(function.steps)))
+            for each in function.temporaries:
+                self._born[id(steps.get(each.first))].append(each.buffer)
 
     def block(self, steps: Sequence[Step]) -> _Shape:
         shapes = []
@@ -56,6 +62,10 @@ class _Painter:
         return self._arranged(shapes)
 
     def _step(self, step: Step) -> _Shape:
+        shape = self._drawn(step)
+        return shape._replace(reads=shape.reads - _memory(self._born[id(step)]))
+
+    def _drawn(self, step: Step) -> _Shape:
         if isinstance(step, Launch):
             kernel = self._plan.kernels[step.kernel]
             node = self._node(
@@ -130,13 +140,8 @@ class _Painter:
 
     @staticmethod
     def _arranged(shapes: Sequence[_Shape], linked: bool = True) -> _Shape:
-        writers: dict[object, int] = {}
-        needs: list[set[int]] = []
-        depths: list[int] = []
-        for number, shape in enumerate(shapes):
-            needs.append({writers[each] for each in shape.reads if each in writers and linked})
-            depths.append(max((depths[each] + 1 for each in needs[-1]), default=0))
-            writers.update(dict.fromkeys(shape.writes, number))
+        needs = _dependences(shapes) if linked else [[] for _ in shapes]
+        depths = _depths(needs)
         rows = list(_rows(shapes, depths))
         widths = [sum(shapes[n].width + _GAP for n in row) - _GAP for row in rows]
         width, y = max(widths, default=0), 0.0
@@ -162,6 +167,36 @@ class _Painter:
         svg += "".join(_moved(shape.svg, *corners[number]) for number, shape in enumerate(shapes))
         reads, writes = (frozenset(item for each in shapes for item in each[side]) for side in (3, 4))
         return _Shape(svg, width, max(y - _ROW_GAP, 0), reads, writes)
+
+
+def _dependences(shapes: Sequence[_Shape]) -> list[list[int]]:
+    """For each shape, those whose results it reads, leaving out any that a longer path already leads from."""
+    writers: dict[object, int] = {}
+    needs: list[list[int]] = []
+    ancestors: list[int] = []  # as bit sets
+    for number, shape in enumerate(shapes):
+        direct, reached = [], 0
+        for source in sorted({writers[each] for each in shape.reads if each in writers}, reverse=True):
+            if not reached >> source & 1:
+                direct.append(source)
+                reached |= ancestors[source] | 1 << source
+        needs.append(direct)
+        ancestors.append(reached)
+        writers.update(dict.fromkeys(shape.writes, number))
+    return needs
+
+
+def _depths(needs: Sequence[Sequence[int]]) -> list[int]:
+    """Each shape sits just above its first reader, which keeps the edges short."""
+    depths: list[int] = []
+    for sources in needs:
+        depths.append(max((depths[each] + 1 for each in sources), default=0))
+    latest: dict[int, int] = {}
+    for number in reversed(range(len(needs))):
+        depths[number] = latest.get(number, depths[number])
+        for source in needs[number]:
+            latest[source] = min(latest.get(source, len(needs)), depths[number] - 1)
+    return depths
 
 
 def _rows(shapes: Sequence[_Shape], depths: Sequence[int]) -> Iterator[list[int]]:

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from mlgraph.exec.memory import readable_bytes
-from mlgraph.report.facts import Facts, estimated_seconds
+from mlgraph.report.facts import Facts, cost
 from mlgraph.report.terminal import counted, readable_seconds
 
 
@@ -75,9 +75,7 @@ def readable_count(number: float) -> str:
 def _kernel_table(facts: Facts) -> Table:
     timed = all("seconds" in each for each in facts["kernels"])
     rows = []
-    for each in sorted(
-        facts["kernels"], key=(lambda each: each["seconds"]) if timed else estimated_seconds, reverse=True
-    ):
+    for each in sorted(facts["kernels"], key=cost, reverse=True):
         work = [readable_bytes(each["bytes"]), readable_count(each["operations"])]
         if timed:
             work = [

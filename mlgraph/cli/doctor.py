@@ -1,0 +1,184 @@
+"""`mlgraph doctor`. Nothing is reported as working until it has been seen to work."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import os
+import platform
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from mlgraph.api.model import engine_of, loads
+from mlgraph.elements import Array
+from mlgraph.errors import DeviceError, Error
+from mlgraph.exec.cache import Cache, cache_directory
+from mlgraph.exec.host import core_count, default_threads, processor
+from mlgraph.exec.memory import readable_bytes
+from mlgraph.exec.nvrtc import import_cupy, ptx_of
+from mlgraph.exec.toolchain import Toolchain
+from mlgraph.report.terminal import console_for, counted, is_terminal
+
+_TRIAL = "graph main(x: f32[256, 256]) { return sum(tanh(x @ x), axis=1) }"
+
+
+class _AbsentError(DeviceError):
+    """A part that this machine has no use for, or that waits on another."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = f"{parser.description}\nThe exit status is 1 if something needs mending."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    python = f"Python {platform.python_version()}, NumPy {np.__version__}"
+    print(f"mlgraph {metadata.version('mlgraph')} on {platform.system()} {platform.machine()}, {python}")
+    with warnings.catch_warnings(action="ignore"):  # each of them is one of the rows
+        builds = _examine("compiler", _compiler)
+        sound = [builds]
+        sound += [_examine(*each) for each in (("vectors", _vectors), ("threads", _threads)) if builds]
+        parts = ("cache", _cache), ("driver", _driver), ("CuPy", _cupy), ("GPU", _gpu)
+        sound += [_examine(*each) for each in parts]
+        chosen = engine_of(loads(_TRIAL)).device.kind
+    by_variable = ", as MLGRAPH_DEVICE says" * bool(os.environ.get("MLGRAPH_DEVICE"))
+    print(f"Programs will run on: {chosen}{by_variable}")
+    return int(not all(sound))
+
+
+def _examine(part: str, trial: Callable[[], str]) -> bool:
+    try:
+        status, text = "ok", trial()
+    except Error as error:
+        status = "absent" if isinstance(error, _AbsentError) else "FAILED"
+        text = error.message + f"\nto mend it: {error.hint}" * bool(error.hint)
+    except (
+        Exception
+    ) as error:  # a broken installation fails in ways of its own, and the other rows still matter
+        status, text = "FAILED", f"{type(error).__name__}: {error}"
+    pieces = f"{part:10}", f"{status:8}", text.replace("\n", "\n" + " " * 18)
+    if is_terminal(sys.stdout):
+        from rich.text import Text
+
+        style = {"ok": "green", "absent": "dim", "FAILED": "bold red"}[status]
+        line = Text.assemble((pieces[0], "bold"), (pieces[1], style), pieces[2])
+        console_for(sys.stdout).print(line, soft_wrap=True)
+    else:
+        print("".join(pieces), flush=True)
+    return status != "FAILED"
+
+
+def _trial_run(device: str, **options: Any) -> Array:
+    x = np.sin(np.arange(256 * 256, dtype=np.float32)).reshape(256, 256) / 4
+    result: Array = loads(_TRIAL, device, **options).main(x)
+    if not np.allclose(result, np.tanh(x.astype(float) @ x).sum(1), atol=1e-3):
+        hint = "export CC=clang, or another compiler" if device == "cpu" else "export MLGRAPH_DEVICE=cpu"
+        raise DeviceError("a trial program ran, but its result is wrong", hint=hint)
+    return result
+
+
+def _compiler() -> str:
+    toolchain, number = Toolchain(Cache()), int.from_bytes(os.urandom(3))  # so that no cache can answer
+    if toolchain.start(f"int answer(void) {{ return {number}; }}", []).load().answer() != number:
+        raise DeviceError("a trial function gave the wrong answer", hint="export CC=gcc, or another compiler")
+    done = subprocess.run([*toolchain.command, "--version"], capture_output=True, text=True, errors="replace")
+    name = done.stdout.partition("\n")[0] or toolchain.command[0]
+    return f"{name}: built and ran a trial"
+
+
+def _vectors() -> str:
+    _trial_run("cpu", threads=1)
+    _, width, registers = processor()
+    return f"{8 * width} bits, {registers} registers: a trial product agrees with NumPy"
+
+
+def _threads() -> str:
+    threads = default_threads()
+    if not np.array_equal(_trial_run("cpu", threads=threads), _trial_run("cpu", threads=1)):
+        raise DeviceError(
+            f"{threads} threads and one give different results", hint="export OMP_NUM_THREADS=1"
+        )
+    limit = ", as OMP_NUM_THREADS says" * (threads != core_count())
+    return f"{threads} on {counted(core_count(), 'core')}{limit}: the trial gives the same bits as with one"
+
+
+def _cache() -> str:
+    token = os.urandom(8)
+    with warnings.catch_warnings(record=True, action="always") as complaints:
+        store = Cache()
+        store.put("doctor", token)
+    if store.directory is None or store.get("doctor") is None:
+        cause = (
+            str(complaints[0].message).partition(". Set ")[0]
+            if complaints
+            else f"cannot read {cache_directory()}"
+        )
+        raise DeviceError(
+            cause, hint="export MLGRAPH_CACHE_DIR=$HOME/.mlgraph, or another folder of your own"
+        )
+    size = sum(each.stat().st_size for each in os.scandir(store.directory) if each.is_file())
+    return f"{cache_directory()}, {readable_bytes(size)}: wrote and read an entry"
+
+
+@cache
+def _driver_library() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
+def _cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports."""
+    if (driver := _driver_library()) is None:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def _driver() -> str:
+    driver, version = _driver_library(), _cuda_version()
+    if driver is None or version is None:
+        raise _AbsentError(
+            "no NVIDIA driver; if this machine has an NVIDIA GPU, install one and try nvidia-smi"
+        )
+    if version[0] < 12:
+        raise DeviceError(
+            f"it supports CUDA {version[0]}.{version[1]}", hint="install a driver for CUDA 12 or later"
+        )
+    count = ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        hint = (
+            "unset CUDA_VISIBLE_DEVICES"
+            if "CUDA_VISIBLE_DEVICES" in os.environ
+            else "see what nvidia-smi says"
+        )
+        raise DeviceError(f"it is installed, but does not start (CUDA error {status})", hint=hint)
+    return f"CUDA {version[0]}.{version[1]}: it started, and sees {counted(count.value, 'GPU')}"
+
+
+def _cupy() -> str:
+    version = _cuda_version()
+    install = f'pip install "mlgraph[cuda{12 if version and version[0] < 13 else 13}]"'
+    try:
+        cupy = import_cupy()
+        ptx_of(loads(_TRIAL, "gpu").main.emit("cuda"))
+    except DeviceError as error:
+        raise (DeviceError if version else _AbsentError)(error.message, hint=install) from None
+    return f"{cupy.__version__}: NVRTC compiled a trial"
+
+
+def _gpu() -> str:
+    if _driver_library() is None:
+        raise _AbsentError("it needs the driver; --device emulator runs GPU code without one")
+    _trial_run("gpu")
+    properties = import_cupy().cuda.runtime.getDeviceProperties(0)
+    memory = readable_bytes(properties["totalGlobalMem"])
+    return f"{properties['name'].decode()}, {memory}: a trial product agrees with NumPy"
