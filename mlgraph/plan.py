@@ -90,6 +90,25 @@ class Function(NamedTuple):
     temporaries: tuple[Temporary, ...]
 
 
+class Matrix(NamedTuple):
+    """Where an operand of a `Gemm` lies in its buffer, in elements. Its columns are contiguous."""
+
+    offset: int
+    transposed: int  # 1 if the buffer holds the transpose
+    leading: int  # from one stored column to the next
+    batch_stride: int
+
+
+class Gemm(NamedTuple):
+    """`c = a b` in cuBLAS's terms, on the three buffers of a launch. `c` is m by n, and k is the depth."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    matrices: tuple[Matrix, ...]
+
+
 class Kernel(NamedTuple):
     name: str
     device: str
@@ -99,6 +118,19 @@ class Kernel(NamedTuple):
     written: tuple[int, ...]  # which of its buffers it writes
     traffic: int  # bytes read and written
     operations: int
+    gemm: Gemm | None = None  # the library call that stands in for generated code
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the program gave its body."""
+        return self.schedule == "custom" and self.title != "argsort"
+
+    @property
+    def title(self) -> str:
+        """For a custom kernel, its name in the program."""
+        return (
+            self.name.removeprefix("custom_").rpartition("_")[0] if self.schedule == "custom" else self.name
+        )
 
 
 class Binding(NamedTuple):

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from mlgraph.api.resident import ResidentMatrix, as_resident, on_host
 from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of, integer_range, is_float, is_integer
 from mlgraph.errors import InputError, did_you_mean
+from mlgraph.exec.gpu.interface import Resident
 from mlgraph.files import as_supported
 from mlgraph.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
 from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
@@ -42,10 +44,16 @@ class Arguments:
 
         return tuple((name, counted(name, type_)) for name, type_ in self.signature)
 
-    def arrays(self, names: Sequence[str]) -> dict[str, Any]:
+    def arrays(self, names: Sequence[str], takes_gpu_arrays: bool = False) -> dict[str, Any]:
         def array(name: str) -> Any:
-            matrix, _, part = name.rpartition(".")
-            return self._values[name] if name in self._values else getattr(self._values[matrix], part)
+            if name in self._values:
+                value = self._values[name]
+                return value.on_host() if isinstance(value, Resident) and not takes_gpu_arrays else value
+            owner, _, part = name.rpartition(".")
+            matrix = self._values[owner]
+            if takes_gpu_arrays and isinstance(matrix, ResidentMatrix):
+                return matrix.resident(part)
+            return getattr(matrix, part)
 
         return {name: array(name) for name in names}
 
@@ -79,7 +87,10 @@ class Arguments:
         if _is_sparse(value):
             matrix = self._values[name] = as_matrix(value, what, dtype)
             return matrix.type._replace(stored=ANY_COUNT)
-        array = self._values[name] = as_array(value, what, dtype)
+        if (resident := as_resident(value, dtype)) and resident.array.ndim <= MOST_AXES:
+            self._values[name], array = resident, resident.array
+        else:
+            array = self._values[name] = as_array(value, what, dtype)
         return Dense(dtype_of(array.dtype) or "", array.shape)
 
 
@@ -95,7 +106,7 @@ def as_matrix(value: Any, what: str, dtype: str | None) -> CompressedMatrix:
 
 def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
     """A contiguous, aligned host array. With `dtype`, converted to it if that loses no integer."""
-    array = _host_array(value, what)
+    array = _host_array(on_host(value), what)
     if array.ndim > MOST_AXES:
         raise InputError(f"{what} has {array.ndim} axes, which is over the limit of {MOST_AXES}")
     if dtype is None or array.dtype.kind not in "biuf":
@@ -114,8 +125,8 @@ def _host_array(value: Any, what: str) -> Array:
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             value = value.detach() if getattr(value, "requires_grad", False) else value
-            on_host = value.__dlpack_device__()[0] == 1
-            return np.from_dlpack(value) if on_host else np.from_dlpack(value, device="cpu")
+            is_local = value.__dlpack_device__()[0] == 1
+            return np.from_dlpack(value) if is_local else np.from_dlpack(value, device="cpu")
         array = np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         cause = "its rows differ in length" if "inhomogeneous" in str(error) else str(error)

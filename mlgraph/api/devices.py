@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import re
 import warnings
+from functools import cache
 from typing import Any
 
 from mlgraph.api.arguments import as_array, as_matrix
+from mlgraph.api.resident import ResidentMatrix
 from mlgraph.elements import dtype_of
 from mlgraph.errors import DeviceError, InputError, did_you_mean
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.cpu import CpuExecutable
 from mlgraph.exec.executable import Executable
+from mlgraph.exec.gpu.interface import Gpu
 from mlgraph.exec.memory import aligned_copy
 from mlgraph.exec.native import Native
 from mlgraph.exec.store import Store
@@ -20,12 +23,13 @@ from mlgraph.plan import Plan
 from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
 
 NAMES = ("auto", "cpu", "gpu", "emulator", "reference")
+_DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 class Device:
     """`kind` is `cpu`, `gpu`, `emulator` or `reference`. Whether it works is found out when it first runs."""
 
-    def __init__(self, name: str, cache: Cache) -> None:
+    def __init__(self, name: str, cache_: Cache) -> None:
         if name == "auto":
             name = os.environ.get("MLGRAPH_DEVICE") or name
         if not isinstance(name, str) or not (name in NAMES or re.fullmatch(r"gpu:\d+", name)):
@@ -33,8 +37,9 @@ class Device:
             raise InputError(
                 f"there is no device '{name}'", hint="write 'gpu'" if str(name).startswith("cuda") else hint
             )
-        self._cache = cache
+        self._cache = cache_
         self._native: Native | None = None
+        self._gpu: Gpu | None = None
         self.kind, _, ordinal = name.partition(":")
         self.ordinal = int(ordinal or 0)
         if self.kind == "auto":
@@ -52,6 +57,19 @@ class Device:
             self._native = Native(self._cache)
         return self._native
 
+    @property
+    def gpu(self) -> Gpu:
+        """Raises a DeviceError that says why, if there is none."""
+        if self._gpu is None and self.kind == "emulator":
+            from mlgraph.exec.emulator import Emulator
+
+            self._gpu = Emulator(self._cache)
+        elif self._gpu is None:
+            from mlgraph.exec.gpu.hardware import CupyGpu
+
+            self._gpu = CupyGpu(self.ordinal, self._cache)
+        return self._gpu
+
     def warm_up(self) -> DeviceError | None:
         """Start compiling the CPU runtime. A missing compiler matters only once something runs."""
         try:
@@ -61,19 +79,60 @@ class Device:
         return None
 
     def _best(self) -> str:
+        if has_nvidia_driver() and gpu_works():
+            return "gpu"
         if (error := self.warm_up()) is None:
             return "cpu"
         warnings.warn(f"{error.message}, so the slow reference device is used; {error.hint}", stacklevel=1)
         return "reference"
 
     def executable(self, plan: Plan, store: Store, threads: int) -> Executable:
-        return CpuExecutable(plan, store, self.native, threads)
+        if self.target == "cpu":
+            return CpuExecutable(plan, store, self.native, threads)
+        from mlgraph.exec.gpu.executable import GpuExecutable
+
+        return GpuExecutable(plan, store, self.gpu, lambda: self.native, threads)
+
+
+def has_nvidia_driver() -> bool:
+    """Without one, `auto` does not spend the time to import CuPy. Nor does it if every GPU is hidden."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(
+        map(os.path.exists, _DRIVER_FILES)
+    )
+
+
+@cache
+def gpu_works() -> bool:
+    """Tries the first GPU, once in a process, and warns if it is of no use."""
+    from mlgraph.exec.gpu.hardware import CupyGpu
+
+    try:
+        gpu = CupyGpu(0, Cache())
+        with gpu.session():
+            gpu.load('extern "C" __global__ void probe() {}')
+    except DeviceError as error:
+        remedy = f"; {error.hint}" if error.hint else ""
+        warnings.warn(
+            f"there is an NVIDIA driver, but the GPU is not used: {error.message}{remedy}", stacklevel=1
+        )
+        return False
+    return True
 
 
 def to_device(x: Any, device: str = "auto") -> Any:
     """`x`, dense or sparse, copied once into the form that the device reads, to pass to many calls."""
-    Device(device, Cache())
-    if isinstance(x, CompressedMatrix) or is_scipy_sparse(x):
-        return as_matrix(x, "the matrix", None)
-    array = as_array(x, "the array")
-    return aligned_copy(array, dtype_of(array.dtype) or "")
+    chosen = Device(device, Cache())
+    is_sparse = isinstance(x, CompressedMatrix) or is_scipy_sparse(x)
+    try:
+        if is_sparse:
+            matrix = as_matrix(x, "the matrix", None)
+            return ResidentMatrix(matrix, chosen.gpu) if chosen.target == "gpu" else matrix
+        array = as_array(x, "the array")
+        return (
+            chosen.gpu.upload(array)
+            if chosen.target == "gpu"
+            else aligned_copy(array, dtype_of(array.dtype) or "")
+        )
+    except MemoryError:
+        what = "the matrix" if is_sparse else "the array"
+        raise DeviceError(f"there is not enough memory on {device} for {what}") from None

@@ -1,5 +1,205 @@
-"""`mlg_gpu`: what a lowered GPU kernel has beyond `mlg_kernel`."""
+"""`mlg_gpu`: what a lowered GPU kernel has beyond `mlg_kernel`.
+
+Its block is one thread's work, in a grid and a block of one dimension each. Other threads run at the
+same time, so a `mlg_kernel.store` that combines is atomic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.ir import Dialect
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, var_operand_def, var_result_def
 
-GPU = Dialect("mlg_gpu", [], [])
+from mlgraph.dialects.attributes import Int, Ints
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.index import Index
+from mlgraph.dialects.kernel import Indexed
+from mlgraph.dialects.types import BufferType, IndexType, ScalarType, Value
+from mlgraph.elements import item_size
+
+WARP = 32  # threads
+VECTOR_BYTES = 16  # of the widest access
+
+
+@irdl_op_definition
+class BlockIdOp(Op):
+    """The number of this thread's block in the grid."""
+
+    name = "mlg_gpu.block_id"
+    result = result_def(IndexType)
+
+    def __init__(self, blocks: int) -> None:
+        self.define([], [IndexType(blocks)])
+
+
+@irdl_op_definition
+class ThreadIdOp(Op):
+    """The number of this thread in its block."""
+
+    name = "mlg_gpu.thread_id"
+    result = result_def(IndexType)
+
+    def __init__(self, threads: int) -> None:
+        self.define([], [IndexType(threads)])
+
+
+@irdl_op_definition
+class SharedOp(Op):
+    """Scratch memory that the threads of a block share."""
+
+    name = "mlg_gpu.shared"
+    result = result_def(BufferType)
+    HAS_EFFECT: ClassVar[bool] = True  # two are never the same
+
+    def __init__(self, dtype: str, size: int) -> None:
+        self.define([], [BufferType.of(dtype, (size,))])
+
+
+@irdl_op_definition
+class BarrierOp(Op):
+    """Waits for every thread of the block. Afterwards each sees what the others have stored."""
+
+    name = "mlg_gpu.barrier"
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self) -> None:
+        self.define()
+
+
+@irdl_op_definition
+class ShuffleOp(Op):
+    """The operand of the thread whose number differs by the bit `distance`. The whole warp takes part."""
+
+    name = "mlg_gpu.shuffle"
+    x: Value = operand_def(ScalarType)
+    distance = prop_def(Int)
+    result = result_def(ScalarType)
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self, x: Value, distance: int) -> None:
+        self.define([x], [x.type], distance=Int(distance))
+
+    def verify_(self) -> None:
+        self.require(self.distance.data in (1, 2, 4, 8, 16), "the distance must be a bit of a warp's lanes")
+        self.require(self.x.type == self.value.type, "the result must have the operand's type")
+
+
+def is_aligned(index: Index, width: int) -> bool:
+    return all(each % width == 0 for each in (index.constant, *index.terms.values()))
+
+
+class _VectorAccess(Indexed):
+    def require_vector(self, buffer: Value, scalars: Sequence[Value]) -> None:
+        dtype, width = buffer.type.dtype, len(scalars)
+        self.require(
+            all(each.type == ScalarType(dtype) for each in scalars), "the values must fit the buffer"
+        )
+        self.require(width * item_size(dtype) in (2, 4, 8, 16), "a vector is 2, 4, 8 or 16 bytes")
+        self.require(is_aligned(self.index, width), "the index must be a multiple of the vector's length")
+
+
+@irdl_op_definition
+class LoadVectorOp(_VectorAccess):
+    """Neighbouring elements of a buffer, in one aligned access."""
+
+    name = "mlg_gpu.load_vector"
+    loaded = var_result_def(ScalarType)
+    LEADING: ClassVar[int] = 1
+
+    def __init__(self, buffer: Value, index: Index, width: int) -> None:
+        self.define_at([buffer], index, [ScalarType(buffer.type.dtype)] * width)
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.require_vector(self.inputs[0], self.outputs)
+
+
+@irdl_op_definition
+class PackOp(Op):
+    """Scalars side by side, for `store_vector`."""
+
+    name = "mlg_gpu.pack"
+    scalars = var_operand_def(ScalarType)
+    result = result_def(BufferType)
+
+    def __init__(self, scalars: Sequence[Value]) -> None:
+        self.define(scalars, [BufferType.of(scalars[0].type.dtype, (len(scalars),))])
+
+
+@irdl_op_definition
+class StoreVectorOp(_VectorAccess):
+    """Writes a pack to neighbouring elements of a buffer, in one aligned access."""
+
+    name = "mlg_gpu.store_vector"
+    LEADING: ClassVar[int] = 2
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self, pack: Value, buffer: Value, index: Index) -> None:
+        self.define_at([pack, buffer], index)
+
+    def verify_(self) -> None:
+        super().verify_()
+        pack = self.inputs[0].owner
+        self.require(isinstance(pack, PackOp), "it stores a pack")
+        assert isinstance(pack, PackOp)
+        self.require_vector(self.inputs[1], pack.inputs)
+
+
+@irdl_op_definition
+class ReportOp(Op):
+    """Puts a check's number and its culprit into the failure record, unless a failure is there already."""
+
+    name = "mlg_gpu.report"
+    record: Value = operand_def(BufferType)
+    check: Value = operand_def(ScalarType)
+    culprit: Value = operand_def(ScalarType)
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(self, record: Value, check: Value, culprit: Value) -> None:
+        self.define([record, check, culprit])
+
+
+@irdl_op_definition
+class GemmOp(Op):
+    """The whole of a kernel that cuBLAS runs: `c = a b` for each of a batch, with columns contiguous.
+
+    `sizes` is the batch, m, n and k. A layout is the offset, whether the matrix is stored transposed,
+    the leading dimension, and the stride of the batch.
+    """
+
+    name = "mlg_gpu.gemm"
+    a: Value = operand_def(BufferType)
+    b: Value = operand_def(BufferType)
+    c: Value = operand_def(BufferType)
+    sizes = prop_def(Ints)
+    a_layout = prop_def(Ints)
+    b_layout = prop_def(Ints)
+    c_layout = prop_def(Ints)
+    HAS_EFFECT: ClassVar[bool] = True
+
+    def __init__(
+        self, buffers: Sequence[Value], sizes: Sequence[int], layouts: Sequence[tuple[int, ...]]
+    ) -> None:
+        a, b, c = map(Ints, layouts)
+        self.define(buffers, sizes=Ints(tuple(sizes)), a_layout=a, b_layout=b, c_layout=c)
+
+    @property
+    def layouts(self) -> list[tuple[int, ...]]:
+        return [self.a_layout.data, self.b_layout.data, self.c_layout.data]
+
+    def verify_(self) -> None:
+        self.require(
+            {each.type.dtype for each in self.inputs} in ({"f32"}, {"f64"}), "it takes one float type"
+        )
+        self.require(
+            all(len(each) == 4 for each in (self.sizes.data, *self.layouts)), "give four numbers each"
+        )
+
+
+GPU = Dialect(
+    "mlg_gpu",
+    [BlockIdOp, ThreadIdOp, SharedOp, BarrierOp, ShuffleOp, LoadVectorOp, PackOp, StoreVectorOp, ReportOp, GemmOp],
+    [],
+)  # fmt: skip

@@ -13,6 +13,7 @@ from mlgraph.signature import Dense
 class Executable:
     structure: Any  # as in `Plan`
     inputs: Sequence[str]  # the arguments that it reads, by name: `x`, `xs.0`, `a.starts`
+    takes_gpu_arrays = False  # an argument may be a `Resident`
 
     def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
         """The results, in order. Host arguments are contiguous, aligned arrays of the right types."""

@@ -18,6 +18,8 @@ from mlgraph.sparse import CompressedMatrix
 class Remote(Protocol):
     """A state's memory on a GPU."""
 
+    address: int
+
     def upload(self, array: Array) -> None: ...
 
     def download(self, into: Array) -> None: ...

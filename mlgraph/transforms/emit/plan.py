@@ -23,6 +23,7 @@ from mlgraph.dialects.buffer import (
     RepeatWhileOp,
     TemporaryOp,
 )
+from mlgraph.dialects.gpu import GemmOp
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.dialects.locations import origins_of, place_of
 from mlgraph.dialects.module import members
@@ -30,6 +31,7 @@ from mlgraph.dialects.tensor import StateOp
 from mlgraph.dialects.types import DEVICES, Value
 from mlgraph.signature import Dense
 from mlgraph.transforms.emit.c import c_source
+from mlgraph.transforms.emit.cuda import cuda_source
 
 
 def plan_of(module: ModuleOp) -> plan.Plan:
@@ -54,7 +56,7 @@ def plan_of(module: ModuleOp) -> plan.Plan:
         live_peak_bytes=dict(zip(DEVICES, entry.peak.data)),
         c_prelude=c_prelude,
         c_kernels=c_kernels,
-        cuda="",
+        cuda=cuda_source([each for each in kernels if each.device.data == "gpu"]),
     )
 
 
@@ -71,7 +73,13 @@ def _kernel(op: KernelOp) -> plan.Kernel:
         op.written.data,
         op.traffic.data,
         op.operations.data,
+        _gemm(call) if isinstance(call := op.block.first_op, GemmOp) else None,
     )
+
+
+def _gemm(op: GemmOp) -> plan.Gemm:
+    batch, m, n, k = op.sizes.data
+    return plan.Gemm(batch, m, n, k, tuple(plan.Matrix(*layout) for layout in op.layouts))
 
 
 class _StepWriter:

@@ -1,0 +1,168 @@
+"""A GPU made of the CPU: it runs the same plan and the same CUDA text, and is strict where hardware is silent.
+
+Work waits in a queue until the host synchronises, and fresh memory is full of NaN. `MLGRAPH_EMULATOR` takes
+`reverse`, which runs blocks and threads from the last to the first, and `sanitize`, which compiles kernels
+with AddressSanitizer and UBSan and gives each buffer an allocation of its own.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from mlgraph.elements import NUMPY_TYPES, Array, Shape, item_size
+from mlgraph.errors import DeviceError, InputError
+from mlgraph.exec.cache import Cache
+from mlgraph.exec.emulator.launcher import Module
+from mlgraph.exec.gpu.interface import Action, EmulatedArray, Gpu, GpuArray, Span
+from mlgraph.exec.host import memory_bytes
+from mlgraph.plan import ALIGNMENT, Gemm, Kernel
+
+MODES = ("reverse", "sanitize")
+LONGEST_QUEUE = 1024
+POISON = 0xFF
+
+
+class Emulator(Gpu):
+    def __init__(self, cache: Cache) -> None:
+        modes = os.environ.get("MLGRAPH_EMULATOR", "").replace(",", " ").split()
+        if unknown := set(modes) - set(MODES):
+            raise InputError(f"MLGRAPH_EMULATOR takes {' and '.join(MODES)}, not '{min(unknown)}'")
+        self._cache, self._libc = cache, ctypes.CDLL(None)
+        self._reverse, self.keeps_buffers_apart = "reverse" in modes, "sanitize" in modes
+        if self.keeps_buffers_apart and not hasattr(self._libc, "__asan_init"):
+            hint = (
+                "start Python with LD_PRELOAD=$(c++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0"
+            )
+            raise DeviceError("MLGRAPH_EMULATOR=sanitize needs AddressSanitizer in the process", hint=hint)
+        self._queue: deque[Action] = deque()
+        self._captured: list[Action] | None = None
+        self._depth = 0
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Nothing runs between sessions, so the outermost finishes the queue, or drops it after an error."""
+        self._depth += 1
+        try:
+            yield
+            if self._depth == 1:
+                self.synchronize()
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._queue.clear()
+
+    def empty(self, dtype: str, shape: Shape) -> GpuArray:
+        self._refuse_capture("allocate memory")
+        size, pointer = prod(shape) * item_size(dtype), ctypes.c_void_p()
+        words = ctypes.c_size_t(-(-size // 4) * 4)  # an atomic on a byte swaps the whole word
+        if size > memory_bytes() or self._libc.posix_memalign(
+            ctypes.byref(pointer), ctypes.c_size_t(ALIGNMENT["gpu"]), words
+        ):
+            raise MemoryError
+        ctypes.memset(pointer, POISON, size)
+        memory = (ctypes.c_char * size).from_address(pointer.value or 0)
+        weakref.finalize(memory, self._libc.free, pointer).atexit = False
+        return EmulatedArray(shape, NUMPY_TYPES[dtype], memoryview(memory))
+
+    def pinned(self, size: int) -> Array:
+        return np.asarray(self.empty("u8", (size,)))
+
+    def free_bytes(self) -> int:
+        return memory_bytes()
+
+    def owns(self, array: GpuArray) -> bool:
+        return isinstance(array, EmulatedArray)
+
+    def address(self, array: GpuArray) -> int:
+        return int(array.ctypes.data)
+
+    def load(self, source: str) -> Module:
+        self._refuse_capture("load a module")
+        return Module(source, self._cache, self.keeps_buffers_apart)
+
+    def prepare(self, module: Module, kernel: Kernel, buffers: Sequence[Span]) -> Action:
+        if not kernel.gemm:
+            return partial(self._enqueue, module.prepare(kernel, buffers, self._reverse))
+        a, b, c = _matrices(kernel.gemm, buffers)
+
+        def multiply() -> None:
+            with np.errstate(all="ignore"):
+                c[...] = a @ b
+
+        def call() -> None:
+            self._refuse_capture("call cuBLAS")
+            self._enqueue(multiply)
+
+        return call
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        def move() -> None:
+            ctypes.memmove(target, source, size)
+
+        self._enqueue(move)
+
+    def capture(self, actions: Sequence[Action]) -> Action:
+        self._refuse_capture("begin a capture")
+        self._captured = graph = []
+        try:
+            for action in actions:
+                action()
+        finally:
+            self._captured = None
+        return lambda: self._enqueue(*graph)
+
+    def timed(self, action: Action) -> Callable[[], float]:
+        times: list[float] = []
+        self._enqueue(lambda: times.append(time.perf_counter()))
+        action()
+        self._enqueue(lambda: times.append(time.perf_counter()))
+        return lambda: times[1] - times[0]
+
+    def synchronize(self) -> None:
+        self._refuse_capture("synchronise")
+        while self._queue:
+            self._queue.popleft()()
+
+    def _enqueue(self, *actions: Action) -> None:
+        if not self._depth:
+            raise DeviceError("work was queued outside a session")
+        if self._captured is not None:
+            self._captured += actions
+            return
+        if len(self._queue) >= LONGEST_QUEUE:
+            self.synchronize()
+        self._queue += actions
+
+    def _refuse_capture(self, what: str) -> None:
+        if self._captured is not None:
+            raise DeviceError(f"CuPy cannot {what} while it captures a graph")
+
+
+def _matrices(gemm: Gemm, buffers: Sequence[Span]) -> Iterator[Array]:
+    """The three operands as cuBLAS would see them. NumPy refuses one that leaves its buffer."""
+    shapes = (gemm.m, gemm.k), (gemm.k, gemm.n), (gemm.m, gemm.n)
+    for (rows, columns), matrix, buffer in zip(shapes, gemm.matrices, buffers, strict=True):
+        if matrix.leading < (columns if matrix.transposed else rows):
+            raise DeviceError(
+                f"cuBLAS refuses a leading dimension of {matrix.leading} for {rows} by {columns}"
+            )
+        size, memory = item_size(buffer.dtype), (ctypes.c_char * buffer.size).from_address(buffer.address)
+        steps = (matrix.leading, 1) if matrix.transposed else (1, matrix.leading)
+        strides = [each * size for each in (matrix.batch_stride, *steps)]
+        yield np.ndarray(
+            (gemm.batch, rows, columns),
+            NUMPY_TYPES[buffer.dtype],
+            memoryview(memory),
+            matrix.offset * size,
+            strides,
+        )

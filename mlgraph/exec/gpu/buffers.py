@@ -1,0 +1,205 @@
+"""The memory behind a plan's buffers, on both devices, and the way in and out for arguments and results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from mlgraph.elements import NUMPY_TYPES, Array, item_size
+from mlgraph.exec.gpu.interface import VECTOR_ALIGNMENT, Gpu, GpuArray, Resident, Span
+from mlgraph.exec.memory import aligned_copy, aligned_empty
+from mlgraph.exec.store import Store, Stored
+from mlgraph.plan import Binding, Buffer, Plan
+
+LARGEST_PINNED = 64 << 20  # bytes. Pinned memory is scarce, so the driver stages anything larger itself.
+LARGEST_COPIED_RESULT = (
+    4 << 20
+)  # bytes. Up to here, a copy costs less than a new address, which ends a replay.
+
+
+class _StateMemory:
+    def __init__(self, gpu: Gpu, state: Stored) -> None:
+        self._gpu, self._array = gpu, gpu.empty(state.declaration.dtype, state.declaration.shape)
+        self.address = gpu.address(self._array)
+
+    def upload(self, array: Array) -> None:
+        self._copy(self.address, array.ctypes.data)
+
+    def download(self, into: Array) -> None:
+        self._copy(into.ctypes.data, self.address)
+
+    def _copy(self, target: int, source: int) -> None:
+        with self._gpu.session():
+            self._gpu.copy(target, source, self._array.nbytes)
+            self._gpu.synchronize()
+
+
+class _Port:
+    """Memory that stays where it is, through which one argument or result passes."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.size, self._gpu = size, gpu
+        self._array = gpu.empty("u8", (size,))
+        self.address = gpu.address(self._array)
+        self._pinned = gpu.pinned(size) if size <= LARGEST_PINNED else None
+
+    def staging(self, like: Array) -> Array:
+        if self._pinned is None:
+            return like
+        return self._pinned[: like.nbytes].view(like.dtype).reshape(like.shape)
+
+
+class Buffers:
+    """With `replays`, small results are made at fixed addresses and then copied."""
+
+    def __init__(self, plan: Plan, used: Iterable[Buffer], store: Store, gpu: Gpu, replays: bool) -> None:
+        self._plan, self._gpu, self._replays = plan, gpu, replays
+        self._kept: list[object] = []
+        self._host_arena = aligned_empty("u8", (plan.arena_bytes["cpu"],))
+        self._arena = self._keep(
+            gpu.empty("u8", (0 if gpu.keeps_buffers_apart else plan.arena_bytes["gpu"],))
+        )
+        self.host_failure = np.zeros(2, np.int64)
+        self.failure = self._keep(gpu.upload(self.host_failure))
+        used = set(used)
+        self._fixed = self._lay_out([each for each in used if each.space != "parameter"])
+        self._read = {each.at for each in used if each.space == "parameter"}
+        self.parameters = [Span(0, 0, each.type.dtype) for each in plan.bindings]
+        self._ports: dict[int, _Port] = {}
+        self._states = [
+            (number, each, store.states[each.name])
+            for number, each in enumerate(plan.bindings)
+            if each.role == "state"
+        ]
+        for _, binding, state in self._states:
+            if binding.device == "gpu" and state.remote is None:
+                state.remote = _StateMemory(gpu, state)
+        self._arguments = [
+            (n, each) for n, each in enumerate(plan.bindings) if each.role == "argument" and n in self._read
+        ]
+        self._results = [(n, each) for n, each in enumerate(plan.bindings) if each.role == "result"]
+        self.inputs = [each.name for _, each in self._arguments]
+        self._in_use: list[object] = []  # by the last call, whose work may still be queued
+        self._is_uploading = False
+        self._must_wait = False
+
+    def span(self, buffer: Buffer) -> Span:
+        if buffer.space == "parameter":
+            return self.parameters[buffer.at]
+        return Span(self._fixed[buffer], buffer.size, buffer.dtype)
+
+    def bind(self, arguments: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
+        """Give every parameter its memory. Returns the results, which `deliver` completes."""
+        if self._is_uploading:  # the last call's copies may not have left the pinned memory
+            self._gpu.synchronize()
+        self._is_uploading = self._must_wait = False
+        self._in_use = []
+        for number, binding in self._arguments:
+            self._bind_argument(number, binding, arguments[binding.name])
+        for number, binding, state in self._states:
+            address = state.on_gpu().address if binding.device == "gpu" else state.on_host().ctypes.data
+            self._point(number, address, _bytes_of(binding))
+        results = [self._bind_result(number, binding, keep_on_device) for number, binding in self._results]
+        for _, binding, state in self._states:
+            if binding.name in self._plan.written_states:
+                state.current = {binding.device}
+        return results
+
+    def deliver(self, results: list[Any], keep_on_device: bool) -> list[Any]:
+        gpu, arriving = self._gpu, []
+        for (number, binding), result in zip(self._results, results):
+            if binding.device == "cpu":
+                continue
+            source = self.parameters[number]
+            if not keep_on_device:
+                arriving.append((result, staging := self._ports[number].staging(result)))
+                gpu.copy(staging.ctypes.data, source.address, source.size)
+            elif source.address != gpu.address(result):
+                gpu.copy(gpu.address(result), source.address, source.size)
+        if arriving or self._must_wait:
+            gpu.synchronize()
+            self._is_uploading, self._in_use = False, []
+        for result, staging in arriving:
+            if staging is not result:
+                result[...] = staging
+        if keep_on_device:
+            return [
+                gpu.upload(x) if each.device == "cpu" else x for (_, each), x in zip(self._results, results)
+            ]
+        return results
+
+    def _keep(self, array: GpuArray) -> int:
+        self._kept.append(array)
+        return self._gpu.address(array)
+
+    def _lay_out(self, buffers: list[Buffer]) -> dict[Buffer, int]:
+        addresses, constants = {}, {}
+        for buffer in buffers:
+            on_gpu = buffer.device == "gpu"
+            if buffer.space == "failure":
+                addresses[buffer] = self.failure if on_gpu else self.host_failure.ctypes.data
+            elif buffer.space == "constant":
+                if (key := (buffer.at, on_gpu)) not in constants:
+                    data = aligned_copy(np.frombuffer(self._plan.constants[buffer.at], np.uint8), "u8")
+                    self._kept.append(data)
+                    constants[key] = self._keep(self._gpu.upload(data)) if on_gpu else data.ctypes.data
+                addresses[buffer] = constants[key]
+            elif on_gpu and self._gpu.keeps_buffers_apart:
+                addresses[buffer] = self._keep(self._gpu.empty("u8", (buffer.size,)))
+            else:
+                addresses[buffer] = buffer.at + (self._arena if on_gpu else self._host_arena.ctypes.data)
+        return addresses
+
+    def _point(self, number: int, address: int, size: int) -> None:
+        self.parameters[number] = Span(address, size, self.parameters[number].dtype)
+
+    def _port(self, number: int, size: int) -> _Port:
+        """A sparse matrix's arrays change in length, so theirs grow, with room to spare."""
+        port = self._ports.get(number)
+        if port is None or port.size < size:
+            if port:
+                self._gpu.synchronize()
+            port = self._ports[number] = _Port(self._gpu, size + size // 4 if port else size)
+        return port
+
+    def _bind_argument(self, number: int, binding: Binding, value: Array | Resident) -> None:
+        gpu = self._gpu
+        if isinstance(value, Resident) and binding.device == "gpu" and gpu.owns(value.array):
+            self._must_wait |= value.borrowed
+            array = value.array if value.array.flags.c_contiguous else value.array.copy(order="C")
+            address, size = gpu.address(array), array.nbytes
+            if address % VECTOR_ALIGNMENT:
+                gpu.copy(aligned := self._port(number, size).address, address, size)
+                address = aligned
+        else:
+            array = np.asarray(value.on_host(), order="C") if isinstance(value, Resident) else value
+            address, size = array.ctypes.data, array.nbytes
+            if binding.device == "gpu":
+                port = self._port(number, size)
+                if (staging := port.staging(array)) is array:
+                    self._must_wait = True
+                else:
+                    staging[...] = array
+                gpu.copy(port.address, staging.ctypes.data, size)
+                address, self._is_uploading = port.address, True
+        self._in_use.append(array)
+        self._point(number, address, size)
+
+    def _bind_result(self, number: int, binding: Binding, keep_on_device: bool) -> Any:
+        (dtype, shape), size = binding.type, _bytes_of(binding)
+        if binding.device == "gpu" and keep_on_device:
+            result = self._gpu.empty(dtype, shape)
+            is_copied = self._replays and size <= LARGEST_COPIED_RESULT
+            address = self._port(number, size).address if is_copied else self._gpu.address(result)
+        else:
+            result = np.empty(shape, NUMPY_TYPES[dtype])
+            address = self._port(number, size).address if binding.device == "gpu" else result.ctypes.data
+        self._point(number, address, size)
+        return result
+
+
+def _bytes_of(binding: Binding) -> int:
+    return prod(binding.type.shape) * item_size(binding.type.dtype)

@@ -1,0 +1,246 @@
+"""Runs a plan that has work on a GPU. The host launches batches, takes decisions and runs CPU kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlgraph.elements import NUMPY_TYPES
+from mlgraph.exec.executable import Executable, failure
+from mlgraph.exec.gpu.buffers import Buffers
+from mlgraph.exec.gpu.interface import Action, Gpu
+from mlgraph.exec.gpu.schedule import (
+    Batch,
+    Choice,
+    Item,
+    Library,
+    Loop,
+    OnHost,
+    Work,
+    buffers_in,
+    schedule_of,
+)
+from mlgraph.exec.memory import out_of_memory
+from mlgraph.exec.native import Native
+from mlgraph.exec.store import Store
+from mlgraph.plan import Buffer, Copy, Launch, Plan, walk
+
+SHORTEST_GRAPH = 3  # launches. Fewer are as quick one by one.
+MOST_VERSIONS = 8  # of one batch, each for other addresses of arguments and results
+SETTLE_EVERY = 64  # iterations of a counted loop
+
+_HostLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class _Version:
+    """A batch's launches, prepared for one set of addresses. When they are used again, they become a graph."""
+
+    def __init__(self, actions: Sequence[Action]) -> None:
+        self.actions = actions
+        self.replay: Action | None = None
+
+
+class GpuExecutable(Executable):
+    takes_gpu_arrays = True
+
+    def __init__(
+        self, plan: Plan, store: Store, gpu: Gpu, native: Callable[[], Native], threads: int
+    ) -> None:
+        self.plan, self.structure = plan, plan.structure
+        self._gpu, self._threads = gpu, threads
+        self._schedule = schedule_of(plan)
+        items = [*self._schedule.trial, *self._schedule.commit]
+        replays = any(not isinstance(each, Batch) or len(each.works) >= SHORTEST_GRAPH for each in items)
+        if plan.c_kernels:
+            self._host_kernels = native().kernels(plan)
+            self._host_launch = _HostLaunch(("mlg_launch", native().runtime))
+        with self._session():
+            self._module = gpu.load(plan.cuda) if plan.cuda else None
+            self._buffers = Buffers(plan, buffers_in(items), store, gpu, replays)
+            self._mailbox = gpu.pinned(32)  # the failure record, and then a count or a condition
+        self.inputs = self._buffers.inputs
+        self._versions: dict[Batch, dict[object, _Version]] = {}
+        self._is_unsettled = False  # checks have been launched since the failure record was last read
+        self._timings: list[tuple[Launch | Copy, Callable[[], float]]] | None = None
+
+    def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
+        trial, commit = self._schedule
+        with self._session():
+            if self._is_unsettled:  # the last call was interrupted
+                self._clear_failure()
+            results = self._buffers.bind(arguments, keep_on_device)
+            self._run(trial)
+            self._settle()
+            with (
+                _interrupts_deferred()
+                if self.plan.written_states and not self._is_atomic(commit)
+                else nullcontext()
+            ):
+                self._run(commit)
+            return self._buffers.deliver(results, keep_on_device)
+
+    def timed(self, arguments: Mapping[str, Any]) -> list[tuple[Launch | Copy, float, int]]:
+        """Run once. For each launch and copy: the seconds that it took in all, and how often it ran."""
+        steps = [x for each in self.plan.functions for x in walk(each.steps) if isinstance(x, Launch | Copy)]
+        seconds: dict[int, list[float]] = {id(step): [] for step in steps}
+        self._timings = []
+        try:
+            self.run(arguments)
+            with self._session():
+                self._gpu.synchronize()
+                for step, elapsed in self._timings:
+                    seconds[id(step)].append(elapsed())
+        finally:
+            self._timings = None
+        return [(step, sum(seconds[id(step)]), len(seconds[id(step)])) for step in steps]
+
+    @contextmanager
+    def _session(self) -> Iterator[None]:
+        with self._gpu.session():
+            try:
+                yield
+            except MemoryError:
+                raise out_of_memory(self.plan, "gpu", self._gpu.free_bytes()) from None
+
+    def _is_atomic(self, items: Sequence[Item]) -> bool:
+        """Whether Ctrl-C cannot fall between two of the launches."""
+        if len(items) != 1 or not isinstance(batch := items[0], Batch) or self._timings is not None:
+            return not items
+        version = self._versions.get(batch, {}).get(self._addresses(batch))
+        return len(batch.works) == 1 or (version is not None and version.replay is not None)
+
+    def _run(self, items: Sequence[Item]) -> None:
+        for item in items:
+            if isinstance(item, Batch):
+                self._launch(item)
+            elif isinstance(item, Library):
+                self._launch(item.batch)
+            elif isinstance(item, Loop):
+                self._loop(item)
+            elif isinstance(item, Choice):
+                self._run(item.then if self._read(item.condition) else item.otherwise)
+            elif isinstance(item, OnHost):
+                self._on_host(item.work)
+            else:
+                self._settle()
+
+    def _loop(self, loop: Loop) -> None:
+        control = loop.control
+        if isinstance(control, Buffer) and loop.is_while:
+            while self._read(control):
+                self._run(loop.body)
+            return
+        for done in range(1, 1 + (self._read(control) if isinstance(control, Buffer) else control)):
+            self._run(loop.body)
+            if done % SETTLE_EVERY == 0:
+                self._settle()
+
+    def _addresses(self, batch: Batch) -> object:
+        parameters = self._buffers.parameters
+        return tuple([parameters[number] for number in batch.parameters])
+
+    def _launch(self, batch: Batch) -> None:
+        self._is_unsettled |= batch.can_fail
+        versions, key = self._versions.setdefault(batch, {}), self._addresses(batch)
+        version = versions.pop(key, None)
+        if version is None:
+            distinct = {id(work): work for work in batch.works}
+            actions = {identity: self._prepare(work) for identity, work in distinct.items()}
+            version = _Version([actions[id(work)] for work in batch.works])
+            if len(versions) == MOST_VERSIONS:
+                del versions[next(iter(versions))]
+        elif version.replay is None and len(batch.works) >= SHORTEST_GRAPH:
+            version.replay = self._gpu.capture(version.actions)
+        versions[key] = version  # the most recently used comes last
+        if self._timings is not None:
+            self._timings += [
+                (x.step, self._gpu.timed(action)) for x, action in zip(batch.works, version.actions)
+            ]
+        elif version.replay:
+            version.replay()
+        else:
+            for action in version.actions:
+                action()
+
+    def _prepare(self, work: Work) -> Action:
+        spans = [self._buffers.span(each) for each in work.buffers]
+        if isinstance(work.step, Copy):
+            return partial(self._gpu.copy, spans[1].address, spans[0].address, spans[0].size)
+        return self._gpu.prepare(self._module, self.plan.kernels[work.step.kernel], spans)
+
+    def _on_host(self, work: Work) -> None:
+        self._settle()
+        step, spans = work.step, [self._buffers.span(each) for each in work.buffers]
+        if self._timings is not None:
+            self._gpu.synchronize()
+        start = time.perf_counter()
+        if isinstance(step, Launch):
+            kernel = self.plan.kernels[step.kernel]
+            addresses = (ctypes.c_void_p * len(spans))(*(each.address for each in spans))
+            self._host_launch(self._host_kernels[kernel.name], addresses, kernel.grid[0], self._threads)
+        elif step.source.device == step.target.device:
+            ctypes.memmove(spans[1].address, spans[0].address, spans[0].size)
+        else:
+            self._gpu.copy(spans[1].address, spans[0].address, spans[0].size)
+            self._gpu.synchronize()
+        if self._timings is not None:
+            self._timings.append((step, partial(float, time.perf_counter() - start)))
+        number, culprit = self._buffers.host_failure.tolist()
+        if number:
+            self._buffers.host_failure[:] = 0
+            raise failure(self.plan.checks[number - 1], culprit)
+
+    def _read(self, buffer: Buffer) -> int:
+        """A count or a condition. It means nothing if a check has failed, so that is looked at first."""
+        span, letter = self._buffers.span(buffer), self._mailbox[16:]
+        if buffer.device == "cpu":
+            ctypes.memmove(letter.ctypes.data, span.address, span.size)
+        else:
+            self._gpu.copy(letter.ctypes.data, span.address, span.size)
+            if not self._is_unsettled:
+                self._gpu.synchronize()
+        self._settle()
+        return int(letter.view(NUMPY_TYPES[span.dtype])[0])
+
+    def _settle(self) -> None:
+        if not self._is_unsettled:
+            return
+        self._gpu.copy(self._mailbox.ctypes.data, self._buffers.failure, 16)
+        self._gpu.synchronize()
+        number, culprit = self._mailbox.view(np.int64)[:2].tolist()
+        if number:
+            self._clear_failure()
+            raise failure(self.plan.checks[number - 1], culprit)
+        self._is_unsettled = False
+
+    def _clear_failure(self) -> None:
+        self._gpu.synchronize()
+        self._mailbox[:] = 0
+        self._gpu.copy(self._buffers.failure, self._mailbox.ctypes.data, 16)
+        self._gpu.synchronize()
+        self._is_unsettled = False
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect afterwards, so that it cannot leave some states written and others not."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])

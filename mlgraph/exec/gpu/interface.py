@@ -1,0 +1,102 @@
+"""All that the runtime asks of a GPU. CuPy implements it, and so does the emulator.
+
+Copies and launches are queued and run in order. The host may use their effects only after `synchronize`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mlgraph.elements import Array, Shape, dtype_of
+from mlgraph.plan import Kernel
+
+VECTOR_ALIGNMENT = 16  # kernels rely on every buffer starting at a multiple of this
+
+GpuArray: TypeAlias = Any  # a CuPy array, or the emulator's. Both have NumPy's attributes.
+Action: TypeAlias = Callable[[], None]
+
+
+class Span(NamedTuple):
+    address: int
+    size: int  # in bytes
+    dtype: str
+
+
+class EmulatedArray(np.ndarray[Any, Any]):
+    """An array in the emulator's memory."""
+
+    def get(self) -> Array:
+        """A copy on the host, as from a CuPy array."""
+        return np.array(self, order="C")
+
+
+class Resident(NamedTuple):
+    """An argument that is in a GPU's memory already."""
+
+    array: GpuArray
+    borrowed: bool = False  # from another library, which may reuse the memory as soon as the call returns
+
+    def on_host(self) -> Array:
+        array: Array = self.array.get()
+        return array
+
+
+class Gpu(ABC):
+    keeps_buffers_apart = False  # each temporary needs an allocation of its own, and not a part of the arena
+
+    @abstractmethod
+    def session(self) -> AbstractContextManager[None]:
+        """Surrounds every other call, and turns the device's errors into ours. Sessions may nest."""
+
+    @abstractmethod
+    def empty(self, dtype: str, shape: Shape) -> GpuArray:
+        """Raises MemoryError if there is no room."""
+
+    @abstractmethod
+    def pinned(self, size: int) -> Array:
+        """Bytes on the host that the GPU can copy while the host goes on."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def owns(self, array: GpuArray) -> bool: ...
+
+    @abstractmethod
+    def address(self, array: GpuArray) -> int: ...
+
+    @abstractmethod
+    def load(self, source: str) -> Any:
+        """Compile CUDA text into a module."""
+
+    @abstractmethod
+    def prepare(self, module: Any, kernel: Kernel, buffers: Sequence[Span]) -> Action:
+        """An action that queues one launch, or one call of cuBLAS."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Either address may be the host's."""
+
+    @abstractmethod
+    def capture(self, actions: Sequence[Action]) -> Action:
+        """An action that queues all of these at once. They may only launch kernels and copy on the device."""
+
+    @abstractmethod
+    def timed(self, action: Action) -> Callable[[], float]:
+        """Do an action. After `synchronize`, the result gives the seconds that the device spent on it."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def upload(self, array: Array) -> GpuArray:
+        """A copy of a contiguous host array."""
+        with self.session():
+            copy = self.empty(dtype_of(array.dtype) or "", array.shape)
+            self.copy(self.address(copy), array.ctypes.data, array.nbytes)
+            self.synchronize()
+        return copy

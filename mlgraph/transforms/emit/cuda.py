@@ -1,0 +1,131 @@
+"""The CUDA source: a prelude, and for each kernel a `__global__` function that takes only pointers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from mlgraph.dialects.elementwise import REDUCTIONS
+from mlgraph.dialects.gpu import (
+    BarrierOp,
+    BlockIdOp,
+    LoadVectorOp,
+    PackOp,
+    ReportOp,
+    SharedOp,
+    ShuffleOp,
+    StoreVectorOp,
+    ThreadIdOp,
+)
+from mlgraph.dialects.index import Index, Quotient, spell
+from mlgraph.dialects.kernel import Indexed, KernelOp, LoopOp, StoreOp
+from mlgraph.dialects.types import IndexType, Value
+from mlgraph.elements import C_TYPES, is_integer, item_size
+from mlgraph.transforms.emit.writer import Writer, prelude_file
+
+_PRELUDE = ("cuda_start.cuh", "common.h", "cuda_routines.cuh")
+_NARROW = 2**31 - 1  # an index that stays below this is computed in 32 bits
+
+
+class _CudaWriter(Writer):
+    language = "cuda"
+
+    def function(self) -> str:
+        assert self.kernel.threads is not None
+        parameters = ", ".join(self.parameters("__restrict__"))
+        bounds = f"__launch_bounds__({prod(self.kernel.threads.data)})"
+        with self.braces(f'extern "C" __global__ void {bounds} {self.kernel.symbol.data}({parameters})'):
+            self.block(self.kernel.block)
+        return "\n".join(self.lines) + "\n"
+
+    def type_of(self, value: Value) -> str:
+        if isinstance(value.type, IndexType):
+            return "i32" if value.type.size < _NARROW else "i64"
+        return super().type_of(value)
+
+    def index(self, op: Indexed) -> str:
+        cast = "" if _magnitude(op.index) < _NARROW else "(i64)"
+        return spell(op.at.data, lambda number: cast + self.name(op.inputs[op.LEADING + number]), "/")
+
+    def write_for(self, op: LoopOp) -> None:
+        self.index_type = self.type_of(op.block.args[0])
+        super().write_for(op)
+
+    def write_block_id(self, op: BlockIdOp) -> None:
+        self.define(op.value, "blockIdx.x")
+
+    def write_thread_id(self, op: ThreadIdOp) -> None:
+        self.define(op.value, "threadIdx.x")
+
+    def write_shared(self, op: SharedOp) -> None:
+        type_ = op.value.type
+        self.line(f"__shared__ __align__(16) {C_TYPES[type_.dtype]} {self.name(op.value)}[{type_.size}];")
+
+    def write_barrier(self, _: BarrierOp) -> None:
+        self.line("__syncthreads();")
+
+    def write_shuffle(self, op: ShuffleOp) -> None:
+        widened = "(int)" * (item_size(op.x.type.dtype) == 1)
+        self.define(op.value, f"__shfl_xor_sync(0xffffffffu, {widened}{self.name(op.x)}, {op.distance.data})")
+
+    def write_load_vector(self, op: LoadVectorOp) -> None:
+        buffer, name = op.inputs[0], f"{self.name(op.value)}s"
+        vector = _vector(buffer.type.dtype, len(op.results))
+        self.line(f"{vector} {name} = *(const {vector} *)&{self.name(buffer)}[{self.index(op)}];")
+        for number, result in enumerate(op.outputs):
+            self.define(result, f"{name}.at[{number}]" + " != 0" * (buffer.type.dtype == "bool"))
+
+    def write_pack(self, op: PackOp) -> None:
+        dtype = op.value.type.dtype
+        scalars = ", ".join("(b8)" * (dtype == "bool") + self.name(each) for each in op.inputs)
+        self.line(f"{_vector(dtype, len(op.inputs))} {self.name(op.value)} = {{{{{scalars}}}}};")
+
+    def write_store_vector(self, op: StoreVectorOp) -> None:
+        pack, buffer = op.inputs[:2]
+        vector = _vector(pack.type.dtype, pack.type.size)
+        self.line(f"*({vector} *)&{self.name(buffer)}[{self.index(op)}] = {self.name(pack)};")
+
+    def write_store(self, op: StoreOp) -> None:
+        if not op.combine:
+            super().write_store(op)
+            return
+        kind, dtype = op.combine.data, op.buffer.type.dtype
+        place, value = f"&{self.name(op.buffer)}[{self.index(op)}]", self.name(op.inputs[0])
+        if kind == "sum" and dtype == "i64":
+            self.line(f"atomicAdd((u64 *){place}, (u64){value});")
+        elif kind == "sum" and item_size(dtype) > 1:
+            self.line(f"atomicAdd({place}, {value});")
+        elif kind in ("max", "min") and is_integer(dtype) and item_size(dtype) > 1:
+            self.line(f"atomic{kind.title()}({place}, {value});")
+        else:
+            word, element = "u64" if item_size(dtype) == 8 else "u32", C_TYPES[dtype]
+            combined = self.spelling(REDUCTIONS[kind].function, dtype, "old", value)
+            self.line(
+                f"mlg_update<{word}>({place}, [=]({element} old) {{ return ({element})({combined}); }});"
+            )
+
+    def write_report(self, op: ReportOp) -> None:
+        self.line(f"mlg_report({', '.join(map(self.name, op.inputs))});")
+
+
+def _vector(dtype: str, length: int) -> str:
+    return f"mlg_vector<{C_TYPES[dtype]}, {length}>"
+
+
+def _magnitude(index: Index) -> int:
+    """A bound on every partial result, in whatever order the terms are added."""
+    total = widest = abs(index.constant)
+    for atom, factor in index.terms.items():
+        if isinstance(atom, Quotient):
+            widest = max(widest, _magnitude(atom.numerator))
+        total += abs(factor) * Index(0, {atom: 1}).bounds[1]
+    return max(total, widest)
+
+
+def cuda_source(kernels: Sequence[KernelOp]) -> str:
+    """One module. Custom kernels come last, since their `#line` lasts to the end of the text."""
+    compiled = [kernel for kernel in kernels if kernel.threads]
+    if not compiled:
+        return ""
+    compiled.sort(key=lambda kernel: bool(kernel.schedule and kernel.schedule.data == "custom"))
+    return "\n".join([*map(prelude_file, _PRELUDE), *(_CudaWriter(kernel).function() for kernel in compiled)])
