@@ -1,0 +1,36 @@
+"""`mlgraph import`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from mlgraph.api.onnx import content_of, write_weights
+from mlgraph.cli import UsageError
+from mlgraph.exec.checkpoint import write_atomically
+from mlgraph.report.terminal import notice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.onnx", help="the model, with any external data beside it")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="MODEL.mlg",
+        help="the source to write; the weights go beside it, in MODEL.safetensors",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mlgraph.frontend.onnx import read_model, translate
+
+    source = Path(arguments.output)
+    if source.suffix != ".mlg":
+        raise UsageError("the name after -o must end in .mlg")
+    weights = source.with_suffix(".safetensors")
+    model, _ = read_model(arguments.model, content_of(arguments.model))
+    translation = translate(model, arguments.model, weights.name)
+    write_weights(weights, translation.arrays)
+    write_atomically(source, translation.text.encode())
+    notice(f"wrote {source}" + f" and {weights}" * bool(translation.arrays))

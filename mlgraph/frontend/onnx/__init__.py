@@ -1,0 +1,13 @@
+"""From an ONNX model to `.mlg` text. Only this package and the back end need the `onnx` extra."""
+
+from mlgraph.errors import InputError
+
+try:
+    from mlgraph.frontend.onnx.model import Translation, UndecidedError, inputs_of, translate
+    from mlgraph.frontend.onnx.reading import read_model
+except ModuleNotFoundError as error:
+    if error.name not in ("onnx", "google", "google.protobuf"):
+        raise
+    raise InputError("reading ONNX needs the onnx package", hint="pip install 'mlgraph[onnx]'") from None
+
+__all__ = ["Translation", "UndecidedError", "inputs_of", "read_model", "translate"]
