@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlgraph.errors import CompileError
 from mlgraph.frontend import operators, syntax
@@ -12,22 +12,21 @@ from mlgraph.frontend.expressions import Evaluator, is_list_subscript, list_posi
 from mlgraph.frontend.indexing import Selection
 from mlgraph.frontend.values import Cell, Record, Tensor, describe_value, is_state, leaves_of, relisted
 
-REF_HINT = "'=' takes a state's value; to name the state itself, write 'ref name = ...'"
-
 Store = Callable[[Any], None]
 
 
 def assign(evaluator: Evaluator, node: syntax.Assign, rebindable: set[str]) -> None:
     """`rebindable` holds the names that a plain `=` may take away from a state."""
     if node.operator != ":=":
-        for name in syntax.names_bound_by(node.target):
-            plain = node.operator == "=" and _binds_directly(node.target, name)
+        for name in syntax.names_bound_by(*node.targets):
+            plain = node.operator == "=" and any(_binds_directly(each, name) for each in node.targets)
             if not (plain and name.name in rebindable):
                 _require_no_state(evaluator, name)
     if node.operator in ("=", ":="):
         value = evaluator.value(node.value)
         evaluator.at(node.place)
-        _store(evaluator, node.target, node.operator == ":=", value)
+        for target in node.targets:
+            _store(evaluator, target, node.operator == ":=", value)
     else:
         _augment(evaluator, node)
 
@@ -48,7 +47,7 @@ def _require_no_state(evaluator: Evaluator, node: syntax.Name) -> None:
             if isinstance(namespace.declarations.get(name), syntax.State | syntax.Ref)
             else None
         )
-    if not isinstance(value, Tensor) and any(map(is_state, leaves_of(value))):
+    if evaluator.function.may_hold_cells(value) and any(map(is_state, leaves_of(value))):
         evaluator.at(node.place)
         raise CompileError(
             f"'{name}' stands for a state", hint="update it with ':=', or use another name for a local"
@@ -65,11 +64,12 @@ def _store(evaluator: Evaluator, target: syntax.Expression, into_state: bool, va
         _locate(evaluator, target, into_state).store(value)
 
 
-class _Location:
+class _Location(NamedTuple):
     """Something that can be assigned to. Its subscripts have been evaluated, once."""
 
-    def __init__(self, load: Callable[[], Any], store: Store, add: Store | None = None) -> None:
-        self.load, self.store, self.add = load, store, add
+    load: Callable[[], Any]
+    store: Store
+    add: Store | None = None  # where an index may repeat, so that adding differs from storing a sum
 
 
 def _locate(evaluator: Evaluator, target: syntax.Expression, into_state: bool) -> _Location:
@@ -119,8 +119,9 @@ def _locate(evaluator: Evaluator, target: syntax.Expression, into_state: bool) -
         changed[position] = (
             evaluator.unpacked(new, len(base[position])) if isinstance(position, slice) else new
         )
-        function.unit.spend(len(changed) // 64)
-        outer.store(relisted(base, changed))
+        whole = relisted(base, changed)
+        function.budget.measure(whole)
+        outer.store(whole)
 
     return _Location(lambda: base[position], store_item)
 
@@ -136,14 +137,19 @@ def _update_states(evaluator: Evaluator, states: Any, value: Any) -> None:
     elif isinstance(states, Cell):
         raise CompileError("a const cannot be updated", hint="declare it with 'state'")
     else:
-        raise CompileError(
-            f"':=' updates a state, but this is a value, {describe_value(states)}", hint=REF_HINT
-        )
+        raise not_a_state(states)
+
+
+def not_a_state(value: Any) -> CompileError:
+    hint = "'=' takes a state's value; to name the state itself, write 'ref name = ...'"
+    return CompileError(
+        f"only a state can be updated, but this is a value, {describe_value(value)}", hint=hint
+    )
 
 
 def _augment(evaluator: Evaluator, node: syntax.Assign) -> None:
     function, symbol = evaluator.function, node.operator[:-1]
-    location = _locate(evaluator, node.target, into_state=False)
+    location = _locate(evaluator, node.targets[0], into_state=False)
     value = evaluator.value(node.value)
     evaluator.at(node.place)
     if location.add and symbol in ("+", "-"):

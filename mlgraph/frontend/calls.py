@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from mlgraph.dialects.tensor import CallOp, FuncOp
+from mlgraph.dialects.tensor import CallOp
 from mlgraph.errors import CompileError
-from mlgraph.frontend import kernels, limits, syntax
+from mlgraph.frontend import habits, kernels, limits, syntax
 from mlgraph.frontend.expressions import WhichStateError
-from mlgraph.frontend.function import Function
+from mlgraph.frontend.function import Function, Specialisation
 from mlgraph.frontend.initialisers import slot_like
 from mlgraph.frontend.parameters import check_results, match_arguments
 from mlgraph.frontend.statements import Executor
@@ -34,14 +33,7 @@ from mlgraph.frontend.values import (
     map_leaves,
 )
 
-
-@dataclass
-class Specialisation:
-    function: FuncOp
-    result: Any  # with the callee's own tensors in it
-    stand_ins: list[Cell]
-    reads: list[Cell]
-    writes: list[Cell]
+_RECURSION_HINT = "recursion must end at compile time"
 
 
 class Elaborator(Executor):
@@ -56,10 +48,12 @@ class Elaborator(Executor):
         if not isinstance(callee, Builtin | Definition):
             hint = f"convert with cast(x, {callee.name})" if isinstance(callee, ElementType) else None
             raise CompileError(f"cannot call {describe_value(callee)}", hint=hint)
-        function.unit.spend()
-        function.unit.depth += 1
+        function.budget.spend()
+        function.budget.call_depth += 1
         try:
-            limits.within(function.unit.depth, limits.CALL_DEPTH, "the depth of calls", _RECURSION_HINT)
+            limits.within(
+                function.budget.call_depth, limits.CALL_DEPTH, "the depth of calls", _RECURSION_HINT
+            )
             if isinstance(callee, Builtin):
                 return _call_builtin(function, callee, arguments, keywords)
             inner = Elaborator(function, callee.namespace)
@@ -71,11 +65,14 @@ class Elaborator(Executor):
             return _call_graph(function, callee, inner.names)
         except CompileError as error:
             name = callee.name if isinstance(callee, Builtin) else callee.node.name
-            if error.place is None and not self.namespace.is_library and name not in error.message:
+            if error.place is None and function.place != place and not isinstance(callee, Builtin):
+                error.place = function.place  # in the type or default of a parameter
+                error.calls.append((name, place))
+            if error.place is None and not self.namespace.is_library and name not in error.message.split():
                 error.message = f"in {name}: {error.message}"
             raise
         finally:
-            function.unit.depth -= 1
+            function.budget.call_depth -= 1
             if function.place is not place and not isinstance(callee, Builtin):
                 function.at(place)
 
@@ -87,23 +84,20 @@ class Elaborator(Executor):
         return check_results(self, node, result)
 
 
-_RECURSION_HINT = "recursion must end at compile time"
-
-
 def _call_builtin(
     function: Function, builtin: Builtin, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
-    if not builtin.takes_states:
-        arguments = [function.value_of(each) for each in arguments]
-        keywords = {name: function.value_of(each) for name, each in keywords.items()}
+    if builtin.name == "grad" and arguments and isinstance(arguments[0], Definition | Builtin):
+        raise CompileError("grad takes a value, not a function", hint=habits.NAMES["value_and_grad"])
     try:
         return builtin.function(function, *arguments, **keywords)
     except TypeError:
         signature = inspect.signature(builtin.function)
+        parameters = list(signature.parameters.values())[1:]
         try:
-            signature.bind(function, *arguments, **keywords)
+            signature.replace(parameters=parameters).bind(*arguments, **keywords)
         except TypeError as mismatch:
-            shown = [str(each.replace(annotation=each.empty)) for each in signature.parameters.values()][1:]
+            shown = [str(each.replace(annotation=each.empty)) for each in parameters]
             raise CompileError(str(mismatch), hint=f"write {builtin.name}({', '.join(shown)})") from None
         raise
 
@@ -112,6 +106,8 @@ def _call_graph(function: Function, graph: Definition, names: dict[str, Any]) ->
     def read_constants(leaf: Any) -> Any:
         return function.value_of(leaf) if isinstance(leaf, Cell) and leaf.constant else leaf
 
+    for value in names.values():
+        function.budget.walk(value)
     names = {name: map_leaves(read_constants, value) for name, value in names.items()}
     leaves = list(leaves_of(tuple(names.values())))
     states = list(dict.fromkeys(leaf for leaf in leaves if is_state(leaf) and leaf.owner is None))
@@ -136,6 +132,7 @@ def _call_graph(function: Function, graph: Definition, names: dict[str, Any]) ->
 
     operands = [leaf.value for leaf in leaves if isinstance(leaf, Tensor)]
     operands += [function.read(actual(cell)) for cell in callee.reads]
+    function.budget.walk(callee.result)
     results = iter(function.insert(CallOp(callee.function, operands)))
     result = map_leaves(
         lambda leaf: Tensor(next(results), leaf.weak) if isinstance(leaf, Tensor) else leaf, callee.result
@@ -153,11 +150,12 @@ def _specialise(
     numbers = {cell: number for number, cell in enumerate(states)}
     key = (graph, _key(tuple(names.values()), numbers))
     if key in unit.specialisations:
-        if unit.specialisations[key] is None:
+        known = unit.specialisations[key]
+        if known is None:
             raise CompileError(f"{node.name} calls itself with the same types for ever", hint=_RECURSION_HINT)
-        return unit.specialisations[key]  # type: ignore[no-any-return]
+        return known
 
-    function = Function(unit, graph.namespace, node.place)
+    function = Function(unit, graph.namespace, node.place, is_callee=True)
     stand_ins = {cell: Cell(cell.name, cell.dtype, cell.shape) for cell in states}
 
     def parameter(leaf: Any) -> Any:
@@ -180,10 +178,9 @@ def _specialise(
         raise
     finally:
         del unit.specialisations[key]
-    unit.specialisations[key] = Specialisation(
-        built, result, list(stand_ins.values()), function.reads, function.writes
-    )
-    return unit.specialisations[key]  # type: ignore[no-any-return]
+    made = Specialisation(built, result, list(stand_ins.values()), function.reads, function.writes)
+    unit.specialisations[key] = made
+    return made
 
 
 def _refuse_run_time_ranges(value: Any) -> None:

@@ -46,6 +46,7 @@ def branch(
         if _same(first, second):
             return first
         if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+            function.budget.spend(len(first))
             return relisted(first, [join(*pair) for pair in zip(first, second)])
         tensors = [each for each in (first, second) if isinstance(each, Tensor | Cell)]
         numeric = all(is_number(each) or isinstance(each, Tensor | Cell | tuple) for each in (first, second))
@@ -67,7 +68,9 @@ def branch(
         )
 
     joined: Locals = {}
-    for name in sides[0] | sides[1]:
+    absent = object()
+    both = sides[0] | sides[1]
+    for name in [name for name in both if sides[0].get(name, absent) is not sides[1].get(name, absent)]:
         pair = [side.get(name, Unusable("is bound on only one side")) for side in sides]
         try:
             unusable = next((each for each in pair if isinstance(each, Unusable)), None)
@@ -88,7 +91,7 @@ def branch(
     def resolve(leaf: Any) -> Any:
         return Tensor(results[leaf.number], leaf.weak) if isinstance(leaf, _Chosen) else leaf
 
-    return {
+    return both | {
         name: value if value is sides[0].get(name) else map_leaves(resolve, value)
         for name, value in joined.items()
     }
@@ -182,6 +185,7 @@ def loop(
             else carry(name, value)
         )
 
+    function.budget.walk(tuple(initial.values()))
     templates = {name: template_of(name, value) for name, value in initial.items()}
     carries = [leaf for leaf in leaves_of(tuple(templates.values())) if isinstance(leaf, _Carry)]
 
@@ -239,7 +243,7 @@ class _Fixed:
 def _matched(name: str, template: Any, final: Any) -> list[Any]:
     """What the body gave for each carry in the template. The rest must not have changed."""
     if isinstance(final, Unusable):
-        raise CompileError(f"'{name}' {final.reason}")
+        raise CompileError(f"'{name}' {final.reason}", hint=final.hint)
     if isinstance(template, _Carry):
         return [final]
     if isinstance(template, tuple) and isinstance(final, tuple) and len(template) == len(final):

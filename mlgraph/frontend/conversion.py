@@ -1,4 +1,4 @@
-"""Numbers and lists into tensors, tensors into one type and shape, and arguments into what a builtin needs."""
+"""Numbers and lists into tensors, tensors into one type and shape, arguments into what builtins need."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from mlgraph.frontend import limits
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.values import Cell, ElementType, Range, SparseMatrix, Tensor, describe_value, leaves_of
 
-UNROLL_HINT = "the index of 'for i in range(n)' is a run-time value; 'unroll for' makes it known"
+_RUN_TIME_HINT = (
+    "a loop's index and a typed parameter are run-time values: write 'unroll for', or leave out the type"
+)
+_CONDITION_HINT = "use any(...) or all(...), or where(c, a, b) to choose element by element"
 
 
 def own_dtype(value: Any) -> str:
@@ -32,7 +35,11 @@ def own_dtype(value: Any) -> str:
         if any(isinstance(leaf, Tensor | Cell) for leaf in leaves):
             raise CompileError("a list of tensors is not a tensor", hint="join them with stack(...)")
         return reduce(wider, {own_dtype(leaf) for leaf in leaves} or {"f32"})
-    hint = "a sparse matrix has only @, .T and .values" if isinstance(value, SparseMatrix) else None
+    hint = None
+    if isinstance(value, SparseMatrix):
+        hint = "a sparse matrix has only @, .T and .values"
+    elif value is None:
+        hint = "a graph without 'return' gives None; test for it with 'is None'"
     raise CompileError(f"expected a tensor or a number, but this is {describe_value(value)}", hint=hint)
 
 
@@ -57,6 +64,7 @@ def _kind(dtype: str) -> int:
 def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
     """The value as a tensor of the given element type, or of its own."""
     value = function.value_of(value) if isinstance(value, Cell) else value
+    function.budget.walk(as_list(value) if isinstance(value, range) else value)
     own = own_dtype(value)
     dtype = dtype or own
     if isinstance(value, Tensor):
@@ -79,10 +87,14 @@ def _numbers(value: Any) -> Any:
     """Exact Python numbers in an array, since NumPy's own types would round or wrap them."""
     if isinstance(value, range):
         value = as_list(value)
+    elif isinstance(value, tuple):
+        elements = sum(length_of(each) if isinstance(each, range) else 1 for each in leaves_of(value))
+        limits.within(elements, limits.LIST_LENGTH, "the length of this list")
     try:
         numbers = np.array(value, dtype=object)
     except ValueError:
         raise CompileError("the rows of this list differ in length") from None
+    limits.within(numbers.ndim, limits.RANK, "the rank of this tensor")
     if isinstance(value, tuple) and any(isinstance(each, tuple | range) for each in numbers.flat):
         raise CompileError("the rows of this list differ in length")
     return numbers
@@ -122,7 +134,8 @@ def as_int(value: Any, what: str) -> int:
     if isinstance(value, int):
         return int(value)
     if isinstance(value, Tensor | Cell):
-        raise CompileError(f"{what} must be known at compile time", hint=None if value.shape else UNROLL_HINT)
+        message = f"{what} must be known at compile time, but it is a run-time {describe_value(value)}"
+        raise CompileError(message, hint=None if value.shape else _RUN_TIME_HINT)
     hint = "'/' always gives a float: use '//'" if isinstance(value, float) and value.is_integer() else None
     raise CompileError(f"{what} must be an integer, but it is {describe_value(value)}", hint=hint)
 
@@ -164,7 +177,11 @@ def as_axes(value: Any, rank: int) -> tuple[int, ...]:
 
 def as_dtype(value: Any) -> str:
     if not isinstance(value, ElementType):
-        raise CompileError(f"expected an element type such as f32, but this is {describe_value(value)}")
+        hint = "a shape is one list, as in zeros([2, 3])" if isinstance(value, int) else None
+        hint = "write the type without quotes" if isinstance(value, str) else hint
+        raise CompileError(
+            f"expected an element type such as f32, but this is {describe_value(value)}", hint=hint
+        )
     return value.name
 
 
@@ -185,11 +202,14 @@ def length_of(numbers: range) -> int:
     return max(0, -((numbers.start - numbers.stop) // numbers.step))
 
 
-def as_condition(function: Function, value: Any) -> bool | Value:
+def as_condition(function: Function, value: Any, hint: str = _CONDITION_HINT) -> bool | Value:
     """A compile-time truth value, or a bool scalar."""
     if not isinstance(value, Tensor | Cell):
         return bool(value)
     if value.type.size != 1:
-        hint = "use any(...) or all(...), or where(c, a, b) to choose element by element"
         raise CompileError(f"a condition must be a scalar, but this is {describe_value(value)}", hint=hint)
     return function.reshape(as_value(function, value, "bool"), ())
+
+
+def as_bool(function: Function, condition: bool | Value) -> Tensor:
+    return Tensor(as_value(function, condition) if isinstance(condition, bool) else condition)

@@ -17,7 +17,7 @@ from mlgraph.elements import DTYPES, NUMPY_TYPES
 from mlgraph.errors import CompileError, Place
 from mlgraph.frontend import syntax
 from mlgraph.frontend.calls import Elaborator
-from mlgraph.frontend.conversion import as_value
+from mlgraph.frontend.conversion import as_list, as_value
 from mlgraph.frontend.function import Function, Unit
 from mlgraph.frontend.library.sparse import from_parts
 from mlgraph.frontend.parameters import match_arguments
@@ -87,11 +87,7 @@ def _elaborate(program: Program, graph: str, signature: Signature) -> tuple[Func
 
     def argument(name: str, type_: ArgumentType) -> Any:
         if isinstance(type_, Known):
-            return (
-                ElementType(type_.value)
-                if isinstance(type_.value, str) and type_.value in DTYPES
-                else type_.value
-            )
+            return ElementType(str(type_.value)) if type_.value in DTYPES else type_.value
         if isinstance(type_, Items):
             return tuple(argument(f"{name}.{number}", item) for number, item in enumerate(type_.items))
         if isinstance(type_, Dense):
@@ -103,7 +99,7 @@ def _elaborate(program: Program, graph: str, signature: Signature) -> tuple[Func
 
     def nesting(value: Any) -> Any:
         if isinstance(value, tuple | range):
-            return [nesting(item) for item in value]
+            return [nesting(item) for item in as_list(value)]
         if value is None or isinstance(value, str | ElementType):
             return value.name if isinstance(value, ElementType) else value
         if not (is_number(value) or isinstance(value, Tensor)):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
 from mlgraph.dialects.tensor import TransposeOp
 from mlgraph.errors import CompileError, Place, did_you_mean
-from mlgraph.frontend import control, limits, operators, syntax
-from mlgraph.frontend.conversion import as_condition, as_int, as_list, as_value
+from mlgraph.frontend import control, habits, limits, operators, syntax
+from mlgraph.frontend.conversion import as_bool, as_condition, as_int, as_value
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import Selection, items_of
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.products import transposed
 from mlgraph.frontend.values import (
+    Builtin,
     Cell,
+    Definition,
     ElementType,
     Record,
     SparseMatrix,
@@ -26,6 +28,8 @@ from mlgraph.frontend.values import (
     is_state,
 )
 from mlgraph.signature import CountNeededError
+
+Evaluate = Callable[[syntax.Expression], Any]
 
 
 class WhichStateError(CompileError):
@@ -48,9 +52,10 @@ class Evaluator:
         raise NotImplementedError
 
     def value(self, node: syntax.Expression) -> Any:
-        return self.function.value_of(self.evaluate(node))
+        """Each state is read where it stands, so that a later item of a list cannot change an earlier one."""
+        return self.function.value_of(self.evaluate(node, self.value))
 
-    def evaluate(self, node: syntax.Expression) -> Any:
+    def evaluate(self, node: syntax.Expression, each_item: Evaluate | None = None) -> Any:
         if isinstance(node, syntax.Literal):
             return node.value
         self.at(node.place)
@@ -59,20 +64,28 @@ class Evaluator:
         self._depth += 1
         try:
             limits.within(self._depth, limits.NESTING, "the nesting of this expression")
-            return getattr(self, f"_{type(node).__name__.lower()}")(node)
+            self.function.budget.spend()
+            rule = getattr(self, f"_{type(node).__name__.lower()}")
+            is_list = isinstance(node, syntax.List | syntax.Comprehension)
+            value = rule(node, each_item or self.evaluate) if is_list else rule(node)
         finally:
             self._depth -= 1
+        if isinstance(value, tuple) and not isinstance(node, syntax.Subscript | syntax.Attribute):
+            self.function.budget.measure(value)
+        return value
 
     def look_up(self, name: str) -> Any:
         if name in self.names:
             value = self.names[name]
             if isinstance(value, Unusable):
-                raise CompileError(f"'{name}' {value.reason}")
+                raise CompileError(f"'{name}' {value.reason}", hint=value.hint)
+            if isinstance(value, Tensor) and not self.namespace.is_library:
+                value.name = name
             return value
         if name not in self.namespace:
-            hint = did_you_mean(name, [*self.names, *self.namespace.visible_names()])
-            if name in ("np", "jnp", "numpy", "torch", "math"):
-                hint = "the library's functions need no prefix: write exp(x)"
+            hint = habits.NAMES.get(name) or did_you_mean(
+                name, [*self.names, *self.namespace.visible_names()]
+            )
             raise CompileError(f"'{name}' is not defined", hint=hint)
         return self.namespace[name]
 
@@ -86,25 +99,26 @@ class Evaluator:
                 self.bind(each, item)
 
     def unpacked(self, value: Any, count: int) -> Sequence[Any]:
-        items = items_of(self.function, value)
-        if len(items) != count:
-            raise CompileError(f"cannot unpack {describe_value(value)} into {count} names")
+        is_sequence = isinstance(value, tuple | range | str) or getattr(value, "shape", ())
+        if not is_sequence or len(items := items_of(self.function, value)) != count:
+            raise CompileError(f"cannot unpack {describe_value(value)} into {count} name{'s' * (count != 1)}")
         return items
 
-    def _list(self, node: syntax.List) -> Any:
-        return tuple([self.evaluate(item) for item in node.items])
+    def _list(self, node: syntax.List, each_item: Evaluate) -> Any:
+        self.function.budget.spend(len(node.items) / 8)
+        return tuple([each_item(item) for item in node.items])
 
     def _slice(self, node: syntax.Slice) -> Any:
         return slice(*(bound and self.value(bound) for bound in node.bounds))
 
-    def _comprehension(self, node: syntax.Comprehension) -> Any:
+    def _comprehension(self, node: syntax.Comprehension, each_item: Evaluate) -> Any:
         def generate(clauses: Sequence[syntax.Clause]) -> Iterator[Any]:
             if not clauses:
-                yield self.evaluate(node.item)
+                yield each_item(node.item)
                 return
             target, items, condition = clauses[0]
             for item in items_of(self.function, self.evaluate(items)):
-                self.function.unit.spend()
+                self.function.budget.spend()
                 self.bind(target, item)
                 wanted = condition is None or as_condition(self.function, self.evaluate(condition))
                 if not isinstance(wanted, bool):
@@ -112,6 +126,7 @@ class Evaluator:
                 if wanted:
                     yield from generate(clauses[1:])
 
+        limits.within(len(node.clauses), limits.NESTING, "the nesting of this comprehension")
         outer, self.names = self.names, dict(self.names)
         try:
             return tuple(generate(node.clauses))
@@ -123,7 +138,7 @@ class Evaluator:
         self.at(node.place)
         if node.operator != "not":
             return operators.unary(self.function, node.operator, operand)
-        condition = as_condition(self.function, operand)
+        condition = as_condition(self.function, operand, "negate a mask with '~'")
         return (
             not condition
             if isinstance(condition, bool)
@@ -134,13 +149,14 @@ class Evaluator:
         chain = [node]  # a sum of thousands of terms nests to the left, too deep for recursion
         while isinstance(chain[-1].left, syntax.Binary):
             chain.append(chain[-1].left)
-        evaluate = self.evaluate if node.operator == "+" or node.operator[0] == "i" else self.value
-        result = evaluate(chain[-1].left)
+        self.function.budget.spend(len(chain) - 1)
+        result = self.evaluate(chain[-1].left)
         for link in reversed(chain):
-            if not isinstance(result, tuple):  # joining two lists keeps the states in them
+            if not isinstance(result, tuple):  # before the right side can update it
                 result = self.function.value_of(result)
             right = self.evaluate(link.right)
             self.at(link.place)
+            # Joining two lists keeps the states in them.
             if not (isinstance(result, tuple) and isinstance(right, tuple) and link.operator == "+"):
                 result, right = self.function.value_of(result), self.function.value_of(right)
             result = operators.binary(self.function, link.operator, result, right)
@@ -149,16 +165,28 @@ class Evaluator:
     def _logical(self, node: syntax.Logical) -> Any:
         left = self.evaluate(node.left)
         self.at(node.place)
-        condition = as_condition(self.function, left)
-        is_or = node.operator == "or"
+        return self._short_circuit(left, node.operator == "or", lambda: self.evaluate(node.right))
+
+    def _chain(self, node: syntax.Chain) -> Any:
+        def compare(left: Any, link: syntax.Binary, *rest: syntax.Binary) -> Any:
+            right = self.value(link.right)
+            self.at(link.place)
+            result = operators.binary(self.function, link.operator, left, right)
+            return self._short_circuit(result, False, lambda: compare(right, *rest)) if rest else result
+
+        limits.within(len(node.links), limits.NESTING, "the length of this chain of comparisons")
+        return compare(self.value(node.links[0].left), *node.links)
+
+    def _short_circuit(self, left: Any, is_or: bool, right: Callable[[], Any]) -> Any:
+        hint = "combine masks with '&' and '|', as in (0 < x) & (x < 1)"
+        condition = as_condition(self.function, left, hint)
         if isinstance(condition, bool):
-            return left if condition == is_or else self.evaluate(node.right)
+            return left if condition == is_or else right()
 
-        def right() -> Any:
-            truth = as_condition(self.function, self.evaluate(node.right))
-            return Tensor(as_value(self.function, truth) if isinstance(truth, bool) else truth)
+        def truth() -> Tensor:
+            return as_bool(self.function, as_condition(self.function, right(), hint))
 
-        sides = (lambda: is_or, right) if is_or else (right, lambda: is_or)
+        sides = (lambda: is_or, truth) if is_or else (truth, lambda: is_or)
         return control.choose(self.function, condition, *sides)
 
     def _conditional(self, node: syntax.Conditional) -> Any:
@@ -172,11 +200,16 @@ class Evaluator:
 
     def _call(self, node: syntax.Call) -> Any:
         callee = self.evaluate(node.callee)
-        arguments = [self.evaluate(argument) for argument in node.arguments]
-        keywords = {keyword.name: self.evaluate(keyword.value) for keyword in node.keywords}
+        evaluate = self.value if isinstance(callee, Builtin) and not callee.takes_states else self.evaluate
+        arguments = [evaluate(argument) for argument in node.arguments]
+        keywords = {keyword.name: evaluate(keyword.value) for keyword in node.keywords}
         self.at(node.place)
         if len(keywords) < len(node.keywords):
             raise CompileError("a keyword argument is given twice")
+        name = node.callee.name if isinstance(node.callee, syntax.Name) else ""
+        if not isinstance(callee, Builtin | Definition | ElementType) and name in self.namespace.library:
+            hint = f"this program's own '{name}' hides the library's: rename it"
+            raise CompileError(f"cannot call {describe_value(callee)}", hint=hint)
         return self.call(callee, arguments, keywords)
 
     def _subscript(self, node: syntax.Subscript) -> Any:
@@ -187,8 +220,10 @@ class Evaluator:
 
     def indexed(self, base: Any, items: Sequence[Any]) -> Any:
         if is_list_subscript(base, items):
-            position = list_position(base, items[0])
-            return base[position]
+            part = base[list_position(base, items[0])]
+            if isinstance(items[0], slice) and isinstance(part, tuple):
+                self.function.budget.measure(part)
+            return part
         if isinstance(base, ElementType):
             raise CompileError("a type is not a value", hint=f"make a tensor with zeros([...], {base.name})")
         return Tensor(Selection(self.function, as_value(self.function, base), items).read())
@@ -225,16 +260,19 @@ class Evaluator:
                 facts = {"shape": base.shape, "ndim": len(base.shape), "size": prod(base.shape)}
                 return facts.get(name, ElementType(base.dtype))
         message = f"{describe_value(base)} has no '.{name}'"
-        if name in self.namespace.library or name == "astype":
-            call = "cast(x, f32)" if name == "astype" else f"{name}(x)"
-            raise CompileError(message, hint=f"there are no methods: write {call}")
+        if isinstance(base, Record):
+            hint = did_you_mean(name, base.names) or f"its items are {', '.join(base.names) or 'none'}"
+            raise CompileError(message, hint=hint)
+        if name in self.namespace.library or name in habits.NAMES:
+            raise CompileError(
+                message, hint=f"there are no methods: {habits.NAMES.get(name, f'write {name}(x)')}"
+            )
         if is_state(base):
             raise WhichStateError(
                 message, hint=f"declare the slot first, as in 'state p.{name} = zeros_like(p)'"
             )
-        hint = "there are no methods: join lists with '+'" if name in ("append", "extend") else None
         raise CompileError(
-            message, hint=hint or did_you_mean(name, getattr(base, "names", ("shape", "dtype")))
+            message, hint=did_you_mean(name, ("T", "shape", "ndim", "size", "dtype", "values"))
         )
 
 
@@ -242,11 +280,15 @@ def is_list_subscript(base: Any, items: Sequence[Any]) -> bool:
     """Whether this picks from a list at compile time. Any other subscript treats a list as a tensor."""
     if not isinstance(base, tuple | range | str) or len(items) != 1:
         return False
-    if isinstance(items[0], Tensor) and any(
-        isinstance(each, Tensor | Cell | Record) for each in as_list(base)
-    ):
+    if isinstance(items[0], Tensor) and not _holds_only_numbers(base):
         as_int(items[0], "an index into a list")
     return not isinstance(items[0], Tensor | tuple) and items[0] is not None
+
+
+def _holds_only_numbers(items: Any) -> bool:
+    if isinstance(items, tuple) and not isinstance(items, Record):
+        return all(map(_holds_only_numbers, items))
+    return isinstance(items, int | float | range)
 
 
 def list_position(base: Sequence[Any], item: Any) -> Any:
@@ -258,6 +300,8 @@ def list_position(base: Sequence[Any], item: Any) -> Any:
         if bounds[2] == 0:
             raise CompileError("the step of a slice cannot be 0")
         return slice(*bounds)
+    if isinstance(base, Record) and item in base.names:
+        raise CompileError("a record's items are not looked up by strings", hint=f"write '.{item}'")
     index = as_int(item, "an index into a list")
     try:
         base[index]

@@ -5,22 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import location_of
-from mlgraph.dialects.tensor import Builder, FuncOp, ReshapeOp, YieldOp
+from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, ReshapeOp, YieldOp
 from mlgraph.dialects.types import Value
 from mlgraph.elements import NUMPY_TYPES, describe
 from mlgraph.errors import CompileError, Place
 from mlgraph.frontend import limits
-from mlgraph.frontend.values import Cell, Tensor, map_leaves
+from mlgraph.frontend.budget import Budget
+from mlgraph.frontend.values import Cell, SparseMatrix, Tensor, map_leaves
 
 if TYPE_CHECKING:
     from mlgraph.frontend.namespace import Namespace
+
+
+class Specialisation(NamedTuple):
+    """A graph, built for one set of arguments."""
+
+    function: FuncOp
+    result: Any  # with the callee's own tensors in it
+    stand_ins: list[Cell]
+    reads: list[Cell]
+    writes: list[Cell]
 
 
 class Unit:
@@ -28,21 +39,16 @@ class Unit:
 
     def __init__(self, prefix: str = "") -> None:
         self.functions: dict[str, FuncOp] = {}
-        self.specialisations: dict[object, Any] = {}
+        self.specialisations: dict[object, Specialisation | None] = {}  # None while it is being built
+        self.backward_names: dict[object, str] = {}  # of custom kernels' gradients
         self.slots: dict[tuple[Cell, str], Cell] = {}
-        self.depth = 0
-        self.operations = 0
+        self.budget = Budget()
         self._prefix = prefix
         self._name_counts: dict[str, int] = {}
-        self._steps = 0
 
     def fresh_name(self, name: str) -> str:
         count = self._name_counts[name] = self._name_counts.get(name, 0) + 1
         return self._prefix + (name if count == 1 else f"{name}.{count}")
-
-    def spend(self, steps: int = 1) -> None:
-        self._steps += steps
-        limits.within(self._steps, limits.STEPS, "the number of steps taken at compile time")
 
     def slot(self, owner: Cell, name: str, like: Cell) -> Cell:
         """The slot `name` of a state, made on first mention."""
@@ -66,9 +72,11 @@ class Scope:
 
 
 class Function(Builder):
-    def __init__(self, unit: Unit, namespace: Namespace, place: Place) -> None:
+    def __init__(self, unit: Unit, namespace: Namespace, place: Place, is_callee: bool = False) -> None:
         super().__init__(Block())
-        self.unit = unit
+        self.unit, self.budget = unit, unit.budget
+        self._is_callee = is_callee
+        self._constants: dict[Cell, Value] = {}
         self.namespace = namespace  # the user's file that this code is for
         self.scopes = [Scope(self.block, takes_states=True)]
         self.earlier_values: dict[Cell, list[Value]] = {}
@@ -83,9 +91,7 @@ class Function(Builder):
     def insert(self, op: Op) -> Sequence[Value]:
         if not self._located:
             self.location, self._located = location_of(self.place), True
-        self.unit.operations += 1
-        hint = "keep long loops as 'for i in range(n)', without 'unroll'"
-        limits.within(self.unit.operations, limits.OPERATIONS, "the number of operations", hint)
+        self.budget.add_operation()
         for result in op.outputs:
             limits.within(len(result.type.shape), limits.RANK, "the rank of this tensor")
             limits.within(result.type.size, limits.ELEMENTS, "the size of this tensor")
@@ -121,9 +127,8 @@ class Function(Builder):
             raise
 
     def read(self, cell: Cell) -> Value:
-        if cell.constant and cell.fill is not None:
-            values = np.frombuffer(cell.fill, NUMPY_TYPES[cell.dtype])
-            return self.full(cell.type, values)
+        if cell.constant and cell.fill is not None and not self._is_callee:
+            return self._constant(cell, cell.fill)
         for scope in reversed(self.scopes):
             if cell in scope.written:
                 return scope.written[cell]
@@ -133,14 +138,29 @@ class Function(Builder):
             scope.arguments[cell] = scope.block.insert_arg(cell.type, len(scope.block.args))
         return scope.arguments[cell]
 
+    def _constant(self, cell: Cell, fill: bytes) -> Value:
+        """One value for every read, which callees are passed, so that `grad` sees a single variable."""
+        if cell not in self._constants:
+            op = ConstantOp(np.frombuffer(fill, NUMPY_TYPES[cell.dtype]), cell.type)
+            op.location = location_of(self.place)
+            self.scopes[0].block.add_op(op)
+            self._constants[cell] = op.value
+        return self._constants[cell]
+
     def write(self, cell: Cell, value: Value) -> None:
         self.earlier_values.setdefault(cell, []).append(self.read(cell))
         self.scopes[-1].written[cell] = value
 
+    def may_hold_cells(self, value: object) -> bool:
+        if isinstance(value, tuple):
+            return self.budget.measure(value).may_hold_cells
+        return isinstance(value, Cell | SparseMatrix)
+
     def value_of(self, value: Any) -> Any:
         """The value with each state in it replaced by what it now holds."""
-        if isinstance(value, Tensor | int | float):
+        if not self.may_hold_cells(value):
             return value
+        self.budget.walk(value)
         return map_leaves(lambda leaf: Tensor(self.read(leaf)) if isinstance(leaf, Cell) else leaf, value)
 
     @property

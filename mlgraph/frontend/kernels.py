@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import re
 from collections.abc import Callable, Sequence
 from math import prod
+from types import MappingProxyType
 from typing import Any
 
 from mlgraph.dialects.attributes import Ints, Text, Texts
@@ -19,7 +20,17 @@ from mlgraph.frontend.parameters import dtype_of, shape_of
 from mlgraph.frontend.values import Definition, ElementType, Tensor, describe_value
 
 _PARTS = ("c", "cuda", "backward")
-_LAUNCH_LIMITS = {"grid": (2**31 - 1, 65_535, 65_535), "block": (1024, 1024, 64)}
+_LAUNCH_LIMITS = MappingProxyType({"grid": (2**31 - 1, 65_535, 65_535), "block": (1024, 1024, 64)})
+_TAKEN_IN_C = frozenset(
+    re.findall(
+        r"\w+",
+        """asm auto bool case catch char const constexpr default delete do double enum explicit export extern
+        false float friend goto inline int long mutable namespace new nullptr operator private protected
+        public register restrict short signed sizeof static struct switch template this throw true typedef
+        typeid typename typeof union unsigned using virtual void volatile xor
+        blockDim blockIdx gridDim threadIdx warpSize b8 u8 i8 i32 i64 f32 f64""",
+    )
+)
 
 
 def check_declaration(node: syntax.Kernel) -> None:
@@ -46,9 +57,15 @@ def check_declaration(node: syntax.Kernel) -> None:
     for result in node.results:
         if result.type is None or result.type.sparse or result.default:
             raise CompileError("a kernel's result is a name with a dense type", result.place)
+    if not node.results:
+        raise CompileError(f"the kernel {node.name} needs a result", node.place)
     for parameter in node.parameters:
         if parameter.type and parameter.type.sparse:
             raise CompileError("a kernel cannot take a sparse matrix", parameter.place)
+    for parameter in (*node.parameters, *node.results):
+        for name in sorted({parameter.name, *syntax.names_used_in(parameter.type)} & _TAKEN_IN_C):
+            message = f"the kernel's body could not use '{name}', which means something else in C or CUDA"
+            raise CompileError(message, parameter.place, "choose another name")
 
 
 def call(evaluator: Evaluator, node: syntax.Kernel, evaluator_for: Callable[[Function], Evaluator]) -> Any:
@@ -91,11 +108,7 @@ def _definition(name: str, value: Any) -> str:
         return f"const long long {name} = {int(value)}LL;"
     if isinstance(value, float):
         special = {"inf": "MLG_INF", "-inf": "-MLG_INF", "nan": "MLG_NAN"}
-        return (
-            f"const double {name} = {value!r};"
-            if math.isfinite(value)
-            else f"const double {name} = {special[repr(value)]};"
-        )
+        return f"const double {name} = {special.get(repr(value), repr(value))};"
     hint = "give the parameter a type to pass a tensor"
     raise CompileError(
         f"'{name}' must be a compile-time number, but it is {describe_value(value)}", hint=hint
@@ -123,10 +136,10 @@ def _backward(
     unit = evaluator.function.unit
     inputs = [evaluator.names[each.name] for each in node.parameters]
     key = (node.place, tuple(each.type if isinstance(each, Tensor) else repr(each) for each in inputs))
-    if key in unit.specialisations:
-        return unit.specialisations[key]  # type: ignore[no-any-return]
+    if key in unit.backward_names:
+        return unit.backward_names[key]
     # Named first, because the gradient may use the kernel itself.
-    name = unit.specialisations[key] = unit.fresh_name(f"{node.name}.backward")
+    name = unit.backward_names[key] = unit.fresh_name(f"{node.name}.backward")
 
     function = Function(unit, evaluator.namespace, part.place)
     with function.placing_errors():
@@ -143,7 +156,7 @@ def _backward(
         gradients = result if isinstance(result, tuple) else (result,)
         if len(gradients) != len(floats):
             raise CompileError(
-                f"the backward graph must return {len(floats)} gradients, one for each float tensor"
+                f"the backward graph must return one gradient for each float tensor: {len(floats)} in all"
             )
         if function.reads:
             raise CompileError(

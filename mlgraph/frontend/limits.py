@@ -1,17 +1,17 @@
 """Limits far above real use. They turn a runaway program into a quick error at its line."""
 
-from mlgraph.errors import CompileError
+from mlgraph.errors import CompileError, Place
 
 OPERATIONS = 150_000  # in one compiled graph, after unrolling
-STEPS = 1_000_000  # statements, loop iterations and calls worked through at compile time
+STEPS = 2_000_000  # statements, expressions, loop iterations and calls worked through at compile time
 CALL_DEPTH = 200
 NESTING = 200  # of expressions, blocks and lists
 RANK = 16
-LIST_LENGTH = 1_000_000
+LIST_LENGTH = 1_000_000  # counting the items of the lists inside it
 INTEGER_BITS = 4096
 ELEMENTS = 2**48  # in one tensor
 
 
-def within(amount: int, limit: int, what: str, hint: str | None = None) -> None:
+def within(amount: int, limit: int, what: str, hint: str | None = None, place: Place | None = None) -> None:
     if amount > limit:
-        raise CompileError(f"{what} is over the limit of {limit:,}", hint=hint)
+        raise CompileError(f"{what} is over the limit of {limit:,}", place, hint)

@@ -18,7 +18,7 @@ from mlgraph.frontend import limits
 from mlgraph.frontend.conversion import as_list, as_value, common_dtype, common_shape, is_weak, own_dtype
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import matmul
-from mlgraph.frontend.values import Tensor, describe_value, is_number, leaves_of
+from mlgraph.frontend.values import SparseMatrix, Tensor, describe_value, is_number, leaves_of
 
 _BINARY: MappingProxyType[str, tuple[str, Callable[[Any, Any], Any]]] = MappingProxyType(
     {
@@ -56,12 +56,13 @@ def binary(function: Function, symbol: str, left: Any, right: Any) -> Any:
         return (left is right) == (symbol == "is")
     if symbol in ("in", "not in"):
         items = right if isinstance(right, str) and isinstance(left, str) else as_list(right)
-        _require_known((left, items), "'in'")
-        function.unit.spend(len(items) // 64)
+        _require_known(function, (left, items), "'in'")
         return (left in items) == (symbol == "in")
     if _stays_compile_time(symbol, left, right):
+        if symbol in ("==", "!="):
+            _require_known(function, (left, right), f"'{symbol}' on lists")
         result = _python(symbol, left, right)
-        function.unit.spend(len(result) // 64 if isinstance(result, tuple | str) else 0)
+        function.budget.spend(len(result) / 256 if isinstance(result, tuple | str) else 0)
         return result
     if symbol == "+" and own_dtype(left) == own_dtype(right) == "bool":
         return apply(function, "or", [left, right])
@@ -93,7 +94,8 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         dtype = dtype if all(low <= each <= high for each in operands if is_number(each)) else "i64"
     if not row.accepts(dtype):
         if row.domain == "bits":
-            raise CompileError(f"a bitwise operator takes integers or bool, not {dtype}")
+            hint = "'&' and '|' bind tighter than a comparison: write (a < b) & (b < c)"
+            raise CompileError(f"a bitwise operator takes integers or bool, not {dtype}", hint=hint)
         dtype = "f32" if row.domain == "float" else "i64"
     values = [as_value(function, each, dtype) for each in mixed]
     if name == "where":
@@ -120,10 +122,9 @@ def _apply_to_numbers(name: str, numbers: Sequence[Any]) -> Any:
 
 
 def _stays_compile_time(symbol: str, left: Any, right: Any) -> bool:
-    if isinstance(left, Tensor) or isinstance(right, Tensor):
+    if isinstance(left, Tensor | SparseMatrix) or isinstance(right, Tensor | SparseMatrix):
         return False
     if symbol in ("==", "!="):
-        _require_known((left, right), f"'{symbol}' on lists")
         return True
     lists = [isinstance(each, tuple | range) for each in (left, right)]
     if symbol == "+" and all(lists):
@@ -162,6 +163,8 @@ def _python(symbol: str, left: Any, right: Any) -> Any:
     return math.nan if isinstance(result, complex) else result
 
 
-def _require_known(value: Any, what: str) -> None:
-    if any(isinstance(leaf, Tensor) for leaf in leaves_of(value)):
+def _require_known(function: Function, operands: tuple[Any, Any], what: str) -> None:
+    for operand in operands:
+        function.budget.walk(as_list(operand) if isinstance(operand, range) else operand)
+    if any(isinstance(leaf, Tensor) for leaf in leaves_of(operands)):
         raise CompileError(f"{what} needs values that are known at compile time")

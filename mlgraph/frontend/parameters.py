@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlgraph.elements import DTYPES, Shape, describe, is_float
-from mlgraph.errors import CompileError, did_you_mean
-from mlgraph.frontend import syntax
+from mlgraph.errors import CompileError
+from mlgraph.frontend import habits, syntax
 from mlgraph.frontend.conversion import as_int, as_shape, as_value, is_weak, own_dtype
 from mlgraph.frontend.expressions import Evaluator
 from mlgraph.frontend.namespace import Namespace
@@ -31,17 +31,25 @@ def match_arguments(
         if name in given:
             raise CompileError(f"the argument '{name}' of {node.name} is given twice")
         if name not in names:
-            hint = did_you_mean(name, names) or f"its parameters are {', '.join(names) or 'none'}"
+            hint = habits.parameter_advice(name, names) or f"its parameters are {', '.join(names) or 'none'}"
             raise CompileError(f"{node.name} has no parameter '{name}'", hint=hint)
     given |= keywords
     place = evaluator.function.place
     for parameter in node.parameters:
-        if parameter.name not in given and parameter.default is None:
+        if parameter.name in given:
+            evaluator.names[parameter.name] = given[parameter.name]
+        elif parameter.default:
+            evaluator.names[parameter.name] = evaluator.evaluate(parameter.default)
+            evaluator.function.at(place)
+        else:
             raise CompileError(f"{node.name} needs an argument for '{parameter.name}'")
-        value = given[parameter.name] if parameter.name in given else evaluator.evaluate(parameter.default)  # type: ignore[arg-type]
-        evaluator.function.at(place)
-        evaluator.names[parameter.name] = value
-    typed = [(each.name, each.type) for each in node.parameters if each.type]
+
+    def is_left_out(parameter: syntax.Parameter) -> bool:
+        """As in `bias: f32[N] = None`."""
+        is_optional = isinstance(parameter.default, syntax.Literal) and parameter.default.value is None
+        return is_optional and evaluator.names[parameter.name] is None and isinstance(node, syntax.Graph)
+
+    typed = [(each.name, each.type) for each in node.parameters if each.type and not is_left_out(each)]
     for name, type_ in typed:
         value = evaluator.names[name] = _converted(
             evaluator, evaluator.names[name], type_, f"'{name}' of {node.name}"
@@ -84,9 +92,8 @@ def dtype_of(evaluator: Evaluator, type_: syntax.Type) -> str:
     known = type_.dtype in evaluator.names or type_.dtype in evaluator.namespace
     if known and isinstance(alias := evaluator.look_up(type_.dtype), ElementType):
         return alias.name
-    raise CompileError(
-        f"'{type_.dtype}' is not an element type", type_.place, f"use one of {', '.join(DTYPES)}"
-    )
+    hint = f"use one of {', '.join(DTYPES)}; a parameter without a type takes anything"
+    raise CompileError(f"'{type_.dtype}' is not an element type", type_.place, hint)
 
 
 def shape_of(evaluator: Evaluator, type_: syntax.Type) -> Shape:
@@ -134,10 +141,6 @@ def _mismatch(
 def spell_size(node: syntax.Expression) -> str:
     if isinstance(node, syntax.Binary):
         return f"({spell_size(node.left)} {node.operator} {spell_size(node.right)})"
-    return (
-        node.name
-        if isinstance(node, syntax.Name)
-        else str(node.value)
-        if isinstance(node, syntax.Literal)
-        else "..."
-    )
+    if isinstance(node, syntax.Name):
+        return node.name
+    return str(node.value) if isinstance(node, syntax.Literal) else "..."

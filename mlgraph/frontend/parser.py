@@ -7,29 +7,47 @@ import threading
 import unicodedata
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 
-from lark import Lark, UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
 from mlgraph.errors import CompileError, Place
+from mlgraph.frontend import habits
 from mlgraph.frontend.layout import Layout
 from mlgraph.frontend.syntax import Declaration
 from mlgraph.frontend.tree import TreeBuilder
 
-_PYTHON_HABITS = {
-    "def": "write a function as 'graph name(parameters) { ... }'",
-    "elif": "write 'else if'",
-    "lambda": "there are no lambdas: declare a graph, and pass it by name",
-    "class": "there are no classes: group values with record(...)",
-    "break": "there is no 'break': use 'while', or an 'if' around the rest of the body",
-    "continue": "there is no 'continue': put an 'if' around the rest of the body",
-    "pass": "leave the braces empty",
-    "from": 'write import "file.mlg" as name',
-}
-_TOKEN_NAMES = {"NAME": "a name", "_END": "the end of the statement", "STRING": "a string"}
+_TOKEN_NAMES = MappingProxyType(
+    {"NAME": "a name", "_END": "the end of the statement", "STRING": "a string", "SPARSE": "'sparse'"}
+)
+# Whatever can go on with an expression. Listing these would hide the one token that is missing.
+_CONTINUATIONS = frozenset(
+    [
+        "SIGN",
+        "TIMES",
+        "POWER",
+        "PIPE",
+        "CARET",
+        "AMPERSAND",
+        "COMPARE",
+        "AND",
+        "OR",
+        "IF",
+        "IN",
+        "DOT",
+        "LPAR",
+        "LSQB",
+        "AUGMENT",
+        "FOR",
+    ]
+)
+_CLOSERS = MappingProxyType({"(": ")", "[": "]", "{": "}"})
 
 
 def decode(data: bytes) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, and failing those, Windows-1252 line by line."""
+    """Text as editors save it: UTF-8, UTF-16 or UTF-32, and failing those, Windows-1252 line by line."""
+    if data[:4] in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return data.decode("utf-32", "replace")
     if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return data.decode("utf-16", "replace")
     if b"\0" in data[:2]:
@@ -74,35 +92,44 @@ class Parser:
     def _unexpected(self, error: UnexpectedToken, text: str) -> CompileError:
         token, place = error.token, self._builder.place(error.token)
         if token.type == "RESERVED":
-            return CompileError(f"'{token}' is a reserved word", place, _PYTHON_HABITS.get(token.value))
+            hint = habits.KEYWORDS.get(token.value, "choose another name")
+            return CompileError(f"'{token}' is a reserved word", place, hint)
+        unclosed = self._unclosed_bracket(text)
+        at_end = token.type == "$END" or not token.value
+        if unclosed and (at_end or (unclosed != "{" and self._builder.place(unclosed).line < place.line)):
+            return CompileError(f"this '{unclosed}' is never closed", self._builder.place(unclosed))
+
         accepted = error.interactive_parser.accepts()
-        if token.type == "$END" or not token.value:
-            closing = [
-                text for kind, text in (("RPAR", ")"), ("RSQB", "]"), ("RBRACE", "}")) if kind in accepted
-            ]
-            missing = f"a '{closing[0]}' is missing" if closing else "a statement is unfinished"
-            return CompileError(f"the file ends while {missing}", place)
-        found = "the end of the line" if token == "\n" else f"'{token[:40]}'"
-        hint = None
+        hint = habits.syntax_advice(text.split("\n")[(token.line or 1) - 1], place.column)
         if "_GRAPH" in accepted:
             expected = "const, state, ref, graph, kernel or import"
-            hint = "statements belong inside a graph"
+            hint = hint or ("it closes no block" if token == "}" else "statements belong inside a graph")
+        elif "RETURN" in accepted:
+            expected = "a statement"
         elif "NUMBER" in accepted:
-            expected = "a statement" if "RETURN" in accepted else "an expression"
-            hint = "there are no dictionaries: use record(...)" if token == "{" else None
+            expected = "an expression"
         else:
-            operators = {"SIGN", "TIMES", "POWER", "PIPE", "CARET", "AMPERSAND", "COMPARE", "AND", "OR", "IF"}
-            if "SIGN" in accepted:
-                accepted -= {*operators, "IN", "DOT", "LPAR", "LSQB", "AUGMENT"}
+            accepted -= _CONTINUATIONS if "SIGN" in accepted else set()
             expected = " or ".join(sorted(map(self._spelling, accepted - {"$END"})))
-            if token == ":" and "LBRACE" in accepted:
-                hint = "a block is written in braces, not after a colon"
+        found = (
+            "the end of the file" if at_end else "the end of the line" if token == "\n" else f"'{token[:40]}'"
+        )
         return CompileError(f"expected {expected}, but found {found}", place, hint)
 
+    def _unclosed_bracket(self, text: str) -> Token | None:
+        """The last bracket that is still open where its block, or the file, ends."""
+        opened: list[Token] = []
+        for token in self._lark.lex(text):
+            if token.type in ("LPAR", "LSQB", "LBRACE"):
+                opened.append(token)
+            elif token.type in ("RPAR", "RSQB", "RBRACE"):
+                if not opened or token != _CLOSERS[opened[-1]]:
+                    return opened[-1] if opened and token == "}" else None
+                opened.pop()
+        return opened[-1] if opened else None
+
     def _spelling(self, kind: str) -> str:
-        if kind in _TOKEN_NAMES or kind == "SPARSE":
-            return _TOKEN_NAMES.get(kind, "'sparse'")
-        return f"'{self._lark.get_terminal(kind).pattern.value}'"
+        return _TOKEN_NAMES.get(kind) or f"'{self._lark.get_terminal(kind).pattern.value}'"
 
 
 @cache
@@ -120,6 +147,8 @@ def _stray_character(char: str, place: Place) -> CompileError:
         hint = 'this is a curly quote: use straight quotes, "'
     elif "minus" in name or "dash" in name:
         hint = "use the plain hyphen, -"
+    elif char == "?":
+        hint = "write 'a if condition else b'"
     elif char == "!":
         hint = "write 'not' for a scalar, and '~' for a tensor"
     return CompileError(f"unexpected character {char!r} ({name})", place, hint)

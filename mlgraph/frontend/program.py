@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from mlgraph import elements
+from mlgraph.dialects.tensor import TensorType
+from mlgraph.elements import Array
 from mlgraph.errors import CompileError, Error, InputError, Place, did_you_mean
 from mlgraph.files import as_supported
 from mlgraph.frontend import kernels, limits, syntax
@@ -22,7 +24,7 @@ from mlgraph.frontend.library import Library
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.parameters import dtype_of, is_size, spell_size
 from mlgraph.frontend.parser import decode, normalise, shared_parser
-from mlgraph.frontend.values import Cell, Definition, ElementType, leaves_of
+from mlgraph.frontend.values import Builtin, Cell, Definition, ElementType, Tensor, leaves_of
 from mlgraph.signature import RANDOM_POSITION, RANDOM_SEED, Outline, Parameter
 
 
@@ -37,8 +39,7 @@ class Program:
         self.unit = Unit(prefix="initial.")
         self.seed = Cell(RANDOM_SEED, "i64", (), fill=bytes(8))
         self.position = Cell(RANDOM_POSITION, "i64", (), fill=bytes(8))
-        self._parser = shared_parser()
-        self._library = Library(self, self._parser)
+        self._library = Library(self)
         self._overrides = dict(consts or {})
         self._namespaces: dict[str, Namespace] = {}
         self._directory = Path(directory).absolute()
@@ -71,7 +72,7 @@ class Program:
         namespace = Namespace(self, file, prefix, self._library, self._resolve)
         self._namespaces[os.path.realpath(self._directory / file)] = namespace
         text = self.sources[file] = normalise(source if isinstance(source, str) else decode(source))
-        namespace.declare(self._parser.parse(text, file))
+        namespace.declare(shared_parser().parse(text, file))
         for name, node in namespace.declarations.items():
             if isinstance(node, syntax.Import):
                 self._import(namespace, node)
@@ -193,10 +194,8 @@ def _override(name: str, value: Any, place: Place) -> syntax.Expression:
     """A value from Python, as the expression that gives it."""
     if isinstance(value, np.ndarray) and value.ndim:
         array = as_supported(value, f"the const '{name}'")
-        dtype = syntax.Literal(place, ElementType(elements.dtype_of(array.dtype) or ""))
-        return syntax.Call(
-            place, syntax.Name(place, "array"), [_override(name, array.tolist(), place), dtype], ()
-        )
+        values = syntax.Literal(place, array)
+        return syntax.Call(place, syntax.Literal(place, Builtin("array", _constant)), [values], ())
     if isinstance(value, list | tuple):
         return syntax.List(place, [_override(name, item, place) for item in value])
     if isinstance(value, np.generic | np.ndarray):
@@ -206,11 +205,16 @@ def _override(name: str, value: Any, place: Place) -> syntax.Expression:
     raise InputError(f"the const '{name}' cannot be set to a {type(value).__name__}")
 
 
+def _constant(function: Function, array: Array) -> Tensor:
+    return Tensor(function.full(TensorType.of(elements.dtype_of(array.dtype) or "", array.shape), array))
+
+
 def _misspelt_sizes(namespace: Namespace) -> Iterator[str]:
     consts = [name for name, node in namespace.declarations.items() if isinstance(node, syntax.Const)]
     for node in namespace.declarations.values():
         parameters = node.parameters if isinstance(node, syntax.Graph | syntax.Kernel) else ()
         for size in (size for each in parameters if each.type for size in each.type.shape):
-            if isinstance(size, syntax.Name) and is_size(size, namespace) and len(size.name) > 2:
-                if hint := did_you_mean(size.name, consts, cutoff=0.75):
-                    yield f"{size.place}: '{size.name}' is not a const, so it takes any size; {hint}"
+            if not (isinstance(size, syntax.Name) and is_size(size, namespace)):
+                continue
+            if len(size.name) > 2 and (hint := did_you_mean(size.name, consts, cutoff=0.75)):
+                yield f"{size.place}: '{size.name}' is not a const, so it takes any size; {hint}"

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from mlgraph.dialects.tensor import AssertOp
+from mlgraph.dialects.tensor import AssertOp, TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.errors import CompileError
 from mlgraph.frontend import control, limits, operators, syntax
-from mlgraph.frontend.assignment import REF_HINT, assign
-from mlgraph.frontend.conversion import as_condition, as_value, length_of
+from mlgraph.frontend.assignment import assign, not_a_state
+from mlgraph.frontend.conversion import as_bool, as_condition, as_value, length_of
 from mlgraph.frontend.expressions import Evaluator
 from mlgraph.frontend.indexing import items_of
-from mlgraph.frontend.values import Range, Tensor, Unusable, describe_value, is_state, show
+from mlgraph.frontend.values import Range, Tensor, Unusable, is_state, show
 
 
 class Returned(NamedTuple):
@@ -39,16 +40,20 @@ class Executor(Evaluator):
     def _to_the_end(self, body: Sequence[syntax.Statement], rest: Rest) -> Returned:
         return self._block(body, rest) or rest()
 
+    def _resume(self, body: Sequence[syntax.Statement], first: int, rest: Rest) -> Returned:
+        return self._to_the_end(body[first:], rest)
+
     def _block(self, body: Sequence[syntax.Statement], rest: Rest) -> Returned | None:
         self._block_depth += 1
         try:
             limits.within(self._block_depth, limits.NESTING, "the nesting of blocks")
             for number, node in enumerate(body, 1):
                 self.at(node.place)
-                self.function.unit.spend()
+                self.function.budget.spend()
                 execute = getattr(self, f"_execute_{type(node).__name__.lower()}")
-                if outcome := execute(node, lambda number=number: self._to_the_end(body[number:], rest)):
-                    return outcome  # type: ignore[no-any-return]
+                outcome: Returned | None = execute(node, partial(self._resume, body, number, rest))
+                if outcome:
+                    return outcome
             return None
         finally:
             self._block_depth -= 1
@@ -69,9 +74,7 @@ class Executor(Evaluator):
             raise CompileError("a graph cannot declare a state of its own", hint=hint)
         owner = self.look_up(node.name)
         if not is_state(owner):
-            raise CompileError(
-                f"expected a state, but this is a value, {describe_value(owner)}", hint=REF_HINT
-            )
+            raise not_a_state(owner)
         self.declare_slot(owner, node)
 
     def _execute_evaluate(self, node: syntax.Evaluate, rest: Rest) -> None:
@@ -95,8 +98,9 @@ class Executor(Evaluator):
             return
         message = "assertion failed"
         if node.message:
-            parts = node.message.items if isinstance(node.message, syntax.List) else [node.message]
-            message = " ".join(show(self.evaluate(part)) for part in parts)
+            parts = self.evaluate(node.message)
+            self.function.budget.walk(parts)
+            message = " ".join(map(show, parts)) if isinstance(node.message, syntax.List) else show(parts)
         self.at(node.place)
         if condition is False:
             if len(self.function.scopes) == 1 or self.namespace.is_library:
@@ -132,9 +136,7 @@ class Executor(Evaluator):
             self._block(body, rest)
             return self.names
 
-        if not self._loop_depth and any(
-            isinstance(each, syntax.Return) for each in syntax.statements_in([node])
-        ):
+        if not self._loop_depth and node.may_return:
             sides = lambda: returning(node.body), lambda: returning(node.otherwise)
             return Returned(control.choose(self.function, condition, *sides))
         self.names = control.branch(
@@ -156,13 +158,16 @@ class Executor(Evaluator):
         def iterate(first: int) -> Returned | None:
             for number in range(first, len(items)):
                 self.at(node.place)
-                self.function.unit.spend()
+                self.function.budget.spend()
                 self.bind(node.target, items[number])
                 self.rebindable -= targets
-                if outcome := self._block(node.body, lambda number=number: iterate(number + 1) or rest()):  # type: ignore[misc]
+                if outcome := self._block(node.body, partial(resume, number + 1)):
                     return outcome
             self.rebindable |= targets
             return None
+
+        def resume(first: int) -> Returned:
+            return iterate(first) or rest()
 
         return iterate(0)
 
@@ -179,6 +184,10 @@ class Executor(Evaluator):
                 return
             count = length_of(numbers)
         else:
+            if isinstance(numbers.step, Tensor):
+                function.insert(
+                    AssertOp(calculate(numbers.step, "!=", 0).value, "the step of a range cannot be 0")
+                )
             count = calculate(
                 0, "-", calculate(calculate(numbers.start, "-", numbers.stop), "//", numbers.step)
             )
@@ -190,12 +199,16 @@ class Executor(Evaluator):
             )
             self._block(node.body, lambda: Returned(None))
 
-        self._loop(node, as_value(function, count, "i64"), {}, body)
+        # As in Python, a name that held an integer before the loop holds the last index after it.
+        earlier = self.names.get(index := node.target.name)
+        is_index = type(earlier) is int or (
+            isinstance(earlier, Tensor) and earlier.type == TensorType.of("i64")
+        )
+        self._loop(node, as_value(function, count, "i64"), {index: earlier} if is_index else {}, body)
 
     def _execute_while(self, node: syntax.While, rest: Rest) -> None:
         def condition() -> Tensor:
-            truth = as_condition(self.function, self.evaluate(node.condition))
-            return Tensor(as_value(self.function, truth) if isinstance(truth, bool) else truth)
+            return as_bool(self.function, as_condition(self.function, self.evaluate(node.condition)))
 
         def body(_: Value | None) -> None:
             self._block(node.body, lambda: Returned(None))
@@ -210,16 +223,16 @@ class Executor(Evaluator):
         self, node: syntax.For | syntax.While, count: Value | None, initial: control.Locals,
         body: Callable[[Value | None], None],
     ) -> None:  # fmt: skip
-        before = self.names
-        assignments = [each for each in syntax.statements_in(node.body) if isinstance(each, syntax.Assign)]
-        rebound = [
-            name.name
-            for each in assignments
-            if each.operator != ":="
-            for name in syntax.names_bound_by(each.target)
-        ]
-        for name in rebound:
-            if name in before and not isinstance(before[name], Unusable):
+        loop = f"the run-time loop on line {node.place.line}"
+        before = dict(self.names)
+        assigned, named = _names_rebound_in(node)
+        for name in named:
+            if name in before and name not in (*assigned, *initial):
+                before[name] = Unusable(f"is rebound by a 'for' or a 'ref' in {loop}", "rename one of them")
+        for name in assigned:
+            if name not in before and isinstance(self.namespace.declarations.get(name), syntax.Const):
+                before[name] = Unusable(f"is a const, but {loop} assigns to it", "copy it to a local first")
+            elif name in before and not isinstance(before[name], Unusable):
                 # A name that must not be rebound keeps its state, so that the body reports the mistake.
                 initial[name] = (
                     self.function.value_of(before[name]) if name in self.rebindable else before[name]
@@ -233,5 +246,16 @@ class Executor(Evaluator):
         self._loop_depth += 1
         final = control.loop(self.function, count, initial, iteration)
         self._loop_depth -= 1
-        ended = Unusable(f"was first bound in the run-time loop on line {node.place.line}, and ended with it")
+        ended = Unusable(f"was first bound in {loop}, and ended with it", "give it a value before the loop")
         self.names = {name: ended for name in self.names if name not in self.namespace} | before | final
+
+
+def _names_rebound_in(loop: syntax.For | syntax.While) -> tuple[list[str], list[str]]:
+    """Those that are assigned to, and those that a `for` or a `ref` gives to something else."""
+    assigned, named = [], []
+    for each in syntax.statements_in([loop]):
+        if isinstance(each, syntax.Assign) and each.operator != ":=":
+            assigned += [name.name for name in syntax.names_bound_by(*each.targets)]
+        elif isinstance(each, syntax.For | syntax.Ref):
+            named += [name.name for name in syntax.names_bound_by(each.target)]
+    return assigned, named

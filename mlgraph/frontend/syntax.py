@@ -55,6 +55,13 @@ class Logical(NamedTuple):
     right: Expression
 
 
+class Chain(NamedTuple):
+    """`a < b < c`, as `a < b` and `b < c` with one node for `b`."""
+
+    place: Place
+    links: Sequence[Binary]
+
+
 class Conditional(NamedTuple):
     place: Place
     condition: Expression
@@ -93,8 +100,8 @@ class Attribute(NamedTuple):
 
 
 Expression: TypeAlias = (
-    Literal | Name | List | Comprehension | Unary | Binary | Logical | Conditional | Call | Slice | Subscript
-    | Attribute
+    Literal | Name | List | Comprehension | Unary | Binary | Logical | Chain | Conditional | Call | Slice
+    | Subscript | Attribute
 )  # fmt: skip
 
 
@@ -108,7 +115,7 @@ class Type(NamedTuple):
 class Assign(NamedTuple):
     place: Place
     operator: str  # "=", ":=", or such as "+="
-    target: Expression
+    targets: Sequence[Expression]  # several for `a = b = 0`
     value: Expression
 
 
@@ -153,6 +160,7 @@ class If(NamedTuple):
     condition: Expression
     body: Sequence[Statement]
     otherwise: Sequence[Statement]
+    may_return: bool
 
 
 class For(NamedTuple):
@@ -217,25 +225,43 @@ class Import(NamedTuple):
 Declaration: TypeAlias = Const | State | Ref | Graph | Kernel | Import
 
 
+def may_return(body: Sequence[Statement]) -> bool:
+    pending = [*body]
+    while pending:
+        statement = pending.pop()
+        if isinstance(statement, Return) or (isinstance(statement, If) and statement.may_return):
+            return True
+        if isinstance(statement, For | While | On):
+            pending += statement.body
+    return False
+
+
 def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement, at any depth."""
-    for statement in body:
+    pending = list(reversed(body))
+    while pending:
+        statement = pending.pop()
         yield statement
-        if isinstance(statement, If | For | While | On):
-            yield from statements_in(statement.body)
         if isinstance(statement, If):
-            yield from statements_in(statement.otherwise)
+            pending += reversed(statement.otherwise)
+        if isinstance(statement, If | For | While | On):
+            pending += reversed(statement.body)
 
 
-def names_bound_by(target: Expression) -> Iterator[Name]:
-    """The names that assigning to a target rebinds."""
-    if isinstance(target, Name):
-        yield target
-    elif isinstance(target, Subscript | Attribute):
-        yield from names_bound_by(target.base)
-    elif isinstance(target, List):
-        for item in target.items:
-            yield from names_bound_by(item)
+def names_bound_by(*targets: Expression) -> Iterator[Name]:
+    """The names that assigning to these targets rebinds."""
+    pending = list(reversed(targets))
+    while pending:
+        target = pending.pop()
+        if isinstance(target, Name):
+            yield target
+        pending += reversed(parts_of_target(target))
+
+
+def parts_of_target(target: Expression) -> Sequence[Expression]:
+    if isinstance(target, Subscript | Attribute):
+        return [target.base]
+    return target.items if isinstance(target, List) else []
 
 
 def names_used_in(node: object) -> set[str]:
@@ -245,6 +271,8 @@ def names_used_in(node: object) -> set[str]:
         node = pending.pop()
         if isinstance(node, Name):
             found.add(node.name)
+        elif isinstance(node, Chain):  # its links share nodes, which must be visited once
+            pending += node.links[0].left, *(link.right for link in node.links)
         elif isinstance(node, tuple | list) and not isinstance(node, Place | Literal):
             pending += node
     return found

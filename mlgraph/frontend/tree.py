@@ -10,7 +10,7 @@ from typing import Any
 from lark import Token, Transformer, v_args
 
 from mlgraph.errors import CompileError, Place
-from mlgraph.frontend import syntax
+from mlgraph.frontend import limits, syntax
 from mlgraph.frontend.syntax import Expression
 
 
@@ -40,7 +40,7 @@ class TreeBuilder(Transformer[Token, Any]):
         return syntax.State(self.place(name), name.value, slot and slot.value, type_, value)
 
     def ref(self, target: Expression, value: Expression) -> syntax.Ref:
-        return syntax.Ref(target.place, target, value)
+        return syntax.Ref(target.place, _shallow(target), value)
 
     def graph(self, name: Token, parameters: Any, results: Any, body: Any) -> syntax.Graph:
         return syntax.Graph(self.place(name), name.value, parameters, results, body)
@@ -69,14 +69,14 @@ class TreeBuilder(Transformer[Token, Any]):
     def type(self, sparse: Token | None, dtype: Token, shape: Any) -> syntax.Type:
         return syntax.Type(self.place(dtype), sparse is not None, dtype.value, shape or ())
 
-    def assign(self, target: Expression, value: Expression) -> syntax.Assign:
-        return syntax.Assign(_start_of(target), "=", target, value)
+    def assign(self, *parts: Expression) -> syntax.Assign:
+        return syntax.Assign(_start_of(parts[0]), "=", [*map(_shallow, parts[:-1])], parts[-1])
 
     def update(self, target: Expression, value: Expression) -> syntax.Assign:
-        return syntax.Assign(_start_of(target), ":=", target, value)
+        return syntax.Assign(_start_of(target), ":=", [_shallow(target)], value)
 
     def augment(self, target: Expression, operator: Token, value: Expression) -> syntax.Assign:
-        return syntax.Assign(_start_of(target), operator.value, target, value)
+        return syntax.Assign(_start_of(target), operator.value, [_shallow(target)], value)
 
     def evaluate(self, value: Expression) -> syntax.Evaluate:
         return syntax.Evaluate(value.place, value)
@@ -85,14 +85,17 @@ class TreeBuilder(Transformer[Token, Any]):
         return syntax.Return(self.place(word), value)
 
     def assert_(self, word: Token, condition: Expression, message: Any) -> syntax.Assert:
+        if isinstance(condition, syntax.List) and len(condition.items) > 1 and message is None:
+            # `assert(c, "message")` would test a list, and never fail.
+            condition, message = condition.items[0], condition._replace(items=condition.items[1:])
         return syntax.Assert(self.place(word), condition, message)
 
     def if_(self, word: Token, condition: Expression, body: Any, otherwise: Any) -> syntax.If:
         otherwise = [otherwise] if isinstance(otherwise, syntax.If) else otherwise or ()
-        return syntax.If(self.place(word), condition, body, otherwise)
+        return syntax.If(self.place(word), condition, body, otherwise, syntax.may_return([*body, *otherwise]))
 
     def for_(self, unroll: Token | None, target: Expression, items: Expression, body: Any) -> syntax.For:
-        return syntax.For(target.place, unroll is not None, target, items, body)
+        return syntax.For(target.place, unroll is not None, _shallow(target), items, body)
 
     def while_(self, word: Token, condition: Expression, body: Any) -> syntax.While:
         return syntax.While(self.place(word), condition, body)
@@ -118,15 +121,12 @@ class TreeBuilder(Transformer[Token, Any]):
     def unary(self, operator: Token, operand: Expression) -> Expression:
         return syntax.Unary(self.place(operator), operator.value, operand)
 
-    def binary(self, left: Expression, operator: Token, right: Expression) -> Expression:
+    def binary(self, left: Expression, operator: Token, right: Expression) -> syntax.Binary:
         return syntax.Binary(self.place(operator), operator.value, left, right)
 
     def comparison(self, *parts: Any) -> Expression:
-        """`a < b < c` is `a < b and b < c`."""
-        node = self.binary(*parts[:3])
-        for n in range(2, len(parts) - 1, 2):
-            node = syntax.Logical(node.place, "and", node, self.binary(*parts[n : n + 3]))
-        return node
+        links = [self.binary(*parts[n : n + 3]) for n in range(0, len(parts) - 1, 2)]
+        return links[0] if len(links) == 1 else syntax.Chain(links[0].place, links)
 
     def call(self, callee: Expression, arguments: builtins.list[Any]) -> Expression:
         keywords = [each for each in arguments if isinstance(each, syntax.Keyword)]
@@ -135,6 +135,11 @@ class TreeBuilder(Transformer[Token, Any]):
             if isinstance(each, syntax.Keyword):
                 raise CompileError("keyword arguments must come last", each.place)
         return syntax.Call(callee.place, callee, positional, keywords)
+
+    def call_on_comprehension(
+        self, callee: Expression, item: Expression, *clauses: syntax.Clause
+    ) -> Expression:
+        return self.call(callee, [syntax.Comprehension(item.place, item, clauses)])
 
     def keyword(self, name: Token, value: Expression) -> syntax.Keyword:
         return syntax.Keyword(self.place(name), name.value, value)
@@ -164,9 +169,13 @@ class TreeBuilder(Transformer[Token, Any]):
 
     def _literal(self, token: Token, kind: str) -> Expression:
         try:
-            return syntax.Literal(self.place(token), ast.literal_eval(token.value))
+            value = ast.literal_eval(token.value)
         except (SyntaxError, ValueError):
             raise CompileError(f"{token[:40]} is not a valid {kind}", self.place(token)) from None
+        if isinstance(value, int):
+            what = "this integer's size in bits"
+            limits.within(value.bit_length(), limits.INTEGER_BITS, what, place=self.place(token))
+        return syntax.Literal(self.place(token), value)
 
     def empty(self, bracket: Token) -> Expression:
         return self.list(bracket, ())
@@ -178,8 +187,18 @@ class TreeBuilder(Transformer[Token, Any]):
         return syntax.Comprehension(self.place(bracket), item, clauses)
 
     def clause(self, target: Expression, items: Expression, _: Token | None, condition: Any) -> syntax.Clause:
-        return syntax.Clause(target, items, condition)
+        return syntax.Clause(_shallow(target), items, condition)
 
 
 def _start_of(target: Expression) -> Place:
     return next(syntax.names_bound_by(target), target).place
+
+
+def _shallow(target: Expression) -> Expression:
+    level = [target]
+    for depth in range(limits.NESTING + 2):
+        limits.within(depth, limits.NESTING, "the nesting of this target", place=target.place)
+        level = [part for each in level for part in syntax.parts_of_target(each)]
+        if not level:
+            break
+    return target

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from mlgraph.dialects.tensor import FuncOp, TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.elements import Shape, describe
-from mlgraph.errors import CompileError
-from mlgraph.frontend import limits, syntax
+from mlgraph.frontend import syntax
 from mlgraph.signature import FileArray, StateDeclaration
 
 if TYPE_CHECKING:
@@ -23,10 +22,11 @@ if TYPE_CHECKING:
 class Tensor:
     """A run-time value. A `weak` one began as a number, and still takes the type of a tensor it meets."""
 
-    __slots__ = ("dtype", "shape", "value", "weak")
+    __slots__ = ("dtype", "name", "shape", "value", "weak")
 
     def __init__(self, value: Value, weak: bool = False) -> None:
         self.value, self.weak = value, weak
+        self.name: str | None = None  # what the user last called it, for error messages
         self.dtype: str = value.type.dtype
         self.shape: Shape = value.type.shape
 
@@ -133,6 +133,7 @@ class Unusable:
     """What a local holds when control flow left it without one clear value."""
 
     reason: str
+    hint: str | None = None
 
 
 def is_number(value: object) -> bool:
@@ -147,10 +148,9 @@ def relisted(like: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     return Record.of(like.names, items) if isinstance(like, Record) else tuple(items)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tuple):
-        limits.within(depth, limits.NESTING, "the nesting of this list")
-        return relisted(value, [map_leaves(function, item, depth + 1) for item in value])
+        return relisted(value, [map_leaves(function, item) for item in value])
     if isinstance(value, SparseMatrix):
         return replace(value, parts=map_leaves(function, value.parts))
     return function(value)
@@ -159,16 +159,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> An
 def leaves_of(value: Any) -> Iterator[Any]:
     """The leaves that `map_leaves` visits, in order."""
     pending = [value]
-    for count in range(limits.LIST_LENGTH * 4):
-        if not pending:
-            return
+    while pending:
         value = pending.pop()
         if isinstance(value, tuple | SparseMatrix):
             pending += reversed(value if isinstance(value, tuple) else value.parts)
         else:
             yield value
-        if count == limits.LIST_LENGTH * 4 - 1:
-            raise CompileError(f"this list holds more than {limits.LIST_LENGTH:,} items, which is the limit")
 
 
 def describe_value(value: object) -> str:
@@ -185,6 +181,8 @@ def describe_value(value: object) -> str:
         return f"the function {value.name if isinstance(value, Builtin) else value.node.name}"
     if isinstance(value, range | Range):
         return "a range"
+    if isinstance(value, slice) or value is ...:
+        return "'...'" if value is ... else "a slice"
     return repr(value)[:40] if value is None or isinstance(value, int | float | str) else "an imported file"
 
 

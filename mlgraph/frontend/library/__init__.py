@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from mlgraph.elements import DTYPES
 from mlgraph.frontend import syntax
 from mlgraph.frontend.library import arithmetic, creation, gradient, lists, shapes, sparse
 from mlgraph.frontend.namespace import Namespace
-from mlgraph.frontend.parser import Parser
+from mlgraph.frontend.parser import shared_parser
 from mlgraph.frontend.values import Definition, ElementType
 
 if TYPE_CHECKING:
@@ -25,25 +27,18 @@ _GRAPH = re.compile(r"^graph (\w+)\((?:[^\n]*\}$|.*?^\})", re.MULTILINE | re.DOT
 class Library(Mapping[str, Any]):
     """Parses each library graph when it is first used. Names that start with `_` are hidden from users."""
 
-    def __init__(self, program: Program, parser: Parser) -> None:
-        self._parser = parser
+    def __init__(self, program: Program) -> None:
         self._namespace = Namespace(program, "<library>", "", self, lambda _, name: self[name])
         self._namespace.is_library = True
         self._values: dict[str, Any] = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
         self._values |= {dtype: ElementType(dtype) for dtype in DTYPES}
         for family in (arithmetic, creation, gradient, lists, shapes, sparse):
             self._values |= {builtin.name: builtin for builtin in family.BUILTINS}
-        self._unparsed: dict[str, tuple[str, str, int]] = {}
-        for path in sorted(Path(__file__).parent.glob("*.mlg")):
-            text = path.read_text(encoding="utf-8")
-            for match in _GRAPH.finditer(text):
-                self._unparsed[match[1]] = match[0], path.name, text.count("\n", 0, match.start())
+        self._unparsed = _graph_texts()
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            (node,) = self._parser.parse(*self._unparsed[name])
-            assert isinstance(node, syntax.Graph)
-            self._values[name] = Definition(node, self._namespace)
+            self._values[name] = Definition(_parsed(name), self._namespace)
         return self._values[name]
 
     def __contains__(self, name: object) -> bool:
@@ -54,3 +49,21 @@ class Library(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values.keys() | self._unparsed.keys())
+
+
+@cache
+def _graph_texts() -> Mapping[str, tuple[str, str, int]]:
+    """Each graph's text, its file, and the number of lines before it."""
+    graphs = {}
+    for path in sorted(Path(__file__).parent.glob("*.mlg")):
+        text = path.read_text(encoding="utf-8")
+        for match in _GRAPH.finditer(text):
+            graphs[match[1]] = match[0], path.name, text.count("\n", 0, match.start())
+    return MappingProxyType(graphs)
+
+
+@cache
+def _parsed(name: str) -> syntax.Graph:
+    (node,) = shared_parser().parse(*_graph_texts()[name])
+    assert isinstance(node, syntax.Graph)
+    return node

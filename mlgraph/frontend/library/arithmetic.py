@@ -63,7 +63,7 @@ def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> 
 
 
 def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> Any:
-    function.unit.spend(len(numbers) // 16)
+    function.budget.spend(len(numbers))
     if kind in ("sum", "prod"):
         symbol = "+" if kind == "sum" else "*"
         return reduce(lambda a, b: operators.binary(function, symbol, a, b), numbers, int(kind == "prod"))

@@ -17,18 +17,21 @@ from mlgraph.frontend.values import (
     Tensor,
     describe_value,
     is_number,
+    is_state,
     leaves_of,
     map_leaves,
 )
 
+_NUMBER_HINT = "give the parameter a type, or make a tensor with array(...)"
+
 
 def grad(function: Function, y: Any, x: Any) -> Any:
+    """The gradient of a float scalar `y` by a float tensor, a state, or nested lists of them."""
     y = function.value_of(y)
     if not isinstance(y, Tensor) or y.shape or not is_float(y.dtype):
         if is_number(y):
-            raise CompileError(
-                "the first argument of grad is a compile-time number, so it does not depend on x"
-            )
+            message = "the first argument of grad is a compile-time number, so it does not depend on anything"
+            raise CompileError(message, hint=_NUMBER_HINT)
         hint = "reduce it first, with sum(...) or mean(...)" if getattr(y, "shape", ()) else None
         raise CompileError(
             f"the first argument of grad must be a float scalar, not {describe_value(y)}", hint=hint
@@ -38,35 +41,47 @@ def grad(function: Function, y: Any, x: Any) -> Any:
     variables = list(leaves_of(x))
     for each in variables:
         if not isinstance(each, Tensor | Cell) or not is_float(each.dtype):
-            hint = "give the parameter a type, or make a tensor with array(...)" if is_number(each) else None
+            hint = _NUMBER_HINT if is_number(each) else None
             raise CompileError(
                 f"grad differentiates by float tensors, not by {describe_value(each)}", hint=hint
             )
     op = GradOp(y.value, [function.value_of(each).value for each in variables])
     results = iter(function.insert(op))
-    place = function.place
+    place, target = function.place, f"'{y.name}'" if y.name else "the first argument of grad"
+    names = [
+        _name_of(each, number if isinstance(x, tuple) else None) for number, each in enumerate(variables)
+    ]
     earlier = [list(function.earlier_values.get(each, ())) for each in variables]
 
     def require_dependence() -> None:
         """Runs when the function is complete, since a loop's states are wired up at its end."""
         dependence = Dependence(function.unit.functions, differentiable=False)
         for number in dependence.not_reaching(op.y, op.inputs[1:]):
-            variable = variables[number]
-            name = f"the state {variable.name}" if isinstance(variable, Cell) else "its second argument"
-            if len(variables) > 1 and not isinstance(variable, Cell):
-                name = f"item {number} of {name}"
             if op.y in dependence.reached_from(earlier[number]):
-                message = f"the first argument of grad does not depend on the present value of {name}"
-                raise CompileError(
-                    f"{message}: it was updated since", place, "take the gradient before the ':='"
+                message = (
+                    f"{target} does not depend on the present value of {names[number]}: it was updated since"
                 )
-            raise WhichStateError(f"the first argument of grad does not depend on {name}", place)
+                raise WhichStateError(message, place, "take the gradient before the ':='")
+            hint = None
+            if isinstance(variables[number], Tensor):
+                hint = "each operation's result is a variable of its own: name it, and compute from that name"
+            raise WhichStateError(f"{target} does not depend on {names[number]}", place, hint)
 
     function.final_checks.append(require_dependence)
     return map_leaves(lambda _: Tensor(next(results)), x)
 
 
+def _name_of(variable: Tensor | Cell, position: int | None) -> str:
+    if is_state(variable):
+        return f"the state {variable.name}"
+    if isinstance(variable, Tensor) and variable.name:
+        return f"'{variable.name}'"
+    return "grad's second argument" if position is None else f"item {position} of grad's second argument"
+
+
 def stop_gradient(function: Function, x: Any) -> Any:
+    """The same values, through which no gradient passes."""
+
     def stop(leaf: Any) -> Any:
         return function.tensor(IdentityOp(leaf.value, "stop_gradient")) if isinstance(leaf, Tensor) else leaf
 

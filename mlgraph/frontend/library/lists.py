@@ -6,7 +6,6 @@ from typing import Any
 
 from mlgraph.elements import is_integer
 from mlgraph.errors import CompileError
-from mlgraph.frontend import limits
 from mlgraph.frontend.conversion import as_int, as_list, as_value, length_of
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import items_of
@@ -49,7 +48,7 @@ def range_(function: Function, start: Any, stop: Any = None, step: Any = 1) -> r
 
 def zip_(function: Function, *lists: Any) -> tuple[Any, ...]:
     pairs = tuple(zip(*(items_of(function, each) for each in lists)))
-    function.unit.spend(len(pairs) // 16)
+    function.budget.spend(len(pairs) / 4)
     return pairs
 
 
@@ -59,19 +58,20 @@ def enumerate_(function: Function, items: Any, start: Any = 0) -> tuple[Any, ...
 
 
 def record(function: Function, /, **items: Any) -> Record:
+    """A list whose items also have names."""
     return Record.of(list(items), list(items.values()))
 
 
 def leaves(function: Function, items: Any) -> tuple[Any, ...]:
+    """The items of nested lists, as one flat list."""
+    function.budget.walk(items)
     found, pending = [], [items]
     while pending:
         item = pending.pop()
         if isinstance(item, tuple):
-            function.unit.spend()
             pending += reversed(item)
         else:
             found.append(item)
-            limits.within(len(found), limits.LIST_LENGTH, "the length of this list")
     return tuple(found)
 
 

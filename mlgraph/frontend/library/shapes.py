@@ -12,8 +12,8 @@ from mlgraph.errors import CompileError
 from mlgraph.frontend.conversion import (
     as_axes,
     as_axis,
-    as_ints,
     as_int,
+    as_ints,
     as_shape,
     as_stored,
     as_value,

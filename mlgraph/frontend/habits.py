@@ -1,0 +1,111 @@
+"""What to write instead, for what people bring along from Python, NumPy, PyTorch, JAX and C."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+
+from mlgraph.errors import did_you_mean
+
+
+def _by_word(table: Mapping[str, str]) -> Mapping[str, str]:
+    return MappingProxyType({word: advice for words, advice in table.items() for word in words.split()})
+
+
+KEYWORDS = _by_word(
+    {
+        "def": "write a function as 'graph name(parameters) { ... }'",
+        "elif": "write 'else if'",
+        "lambda": "there are no lambdas: declare a graph, and pass it by name",
+        "class": "there are no classes: group values with record(...)",
+        "break": "there is no 'break': use 'while', or an 'if' around the rest of the body",
+        "continue": "there is no 'continue': put an 'if' around the rest of the body",
+        "pass": "leave the braces empty",
+        "from": 'write import "file.mlg" as name',
+        "raise": 'write assert condition, "message"',
+        "global nonlocal": "a graph can update any state of its file, with ':='",
+        "with": "pin operations to a device with 'on gpu { ... }'",
+    }
+)
+
+NAMES = _by_word(
+    {
+        "np jnp numpy torch jax math F": "the library's functions need no prefix: write exp(x)",
+        "true false": "write True or False",
+        "null none": "write None",
+        "float float32 float16": "the element type is f32, and cast(x, f32) converts to it",
+        "float64 double": "the element type is f64",
+        "int int64 long": "the element type is i64: cast(x, i64) converts a tensor, and floor(x) a number",
+        "int32": "the element type is i32",
+        "int8": "the element type is i8",
+        "uint8": "the element type is u8",
+        "print": "return the value to see it",
+        "list tuple": "write [each for each in items]",
+        "dict": "group named values with record(...)",
+        "reversed": "write items[::-1], which works on a range too",
+        "map filter": "write a comprehension, such as [f(each) for each in items]",
+        "e": "write exp(1)",
+        "newaxis": "write None",
+        "dot matmul mm bmm": "write a @ b",
+        "tensordot inner": "use einsum",
+        "trace": "write sum(diagonal(x))",
+        "norm": "write sqrt(sum(x * x))",
+        "pow": "write x ** y",
+        "log10": "write log(x) / log(10)",
+        "arctan atan": "write arctan2(x, 1)",
+        "logical_and logical_or logical_not logical_xor": "use &, |, ~ and ^",
+        "tensor asarray": "use array",
+        "cat concat hstack vstack": "use concatenate or stack",
+        "ravel flatten view": "use reshape; reshape(x, -1) gives one axis",
+        "permute moveaxis": "use transpose",
+        "unsqueeze": "use expand_dims",
+        "clamp": "use clip",
+        "astype to": "write cast(x, f32)",
+        "detach": "use stop_gradient",
+        "backward value_and_grad": "compute the loss, and then write grad(loss, x)",
+        "scan fori_loop while_loop cond": "write 'for', 'while' or 'if': they run inside the compiled code",
+        "rand random uniform": "use random_uniform(shape)",
+        "randn normal": "use random_normal(shape)",
+        "randint": "use random_int(low, high, shape)",
+        "copy clone": "a tensor is a value: y = x is enough",
+        "at": "write x[i] = v or x[i] += v",
+        "append extend": "join lists with '+', as in items += [x]",
+    }
+)
+
+_PARAMETERS = MappingProxyType({"dim": "axis", "dims": "axes", "size": "shape", "learning_rate": "lr"})
+
+# Each pattern must match a line in which a NUL stands before the token that the parser refused.
+_SYNTAX = (
+    (r"^\s*import\b", 'write import "file.mlg" as name; the library needs no import'),
+    (r"^\s*\0\w+\s*=(?!=)", "outside a graph, write 'const name = ...' or 'state name = ...'"),
+    (r"^\s*\0['\"]", "a comment starts with '#'"),
+    (r"^\s*\0?(//|/\*)", "a comment starts with '#'"),
+    (r"^\s*\0@", "there are no decorators: every graph is compiled"),
+    (r"^\s*const\s+\w+\s*\0[,:]", "write one 'const name = value' for each name, without a type"),
+    (r"(^|[{;])\s*\w+\s*\0:(?!\s*$)", "a local takes the type of its value: write 'name = ...'"),
+    (r"\0:\s*(#.*)?$|\b(if|else|for|while|graph)\b.*\0:", "a block is written in braces, not after a colon"),
+    (r"\0graph\s+\w", "graphs cannot nest: is a '}' missing before this one?"),
+    (r"\0import\s", "an import belongs at the top of the file"),
+    (r"&\0&|\|\0\|", "write 'and' and 'or' for scalars, and '&' and '|' for tensors"),
+    (r"<\0<|>\0>", "there are no shifts: multiply or divide by 2 ** n"),
+    (r"[(,\[]\s*\0\*", "there is no unpacking with '*': pass the list itself, or join lists with '+'"),
+    (r"\bf\0['\"]", 'there are no f-strings: list the parts, as in assert n > 0, "n is", n'),
+    (r"(\+\+|--)\0\s*([;}]|$)", "write 'x += 1' or 'x -= 1'"),
+    (r"[-+*/%@&|^<>,=]\s*(#.*)?\0$", "to run on over a line end, put the expression in '( )'"),
+    (r"\b(if|while|assert)\b[^{]*\0=", "compare with '=='"),
+    (r"\d\0[a-zA-Z(]", "multiplication needs its '*', and a name cannot start with a digit"),
+    (r"->\s*\0None", "leave out '-> None'"),
+    (r"[=(,]\s*\0\{|\breturn\s*\0\{", "there are no dictionaries: use record(...)"),
+    (r"\s//[^\0]*\0", "'//' divides; a comment starts with '#'"),
+)
+
+
+def syntax_advice(line: str, column: int) -> str | None:
+    marked = f"{line[: column - 1][-200:]}\0{line[column - 1 :][:200]}"
+    return next((advice for pattern, advice in _SYNTAX if re.search(pattern, marked)), None)
+
+
+def parameter_advice(name: str, known: Iterable[str]) -> str | None:
+    return did_you_mean(_PARAMETERS.get(name, name), known)
