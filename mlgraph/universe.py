@@ -17,11 +17,13 @@ from xdsl.utils.frontend import Frontend
 from xdsl.utils.target import Target
 
 from mlgraph.dialects import DIALECTS, load_dialects, verify_module
+from mlgraph.dialects.module import Options, stage_of
 from mlgraph.errors import Error, InputError
 from mlgraph.signature import CountNeededError, Outline
 from mlgraph.transforms import PASSES, Advance
 
 T = TypeVar("T")
+_PASSES: tuple[type[ModulePass], ...] = (*PASSES.values(), Advance)
 
 
 @contextmanager
@@ -88,11 +90,16 @@ class CTarget(Target):
     name = "c"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
-        from mlgraph.api.compiler import resumed
+        from mlgraph.api.listing import TARGETS, has_kernels_in, source_text
+        from mlgraph.transforms.emit.plan import plan_of
 
         with _as_diagnostics():
-            verify_module(module)
-            output.write(resumed(module.clone(), (), self.name, (), generic=False))
+            module, placed = module.clone(), stage_of(module) not in ("tensor", "optimized")
+            Advance(target=None if placed else TARGETS[self.name]).apply(ctx, module)
+            plan, target = plan_of(module), Options.of(module).target
+            if target != TARGETS[self.name] and not has_kernels_in(plan, self.name):
+                raise InputError(f"the module is already placed, with all its work on the {target}")
+            output.write(source_text(plan, self.name))
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ def _giving(value: T) -> Callable[[], T]:
 
 UNIVERSE = Universe(
     all_dialects={dialect.name: _giving(dialect) for dialect in DIALECTS},
-    all_passes={name: partial(_verifying, kind) for name, kind in {**PASSES, Advance.name: Advance}.items()},
+    all_passes={kind.name: partial(_verifying, kind) for kind in _PASSES},
     all_frontends={MlgFrontend.name: _giving(MlgFrontend)},
     all_targets={target.name: _giving(target) for target in (CTarget, CudaTarget)},
 )

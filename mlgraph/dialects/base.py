@@ -8,6 +8,7 @@ Regions follow the types, each as `do (%argument: type, ...) { ... }`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self, cast
 
 from xdsl.dialects.builtin import ModuleOp, UnknownLoc
@@ -69,7 +70,7 @@ class Op(IRDLOperation):
             raise VerifyException(message)
 
     def verify(self, verify_nested_ops: bool = True) -> None:
-        """xDSL's way in. It sees one op at a time, so our first op in a module checks what lies between ops."""
+        """xDSL's way in. It sees one op at a time, so a module's first op checks what lies between ops."""
         module = self.parent_op()
         if verify_nested_ops and isinstance(module, ModuleOp) and not isinstance(self.prev_op, Op):
             from mlgraph.dialects.verify import verify_among_others  # which imports every op
@@ -130,8 +131,19 @@ class Op(IRDLOperation):
 
     @classmethod
     def parse_operands(cls, parser: Parser) -> tuple[list[Value], dict[str, Attribute]]:
-        operands = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        parse = partial(parse_operand, parser)
+        operands = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parse)
         return operands or [], {}
+
+
+def parse_operand(parser: Parser) -> Value:
+    """Our form gives no type for an operand, so its definition must come first."""
+    operand = parser.parse_unresolved_operand()
+    values = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(values):
+        message = f"%{operand.operand_name} is used before its definition, or outside its scope"
+        parser.raise_error(message, operand.span)
+    return values[operand.index]
 
 
 def ops_of(block: Block) -> list[Op]:

@@ -31,6 +31,10 @@ class ProcedureOp(Op):
     For each argument the entry has a role (`argument`, `state` or `result`) and a name, and the argument's
     type keeps the tensor's shape. `frame` is the arena space that the procedure and its callees need, and
     `peak` the most of it that is live at once: each for the CPU and then the GPU.
+
+    1. Its name is unique in the module, it stands after all that it runs, and its arguments are buffers.
+    2. `roles` and `names` come together, with one item for each argument.
+    3. `frame` and `peak` hold two numbers each.
     """
 
     name = "mlg_buffer.procedure"
@@ -47,6 +51,15 @@ class ProcedureOp(Op):
     def __init__(self, block: Block, **properties: Any) -> None:
         self.define(blocks=[block], **properties)
 
+    def verify_(self) -> None:
+        arguments = self.block.args
+        self.require(all(isinstance(x.type, BufferType) for x in arguments), "its arguments must be buffers")
+        if self.roles or self.names:
+            counts = [len(each.data) if each else None for each in (self.roles, self.names)]
+            self.require(counts == [len(arguments)] * 2, "give each argument a role and a name")
+        for sizes in (self.frame, self.peak):
+            self.require(not sizes or len(sizes.data) == 2, "give one size for the CPU and one for the GPU")
+
 
 @irdl_op_definition
 class CheckOp(Op):
@@ -61,7 +74,10 @@ class CheckOp(Op):
 
 @irdl_op_definition
 class TemporaryOp(Op):
-    """A buffer in the arena. Preallocation gives it an offset in the frame, and the steps when it is live."""
+    """A buffer in the arena. Preallocation gives it an offset in the frame, and the steps when it is live.
+
+    1. `offset` is not negative, and `live` is a first and a last step.
+    """
 
     name = "mlg_buffer.temporary"
     offset = opt_prop_def(Int)
@@ -71,10 +87,17 @@ class TemporaryOp(Op):
     def __init__(self, type_: BufferType) -> None:
         self.define([], [type_])
 
+    def verify_(self) -> None:
+        self.require(not self.offset or self.offset.data >= 0, "the offset cannot be negative")
+        self.require(not self.live or len(self.live.data) == 2, "'live' is a first and a last step")
+
 
 @irdl_op_definition
 class DataOp(Op):
-    """A read-only buffer of known numbers."""
+    """A read-only buffer of known numbers.
+
+    1. `elements` fills the buffer exactly.
+    """
 
     name = "mlg_buffer.data"
     elements = prop_def(Elements)
@@ -82,6 +105,10 @@ class DataOp(Op):
 
     def __init__(self, elements: Elements, device: str | None) -> None:
         self.define([], [BufferType.of(elements.dtype, (elements.array.size,), device)], elements=elements)
+
+    def verify_(self) -> None:
+        given, type_ = (self.elements.dtype, self.elements.array.size), self.value.type
+        self.require(given == (type_.dtype, type_.size), "the elements must fill the buffer")
 
 
 @irdl_op_definition
@@ -97,7 +124,10 @@ class FailureOp(Op):
 
 @irdl_op_definition
 class LaunchOp(Op):
-    """Runs a kernel. Buffers that it writes are distinct from all its others."""
+    """Runs a kernel. Buffers that it writes are distinct from all its others.
+
+    1. The kernel is declared earlier, and takes buffers of these types, sizes and devices.
+    """
 
     name = "mlg_buffer.launch"
     buffers = var_operand_def(BufferType)
@@ -125,7 +155,10 @@ class CopyOp(Op):
 
 @irdl_op_definition
 class InvokeOp(Op):
-    """Runs a procedure, whose frame starts at `frame` in the caller's: on the CPU, and on the GPU."""
+    """Runs a procedure, whose frame starts at `frame` in the caller's: on the CPU, and on the GPU.
+
+    1. The procedure is declared earlier, and takes buffers of these types, sizes and devices.
+    """
 
     name = "mlg_buffer.invoke"
     buffers = var_operand_def(BufferType)

@@ -34,8 +34,8 @@ class Options(NamedTuple):
 
     def record_in(self, module: ModuleOp) -> None:
         for name, value in self._asdict().items():
-            kind: Any = {str: Text, tuple: Texts}.get(type(value))
-            module.attributes[f"mlg.{name}"] = kind(value) if kind else Int(int(value))
+            kind: Any = Text if isinstance(value, str) else Texts if isinstance(value, tuple) else Int
+            module.attributes[f"mlg.{name}"] = kind(int(value) if kind is Int else value)
 
 
 def stage_of(module: ModuleOp) -> str:

@@ -33,6 +33,8 @@ def parse_module(text: str, name: str = "<string>", context: Context | None = No
 
     Pass a `context` that holds any other dialects in the text. Raises a CompileError.
     """
+    if not text.strip():
+        raise CompileError(f"{name} is empty")
     parser = None
     try:
         parser = _LocatingParser(load_dialects(context or Context()), text, name)

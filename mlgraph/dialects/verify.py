@@ -20,7 +20,7 @@ from mlgraph.dialects.tensor.control import Loop, types_of, yielded
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import DEVICES, TensorType, Value, short_type
 from mlgraph.elements import is_float
-from mlgraph.errors import CompileError
+from mlgraph.errors import CompileError, Place
 from mlgraph.signature import ANY_COUNT
 
 T = TypeVar("T", bound=Op)
@@ -109,8 +109,11 @@ class _Verifier:
             op.require(parent is self._module, "it must stand directly in the module")
         else:
             op.require(parent is not self._module, "it must stand inside a function")
+        around_kernels = isinstance(op, kernel.Body) or op.dialect_name() in ("mlg_tensor", "mlg_buffer")
+        if around_kernels and not self._before("fused"):
+            op.require(_enclosing(op, kernel.Body) is None, "it cannot stand inside a kernel")
         if isinstance(op, tensor.YieldOp):
-            op.require(op.next_op is None and isinstance(parent, _YIELDING), "it must end its block")
+            op.require(isinstance(parent, _YIELDING), "it must end a function, a loop or a branch")
 
     def _before(self, stage: str) -> bool:
         return STAGES.index(self._stage) < STAGES.index(stage)
@@ -179,7 +182,7 @@ class _Verifier:
 
 def _verify_options(module: ModuleOp) -> None:
     module.get_irdl_definition().verify(module)
-    kinds = {"mlg.stage": Text, "mlg.target": Text, "mlg.disabled": Texts}
+    kinds: dict[str, type[Attribute]] = {"mlg.stage": Text, "mlg.target": Text, "mlg.disabled": Texts}
     for name in ("stage", *Options._fields):
         kind, recorded = kinds.get(f"mlg.{name}", Int), module.attributes.get(f"mlg.{name}")
         if recorded is not None and not isinstance(recorded, kind):
@@ -260,12 +263,18 @@ def _blaming(op: Operation) -> Iterator[None]:
 
 def _fault(op: Operation, message: str) -> CompileError:
     name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
-    located: Operation | None = op
-    while located is not None and place_of(located) is None:
-        located = located.parent_op()
     function, hint = _enclosing(op, tensor.FuncOp), None
-    if located is not op and function is not None:
+    if place_of(op) is None and _enclosing(op, kernel.Body) is None and function is not None:
         number = list(function.walk()).index(op)
         hint = f"the op has no location; it is op {number} of the function '{function.symbol.data}'"
     message = message if len(message) <= 200 else message[:200] + "..."
-    return CompileError(f"{name}: {message}", located and place_of(located), hint)
+    return CompileError(f"{name}: {message}", _nearest_place(op), hint)
+
+
+def _nearest_place(op: Operation) -> Place | None:
+    if (place := place_of(op)) or (parent := op.parent_op()) is None:
+        return place
+    if isinstance(op, kernel.KernelOp):  # it may serve several lines, so its launches have the locations
+        launches = (each for each in parent.walk() if isinstance(each, buffer.LaunchOp))
+        return next((place_of(each) for each in launches if each.kernel == op.properties.get("symbol")), None)
+    return _nearest_place(parent)

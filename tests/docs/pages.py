@@ -74,7 +74,7 @@ def shown(result):
     """What a graph returned, one result after another."""
     if isinstance(result, tuple):
         return "".join(map(shown, result))
-    return "" if result is None else f"{result}\n"
+    return "" if result is None else f"{result!s}\n"
 
 
 class Runner:

@@ -53,6 +53,7 @@ def test_the_frontend_the_passes_and_the_targets(opt):
         ([*FRONTEND, "-p", "mlg-advance{to=fast}"], "no stage 'fast'"),
         ([*FRONTEND, "-p", "mlg-advance{to=fused},mlg-advance{to=placed}"], "comes after placed"),
         ([*FRONTEND, "-p", "mlg-advance{to=placed},mlg-advance{target=gpu}"], "already placed"),
+        ([*FRONTEND, "-p", "mlg-advance{to=placed}", "-t", "cuda"], "all its work on the cpu"),
         (["other.mlir", "-p", "mlg-simplify"], "arith.constant: this op is of another dialect"),
         (["other.mlir", "-t", "c"], "arith.constant: this op is of another dialect"),
     ],

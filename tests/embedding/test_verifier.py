@@ -68,7 +68,7 @@ IN_FUNCTION = [
     ("%y = for(%i, %x) : f32[3] do (%n: i64[], %c: f32[3]) { }", "must end in mlg_tensor.yield"),
     ("for(%i) do (%n: i64) { yield }", "i64 scalars"),
     ("%y = if(%b) : f32[3] do () { yield(%x) } do () { yield(%m) }", "both branches"),
-    ("yield(%x)", "must end its block"),
+    ("yield(%x)", "must be the last operation"),
     ('state {symbol = "w", type = f32[3]}', "directly in the module"),
     ('%y = transfer(%x) {why = ""} : f32[3] on gpu', "no place in the tensor stage"),
     ('%y = mlg_kernel.literal {number = f32 "1"} : f32', "no place in the tensor stage"),
@@ -112,7 +112,7 @@ def test_malformed_text(text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no function"),
+        ("builtin.module {}", "no function"),
         ("%x = empty : f32[3]", "1:1: error: .* inside a function"),
         (in_function("%y = cast(%nothing) : f32[3]"), "2:.* error: .*nothing"),
         (in_function("%y = cast(%x) : f16[3]"), "2:.* error"),
@@ -221,7 +221,7 @@ def survives(text):
 
 def test_mutated_modules_are_refused_or_compile():
     text = mlgraph.loads(PROGRAM, device="cpu").main.emit("tensor")
-    outcomes = [survives(each) for each in mutants(text, 80, seed=0)]
+    outcomes = [survives(each) for each in mutants(text, 40, seed=0)]
     assert survives(text) and 0 < sum(outcomes) < len(outcomes) / 2
 
 

@@ -119,7 +119,7 @@ class FuncOp(Op):
 
     1. Its name is unique in the module, and it stands after every function that it calls.
     2. Each state in `reads` is declared with its argument's type, and each one in `writes` is also read.
-    3. Its arguments are tensors. `parameters` and `reads` name each one once.
+    3. Its arguments are tensors. `parameters` and `reads` name each one, and no name serves twice on a device.
     4. `structure` is nested lists of `null`, strings and the numbers of results.
     """
 
@@ -179,7 +179,7 @@ class FuncOp(Op):
         arguments = self.block.args
         reads, writes = (each.data if each else () for each in (self.reads, self.writes))
         self.require(all(isinstance(x.type, TensorType) for x in arguments), "its arguments must be tensors")
-        names = [name for name, _ in self.arguments]
+        names = [(name, value.type.device) for name, value in self.arguments]
         named = len(self.parameters.data) if self.parameters else len(names)
         self.require(
             named + len(reads) == len(arguments) == len(set(names)) + len(set(reads)),
