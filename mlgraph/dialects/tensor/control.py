@@ -119,7 +119,7 @@ class FuncOp(Op):
 
     1. Its name is unique in the module, and it stands after every function that it calls.
     2. Each state in `reads` is declared with its argument's type, and each one in `writes` is also read.
-    3. Its arguments are tensors. `parameters` and `reads` name each one, and no name serves twice on a device.
+    3. Its arguments are tensors. `parameters` and `reads` name them all, each name once on a device.
     4. `structure` is nested lists of `null`, strings and the numbers of results.
     """
 
