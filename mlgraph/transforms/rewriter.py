@@ -7,22 +7,27 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.module import functions_of
-from mlgraph.dialects.tensor import Builder, ConstantOp, EmptyOp, YieldOp
+from mlgraph.dialects.tensor import Builder, ConstantOp, EmptyOp, IdentityOp, YieldOp
 from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 
 
 class Rule(NamedTuple):
-    """`rewrite` builds what replaces an op and returns it, or returns None. `--disable` takes the name, if any."""
+    """`rewrite` returns what it built to replace an op, or None. `--disable` takes the name, if any."""
 
     name: str | None
     ops: tuple[type[Op], ...]
     rewrite: Callable[[Rewriter, Any], Value | Sequence[Value] | None]
+
+
+def is_unique(op: Op) -> bool:
+    """Whether an op must be neither merged with an equal one nor moved out of its loop."""
+    return isinstance(op, EmptyOp) or (isinstance(op, IdentityOp) and op.role.data == "anchor")
 
 
 class Rewriter(Builder):
@@ -48,7 +53,8 @@ class Rewriter(Builder):
         for function in functions_of(module).values():
             self._rewrite_block(function.block)
 
-    def insert(self, op: Op) -> Sequence[Value]:
+    def insert(self, op: Operation) -> Sequence[Value]:
+        assert isinstance(op, Op)
         super().insert(op)
         return self.visit(op)
 
@@ -89,7 +95,7 @@ class Rewriter(Builder):
             self.run.remark("rewrite", name, op)
 
     def _equal_op(self, op: Op) -> Sequence[Value]:
-        if op.regions or not self._shares or isinstance(op, YieldOp | EmptyOp):
+        if op.regions or not self._shares or isinstance(op, YieldOp) or is_unique(op):
             return op.results
         pin = None if isinstance(op, ConstantOp) else pin_of(op)
         properties = frozenset(op.properties.items())

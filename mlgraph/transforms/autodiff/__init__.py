@@ -49,7 +49,7 @@ def _anchor(variable: Value, grad: GradOp) -> None:
 
 @dataclass(frozen=True)
 class Differentiate(Pass):
-    """Replaces each `grad` with the ops that compute it. A callee is differentiated once for all its calls."""
+    """Replaces each `grad` with the ops that compute it. A callee is differentiated only once."""
 
     name = "mlg-differentiate"
     accepts = ("tensor",)
@@ -81,8 +81,8 @@ def _expand(grad: GradOp, differentiator: Differentiator) -> None:
                 parent = block.parent_op()
                 if any(argument in adjoints.pending for argument in block.args):
                     raise CompileError(
-                        "the first argument of grad also depends on the variable through an earlier iteration",
-                        hint="take the gradient after the loop, or cut the carried value off with stop_gradient",
+                        "grad's first argument also depends on the variable through an earlier iteration",
+                        hint="take the gradient after the loop, or use stop_gradient on what is carried",
                     )
                 assert parent is not None and parent.parent is not None
                 block, op = parent.parent, parent.prev_op
@@ -103,7 +103,7 @@ def _expand(grad: GradOp, differentiator: Differentiator) -> None:
 
 
 def _remove_scaffolding(block: Block) -> None:
-    """What only a gradient needs: anchors, the transposes of sparse matrices, and kernels' backward graphs."""
+    """What only a gradient needs: anchors, transposed sparse matrices, and kernels' backward graphs."""
     for op in nested_ops(block):
         if isinstance(op, IdentityOp):
             replace(op, [op.x])

@@ -19,6 +19,8 @@ from mlgraph.dialects.tensor import (
     ForOp,
     FuncOp,
     IfOp,
+    ReshapeOp,
+    ScatterOp,
     SliceOp,
     UpdateOp,
     YieldOp,
@@ -39,12 +41,14 @@ from mlgraph.transforms.base import insert_like, set_yielded, take_block
 class _Halves(NamedTuple):
     """A function split for one pattern of gradients.
 
-    `backward` takes an accumulator for each active parameter, the gradient of each live result, and then
-    `needs`, which number the forward half's operands and results in one list. It returns the accumulators.
+    `backward` takes an accumulator for each parameter in `accumulated`, the gradient of each live result,
+    and then `needs`, which number the forward half's operands and results in one list. It returns the
+    gradient of each active parameter.
     """
 
     forward: FuncOp
     backward: FuncOp
+    accumulated: list[int]
     needs: list[int]
 
 
@@ -97,7 +101,7 @@ class Differentiator:
         halves = self._halves[key]
         forward = CallOp(halves.forward, op.inputs)
         available = (*op.inputs, *insert_like(forward, op))
-        accumulators = [adjoints.take(op.inputs[number]) for number in active]
+        accumulators = [adjoints.take(op.inputs[number]) for number in halves.accumulated]
         operands = [*accumulators, *gradients.values(), *(available[number] for number in halves.needs)]
         for number, result in zip(active, adjoints.insert(CallOp(halves.backward, operands))):
             adjoints.accumulate(op.inputs[number], result)
@@ -106,12 +110,12 @@ class Differentiator:
     def _split(self, name: str, active: tuple[int, ...], live: tuple[int, ...]) -> _Halves:
         forward = self._functions[name].clone()
         parameters = [forward.block.args[number] for number in active]
-        block = Block(
-            arg_types=[each.type for each in (*parameters, *(yielded(forward.block)[n] for n in live))]
-        )
+        accumulated = [number for number in active if not self._is_handed_on(forward.block.args[number])]
+        sums = [forward.block.args[number] for number in accumulated]
+        block = Block(arg_types=[each.type for each in (*sums, *(yielded(forward.block)[n] for n in live))])
         adjoints = Adjoints(block, self.dependence.reached_from(parameters))
-        adjoints.pending = dict(zip(parameters, block.args))
-        self._block(forward.block, dict(zip(live, block.args[len(active) :])), parameters, adjoints)
+        adjoints.pending = dict(zip(sums, block.args))
+        self._block(forward.block, dict(zip(live, block.args[len(sums) :])), parameters, adjoints)
 
         residuals = Residuals(forward.block, block, free=forward.block.args)
         results = list(yielded(forward.block))
@@ -127,7 +131,25 @@ class Differentiator:
         backward = FuncOp(f"{name}.gradient{variant}", block)
         self._functions |= {each.symbol.data: each for each in (forward, backward)}
         numbers = {value: number for number, value in enumerate((*forward.block.args, *results))}
-        return _Halves(forward, backward, [numbers[value] for value in residuals.needed])
+        return _Halves(forward, backward, accumulated, [numbers[value] for value in residuals.needed])
+
+    def _is_handed_on(self, value: Value) -> bool:
+        """Whether a value comes back changed in part. So does its gradient, the other way,
+        and adding that to an accumulator would cost the whole tensor."""
+        for use in value.uses:
+            op = use.operation
+            if isinstance(op, UpdateOp | ScatterOp) and use.index == 0:
+                return True
+            if isinstance(op, ReshapeOp | SliceOp) and op.type.size == value.type.size:
+                inner = op.value
+            elif isinstance(op, Loop | CallOp):
+                callee = self._functions[op.callee.data] if isinstance(op, CallOp) else op
+                inner = callee.block.args[use.index]
+            else:
+                continue
+            if self._is_handed_on(inner):
+                return True
+        return False
 
     def _loop(self, op: Loop, gradients: dict[int, Value], adjoints: Adjoints) -> None:
         count = uniform_value(op.count) if isinstance(op, ForOp) else None
@@ -178,11 +200,11 @@ class Differentiator:
 
     def _branch(self, op: IfOp, gradients: dict[int, Value], adjoints: Adjoints) -> None:
         outer = [value for value in captures(op.blocks) if value in adjoints.active]
-        accumulators = list(map(adjoints.take, outer))
+        accumulators = {value: adjoints.pending[value] for value in outer if value in adjoints.pending}
         blocks = [Block(), Block()]
         for forward, block in zip(op.blocks, blocks):
             inner = adjoints.nested(block)
-            inner.pending = dict(zip(outer, accumulators))
+            inner.pending = dict(accumulators)
             self._block(forward, gradients, outer, inner)
         adjoints.pending.update(zip(outer, adjoints.insert(IfOp(op.condition, *blocks))))
 

@@ -24,6 +24,8 @@ from mlgraph.dialects.tensor import (
     TransposeOp,
     WindowOp,
 )
+from mlgraph.dialects.tensor.control import Loop
+from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 
@@ -85,6 +87,8 @@ class Residuals:
         if value in self._settled or value in self._free or block_of(value) is not self._forward:
             return True
         op = value.owner
+        if isinstance(op, SliceOp | GatherOp) and self._would_keep_whole(op):
+            return False
         cheap = (
             op.function.cost <= MODERATE
             if isinstance(op, MapOp)
@@ -93,6 +97,16 @@ class Residuals:
         if not isinstance(op, Op) or not depth or not (cheap or isinstance(op, _NEVER_SAVED)):
             return False
         return all(self._is_at_hand(operand, depth - cheap, negligible) for operand in op.inputs)
+
+    def _would_keep_whole(self, part: SliceOp | GatherOp) -> bool:
+        """Whether taking a small part again could make some loop save all of a tensor in each iteration."""
+        whole = without_reshapes(part.x)
+        if 4 * part.type.size > whole.type.size or whole in self._settled:
+            return False
+        home = block_of(whole)
+        while home and not isinstance(home.parent_op(), Loop):
+            home = home.parent_block()
+        return home is not None or not isinstance(self._forward.parent_op(), Loop)
 
 
 def _remove_unused(block: Block) -> None:
