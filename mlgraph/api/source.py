@@ -27,7 +27,7 @@ STACK_DEPTH = 30_000  # Python frames: enough for the deepest program that the f
 
 
 class Request(NamedTuple):
-    """A call of a graph. With `initialises`, the starting values of its slots, or with no graph, of the states."""
+    """A call of a graph, or the starting values of its slots, or with no graph those of the states."""
 
     graph: str | None
     signature: Signature = ()

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlgraph.api.arguments import as_array
 from mlgraph.api.engine import Engine
-from mlgraph.elements import Array, describe, dtype_of
+from mlgraph.elements import Array, describe
 from mlgraph.errors import InputError, did_you_mean
 from mlgraph.exec.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from mlgraph.signature import RANDOM_POSITION, RANDOM_SEED
@@ -64,7 +64,7 @@ class State(Mapping[str, Array]):
             write_checkpoint(path, Checkpoint({name: self._value(name) for name in self}, *generator))
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> None:
-        """Assign from a file, or change nothing. With `strict=False`, names that only one side has are skipped."""
+        """Assign from a file, or change nothing. `strict=False` skips names that only one side has."""
         with self._engine.serving():
             arrays, seed, position = read_checkpoint(path)
             unknown = [name for name in arrays if name not in self and not self._is_slot(name)]
@@ -120,7 +120,7 @@ class State(Mapping[str, Array]):
         array = as_array(value, what, dtype)
         if array.shape != shape and not (broadcasts and array.ndim == 0):
             raise InputError(
-                f"{what} is {describe(dtype_of(array.dtype) or '', array.shape)}, but the state is {describe(dtype, shape)}"
+                f"{what} is {describe(dtype, array.shape)}, but the state is {describe(dtype, shape)}"
             )
         return array
 

@@ -31,7 +31,7 @@ from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
 from mlgraph.dialects.base import Op, arguments_of, parse_operand
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.index import Frozen, Index, spell
-from mlgraph.dialects.types import BufferType, IndexType, ScalarType, Short, TensorType, Value
+from mlgraph.dialects.types import DEVICES, BufferType, IndexType, ScalarType, Short, TensorType, Value
 
 
 @irdl_attr_definition
@@ -124,6 +124,8 @@ class Indexed(Op):
     def verify_(self) -> None:
         variables = self.inputs[self.LEADING :]
         self.require(all(isinstance(each.type, IndexType) for each in variables), "variables must be indices")
+        if self.LEADING:
+            self.require(isinstance(self.inputs[self.LEADING - 1].type, BufferType), "it must index a buffer")
 
 
 class Body(Op):
@@ -163,6 +165,11 @@ class FusedOp(Body):
         expected = [BufferType.holding(each.type) for each in (*self.inputs, *self.outputs)]
         self.require([each.type for each in self.buffers] == expected, "one buffer for each tensor")
         self.require(len(self.tied.data) == len(self.results), "say for each result what it is tied to")
+        self.require(all(each.type.size > 0 for each in self.domain), "the domain cannot be empty")
+        for tied, result, buffer in zip(self.tied.data, self.outputs, self.buffers[len(self.inputs) :]):
+            self.require(-1 <= tied < len(self.inputs), "a result is tied to an operand, or to -1")
+            self.require(tied < 0 or expected[tied] == buffer.type, "a tied operand must fit its result")
+            self.require(buffer.uses or not result.type.size, "the block must write each result")
 
 
 @irdl_op_definition
@@ -187,6 +194,11 @@ class KernelOp(Body):
 
     def __init__(self, block: Block, **properties: Any) -> None:
         self.define(blocks=[block], **properties)
+
+    def verify_(self) -> None:
+        self.require(self.device.data in DEVICES, "the device must be cpu or gpu")
+        self.require(set(self.written.data) <= set(range(len(self.buffers))), "'written' must number buffers")
+        self.require(self.schedule or all(x.type.size > 0 for x in self.domain), "the domain cannot be empty")
 
 
 @irdl_op_definition
@@ -218,7 +230,7 @@ class ApplyOp(Op):
     def verify_(self) -> None:
         function = FUNCTIONS.get(self.fn.data)
         self.require(
-            function and function.arity == len(self.inputs), "unknown function, or wrong operand count"
+            function and function.arity == len(self.inputs), "the function must take that many operands"
         )
         alike = self.inputs[self.fn.data == "where" :]
         self.require(all(each.type == alike[0].type for each in alike), "the operands must have one type")
@@ -293,6 +305,8 @@ class StoreOp(Indexed):
 
     def verify_(self) -> None:
         self.require(self.inputs[0].type.dtype == self.buffer.type.dtype, "the value must fit the buffer")
+        self.require(not self.combine or self.combine.data in REDUCTIONS, "'combine' must be a reduction")
+        super().verify_()
 
 
 @irdl_op_definition
@@ -370,7 +384,7 @@ class SweepOp(Op):
         self.require(
             len(self.kinds.data) == len(given(self.block)) == len(self.results), "a kind for each value"
         )
-        self.require(set(self.kinds.data) <= set(REDUCTIONS), "unknown reduction")
+        self.require(set(self.kinds.data) <= set(REDUCTIONS), "each kind must be a reduction")
 
 
 @irdl_op_definition
@@ -482,8 +496,8 @@ class VerbatimOp(Op):
 KERNEL = Dialect(
     "mlg_kernel",
     [
-        FusedOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, LoadOp, StoreOp, LocalOp, GiveOp,
-        GuardOp, SweepOp, RunningSumOp, ProductOp, FailOp, LoopOp, AddressOp, RoutineOp, VerbatimOp,
+        FusedOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, LoadOp, StoreOp, LocalOp,
+        GiveOp, GuardOp, SweepOp, RunningSumOp, ProductOp, FailOp, LoopOp, AddressOp, RoutineOp, VerbatimOp,
     ],
     [ScalarType, IndexType, IndexAttr],
 )

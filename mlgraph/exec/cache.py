@@ -31,7 +31,7 @@ class Cache:
     def __init__(self) -> None:
         # Entries are code, so they go in a folder of their own that only its owner can write to.
         self.directory: Path | None = cache_directory() / f"entries-{os.getuid()}"
-        self._trimmed = False
+        self._room = 0  # bytes that can be added before the size is looked at again
         try:
             self.directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.directory.mkdir(mode=0o700, exist_ok=True)
@@ -62,8 +62,9 @@ class Cache:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(_digest(key, payload) + payload)
             draft.replace(directory / key)
-            if not self._trimmed:
-                self._trimmed = True
+            self._room -= len(payload)
+            if self._room < 0:
+                self._room = MOST_BYTES // 64
                 _trim(directory)
         except OSError as error:
             with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import re
 import threading
@@ -47,7 +48,7 @@ class Native:
         for unit in units:
             source = "\n".join([plan.c_prelude, *(plan.c_kernels[number] for number in unit)])
             builds.append(self.toolchain.start(source, self._kernel_flags(), files_named_in(source)))
-        addresses = {}
+        addresses: dict[str, int] = {}
         for unit, build in zip(units, builds):
             library = build.load()  # never unloaded
             addresses |= {names[n]: ctypes.cast(library[names[n]], ctypes.c_void_p).value or 0 for n in unit}
@@ -62,8 +63,6 @@ class Native:
 
 def files_named_in(source: str) -> list[str]:
     """The user's files that custom kernels in this source came from."""
-    import json
-
     return [json.loads(name) for name in re.findall(r'^#line \d+ (".*")$', source, re.MULTILINE)]
 
 

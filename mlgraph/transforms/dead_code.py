@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RemoveDeadCode(Pass):
-    """Removes every op, carried value, result and parameter that the entry's results and checks do not need."""
+    """Removes every op, carried value, result and parameter that no result or check needs."""
 
     name = "mlg-remove-dead-code"
     accepts = ("tensor", "optimized", "placed")

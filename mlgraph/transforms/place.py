@@ -118,7 +118,7 @@ class CheckPins(Pass):
 def _carry_counter(loop: ForOp) -> None:
     """As a carried value, the counter lives on a device and is updated by a kernel like any other."""
     body = loop.block
-    counter = body.insert_arg(loop.counter.type, len(body.args))
+    counter: Value = body.insert_arg(loop.counter.type, len(body.args))
     loop.counter.replace_all_uses_with(counter)
     builder = Builder(body, body.last_op).like(loop)
     set_yielded(body, [*yielded(body), builder.map("add", counter, 1)])
@@ -202,7 +202,7 @@ class _Body:
         return block
 
     def duplicate_unsized(self, entry: FuncOp, block: Block) -> list[str]:
-        """A sparse argument's arrays fit no arena, so the caller passes them to each device that uses them."""
+        """A sparse argument's arrays fit no arena, so the caller passes them to each device."""
         names = [name for name, _ in entry.arguments]
         for name, value in entry.arguments:
             for device in sorted(self._placer.votes(value, None)) if value.type.size < 0 else ():
@@ -257,7 +257,7 @@ class _Body:
             self._copies[old_result], self._causes[old_result] = {device: result}, cause
 
     def _on(self, value: Value, device: str | None, user: Op | None, cause: str = "") -> Value:
-        """The value on a device, or for None wherever it is made. A transfer follows the value's definition."""
+        """The value on a device, or for None where it is made. A transfer follows its definition."""
         copies = self._copies.setdefault(value, {})
         device = device or next(iter(copies), self._placer.run.options.target)
         if device not in copies:

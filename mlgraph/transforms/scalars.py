@@ -241,9 +241,9 @@ def points_in(domain: Sequence[Variable]) -> int:
 
 def remove_unused(block: Block) -> None:
     for op in reversed(ops_of(block)):
-        if op.results and not any(result.uses for result in op.results) and not isinstance(op, RoutineOp):
-            if all(not isinstance(each, StoreOp) for inner in op.blocks for each in nested_ops(inner)):
-                erase(op)
-                continue
+        is_unused = op.results and not any(result.uses for result in op.results)
+        if is_unused and not any(isinstance(each, StoreOp | RoutineOp) for each in op.walk()):
+            erase(op)
+            continue
         for inner in op.blocks:
             remove_unused(inner)

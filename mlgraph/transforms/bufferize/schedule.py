@@ -177,7 +177,7 @@ class _Steps:
         return writable and self._in_place and self._last_use.get(value, -1) <= self._now
 
     def _allocate(self, value: Value, readable: Sequence[Value] = ()) -> Value:
-        """A buffer for a new value: its target if that is free, or holds one of `readable` for the last time."""
+        """A value's target if that is free, or holds one of `readable` for the last time, or a temporary."""
         target = self._wanted.get(value)
         if target is not None and not self._is_locked(target):
             occupant = self._occupants.get(target)

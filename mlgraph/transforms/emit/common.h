@@ -29,14 +29,14 @@ MLG_INTEGER_DIVISION(i64)
 #define MLG_FLOAT_DIVISION(T, F)                                         \
     MLG_INLINE T mlg_remainder_##T(T x, T y) {                           \
         T r = fmod##F(x, y);                                             \
-        return r == 0 ? copysign##F(0, y) : (r < 0) != (y < 0) ? r + y : r; \
+        return r == 0 ? copysign##F((T)0, y) : (r < 0) != (y < 0) ? r + y : r; \
     }                                                                    \
     MLG_INLINE T mlg_floor_divide_##T(T x, T y) {                        \
         if (y == 0) return x / y;                                        \
         T r = fmod##F(x, y);                                             \
         T exact = (x - r) / y - (T)(r != 0 && (r < 0) != (y < 0));       \
         T whole = floor##F(exact);                                       \
-        return exact == 0 ? copysign##F(0, x / y) : whole + (T)(exact - whole > (T)0.5); \
+        return exact == 0 ? copysign##F((T)0, x / y) : whole + (T)(exact - whole > (T)0.5); \
     }
 MLG_FLOAT_DIVISION(f32, f)
 MLG_FLOAT_DIVISION(f64, )

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import Op, ops_of
+from mlgraph.dialects.base import Op, arguments_of, ops_of
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.index import spell
 from mlgraph.dialects.kernel import (
@@ -81,11 +81,14 @@ class Writer:
 
     def parameters(self, restrict: str) -> list[str]:
         """A custom kernel may be given one buffer twice, so its pointers promise nothing."""
-        custom = self.kernel.schedule and self.kernel.schedule.data == "custom"
+        promise = "" if self.kernel.schedule and self.kernel.schedule.data == "custom" else restrict
         return [
-            f"{'const ' * (number not in self.kernel.written.data)}{self.type_of(each)}{'' if custom else restrict} {self.name(each)}"
+            f"{self._pointer_type(number)}{promise} {self.name(each)}"
             for number, each in enumerate(self.kernel.buffers)
         ]
+
+    def _pointer_type(self, buffer: int) -> str:
+        return "const " * (buffer not in self.kernel.written.data) + self.type_of(self.kernel.buffers[buffer])
 
     def index(self, op: Indexed) -> str:
         return spell(op.at.data, lambda number: self.name(op.inputs[op.LEADING + number]), "/")
@@ -119,10 +122,8 @@ class Writer:
             low, high = integer_range(target)
             above, below = _literal(float(high + 1), source), _literal(float(low), source)
             inside = f"({target})(({x} > {below}) & ({x} < {above}) ? {x} : 0)"
-            self.define(
-                op.value,
-                f"{x} >= {above} ? {_literal(high, target)} : {x} <= {below} ? {_literal(low, target)} : {inside}",
-            )
+            most, least = _literal(high, target), _literal(low, target)
+            self.define(op.value, f"{x} >= {above} ? {most} : {x} <= {below} ? {least} : {inside}")
         else:
             self.define(op.value, f"({self.type_of(op.value)}){x}")
 
@@ -165,7 +166,7 @@ class Writer:
             self.line(f"{self.name(result)} = {self.name(value)};")
 
     def write_for(self, op: LoopOp) -> None:
-        variable, size = self.name(op.block.args[0]), op.block.args[0].type.size  # type: ignore[attr-defined]
+        variable, size = self.name(op.block.args[0]), arguments_of(op.block)[0].type.size
         limits = [self.name(each) for each in op.inputs]
         start, stop = limits if len(limits) == 2 else ("0", str(size))
         if len(limits) == 1:
@@ -195,8 +196,7 @@ class Writer:
         ]
         for number, (name, buffer) in enumerate(zip(op.names.data, op.inputs)):
             if name in words:
-                constant = "const " * (number not in self.kernel.written.data)
-                declarations.append(f"{constant}{self.type_of(buffer)}{name} = {self.name(buffer)};")
+                declarations.append(f"{self._pointer_type(number)}{name} = {self.name(buffer)};")
         self.lines += directive, f"{' '.join(declarations)} {{", directive, text, "}"
 
 

@@ -1,7 +1,8 @@
 """Fusion, in four steps.
 
-`prepare` rewrites ops into forms that fuse better. `roots` decides which values are computed in their own right. The rest are recomputed where they are read,
-with views as index arithmetic. `groups` decides which roots share a kernel, and `bodies` writes each kernel.
+`prepare` rewrites ops into forms that fuse better. `roots` decides which values are computed in their own
+right; the rest are recomputed where they are read, with views as index arithmetic. `groups` decides which
+roots share a kernel, and `kernels` writes each one.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run, move_before
-from mlgraph.transforms.fuse.bodies import build_kernel
 from mlgraph.transforms.fuse.groups import group_roots
-from mlgraph.transforms.fuse.roots import Roots
+from mlgraph.transforms.fuse.kernels import build_kernel
 from mlgraph.transforms.fuse.prepare import prepare
+from mlgraph.transforms.fuse.roots import Roots
 
 
 @dataclass(frozen=True)

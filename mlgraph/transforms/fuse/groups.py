@@ -118,7 +118,7 @@ class _Grouper:
             self._last_barrier = group.order
 
     def _earliest(self, root: Root) -> int:
-        """A root that will overwrite memory waits for that memory's readers, or the memory would be copied."""
+        """A root that will overwrite memory waits for its readers, or the memory would be copied."""
         op = root.op
         if isinstance(op, UpdateOp | ScatterOp):
             old = without_reshapes(op.x)
@@ -152,9 +152,9 @@ class _Grouper:
             if index != expected:
                 return "it reads the result in another order, or across rows"
             stage = max(stage, group.stages[producer] + (producer.kind == "reduce"))
-        if frame and stage and root.size == group.size:
-            if frame[1] > (LONGEST_KEPT_ROW if frame[2] == 1 else LONGEST_KEPT_COLUMN):
-                return "the rows are too long to keep between two passes"
+        too_long = frame and frame[1] > (LONGEST_KEPT_ROW if frame[2] == 1 else LONGEST_KEPT_COLUMN)
+        if too_long and stage and root.size == group.size:
+            return "the rows are too long to keep between two passes"
         return stage
 
     def _note_apart(self, root: Root, producer: Root, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Rewrites that trade an op with a kernel of its own for elementwise ones, which fuse with their neighbours."""
+"""Rewrites that trade an op with a kernel of its own for elementwise ones, which fuse."""
 
 from __future__ import annotations
 

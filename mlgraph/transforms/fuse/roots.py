@@ -54,7 +54,7 @@ Kind = Literal["map", "piece", "reduce", "scan", "scatter", "product", "sparse",
 
 @dataclass(eq=False)
 class Root:
-    """One piece of work, with a flat `position` that runs over it. For a reduction, that is over its operand."""
+    """One piece of work, with a flat `position` that runs over it, or for a reduction over its operand."""
 
     op: Op
     kind: Kind

@@ -104,7 +104,7 @@ def _varying(block: Block, position: dict[Value, Index], lane: Symbol) -> set[Va
 
 
 class _Block:
-    """Writes a kernel's body for a block of points. Values that cross between its vector loops go in arrays."""
+    """Writes a kernel's body for a block of points. Values pass between its vector loops in arrays."""
 
     def __init__(
         self, task: Task, width: int, limit: Index | None, place: Callable[[Index], None], varying: set[Value]

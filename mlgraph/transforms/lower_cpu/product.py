@@ -25,6 +25,11 @@ TALLEST_BLOCK = 264
 NEAR_STRIDE = 512  # bytes. Further apart, an operand's rows fall in few cache sets and many pages.
 
 
+class _Strides(NamedTuple):
+    across: int  # from one row of the left operand, or one column of the right, to the next
+    along: int  # the inner dimension
+
+
 class _Operand(NamedTuple):
     block: Block
     variable: Value  # the row for the left operand, and the column for the right one
@@ -34,120 +39,149 @@ class _Operand(NamedTuple):
         return self.block.args[0]
 
     @property
-    def load(self) -> LoadOp | None:
-        """The one load, if the operand is memory as it stands."""
-        op = given(self.block)[0].owner
-        return op if isinstance(op, LoadOp) and None not in self.strides(op) else None
+    def extent(self) -> int:
+        return int(self.variable.type.size)
 
-    def strides(self, op: LoadOp) -> tuple[int | None, int | None]:
-        index = op.index
-        if any(each.owner.parent is self.block for each in op.inputs[1:] if each is not self.depth):
-            return None, None
-        return index.stride(self.variable), index.stride(self.depth)
+    @property
+    def strides(self) -> _Strides | None:
+        """Its strides, if it is memory as it stands."""
+        op = given(self.block)[0].owner
+        if not isinstance(op, LoadOp) or any(each.owner.parent is self.block for each in op.inputs):
+            return None
+        across, along = op.index.stride(self.variable), op.index.stride(self.depth)
+        return None if across is None or along is None else _Strides(across, along)
 
     @property
     def is_contiguous_across(self) -> bool:
         loads = [op.index for op in accesses(self.block)]
-        return sum(each.stride(self.variable) == 1 for each in loads) > sum(
-            each.stride(self.depth) == 1 for each in loads
-        )
+        across, along = (sum(each.stride(x) == 1 for each in loads) for x in (self.variable, self.depth))
+        return across > along
 
 
 def lower_product(kernel: KernelOp, options: Options) -> None:
-    product = next(op for op in ops_of(kernel.block) if isinstance(op, ProductOp))
-    batch, row, column = kernel.domain
-    left, right = _Operand(product.blocks[0], row), _Operand(product.blocks[1], column)
-    dtype = product.value.type.dtype
-    size = item_size(dtype)
-    lanes = options.vector_bytes // size
-    if 2 * column.type.size <= lanes <= row.type.size and left.is_contiguous_across:
-        left, right = right, left  # too few columns to fill a vector, so compute the transpose
-    rows, columns, depth = left.variable.type.size, right.variable.type.size, left.depth.type.size
+    _Product(kernel, options).write()
 
-    tile_rows, vectors, lanes = _register_tile(rows, columns, lanes, options.vector_registers)
-    panel = vectors * lanes
-    stretch = ceil_div(depth, ceil_div(depth * size, DEEPEST_STRETCH))
-    a, b = left.load, right.load
-    if a and (left.strides(a)[1] or 0) * size > NEAR_STRIDE:
-        a = None
-    if b and (right.strides(b)[0] != 1 or columns % panel):
-        b = None
-    if b and abs(right.strides(b)[1] or 0) * size > NEAR_STRIDE and rows > 2 * tile_rows:
-        b = None
 
-    epilogue = work_of(kernel.block) - depth * (1 + work_of(left.block) + work_of(right.block))
-    tasks = ceil_div(
-        task_count(batch.type.size * rows * max(columns, lanes) * (depth + 2 * epilogue)), batch.type.size
-    )
-    height, panels = _block_shape(rows, ceil_div(columns, panel), tile_rows, tasks, a is None, b is None)
-    width = panels * panel
+class _Product:
+    def __init__(self, kernel: KernelOp, options: Options) -> None:
+        self.ops, self.task = ops_of(kernel.block), Task(kernel)
+        self.product = next(op for op in self.ops if isinstance(op, ProductOp))
+        self.dtype: str = self.product.value.type.dtype
+        self.batch, row, column = kernel.domain
+        left, right = _Operand(self.product.blocks[0], row), _Operand(self.product.blocks[1], column)
+        size = item_size(self.dtype)
+        lanes = options.vector_bytes // size
+        if 2 * right.extent <= lanes <= left.extent and left.is_contiguous_across:
+            left, right = right, left  # too few columns to fill a vector, so compute the transpose
+        self.left, self.right = left, right
 
-    task = Task(kernel)
-    task.indices[batch], row_part, column_part = task.numbered(
-        batch.type.size, ceil_div(rows, height), ceil_div(columns, width)
-    )
-    top, first = row_part * height, column_part * width
-    rows_left, columns_left = top * -1 + rows, first * -1 + columns
-    padded_height = ceil_div(height, tile_rows) * tile_rows
-    block = task.local(dtype, padded_height * width)
-    # Padded, so that the rows that a tile reads together fall in different cache sets.
-    a_strides = (1, padded_height | 8) if left.is_contiguous_across else (stretch | 16, 1)
-    a_copy = None if a else task.local(dtype, max(a_strides[0] * padded_height, a_strides[1] * stretch))
-    b_copy = None if b else task.local(dtype, stretch * panel)
-    if b_copy and columns % panel:
-        with task.loop(stretch * panel, "vector") as place:
-            task.store(task.literal(0, dtype), b_copy, place)
-    task.copy_all(ops_of(kernel.block)[: ops_of(kernel.block).index(product)])
+        self.depth: int = left.depth.type.size
+        self.stretch = ceil_div(self.depth, ceil_div(self.depth * size, DEEPEST_STRETCH))
+        self.tile_rows, self.vectors, self.lanes = _register_tile(
+            left.extent, right.extent, lanes, options.vector_registers
+        )
+        self.panel = self.vectors * self.lanes
+        a, b = left.strides, right.strides
+        self.copies_left = a is None or abs(a.along) * size > NEAR_STRIDE
+        self.copies_right = (
+            b is None
+            or b.across != 1
+            or right.extent % self.panel != 0
+            or (abs(b.along) * size > NEAR_STRIDE and left.extent > 2 * self.tile_rows)
+        )
+        epilogue = work_of(kernel.block) - self.depth * (1 + work_of(left.block) + work_of(right.block))
+        batches = self.batch.type.size
+        work = batches * left.extent * max(right.extent, lanes) * (self.depth + 2 * epilogue)
+        self.height, self.panels = self._block_shape(ceil_div(task_count(work), batches))
 
-    def at(operand: _Operand, across: Index, along: Index) -> None:
-        task.indices[operand.variable], task.indices[operand.depth] = across, along
+    def _block_shape(self, tasks: int) -> tuple[int, int]:
+        """The rows and panels of a task's block. An operand is copied again by each task that needs it."""
+        rows, panels = self.left.extent, ceil_div(self.right.extent, self.panel)
+        across = min(panels, 4) if self.copies_left or not self.copies_right else 1
+        tasks = min(tasks, 8) if self.copies_left or self.copies_right else tasks
+        shortest = 96 if self.copies_right and tasks > 2 else 4 * self.tile_rows
+        tallest = TALLEST_BLOCK // (2 if self.copies_left else 1)
+        parts = max(ceil_div(rows, tallest), min(ceil_div(tasks, ceil_div(panels, across)), rows // shortest))
+        while across > 1 and parts * ceil_div(panels, across) < tasks:
+            across = ceil_div(across, 2)
+        height = ceil_div(rows, parts)
+        whole_tiles = min(rows, ceil_div(height, self.tile_rows) * self.tile_rows)
+        return height if rows % parts == 0 else whole_tiles, across
 
-    def address(operand: _Operand, load: LoadOp, across: Index, along: Index) -> Value:
-        at(operand, across, along)
-        return task.add(AddressOp(task.values[load.buffer], load.index.substitute(task.indices)))
+    def write(self) -> None:
+        task, left, right = self.task, self.left, self.right
+        width, position = self.panels * self.panel, self.ops.index(self.product)
+        counts = self.batch.type.size, ceil_div(left.extent, self.height), ceil_div(right.extent, width)
+        task.indices[self.batch], row_part, column_part = task.numbered(*counts)
+        top, first = row_part * self.height, column_part * width
+        task.copy_all(self.ops[:position])
+        block = self._multiply(top, column_part * self.panels)
+        with (
+            task.loop(self.height, limit=Index(left.extent) - top) as i,
+            task.loop(min(width, right.extent), "vector", Index(right.extent) - first) as j,
+        ):
+            task.indices[left.variable], task.indices[right.variable] = top + i, first + j
+            task.bind(self.product.value, task.load(block, i * width + j))
+            task.copy_all(self.ops[position + 1 :])
+        task.finish("product")
 
-    def copy(
-        operand: _Operand, target: Value, strides: tuple[int, int], start: Index, count: int, limit: Index
-    ) -> None:
-        extents = [(count, limit), (stretch, depth_left)]
-        inner = int(strides[0] != 1)  # the copy is written contiguously
-        with task.loop(extents[1 - inner][0], None, extents[1 - inner][1]) as slow:
-            with task.loop(extents[inner][0], "vector", extents[inner][1]) as fast:
-                across, along = (slow, fast) if inner else (fast, slow)
-                at(operand, start + across, done + along)
-                task.copy_all(ops_of(operand.block)[:-1])
-                task.store(
-                    task.values[given(operand.block)[0]], target, across * strides[0] + along * strides[1]
-                )
+    def _multiply(self, top: Index, first_panel: Index) -> Value:
+        """Compute the task's block of the product, in a local."""
+        task, left, right, panel = self.task, self.left, self.right, self.panel
+        height, width = ceil_div(self.height, self.tile_rows) * self.tile_rows, self.panels * panel
+        block = task.local(self.dtype, height * width)
+        # Padded, so that the rows that a tile reads together fall in different cache sets.
+        padded = _Strides(1, height | 8) if left.is_contiguous_across else _Strides(self.stretch | 16, 1)
+        a_size = max(padded.across * height, padded.along * self.stretch)
+        a_copy = (task.local(self.dtype, a_size), padded) if self.copies_left else None
+        b_copy = (
+            (task.local(self.dtype, self.stretch * panel), _Strides(1, panel)) if self.copies_right else None
+        )
+        if b_copy and right.extent % panel:  # stray bits there could be subnormal, and so slow
+            with task.loop(self.stretch * panel, "vector") as place:
+                task.store(task.literal(0, self.dtype), b_copy[0], place)
 
-    def number(index: Index | int, most: int | None = None) -> Value:
-        value = task.evaluate(Index(index) if isinstance(index, int) else index)
-        return value if most is None else task.apply("minimum", value, task.evaluate(Index(most)))
+        name = f"product_{self.dtype}_{self.tile_rows}x{self.vectors}x{self.lanes}"
+        instance = f"MLG_PRODUCT({name}, {self.dtype}, {self.tile_rows}, {self.vectors}, {self.lanes})"
+        with task.loop(ceil_div(self.depth, self.stretch)) as step:
+            done = step * self.stretch
+            a, a_strides = self._readable(left, a_copy, top, self.height, done)
+            with task.loop(self.panels, limit=Index(ceil_div(right.extent, panel)) - first_panel) as which:
+                b, b_strides = self._readable(right, b_copy, (first_panel + which) * panel, panel, done)
+                arguments = [
+                    self._at_most(self.height, Index(left.extent) - top),
+                    self._at_most(self.stretch, Index(self.depth) - done),
+                    *(a, task.literal(a_strides.across, "i64"), task.literal(a_strides.along, "i64")),
+                    *(b, task.literal(b_strides.along, "i64")),
+                    *(task.add(AddressOp(block, which * panel)), task.literal(width, "i64")),
+                    task.evaluate(step),
+                ]
+                task.insert(RoutineOp(name, arguments, (), instance))
+        return block
 
-    name = f"product_{dtype}_{tile_rows}x{vectors}x{lanes}"
-    instance = f"MLG_PRODUCT({name}, {dtype}, {tile_rows}, {vectors}, {lanes})"
-    with task.loop(ceil_div(depth, stretch)) as step:
-        done = step * stretch
-        depth_left = done * -1 + depth
-        if a_copy:
-            copy(left, a_copy, a_strides, top, height, rows_left)
-        with task.loop(panels, limit=column_part * -panels + ceil_div(columns, panel)) as which:
-            start = first + which * panel
-            if b_copy:
-                copy(right, b_copy, (1, panel), start, panel, start * -1 + columns)
-            a_part = [address(left, a, top, done), *left.strides(a)] if a else [a_copy, *a_strides]
-            b_part = [address(right, b, start, done), right.strides(b)[1]] if b else [b_copy, panel]
-            arguments = [number(rows_left, height), number(depth_left, stretch), *a_part, *b_part]
-            arguments += [task.add(AddressOp(block, which * panel)), width, number(step)]
-            task.insert(
-                RoutineOp(name, [number(x) if isinstance(x, int) else x for x in arguments], (), instance)
-            )  # type: ignore[misc]
+    def _readable(
+        self, operand: _Operand, copy: tuple[Value, _Strides] | None, start: Index, count: int, done: Index
+    ) -> tuple[Value, _Strides]:
+        """A part of an operand in memory: where it stands, or in `copy`, which this fills."""
+        task, scalar = self.task, given(operand.block)[0]
+        if copy is None:
+            load = scalar.owner
+            assert isinstance(load, LoadOp) and operand.strides is not None
+            index = load.index.substitute(task.indices | {operand.variable: start, operand.depth: done})
+            return task.add(AddressOp(task.values[load.buffer], index)), operand.strides
+        local, strides = copy
+        loops = [(count, Index(operand.extent) - start), (self.stretch, Index(self.depth) - done)]
+        order = -1 if strides.across == 1 else 1  # the copy is written contiguously
+        slow, fast = loops[::order]
+        with task.loop(slow[0], None, slow[1]) as i, task.loop(fast[0], "vector", fast[1]) as j:
+            across, along = (i, j)[::order]
+            task.indices[operand.variable], task.indices[operand.depth] = start + across, done + along
+            task.copy_all(ops_of(operand.block)[:-1])
+            task.store(task.values[scalar], local, across * strides.across + along * strides.along)
+        return copy
 
-    with task.loop(height, limit=rows_left) as i, task.loop(min(width, columns), "vector", columns_left) as j:
-        task.indices[left.variable], task.indices[right.variable] = top + i, first + j
-        task.bind(product.value, task.load(block, i * width + j))
-        task.copy_all(ops_of(kernel.block)[ops_of(kernel.block).index(product) + 1 :])
-    task.finish("product")
+    def _at_most(self, most: int, index: Index) -> Value:
+        return self.task.apply("minimum", self.task.evaluate(index), self.task.literal(most, "i64"))
 
 
 def _register_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple[int, int, int]:
@@ -158,20 +192,3 @@ def _register_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple
     # A narrow tile loads more for each multiply.
     vectors = min(heights, key=lambda n: ceil_div(columns, n * lanes) * (n + 0.4))
     return ceil_div(rows, ceil_div(rows, heights[vectors])), vectors, lanes
-
-
-def _block_shape(
-    rows: int, panels: int, tile_rows: int, tasks: int, copies_left: bool, copies_right: bool
-) -> tuple[int, int]:
-    """The rows and panels of a task's block. A copied operand is copied again by each task that needs it."""
-    across = min(panels, 4) if copies_left or not copies_right else 1
-    tasks = min(tasks, 8) if copies_left or copies_right else tasks
-    shortest = 96 if copies_right and tasks > 2 else 4 * tile_rows
-    parts = max(
-        ceil_div(rows, TALLEST_BLOCK // (2 if copies_left else 1)),
-        min(ceil_div(tasks, ceil_div(panels, across)), rows // shortest),
-    )
-    while across > 1 and parts * ceil_div(panels, across) < tasks:
-        across = ceil_div(across, 2)
-    height = ceil_div(rows, parts)
-    return (height if rows % parts == 0 else min(rows, ceil_div(height, tile_rows) * tile_rows)), across

@@ -56,7 +56,7 @@ def accumulator_dtype(term: Value, kind: str) -> str:
         "f64"
         if kind == "sum" and term.type.dtype == "f32" and not is_product_term(term, kind)
         else term.type.dtype
-    )  # type: ignore[no-any-return]
+    )
 
 
 def _sweep(task: Task, sweep: SweepOp) -> None:
@@ -85,7 +85,7 @@ def _sweep(task: Task, sweep: SweepOp) -> None:
                 vector_loop(coordinates, step * lanes, lanes)
         if length % lanes:
             vector_loop(coordinates, Index(length - length % lanes), length % lanes)
-    for result, partial, (_, kind) in zip(sweep.results, partials, terms):
+    for result, partial, (_, kind) in zip(sweep.outputs, partials, terms):
         task.bind(result, task.convert(_fold(task, partial, kind), result.type.dtype))
 
 

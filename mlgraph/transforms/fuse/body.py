@@ -1,0 +1,174 @@
+"""The body of one kernel: it computes any element of any tensor from the stored ones."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.index import Index
+from mlgraph.dialects.kernel import (
+    EvaluateOp,
+    GiveOp,
+    GuardOp,
+    LiteralOp,
+    WithinOp,
+)
+from mlgraph.dialects.tensor import (
+    CastOp,
+    ConcatenateOp,
+    ConstantOp,
+    GatherOp,
+    IotaOp,
+    MapOp,
+    PadOp,
+    UpdateOp,
+)
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.types import BufferType, IndexType, Value
+from mlgraph.transforms.fuse import views
+from mlgraph.transforms.fuse.groups import Group
+from mlgraph.transforms.fuse.roots import Root, Roots
+from mlgraph.transforms.scalars import Scalars
+
+
+class Body(Scalars):
+    def __init__(self, group: Group, roots: Roots) -> None:
+        super().__init__(Block())
+        self.entry = self.block
+        self.inputs: dict[Value, Value] = {}
+        self.outputs: dict[Value, Value] = {}
+        self.sources: list[Op] = [root.op for root in group.roots]
+        self.group, self.roots = group, roots
+        self.known: ChainMap[object, Value] = ChainMap()  # by (value, index), or by value for the group's own
+        self._indices: ChainMap[object, Index] = ChainMap()
+        self.kept: dict[Value, Value] = {}  # the local that holds a row of a value between sweeps
+        self.step = Index()  # of the sweep being written
+
+    def point(self, *sizes: int) -> list[Index]:
+        return [Index.of(self.entry.insert_arg(IndexType(size), len(self.entry.args))) for size in sizes]
+
+    def input(self, value: Value) -> Value:
+        if value not in self.inputs:
+            self.inputs[value] = self.entry.insert_arg(BufferType.holding(value.type), len(self.inputs))
+        return self.inputs[value]
+
+    def output(self, value: Value) -> Value:
+        if value not in self.outputs:
+            self.outputs[value] = self.entry.insert_arg(
+                BufferType.holding(value.type), len(self.inputs) + len(self.outputs)
+            )
+        return self.outputs[value]
+
+    @contextmanager
+    def nested(self, *sizes: int) -> Iterator[Block]:
+        self.known, self._indices = self.known.new_child(), self._indices.new_child()
+        with self.within(Block(arg_types=[IndexType(size) for size in sizes])) as block:
+            yield block
+        self.known, self._indices = self.known.parents, self._indices.parents
+
+    def element(self, value: Value, index: Index) -> Value:
+        """The scalar at a flat position of a tensor."""
+        if value in self.known:
+            return self.known[value]
+        key = (value, None if isinstance(value.owner, ConstantOp) and value.owner.is_uniform else index)
+        if key not in self.known:
+            if value in self.kept:
+                self.known[key] = self.load(self.kept[value], self.step)
+            elif value in self.roots.stored:
+                self.known[key] = self.load(self.input(value), index)
+            else:
+                self.known[key] = self._compute(value, index)
+        return self.known[key]
+
+    def index_of(self, integers: Value, position: Index, size: int) -> Index:
+        key = (integers, position, size)
+        if key not in self._indices:
+            self._indices[key] = self.as_index(self.element(integers, position), size)
+        return self._indices[key]
+
+    def _compute(self, value: Value, index: Index) -> Value:
+        op = value.owner
+        if isinstance(op, View):
+            return self.element(op.source, views.in_source(op, index, self.index_of))
+        if isinstance(op, ConstantOp):
+            return self.add(LiteralOp(op.elements))
+        if isinstance(op, IotaOp):
+            return self.add(EvaluateOp(index))
+        assert isinstance(op, Op)
+        self.sources.append(op)
+        if isinstance(op, MapOp):
+            return self.apply(op.fn.data, *(self.element(operand, index) for operand in op.inputs))
+        if isinstance(op, CastOp):
+            return self.convert(self.element(op.x, index), op.type.dtype)
+        if isinstance(op, GatherOp):
+            return self.element(
+                op.x, views.in_indexed(op.x.type.shape, op.axis.data, op.indices, index, self.index_of)
+            )
+        if isinstance(op, PadOp):
+            inside, bounds = views.in_padded(op, index)
+            return self._guarded(
+                bounds, partial(self.element, op.x, inside), lambda: self.add(LiteralOp(op.fill))
+            )
+        assert isinstance(op, ConcatenateOp)
+        return self._chosen_piece(views.in_pieces(op, index), op.type.dtype)
+
+    def _chosen_piece(self, pieces: Sequence[tuple[Value, Index, views.Bound]], dtype: str) -> Value:
+        if not pieces:  # under a guard that never holds
+            return self.literal(0, dtype)
+        (piece, index, bound), *rest = pieces
+        return self._guarded(
+            [bound] if rest else [],
+            partial(self.element, piece, index),
+            lambda: self._chosen_piece(rest, dtype),
+        )
+
+    def _guarded(
+        self, bounds: Sequence[views.Bound], inside: Callable[[], Value], outside: Callable[[], Value]
+    ) -> Value:
+        if not bounds:
+            return inside()
+        condition = reduce(partial(self.apply, "and"), [self.add(WithinOp(*bound)) for bound in bounds])
+        return self.either(condition, lambda: [inside()], lambda: [outside()])[0]
+
+    def either(self, condition: Value, *sides: Callable[[], list[Value]]) -> Sequence[Value]:
+        blocks = []
+        for side in sides:
+            with self.nested() as block:
+                self.insert(GiveOp(*side()))
+            blocks.append(block)
+        return self.insert(GuardOp(condition, *blocks))
+
+    def write_members(self, members: Sequence[Root], position: Index) -> list[Value]:
+        """Compute roots at one position, and return the terms of the reductions among them."""
+        terms, stores = [], []
+        for root in members:
+            op, value = root.op, root.op.value
+            if root.kind == "reduce" and value not in self.known:
+                terms.append(self.element(op.inputs[0], position))
+            elif isinstance(op, UpdateOp):
+                scalar = self.element(op.part, position)
+                stores.append((scalar, value, views.in_whole(op, position, self.index_of)))
+            elif isinstance(op, ConcatenateOp) and root.piece:
+                scalar = self.element(root.piece[0], position)
+                stores.append((scalar, value, views.in_concatenation(op, *root.piece, position)))
+            else:
+                scalar = self.known[value] if value in self.known else self._compute(value, position)
+                if value in self.roots.stored:
+                    self.known[value] = scalar
+                if value in self.kept:
+                    self.store(scalar, self.kept[value], self.step)
+                if self._leaves_kernel(value):
+                    stores.append((scalar, value, position))
+        # Every load comes before every store, so that a result can take an operand's memory.
+        for scalar, value, index in stores:
+            self.store(scalar, self.output(value), index)
+        return terms
+
+    def _leaves_kernel(self, value: Value) -> bool:
+        readers = self.roots.readers.get(value, ())
+        return value in self.roots.needed_whole or any(reader not in self.group.stages for reader in readers)

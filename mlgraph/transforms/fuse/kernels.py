@@ -1,0 +1,155 @@
+"""Writes the kernel for one group of roots, in the form that its first root calls for."""
+
+from __future__ import annotations
+
+from math import prod
+
+from mlgraph.dialects.index import Index, flatten
+from mlgraph.dialects.kernel import (
+    FailOp,
+    FusedOp,
+    GiveOp,
+    ProductOp,
+    RunningSumOp,
+    SweepOp,
+)
+from mlgraph.dialects.locations import fuse_locations
+from mlgraph.dialects.tensor import (
+    AssertOp,
+    CheckIndexOp,
+    ConcatenateOp,
+    ContractOp,
+    CumsumOp,
+    EmptyOp,
+    ReduceOp,
+    ScatterOp,
+    SparseProductOp,
+    UpdateOp,
+)
+from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Run
+from mlgraph.transforms.decompose import frame_of
+from mlgraph.transforms.fuse import views
+from mlgraph.transforms.fuse.body import Body
+from mlgraph.transforms.fuse.groups import Frame, Group
+from mlgraph.transforms.fuse.roots import Root, Roots
+from mlgraph.transforms.fuse.sparse import write_sparse_product
+
+
+def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value], run: Run) -> None:
+    """Insert the kernel, and note in `computed` which of its results stands for each root's value."""
+    body = Body(group, roots)
+    head = group.first.op
+    if isinstance(head, ContractOp):
+        _write_product(body, head)
+    elif isinstance(head, SparseProductOp):
+        write_sparse_product(body, head, run.allows("split-sparse-rows"))
+    elif isinstance(head, CumsumOp):
+        _write_scan(body, head)
+    elif isinstance(head, ScatterOp):
+        _write_scatter(body, head)
+    elif isinstance(head, CheckIndexOp | AssertOp):
+        _write_check(body, head)
+    elif group.frame:
+        _write_rows(body, group.frame)
+    else:
+        body.write_members(group.roots, body.point(group.size)[0])
+
+    assert head.parent is not None
+    tied = []
+    for value in body.outputs:
+        start = without_reshapes(value.owner.x) if isinstance(value.owner, UpdateOp | ScatterOp) else None
+        if isinstance(value.owner, ConcatenateOp) and len(_pieces_in(group, value)) < len(value.owner.inputs):
+            if value not in computed:
+                head.parent.insert_op_before(empty := EmptyOp(value.type), head)
+                computed[value] = empty.value
+            start = computed[value]
+        tied.append(-1 if start is None else body.input(start).index)  # type: ignore[attr-defined]
+    kernel = FusedOp(list(body.inputs), [value.type for value in body.outputs], tied, body.entry)
+    kernel.location = fuse_locations(op.location for op in body.sources)
+    head.parent.insert_op_before(kernel, head)
+    computed.update(zip(body.outputs, kernel.results))
+
+
+def _pieces_in(group: Group, value: Value) -> list[Root]:
+    return [root for root in group.roots if root.op is value.owner]
+
+
+def _write_rows(body: Body, frame: Frame) -> None:
+    group, length = body.group, frame[1]
+    (row,) = body.point(frame[0] * frame[2])
+    for root in group.roots:
+        readers = body.roots.readers.get(root.op.value, ())
+        if not group.is_per_row(root) and any(
+            group.stages.get(each, -1) > group.stages[root] for each in readers
+        ):
+            body.kept[root.op.value] = body.local(root.op.value.type.dtype, length)
+    finished: list[Root] = []
+    for stage in range(max(group.stages.values()) + 2):
+        members = [root for root in group.roots if group.stages[root] == stage]
+        body.write_members(finished + [root for root in members if root.size != group.size], row)
+        swept = [root for root in members if root.size == group.size]
+        finished = [root for root in swept if isinstance(root.op, ReduceOp)]
+        if swept:
+            with body.nested(length) as block:
+                body.step = Index.of(block.args[0])
+                body.insert(GiveOp(*body.write_members(swept, _in_frame(frame, row, body.step))))
+            kinds = [root.op.kind.data for root in swept if isinstance(root.op, ReduceOp)]
+            results = body.insert(SweepOp(block, kinds))
+            body.known.update(zip((root.op.value for root in finished), results))
+
+
+def _write_product(body: Body, op: ContractOp) -> None:
+    batches, rows, columns, depth = op.sizes
+    batch, row, column = body.point(batches, rows, columns)
+    with body.nested(depth) as left:
+        index = flatten([batch, row, Index.of(left.args[0])], (batches, rows, depth))
+        body.insert(GiveOp(body.element(op.left, index)))
+    with body.nested(depth) as right:
+        index = flatten([batch, Index.of(right.args[0]), column], (batches, depth, columns))
+        body.insert(GiveOp(body.element(op.right, index)))
+    body.known[op.value] = body.add(ProductOp(left, right))
+    body.write_members(body.group.roots, flatten([batch, row, column], (batches, rows, columns)))
+
+
+def _write_scan(body: Body, op: CumsumOp) -> None:
+    frame = frame_of(op.type.shape, [op.axis.data])
+    (row,) = body.point(frame[0] * frame[2])
+    with body.nested(frame[1]) as block:
+        position = _in_frame(frame, row, Index.of(block.args[0]))
+        body.store(body.add(RunningSumOp(body.element(op.x, position))), body.output(op.value), position)
+    body.insert(SweepOp(block, [], order="scan"))
+
+
+def _write_scatter(body: Body, op: ScatterOp) -> None:
+    shape, axis = op.type.shape, op.axis.data
+    frame = prod(shape[:axis]), op.indices.type.size, prod(shape[axis + 1 :])
+    (row,) = body.point(frame[0] * frame[2])
+    with body.nested(frame[1]) as block:
+        position = _in_frame(frame, row, Index.of(block.args[0]))
+        update = body.element(op.updates, position)
+        index = views.in_indexed(shape, axis, op.indices, position, body.index_of)
+        body.store(update, body.output(op.value), index, None if op.kind.data == "set" else op.kind.data)
+    body.insert(SweepOp(block, [], order="scatter"))
+
+
+def _write_check(body: Body, op: CheckIndexOp | AssertOp) -> None:
+    (position,) = body.point(op.inputs[0].type.size)
+    x, zero = body.element(op.inputs[0], position), body.literal(0, "i64")
+    if isinstance(op, AssertOp):
+        failed, culprit = body.apply("xor", x, body.literal(True, "bool")), zero
+    else:
+        low, size, culprit = body.literal(op.low.data, "i64"), body.literal(op.size.data, "i64"), x
+        failed = body.apply("or", body.apply("less", x, low), body.apply("greater_equal", x, size))
+        wrapped = body.apply("where", body.apply("less", x, zero), body.apply("add", x, size), x)
+        # A bad index becomes 0, so that a GPU can run on safely until the host sees the failure.
+        body.store(body.apply("where", failed, zero, wrapped), body.output(op.value), position)
+    message = op.message.data.replace("{}", "{ }") if isinstance(op, AssertOp) else op.message.data
+    with body.when(failed):
+        body.insert(failure := FailOp(culprit, message))
+    failure.location = op.location
+
+
+def _in_frame(frame: Frame, row: Index, step: Index) -> Index:
+    return flatten([row // frame[2], step, row % frame[2]], frame)

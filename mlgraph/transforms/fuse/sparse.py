@@ -1,0 +1,96 @@
+"""Kernels for sparse products. Long rows are cut into chunks by the data alone, so the bits never vary."""
+
+from __future__ import annotations
+
+from mlgraph.dialects.index import Index
+from mlgraph.dialects.kernel import (
+    FusedOp,
+    GiveOp,
+    RoutineOp,
+    SweepOp,
+)
+from mlgraph.dialects.tensor import (
+    SparseProductOp,
+)
+from mlgraph.dialects.types import BufferType, ScalarType, TensorType, Value
+from mlgraph.transforms.base import insert_like
+from mlgraph.transforms.fuse.body import Body
+from mlgraph.transforms.fuse.groups import Group
+from mlgraph.transforms.fuse.roots import Roots
+
+MOST_STORED_VALUES = 2**40  # bounds positions in a sparse matrix whose count is known only at run time
+CHUNKS = {"cpu": 128, "gpu": 4096}  # into which a sparse matrix's stored values are cut
+SHORTEST_CHUNK = 128
+
+
+def write_sparse_product(body: Body, op: SparseProductOp, splits_rows: bool) -> None:
+    """A row adds up its stored values, but takes any whole chunks of them from a kernel that runs first."""
+    chunk_sums = _chunk_sums(op, body.group, body.roots) if splits_rows else None
+    width = op.type.shape[1]
+    (position,) = body.point(op.type.size)
+    column = position % width
+    start, end = (body.element(op.inputs[1], position // width + side) for side in (0, 1))
+    if chunk_sums is None:
+        total = _sparse_sum(body, op, start, end, column)
+    else:
+        chunks = chunk_sums.type.shape[0]
+        length, zero = _chunk_length(body, op, chunks), body.literal(0, "i64")
+
+        def whole_chunks() -> list[Value]:
+            first = body.apply("negative", body.apply("floor_divide", body.apply("negative", start), length))
+            last = body.apply("floor_divide", end, length)
+            return [first, last, *(body.apply("multiply", each, length) for each in (first, last))]
+
+        is_long = body.apply("greater_equal", body.apply("subtract", end, start), length)
+        first, last, head_end, tail_start = body.either(is_long, whole_chunks, lambda: [zero, zero, end, end])
+        with body.nested(chunks) as block:
+            body.insert(GiveOp(body.load(body.input(chunk_sums), Index.of(block.args[0]) * width + column)))
+        total = body.add(SweepOp(block, ["sum"], [first, last]))
+        for limits in ((start, head_end), (tail_start, end)):
+            total = body.apply("add", total, _sparse_sum(body, op, *limits, column))
+    body.known[op.value] = total
+    body.write_members(body.group.roots, position)
+
+
+def _write_chunk_sums(body: Body, op: SparseProductOp, chunks: int) -> TensorType:
+    """Cut the stored values into equal chunks, and sum each that lies inside one row."""
+    rows, width = op.type.shape
+    (position,) = body.point(chunks * width)
+    length = _chunk_length(body, op, chunks)
+    start = body.apply("multiply", body.evaluate(position // width), length)
+    end = body.apply("add", start, length)
+    arguments = [body.input(op.inputs[1]), body.literal(rows, "i64"), start, end]
+    inside = body.add(RoutineOp("mlg_is_in_one_row", arguments, [ScalarType("bool")]))
+    total = _sparse_sum(body, op, start, body.apply("where", inside, end, start), position % width)
+    type_ = op.type.shaped((chunks, width))
+    body.store(total, body.entry.insert_arg(BufferType.holding(type_), len(body.inputs)), position)
+    return type_
+
+
+def _chunk_length(body: Body, op: SparseProductOp, chunks: int) -> Value:
+    stored = body.element(op.inputs[1], Index(op.type.shape[0]))
+    share = body.apply("floor_divide", stored, body.literal(chunks, "i64"))
+    return body.apply("add", share, body.literal(SHORTEST_CHUNK, "i64"))
+
+
+def _sparse_sum(body: Body, op: SparseProductOp, start: Value, end: Value, column: Index) -> Value:
+    dense, _, columns, values = op.inputs
+    depth, width = dense.type.shape
+    with body.nested(values.type.size if values.type.size > 1 else MOST_STORED_VALUES) as block:
+        entry = Index.of(block.args[0])
+        factor = body.element(dense, body.index_of(columns, entry, depth) * width + column)
+        body.insert(GiveOp(body.apply("multiply", body.element(values, entry), factor)))
+    return body.add(SweepOp(block, ["sum"], [start, end]))
+
+
+def _chunk_sums(op: SparseProductOp, group: Group, roots: Roots) -> Value | None:
+    """Insert the kernel that does the bulk of any long rows, unless no row can be long enough to matter."""
+    stored, (depth, width) = op.inputs[2].type.size, op.dense.type.shape
+    longest = depth if stored < 0 else stored
+    most = op.type.shape[0] * depth if stored < 0 else stored
+    chunks = min(CHUNKS[op.type.device or "cpu"], most // SHORTEST_CHUNK)
+    if longest < 8 * SHORTEST_CHUNK or chunks < 2 or width > 4096:
+        return None
+    body = Body(group, roots)
+    type_ = _write_chunk_sums(body, op, chunks)
+    return insert_like(FusedOp(list(body.inputs), [type_], [-1], body.entry), op)[0]
