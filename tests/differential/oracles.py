@@ -87,6 +87,9 @@ def torch_names(torch):
     def clip(x, low, high):
         return torch.minimum(torch.maximum(x, x.new_tensor(low)), x.new_tensor(high))
 
+    def pad(x, widths):
+        return picked(torch.cat([x.new_zeros(1), x.reshape(-1)]), np.pad(positions(x) + 1, widths))
+
     def grad(y, variables):
         return torch.autograd.grad(y, variables, create_graph=True, materialize_grads=True)
 
@@ -101,7 +104,7 @@ def torch_names(torch):
         "clip": clip,
         "cast": lambda x, dtype: x.to(dtype),
         "ones": lambda shape, dtype: torch.ones(shape, dtype=dtype),
-        "pad": lambda x, widths: picked(torch.cat([x.new_zeros(1), x.reshape(-1)]), np.pad(positions(x) + 1, widths)),
+        "pad": pad,
         "concatenate": torch.cat,
         "sum": lambda x, axis=None, keepdims=False: x.sum(axis, keepdim=keepdims),
         "max": lambda x, axis, keepdims: x.amax(axis, keepdims),

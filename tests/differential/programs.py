@@ -64,7 +64,7 @@ class _Generator:
         inputs = [self.named("x") for _ in range(self.random.randint(2, 4))]
         self.states = [self.named("w") for _ in range(self.random.randint(0, 2))]
         self.scope = inputs + self.states
-        with self.block(f"graph f({', '.join(each.text for each in inputs)})", depth=0):
+        with self.block(f"graph f({_listed(inputs)})", depth=0):
             self.statements(self.random.randint(2, 12))
             returned = [each.text for each in self.scope[-1:] + self.some(self.scope, 3)]
             returned += self.gradients(inputs) if self.differentiates else []
@@ -262,7 +262,7 @@ class _Generator:
             for n in self.some([1, 2, x.shape[axis]], self.random.randint(1, 4))
         ]
         pieces = [x, *(self.fitted(x.dtype, shape, whole=True) for shape in shapes)]
-        return self.term(f"concatenate([{', '.join(each.text for each in pieces)}], {axis})", *pieces)
+        return self.term(f"concatenate([{_listed(pieces)}], {axis})", *pieces)
 
     def reduction(self, x):
         x = self.numeric(x)
@@ -377,9 +377,7 @@ class _Generator:
     def body(self, carried):
         self.statements(self.random.randint(1, 3))
         if len(carried) == 2 and self.random.randrange(3) == 2:
-            self.line(
-                f"{carried[0].text}, {carried[1].text} = {self.like(carried[0]).text}, {self.like(carried[1]).text}"
-            )
+            self.line(f"{_listed(carried)} = {_listed(map(self.like, carried))}")
         else:
             for each in carried:
                 self.change(each)
@@ -431,7 +429,7 @@ class _Generator:
                     self.line(f"{each.text} = {each.text}_")
                 self.body(parameters[:1])
                 results = [self.scope[-1], parameters[0]]
-                self.line(f"return {', '.join(each.text for each in results)}")
+                self.line(f"return {_listed(results)}")
                 self.depth = 1
             self.graphs += self.lines
             self.callees = [*callees, (name, parameters, results)]
@@ -440,9 +438,7 @@ class _Generator:
         for _ in range(self.random.randint(1, 2)):
             arguments = [self.fitted(p.dtype, p.shape, exact=p.exact, whole=True).text for p in parameters]
             named = [replace(each, text=self.fresh("v")) for each in results]
-            self.line(
-                f"{', '.join(each.text for each in named)} = {name}({', '.join(f'array({x})' for x in arguments)})"
-            )
+            self.line(f"{_listed(named)} = {name}({', '.join(f'array({x})' for x in arguments)})")
             self.scope += named
 
     def gradients(self, inputs):
@@ -457,6 +453,10 @@ class _Generator:
             self.line(f"second = grad(sum(first[0] * first[0]), [{variables[0]}])")
             results.append("second[0]")
         return results
+
+
+def _listed(terms):
+    return ", ".join(each.text for each in terms)
 
 
 def _python_subscripts(text):
