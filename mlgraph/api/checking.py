@@ -19,6 +19,7 @@ from mlgraph.errors import Error
 from mlgraph.signature import CountNeededError, Sparse
 
 _UNIT = 24  # first guesses are its multiples, which most programs can split and pool
+_USUAL_SIZES = (28, 32, 64, 224)  # of images, whose errors seldom show the size that would fit
 _MOST_GUESSES = 80
 _NUMBER = re.compile(r"((?<![\w.])\d{1,18}(?!\w|\.\d))")
 
@@ -51,7 +52,9 @@ def check_graph(engine: Engine, graph: str, given: Sizes) -> Finding | None:
                     }
                     engine.check(Request(graph, tuple(types.items())))
         except Error as error:
-            return Finding(error, guess)
+            # A subgraph may return what only another graph can take, such as a sparse matrix.
+            if graph in engine.source.outline.entry_points or "outside the program" not in error.message:
+                return Finding(error, guess)
         return None
 
     free = [name for name in size_names(parameters) if name not in given]
@@ -104,6 +107,7 @@ def _suggested_by(finding: Finding) -> Iterator[Sizes]:
         yield from ({**sizes, name: number} for name in mentioned)
         yield {**sizes, **dict.fromkeys(mentioned, number)}
         yield {**sizes, **dict.fromkeys(mentioned, 1), mentioned[-1]: number}
+    yield from (dict.fromkeys(sizes, size) for size in _USUAL_SIZES)
 
 
 def _judged(alike: list[Finding]) -> Finding:

@@ -65,7 +65,9 @@ class Graph:
         with self._engine.serving():
             arguments = Arguments(self._name, self._parameters, args, kwargs)
             executable = self._engine.for_call(self._name, arguments, self._engine.executable)
-            results = executable.run(arguments.arrays(executable.inputs), keep_on_device)
+            results = executable.run(
+                arguments.arrays(executable.inputs, executable.takes_gpu_arrays), keep_on_device
+            )
             self._find_shortcut(arguments.signature, executable)
             return nested(executable.structure, results)
 
@@ -109,19 +111,6 @@ class Graph:
 
         with engine.serving():
             return engine.for_call(self._name, self._described(args, kwargs), text)
-
-    def prepared(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
-        """Compile now. Gives a function that makes the call, and how its results will nest."""
-        with self._engine.serving():
-            arguments = Arguments(self._name, self._parameters, (), values)
-            executable = self._engine.for_call(self._name, arguments, self._engine.executable)
-            arrays = arguments.arrays(executable.inputs)
-
-        def call() -> Any:
-            with self._engine.serving():
-                return nested(executable.structure, executable.run(arrays))
-
-        return call, executable.structure
 
     def __repr__(self) -> str:
         parameters = [each.name + f": {each.describe_type()}" * bool(each.dtype) for each in self._parameters]

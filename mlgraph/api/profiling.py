@@ -17,9 +17,15 @@ if TYPE_CHECKING:
 def profile(engine: Engine, request: Request, arguments: Arguments) -> tuple[Plan, Measurement]:
     plan, rehearsal = engine.plan(request), engine.rehearsal()
     executable: Any = rehearsal.executable(request)
-    arrays = arguments.arrays(executable.inputs)
+    arrays = arguments.arrays(executable.inputs, executable.takes_gpu_arrays)
     written = [rehearsal.store.states[name] for name in plan.written_states]
     originals = [each.on_host().copy() for each in written]
+
+    def wait() -> None:
+        """A call with no results returns before the GPU has finished."""
+        if engine.device.target == "gpu":
+            with engine.device.gpu.session():
+                engine.device.gpu.synchronize()
 
     def reset() -> None:
         """Every run is the same call: the next step of a program may do other work, or fail."""
@@ -28,6 +34,11 @@ def profile(engine: Engine, request: Request, arguments: Arguments) -> tuple[Pla
             stored.assign(value)
             if was_on_gpu:
                 stored.on_gpu()
+        wait()
+
+    def run() -> None:
+        executable.run(arrays)
+        wait()
 
     def timed() -> Sequence[Timing]:
         if engine.device.kind == "reference":
@@ -36,4 +47,4 @@ def profile(engine: Engine, request: Request, arguments: Arguments) -> tuple[Pla
             ]
         return [Timing(step, step.origins, seconds, runs) for step, seconds, runs in executable.timed(arrays)]
 
-    return plan, measure(reset, lambda: executable.run(arrays), timed)
+    return plan, measure(reset, run, timed)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from mlgraph.api.arguments import Arguments
 from mlgraph.api.model import Graph, engine_of
 from mlgraph.api.sizes import size_names, sized_type
 from mlgraph.cli.options import assignments, load_model
 from mlgraph.cli.values import Random, parse_value, random_values
 from mlgraph.errors import InputError, did_you_mean
+from mlgraph.exec.executable import nested
+from mlgraph.plan import Plan
 from mlgraph.signature import Dense, Parameter, Sparse
 
 
@@ -73,6 +76,31 @@ class Call:
         return {
             name: random_values(name, value, seed) if isinstance(value, Dense | Sparse) else value
             for name, value in self.types().items()
+        }
+
+    def compiled(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
+        """A function that makes the call, with the arguments converted once, and how its results nest."""
+        engine = self.engine
+        with engine.serving():
+            arguments = Arguments(self.name, list(self._parameters.values()), (), values)
+            executable = engine.for_call(self.name, arguments, engine.executable)
+            arrays = arguments.arrays(executable.inputs, executable.takes_gpu_arrays)
+            if executable.takes_gpu_arrays:
+                arrays |= self._uploaded(arrays, engine.for_call(self.name, arguments, engine.plan))
+
+        def call() -> Any:
+            with engine.serving():
+                return nested(executable.structure, executable.run(arrays))
+
+        return call, executable.structure
+
+    def _uploaded(self, arrays: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+        """The arguments that the GPU reads, sent to it once and not at every step."""
+        from mlgraph.exec.gpu.interface import Resident
+
+        names = [each.name for each in plan.bindings if each.role == "argument" and each.device == "gpu"]
+        return {
+            name: Resident(self.engine.device.gpu.upload(arrays[name])) for name in names if name in arrays
         }
 
     def _chosen(self, named: str | None) -> str:
@@ -142,4 +170,7 @@ class Call:
                 f"'{parameter.name}' of {self.name} has no declared type, so it needs a value or a type",
                 hint=f"write {parameter.name}=3, {parameter.name}=data.npy or {parameter.name}=f32[64,16]",
             )
-        return sized_type(self.engine.source, self.name, parameter, self._sizes)
+        type_ = sized_type(self.engine.source, self.name, parameter, self._sizes)
+        if isinstance(type_, Sparse) and parameter.name in self._values:  # the graph may need its count
+            return random_values(parameter.name, type_, self.engine.settings.seed)
+        return type_

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from mlgraph.api.devices import has_nvidia_driver
 from mlgraph.api.model import engine_of, loads
 from mlgraph.elements import Array
 from mlgraph.errors import DeviceError, Error
@@ -26,7 +27,8 @@ from mlgraph.exec.nvrtc import import_cupy, ptx_of
 from mlgraph.exec.toolchain import Toolchain
 from mlgraph.report.terminal import console_for, counted, is_terminal
 
-_TRIAL = "graph main(x: f32[256, 256]) { return sum(tanh(x @ x), axis=1) }"
+_SIDE = 512  # enough for every thread, and on a GPU for cuBLAS
+_TRIAL = f"graph main(x: f32[{_SIDE}, {_SIDE}]) {{ return sum(tanh(x @ x), axis=1) }}"
 
 
 class _AbsentError(DeviceError):
@@ -75,7 +77,7 @@ def _examine(part: str, trial: Callable[[], str]) -> bool:
 
 
 def _trial_run(device: str, **options: Any) -> Array:
-    x = np.sin(np.arange(256 * 256, dtype=np.float32)).reshape(256, 256) / 4
+    x = np.random.default_rng(0).standard_normal((_SIDE, _SIDE), np.float32) / 8
     result: Array = loads(_TRIAL, device, **options).main(x)
     if not np.allclose(result, np.tanh(x.astype(float) @ x).sum(1), atol=1e-3):
         hint = "export CC=clang, or another compiler" if device == "cpu" else "export MLGRAPH_DEVICE=cpu"
@@ -146,6 +148,9 @@ def _cuda_version() -> tuple[int, int] | None:
 def _driver() -> str:
     driver, version = _driver_library(), _cuda_version()
     if driver is None or version is None:
+        if has_nvidia_driver():
+            hint = "install the driver's libraries, or start the container with --gpus all"
+            raise DeviceError("its kernel module is loaded, but libcuda.so.1 cannot be", hint=hint)
         raise _AbsentError(
             "no NVIDIA driver; if this machine has an NVIDIA GPU, install one and try nvidia-smi"
         )

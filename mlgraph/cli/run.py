@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int | None:
     if checkpoint is not None and os.path.exists(checkpoint):
         _resume(call, checkpoint)
     _assign(call, settings)
-    step, structure = call.graph.prepared(values)
+    step, structure = call.compiled(values)
     if output is not None:
         require_fitting(output, structure)
     report = call.graph.profile(**values) if arguments.profile else None

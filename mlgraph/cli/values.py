@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlgraph.api.arguments import MOST_AXES
 from mlgraph.elements import DTYPES, NUMPY_TYPES, is_float, item_size
 from mlgraph.errors import InputError, did_you_mean
 from mlgraph.exec.host import memory_bytes
@@ -91,6 +92,8 @@ def _random_of_type(word: str, dtype: str, sizes: str, sparse: bool) -> Random:
     for size in shape:
         if not ((size.isdecimal() and len(size) < 19) or size.isidentifier()):
             raise InputError(f"in {word}, '{size}' is not a size")
+    if len(shape) > MOST_AXES:
+        raise InputError(f"{word[:40]}... has {len(shape)} axes, which is over the limit of {MOST_AXES}")
     if sparse and len(shape) != 2:
         raise InputError(f"in {word}, a sparse matrix must have two axes")
     return Random(dtype, tuple(int(size) if size.isdecimal() else size for size in shape), sparse)

@@ -188,7 +188,8 @@ def _inherited(op: Op, operands: Sequence[Array]) -> Any:
     labels = [_labels(each) if each.dtype.kind == "f" else each for each in operands]
     if isinstance(op, ScatterOp) and op.kind.data != "set":
         merged = labels[0].copy()
-        np.maximum.at(merged, (*[slice(None)] * op.axis.data, labels[1]), labels[2])
+        places: Any = (*[slice(None)] * op.axis.data, labels[1])
+        np.maximum.at(merged, places, labels[2])
         return merged
     if isinstance(op, View | UpdateOp | PadOp | ConcatenateOp | GatherOp | ScatterOp):
         return op.evaluate(*labels)

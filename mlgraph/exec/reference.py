@@ -61,7 +61,8 @@ class ReferenceExecutable(Executable):
 
     def seconds_by_origin(self, arguments: Mapping[str, Any]) -> list[tuple[tuple[Origin, ...], float]]:
         """Run once, timing each operation."""
-        self._seconds = seconds = defaultdict(float)
+        seconds: dict[Op, float] = defaultdict(float)
+        self._seconds = seconds
         try:
             self.run(arguments)
         finally:

@@ -23,7 +23,7 @@ class _Span(NamedTuple):
 
 def charts_of(plan: Plan, keys: Callable[[Iterable[Origin]], str]) -> Iterator[str]:
     """One for each device and each function that has memory there. A callee's frame lies in its caller's."""
-    for device in plan.arena_bytes:
+    for device in sorted(plan.arena_bytes, key=lambda each: -plan.arena_bytes[each]):
         frames: list[int] = []
         charts = []
         for function in plan.functions:

@@ -22,7 +22,9 @@ Facts = dict[str, Any]
 _CPU_BYTES_A_SECOND, _CPU_OPERATIONS_A_SECOND = 20e9, 50e9
 _GPU_CALL_SECONDS, _GPU_LAUNCH_SECONDS, _BUS_BYTES_A_SECOND = 20e-6, 3e-6, 20e9
 
-_LISTED = ("inlined", "kept", "rewrite", "unfused", "in place")  # any other remark is shown as a warning
+_UNORDERED = (
+    "floats are added at repeated indices in no fixed order, so the last bits may vary from run to run"
+)
 
 
 class Subject(NamedTuple):
@@ -65,6 +67,11 @@ def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> F
         ),
         **_remarks(plan),
     }
+    facts["warnings"] += [
+        {"message": _UNORDERED} | _located(step.origins[-1].place if step.origins else None)
+        for step, _ in counts
+        if isinstance(step, Launch) and plan.kernels[step.kernel].schedule == "unordered scatter"
+    ]
     facts["too_small_for_gpu"] = _is_too_small_for_gpu(plan, facts)
     if measurement:
         facts["profile"] = _profile(plan, measurement, facts["kernels"])
@@ -88,14 +95,15 @@ def source_name(function: str) -> str:
 def _verdict(facts: Facts) -> str:
     devices = Counter(each["device"] for each in facts["kernels"])
     where = {"cpu": "the CPU", "gpu": "the GPU", "emulator": "the GPU emulator"}.get(facts["device"])
+    time = f" in {readable_seconds(facts['profile']['seconds'])} a call" if "profile" in facts else ""
     if where is None:
-        where = "the slow reference interpreter; compiled, it would have"
+        where = f"the slow reference interpreter{time}; compiled, it would have"
     elif facts["device"] == "cpu" or not devices["cpu"]:
-        where += ":"
+        where += f"{time}:"
     elif devices["gpu"]:
-        where += f", except for {counted(devices['cpu'], 'kernel')} on the CPU:"
+        where += f"{time}, except for {counted(devices['cpu'], 'kernel')} on the CPU:"
     else:
-        where = f"the CPU, with nothing on {where}:"
+        where = f"the CPU{time}, with nothing on {where}:"
     transfers = sum(each["times"] for each in facts["transfers"])
     parts = [
         counted(len(facts["kernels"]), "kernel"),
@@ -105,8 +113,7 @@ def _verdict(facts: Facts) -> str:
     ]
     if facts["state_bytes"]:
         parts.append(f"{readable_bytes(facts['state_bytes'])} of state")
-    time = f", in {readable_seconds(facts['profile']['seconds'])} a call" if "profile" in facts else ""
-    return f"{facts['graph']} runs on {where} {', '.join(parts)}{time}."
+    return f"{facts['graph']} runs on {where} {', '.join(parts)}."
 
 
 def _run_counts(plan: Plan) -> Iterator[tuple[Launch | Copy, int]]:
@@ -232,10 +239,8 @@ def _remarks(plan: Plan) -> Facts:
             if not _is_generator(name)
         ],
         "warnings": [
-            {"message": "; ".join(filter(None, (each.subject, each.detail)))} | _located(each.place)
-            for each in {
-                each.subject: each for each in reversed(plan.remarks) if each.topic not in _LISTED
-            }.values()
+            {"message": f"{each.subject}; {each.detail}"} | _located(each.place)
+            for each in {each.subject: each for each in reversed(by_topic["warning"])}.values()
         ],
     }
 

@@ -165,7 +165,8 @@ class _Painter:
                 )
         svg = f'<path class="edge" d="{"".join(edges)}"/>' * bool(edges)
         svg += "".join(_moved(shape.svg, *corners[number]) for number, shape in enumerate(shapes))
-        reads, writes = (frozenset(item for each in shapes for item in each[side]) for side in (3, 4))
+        reads = frozenset(item for each in shapes for item in each.reads)
+        writes = frozenset(item for each in shapes for item in each.writes)
         return _Shape(svg, width, max(y - _ROW_GAP, 0), reads, writes)
 
 

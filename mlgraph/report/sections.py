@@ -39,7 +39,7 @@ def topics(facts: Facts) -> list[Topic]:
         flag: [each["name"] for each in facts["states"] if each["in_place"] == flag] for flag in (True, False)
     }
     everything = [
-        Topic("Warnings", [f"{_where([each], main)}{each['message']}" for each in facts["warnings"]]),
+        Topic("Warnings", _warnings(facts)),
         Topic("Time", _time(facts)),
         Topic("Size", _size(facts)),
         Topic("Transfers", _copies(facts["transfers"], main)),
@@ -109,6 +109,13 @@ def _line_table(facts: Facts, texts: Mapping[str, str]) -> Table:
             )
         )
     return Table(("line", "share", "forward", "backward", "source"), "<>>><", rows, "line")
+
+
+def _warnings(facts: Facts) -> list[str]:
+    groups = defaultdict(list)
+    for each in facts["warnings"]:
+        groups[each["message"]].append(each)
+    return [_where(group, facts["file"]) + message for message, group in groups.items()]
 
 
 def _time(facts: Facts) -> list[str]:

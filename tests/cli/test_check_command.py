@@ -26,6 +26,7 @@ def check(tmp_path, monkeypatch):
         "graph f(x: f32[N]) { return reshape(x, [28, 28]) }",
         "graph f(x: f32[H, W]) { return reshape(x, [35]) }",
         "graph f(x: f32[N]) { return x[500] }",
+        "graph f(x: f32[H, W]) { return reshape(x[::7, ::7], [-1]) @ w }",
         "graph f(x: f32[N]) { return split(x, 7)[0] }",
         'graph f(x: f32[N]) { assert N == 7, "seven" }',
         "graph f(x: f32[N], y: f32[N + PAD]) { return x + y[PAD:] }",
@@ -65,6 +66,12 @@ def test_a_guess_that_fails_is_no_error(check):
     assert check(graph, "N=13") == (0, "", "p.mlg: no errors in 1 graph\n")
     assert check(graph, "N=14").status == 1
     assert "no graph has a size 'M'" in check(graph, "N=13 M=1").err
+
+
+def test_a_subgraph_may_return_a_sparse_matrix(check):
+    inner = "graph inner() { return sparse([[0, 0]], [1.0], [2, 2]) }\n"
+    assert check(inner + "graph outer() { return inner() @ ones([2]) }").status == 0
+    assert check(inner).status == 1
 
 
 def test_pins_are_checked(check):

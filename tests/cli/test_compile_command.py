@@ -11,6 +11,7 @@ graph inner(x) { return tanh(x) }
 graph main(x: f32[B, 4]) { return grad(sum(inner(x)), x) }
 graph mixed(x: f32[100000]) { return exp(twice(x + 1)) }
 graph nothing() { }
+graph stored(a: sparse f32[9, 9]) { return sum(a.values) }
 '''
 
 
@@ -54,6 +55,11 @@ def test_a_mixed_plan_gives_each_language_its_own_part():
 
 def test_no_kernels_is_said():
     assert "No kernel" in succeeds("compile p.mlg nothing --emit c")
+
+
+def test_a_graph_that_counts_stored_values_needs_a_matrix():
+    assert "a type alone is not enough" in mlgraph("compile p.mlg stored --emit c").err
+    assert "f32[27]" in succeeds("compile p.mlg stored a=random --emit tensor")
 
 
 def test_ptx():

@@ -44,7 +44,6 @@ def test_a_driver_without_cupy(tmp_path):
     build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(build, input=driver, text=True, check=True)
     (tmp_path / "cupy.py").write_text("raise ModuleNotFoundError(\"No module named 'cupy'\", name='cupy')")
-    (tmp_path / "p.mlg").write_text("graph main() { return 1 }")
     variables = {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": ":".join([str(tmp_path), *sys.path])}
 
     status, out, _ = in_new_process("doctor", **variables)
@@ -54,6 +53,16 @@ def test_a_driver_without_cupy(tmp_path):
     assert "[cuda12]" in out
     assert out.endswith("run on: cpu\n")
 
-    status, out, err = in_new_process(f"run {tmp_path / 'p.mlg'}", **variables)
-    assert (status, out, err.count("warning:")) == (0, "1\n", 1)
-    assert "CuPy" in err
+
+def test_auto_warns_once_of_a_driver_that_it_cannot_use():
+    script = """if True:
+        import sys, warnings, mlgraph, mlgraph.api.devices
+        sys.modules["cupy"] = None
+        mlgraph.api.devices.has_nvidia_driver = lambda: True
+        warnings.simplefilter("always")
+        for _ in range(2):
+            print(mlgraph.loads("graph main() { }"))
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.count("on cpu") == 2
+    assert done.stderr.count("the GPU is not used: CuPy is not installed") == 1

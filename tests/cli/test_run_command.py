@@ -83,6 +83,7 @@ def test_values(words, printed):
 
 def test_it_runs_on_each_device(device):
     assert succeeds(f"run p.mlg x=[1,2] --device {device} --threads 1") == "[2. 4.]\n"
+    assert succeeds(f"run p.mlg product a=a.mtx x=x.npy --device {device} --steps 3") == "[2. 5.]\n"
 
 
 def test_random_values_follow_the_seed():
@@ -136,6 +137,7 @@ def test_the_default_graph_is_the_one_that_no_other_calls():
         ("run p.mlg x=gone.npy", 1, "No such file"),
         ("run p.mlg x=data.npz", 1, "it holds x, y"),
         ("run p.mlg x=f16[2]", 1, "not an element type"),
+        (f"run p.mlg x=f32[{'1,' * 70}]", 1, "70 axes"),
         ("run p.mlg x=f32[-2]", 1, "not a size"),
         ("run p.mlg x=f32[99999999999999]", 1, "too large"),
         ("run p.mlg anything x=random", 1, "x=f32[64,16]"),
