@@ -147,17 +147,29 @@ class Scalars:
 
     def accumulated(self, total: Value, term: Value, kind: str) -> Value:
         """`total` with one more term of a sweep, given as its value in the original block."""
-        if is_product_term(term, kind):
+        if is_product_term(term, kind) and total.type == term.type:
             assert isinstance(term.owner, ApplyOp)
             return self.apply("fma", *(self.values[each] for each in term.owner.inputs), total)
         return self.apply(REDUCTIONS[kind].function, total, self.convert(self.values[term], total.type.dtype))
 
 
 def is_product_term(term: Value, kind: str) -> bool:
+    """Whether a sweep is a dot product. A sum of values that are merely scaled is not."""
     op = term.owner
-    return (
-        kind == "sum" and is_float(term.type.dtype) and isinstance(op, ApplyOp) and op.fn.data == "multiply"
-    )
+    if (
+        kind != "sum"
+        or not is_float(term.type.dtype)
+        or not isinstance(op, ApplyOp)
+        or op.fn.data != "multiply"
+    ):
+        return False
+
+    def varies(factor: Value) -> bool:
+        source = factor.owner
+        is_fixed = isinstance(source, LiteralOp) or (isinstance(source, LoadOp) and len(source.inputs) == 1)
+        return source.parent is op.parent and not is_fixed
+
+    return all(map(varies, op.inputs))
 
 
 def accesses(block: Block) -> list[LoadOp | StoreOp]:

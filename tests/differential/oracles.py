@@ -93,12 +93,13 @@ def torch_names(torch):
     def grad(y, variables):
         return torch.autograd.grad(y, variables, create_graph=True, materialize_grads=True)
 
-    same = "maximum minimum abs where tanh exp sin sqrt softmax cumsum argmax"
+    same = "maximum minimum where tanh exp sin sqrt softmax cumsum argmax"
     return types | {name: getattr(torch, name) for name in same.split()} | {
         name: movement(getattr(np, name)) for name in MOVEMENTS
     } | {
         "s_": np.s_,
         "array": lambda x: x,
+        "abs": lambda x: x if x.dtype == torch.bool else x.abs(),
         "at": lambda x, subscript: picked(x, positions(x)[plain(subscript)]),
         "updated": updated,
         "clip": clip,

@@ -180,3 +180,12 @@ def test_a_variable_made_in_a_loop_stays_that_iterations_own(loads):
         "graph f(x: f32) { h = x; for i in range(3) { a = 2 * x; h = h + grad(a * h, a) * a }; return h }"
     )
     assert model.f(1) == 27
+
+
+def test_long_sums_are_accurate_along_either_axis_whatever_is_fused_into_them(loads):
+    model = loads("graph f(x, y) { return sum(3 * x, 1), sum(x * x, 1), sum(3 * y, 0), sum(y * y, 0) }")
+    x, y = np.full((17, 200_001), 0.1, np.float32), np.full((3000, 4100), 0.1, np.float32)
+    scaled, squared = float(3 * x[0, 0]), float(x[0, 0] * x[0, 0])
+    exact = 200_001 * scaled, 200_001 * squared, 3000 * scaled, 3000 * squared
+    for total, right in zip(model.f(x, y), exact, strict=True):
+        assert_allclose(total, right, rtol=1e-6)

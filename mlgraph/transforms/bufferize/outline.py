@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import Block
 
 from mlgraph.dialects.attributes import Int, Ints, Text
-from mlgraph.dialects.base import nested_ops
+from mlgraph.dialects.base import arguments_of, nested_ops
 from mlgraph.dialects.kernel import FusedOp, KernelOp, ProductOp, StoreOp, SweepOp, VerbatimOp
 from mlgraph.dialects.tensor import CustomOp
 from mlgraph.dialects.types import BufferType, IndexType, Value
@@ -82,6 +82,8 @@ def _traffic(block: Block, points: int) -> int:
         count, parent = points, op.parent_op()
         while parent is not None:
             count *= steps_of(parent) if isinstance(parent, SweepOp | ProductOp) else 1
+            if isinstance(parent, ProductOp):  # a left operand serves every column, and a right one every row
+                count //= arguments_of(block)[-1 if parent.left.is_ancestor(op) else -2].type.size
             parent = parent.parent_op()
         key, size = (op.buffer, isinstance(op, StoreOp)), op.buffer.type.size
         total = touched.get(key, 0) + count

@@ -26,7 +26,7 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.types import IndexType, Value
 from mlgraph.transforms.lower_cpu.rows import accumulator_dtype
 from mlgraph.transforms.lower_cpu.tasks import Task, ceil_div, task_count
-from mlgraph.transforms.scalars import accesses, joined, split_dimension, work_of
+from mlgraph.transforms.scalars import accesses, joined, split_dimension, steps_of, work_of
 
 WIDEST_BLOCK = 256  # points that go through the sweeps together
 TRANSPOSED_BLOCK = 32  # so that the cache lines of a strided operand last until the next row
@@ -185,14 +185,20 @@ class _Block:
 
     def _sweep(self, sweep: SweepOp) -> None:
         task, terms = self._task, list(zip(given(sweep.block), sweep.kinds.data))
-        partials = [task.local(accumulator_dtype(term, kind), self._width) for term, kind in terms]
+        partials = [
+            task.local(accumulator_dtype(term, kind, steps_of(sweep)), self._width) for term, kind in terms
+        ]
         scans = [op for op in ops_of(sweep.block) if isinstance(op, RunningSumOp)]
         self._totals = {op: task.local(op.value.type.dtype, self._width) for op in scans}
-        starts = [*zip(partials, sweep.kinds.data), *((total, "sum") for total in self._totals.values())]
+        starts = [
+            (each, task.identity(kind, each.type.dtype)) for each, kind in zip(partials, sweep.kinds.data)
+        ]
+        # Only -0.0 leaves the first element of a running sum as it is.
+        starts += [(each, task.literal(-0.0, each.type.dtype)) for each in self._totals.values()]
         if starts:
             with task.loop(self._width, "vector") as lane:
-                for array, kind in starts:
-                    task.store(task.identity(kind, array.type.dtype), array, lane)
+                for array, start in starts:
+                    task.store(start, array, lane)
 
         def accumulate(lane: Index) -> None:
             for partial, (term, kind) in zip(partials, terms):

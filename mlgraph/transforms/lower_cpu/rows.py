@@ -14,6 +14,7 @@ from mlgraph.transforms.lower_cpu.tasks import Task, ceil_div, task_count
 from mlgraph.transforms.scalars import accesses, is_product_term, joined, split_dimension, work_of
 
 SHORTEST_ROW = 16
+LONGEST_DOT = 1024  # additions into one f32, which is what BLAS libraries allow themselves
 
 
 def suits_rows(kernel: KernelOp) -> bool:
@@ -50,13 +51,11 @@ def lower_along_rows(kernel: KernelOp) -> None:
     task.finish("rows")
 
 
-def accumulator_dtype(term: Value, kind: str) -> str:
-    """A plain f32 sum runs in f64, which makes it as accurate as a pairwise one in any order."""
-    return (
-        "f64"
-        if kind == "sum" and term.type.dtype == "f32" and not is_product_term(term, kind)
-        else term.type.dtype
-    )
+def accumulator_dtype(term: Value, kind: str, additions: int) -> str:
+    """An f32 sum runs in f64, and so is as accurate as a pairwise one, unless it is a short dot product."""
+    dtype: str = term.type.dtype
+    is_short_dot = is_product_term(term, kind) and additions <= LONGEST_DOT
+    return "f64" if kind == "sum" and dtype == "f32" and not is_short_dot else dtype
 
 
 def _sweep(task: Task, sweep: SweepOp) -> None:
@@ -65,7 +64,10 @@ def _sweep(task: Task, sweep: SweepOp) -> None:
     # Several vectors of partial results, so that each addition need not wait for the last.
     lanes = 64 if length >= 512 and work_of(sweep.block) < 16 else 32 if length >= 64 else 16
     lanes = min(lanes, 1 << (length - 1).bit_length()) if terms else length
-    partials = [task.local(accumulator_dtype(term, kind), lanes) for term, kind in terms]
+    partials = [
+        task.local(accumulator_dtype(term, kind, sweep.variable.type.size // lanes), lanes)
+        for term, kind in terms
+    ]
     if terms:
         with task.loop(lanes, "vector") as lane:
             for partial, (_, kind) in zip(partials, terms):

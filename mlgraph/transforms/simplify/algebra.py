@@ -92,7 +92,9 @@ def _small_power(rewriter: Rewriter, x: Value, exponent: float) -> Value | None:
         return None
     if exponent == -1:
         return rewriter.map("divide", 1, x)
-    if exponent in (0.5, 1.5, -0.5, -1.5):
+    if exponent == 0.5:  # as in NumPy, which differs from pow at -0.0 and -inf
+        return rewriter.map("sqrt", x)
+    if exponent in (1.5, -0.5, -1.5):
         # pow takes -0.0 and -inf as positive here, where sqrt would not.
         magnitude = rewriter.map(
             "where", rewriter.map("equal", x, -math.inf), math.inf, rewriter.map("add", x, 0.0)
@@ -102,7 +104,7 @@ def _small_power(rewriter: Rewriter, x: Value, exponent: float) -> Value | None:
             return rewriter.map("divide", rewriter.map("divide", 1, root), magnitude)
         if exponent == -0.5:
             return rewriter.map("divide", 1, root)
-        return root if exponent == 0.5 else rewriter.map("multiply", root, magnitude)
+        return rewriter.map("multiply", root, magnitude)
     return None
 
 
