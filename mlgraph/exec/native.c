@@ -2,6 +2,7 @@
    native.py writes the words that this reads. Python's headers need not be installed, so the little
    of its stable ABI that is used is declared here. */
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <time.h>
 
@@ -18,6 +19,16 @@ typedef void Kernel(void **buffers, i64 task);
 #else
 #define PAUSE()
 #endif
+
+/* Kernels flush subnormal results to zero, since some processors take a hundred times as long over them. */
+#if defined(__x86_64__)
+#define FLOAT_MODE() __builtin_ia32_stmxcsr()
+#define SET_FLOAT_MODE(mode) __builtin_ia32_ldmxcsr(mode)
+#else
+#define FLOAT_MODE() 0
+#define SET_FLOAT_MODE(mode) (void)(mode)
+#endif
+enum { FLUSHING_MODE = 0x9F80 }; /* also rounds to nearest and traps nothing, whatever the caller had set */
 
 static i64 nanoseconds(void) {
     struct timespec now;
@@ -65,6 +76,7 @@ static void work(i64 self) {
 }
 
 static void *worker(void *self) {
+    SET_FLOAT_MODE(FLUSHING_MODE);
     for (i64 seen = 0;; work((i64)self)) {
         i64 deadline = 0;
         for (int spins = 1; LOAD(pool.round) == seen; spins++) {
@@ -108,7 +120,7 @@ static void start_workers(i64 count) {
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-void mlg_launch(Kernel *kernel, void **buffers, i64 tasks, i64 threads) {
+static void launch(Kernel *kernel, void **buffers, i64 tasks, i64 threads) {
     i64 idle = 0;
     if (threads > tasks) threads = tasks;
     if (threads > MOST_THREADS) threads = MOST_THREADS;
@@ -136,6 +148,14 @@ void mlg_launch(Kernel *kernel, void **buffers, i64 tasks, i64 threads) {
     __atomic_store_n(&pool.in_use, 0, __ATOMIC_RELEASE);
 }
 
+/* One kernel, for a plan that a GPU's runtime walks. */
+void mlg_launch(Kernel *kernel, void **buffers, i64 tasks, i64 threads) {
+    unsigned mode = FLOAT_MODE();
+    SET_FLOAT_MODE(FLUSHING_MODE);
+    launch(kernel, buffers, tasks, threads);
+    SET_FLOAT_MODE(mode);
+}
+
 /* ---- Schedules ----
    A buffer is two words: which base it is measured from, and its offset. Base 0 is address 0, base 1 is the
    frame, and the rest are the function's parameters. */
@@ -158,7 +178,7 @@ typedef struct {
 
 /* Lets Python's signal handlers run now and then. If one raises, the call ends. */
 static int interrupted(Run *run) {
-    if (++run->effort < 256) return 0;
+    if (++run->effort < 64) return 0;
     i64 now = nanoseconds();
     run->effort = 0;
     if (!run->last_poll) run->last_poll = now;
@@ -178,7 +198,7 @@ static void copy_chunk(void **buffers, i64 task) {
 #define BUFFER(words) (bases[(words)[0]] + (words)[1])
 
 static int execute(Run *run, const i64 *step, char **bases) {
-    for (int status = DONE; status == DONE; step += step[1]) {
+    for (int status = DONE;; step += step[1]) {
         const i64 *word = step + 2; /* after the step's kind and length */
         switch (step[0]) {
         case END:
@@ -188,10 +208,10 @@ static int execute(Run *run, const i64 *step, char **bases) {
             void *buffers[word[3] + 1];
             for (i64 n = 0; n < word[3]; n++) buffers[n] = BUFFER(word + 4 + 2 * n);
             i64 start = run->timers ? nanoseconds() : 0;
-            if (step[0] == LAUNCH) mlg_launch((Kernel *)word[1], buffers, word[2], run->threads);
-            else mlg_launch(copy_chunk, buffers, ((i64)buffers[2] + COPY_CHUNK - 1) / COPY_CHUNK, run->threads);
+            if (step[0] == LAUNCH) launch((Kernel *)word[1], buffers, word[2], run->threads);
+            else launch(copy_chunk, buffers, ((i64)buffers[2] + COPY_CHUNK - 1) / COPY_CHUNK, run->threads);
             if (run->timers) run->timers[2 * word[0]] += nanoseconds() - start, run->timers[2 * word[0] + 1]++;
-            run->effort += 8 * (word[2] - 1);
+            run->effort += word[2];
             if (*run->failure) return FAILED;
             break;
         }
@@ -213,7 +233,6 @@ static int execute(Run *run, const i64 *step, char **bases) {
         }
         if (status != DONE) return status;
     }
-    return DONE;
 }
 
 /* ---- The entry ----
@@ -303,7 +322,10 @@ static Object *call(Object *self, Object **given, long count) {
         PyBuffer_Release(&view);
     }
     Run run = {entry->code, entry->threads, entry->failure, entry->timers, PyEval_SaveThread(), 0, 0};
+    unsigned mode = FLOAT_MODE();
+    SET_FLOAT_MODE(FLUSHING_MODE);
     int status = execute(&run, entry->code + entry->start, bases);
+    SET_FLOAT_MODE(mode);
     PyEval_RestoreThread(run.python);
     if (status == DONE) goto release;
     if (status == FAILED) PyObject_CallObject(entry->raise_failure, 0);
