@@ -40,10 +40,7 @@ class Script:
 
     def fresh(self, original: str) -> str:
         """A valid, unused name that still looks like the original."""
-        letters = unicodedata.normalize("NFKC", original.removesuffix("_output_0").removesuffix(":0"))
-        letters = "".join(each if each.isalnum() and f"_{each}".isidentifier() else " " for each in letters)
-        stem = "_".join(letters.split())
-        name = stem = stem if stem.isidentifier() else f"v{stem}"
+        name = stem = _identifier(original)
         while name in self.names:
             self._repeats[stem] = self._repeats.get(stem, 1) + 1
             name = f"{stem}_{self._repeats[stem]}"
@@ -103,6 +100,18 @@ class Script:
             *_helpers_for(used),
         ]
         return "\n\n".join(filter(None, sections)) + "\n", {name: each.array for name, each in stored.items()}
+
+
+def _identifier(original: str) -> str:
+    text = unicodedata.normalize("NFKC", original.removesuffix(":0"))
+    if path := re.fullmatch(
+        r"/(.*)_output_0", text
+    ):  # PyTorch's path of modules: keep its numbers and its end
+        *outer, last = path[1].split("/")
+        text = " ".join([*(each for each in outer[:-1] if re.search(r"\d", each)), *outer[-1:], last])
+    words = "".join(each if _WORD.match(each) and f"_{each}".isidentifier() else " " for each in text).split()
+    name = "_".join(words)
+    return name if name.isidentifier() else f"v{name}"
 
 
 def _listed(opening: str, items: Sequence[str], closing: str) -> str:

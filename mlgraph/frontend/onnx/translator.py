@@ -26,6 +26,7 @@ from mlgraph.frontend.onnx.symbols import Size, Symbol
 from mlgraph.frontend.onnx.values import (
     SMALL,
     NotKnownError,
+    Origin,
     RefusalError,
     Shaped,
     Value,
@@ -247,9 +248,11 @@ class Translator:
         if any(node.output[len(results) :]):
             raise RefusalError(f"{node.op_type} with {len(node.output)} outputs")
         sources = frozenset[str]().union(*(each.sources for each in inputs if each))
+        origin = Origin(node.op_type, inputs, attributes)
         for name, result, type_ in zip(node.output, results, types):
             if name:
-                scope.values[name] = self._defined(scope.label(name), result, type_, sources)
+                value = self._defined(scope.label(name), result, type_, sources)
+                scope.values[name] = value if value is result else replace(value, origin=origin)
 
     def _defined(self, name: str, result: Result, type_: _Inferred, sources: Set[str]) -> Value:
         dtype, shape = type_
@@ -288,10 +291,10 @@ def _inferred(
     plain = NodeProto(op_type=node.op_type, attribute=node.attribute, output=node.output)
     plain.input.extend(name if value else "" for name, value in zip(node.input, inputs))
     given = {name: value for name, value in zip(plain.input, inputs) if value}
-    data = {
+    data = {  # inference refuses the i32 axes that some operators allow
         name: onnx.numpy_helper.from_array(value.numbers)
         for name, value in given.items()
-        if value.numbers is not None and value.numbers.size <= SMALL
+        if value.numbers is not None and value.numbers.size <= SMALL and value.dtype != "i32"
     }
     try:
         types = onnx.shape_inference.infer_node_outputs(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -42,6 +42,14 @@ class NotKnownError(RefusalError):
         self.sources = sources
 
 
+class Origin(NamedTuple):
+    """The node that made a value, for rules that look one or two steps back."""
+
+    operator: str
+    inputs: Sequence[Value | None]
+    attributes: Mapping[str, Any]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     text: str  # a name or a call, which gives a tensor of this type
@@ -49,9 +57,13 @@ class Value:
     shape: tuple[Size, ...]
     elements: Array | None = None  # if known at compile time; an array of objects if any is a `Symbol`
     sources: frozenset[str] = frozenset()  # the model's inputs and weights that it is computed from
+    origin: Origin | None = None
 
     def __repr__(self) -> str:
         return self.text
+
+    def made_by(self, operator: str) -> Origin | None:
+        return self.origin if self.origin and self.origin.operator == operator else None
 
     @property
     def rank(self) -> int:

@@ -222,7 +222,6 @@ RULES: Mapping[str, Rule] = {
     "LeakyRelu": leaky_relu,
     "Less": _row("{} < {}", np.less),
     "LessOrEqual": _row("{} <= {}", np.less_equal),
-    "Log": _row("log({})"),
     "Log1p": _row("log1p({})"),
     "Max": _chain("maximum({}, {})", np.maximum),
     "Mean": lambda node, *inputs: f"({' + '.join(operands(*inputs))}) / {len(inputs)}",

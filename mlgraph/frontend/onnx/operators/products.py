@@ -21,7 +21,8 @@ def gemm(
     transA: Flag = 0,
     transB: Flag = 0,
 ) -> Result:
-    text = f"{a}{'.T' * transA} @ {b}{'.T' * transB}"
+    left = a.text if not transA else f"{a}.T" if a.rank <= 2 else f"swapaxes({a}, -1, -2)"
+    text = f"{left} @ {b}{'.T' * transB}"
     text = text if alpha == 1 else f"{alpha} * ({text})"
     if c and beta != 0:
         text += f" + {c.bare}" if beta == 1 else f" + {beta} * {c}"

@@ -108,13 +108,22 @@ def _along_rows(function: str) -> Rule:
     return rule
 
 
+def logarithm(node: Node, x: Value) -> Result | list[Result]:
+    """The logarithm of a sum of exponentials is kept whole, since the sum would round small terms away."""
+    total = x.made_by("ReduceSum")
+    if total and (terms := total.inputs[0]) and (powers := terms.made_by("Exp")):
+        return _reduction("precise_logsumexp")(node, *powers.inputs, *total.inputs[1:], **total.attributes)
+    return f"log({x})"
+
+
 RULES: Mapping[str, Rule] = {
     "ArgMax": _position("argmax"),
     "ArgMin": _position("argmin"),
     "CumProd": _running("running_product", 1),
     "CumSum": _running("cumsum", 0),
     "Hardmax": _along_rows("hardmax"),
-    "LogSoftmax": _along_rows("log_softmax"),
+    "Log": logarithm,
+    "LogSoftmax": _along_rows("precise_log_softmax"),
     "ReduceL1": _reduction("sum", "abs({})"),
     "ReduceL2": _reduction("sum", "square({})", "sqrt({})"),
     "ReduceLogSum": _reduction("sum", outer="log({})"),

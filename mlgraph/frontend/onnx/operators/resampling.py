@@ -121,4 +121,11 @@ def grid_sample(
     )
 
 
-RULES: Mapping[str, Rule] = {"GridSample": grid_sample, "Resize": resize}
+def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: Flag = 0) -> Result:
+    sizes = node.known(size, "a size")[2:]
+    return Shaped(
+        call("affine_grid", theta, sizes, bool(align_corners)), [theta.shape[0], *sizes, len(sizes)]
+    )
+
+
+RULES: Mapping[str, Rule] = {"AffineGrid": affine_grid, "GridSample": grid_sample, "Resize": resize}

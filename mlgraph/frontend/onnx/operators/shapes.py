@@ -200,20 +200,23 @@ def pad(
     pairs = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :]), strict=True))
     widths = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths)]
-    text, growth = x.text, [[at_least_zero(each) for each in pair] for pair in widths]
-    if not all(is_natural(each) for pair in widths for each in pair):  # a negative pad crops
-        cuts = [[0 if is_natural(each) else at_least_zero(-each) for each in pair] for pair in widths]
-        text += f"[{', '.join(f'{a}:{size - b}' if a or b else ':' for size, (a, b) in zip(x.shape, cuts))}]"
-    if mode != "constant" or not fill or 0 in fill.shape:
-        text = call("pad", text, growth, mode=(mode, "constant"))
+    growth = [[at_least_zero(each) for each in pair] for pair in widths]
+    cuts = [[0 if is_natural(each) else at_least_zero(-each) for each in pair] for pair in widths]
+
+    def cropped(text: str, sizes: Sequence[Size]) -> str:
+        items = [f"{a}:{size - b}" if a or b else ":" for size, (a, b) in zip(sizes, cuts)]
+        return f"{text}[{', '.join(items)}]" if any(map(any, cuts)) else text
+
+    if mode != "constant":
+        return Shaped(call("pad", cropped(x.text, x.shape), growth, repr(mode)), shape)
+    if not fill or 0 in fill.shape:
+        text = call("pad", x, growth)
     elif fill.numbers is None:
-        text = f"where(pad(ones_like({text}, bool), {growth}), pad({text}, {growth}), {fill})"
+        text = f"where(pad(ones_like({x}, bool), {growth}), pad({x}, {growth}), {fill})"
     else:
-        number = fill.numbers.item()
-        text = call(
-            "pad", text, growth, constant_values=(shortest(number) if x.dtype == "f32" else number, 0)
-        )
-    return Shaped(text, shape)
+        number = shortest(fill.numbers.item()) if x.dtype == "f32" else fill.numbers.item()
+        text = call("pad", x, growth, constant_values=(number, 0))
+    return Shaped(cropped(text, [size + a + b for size, (a, b) in zip(x.shape, growth)]), shape)
 
 
 def trilu(node: Node, x: Value, k: Value | None = None, *, upper: Flag = 1) -> Result:

@@ -213,6 +213,9 @@ def average_pool(
     strides: Ints = (),
 ) -> Result:
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if count_include_pad and prod(window.dilations) > 1 and window.pads != window.extended:
+        # ONNX's reference counts what a window has beyond the padding, and ONNX Runtime does not.
+        raise node.refuse("dilations, count_include_pad and a window that ceil_mode lets overhang")
 
     def averaged(padded: str) -> str:
         if x.rank == 4 and prod(window.dilations) == 1:

@@ -1,0 +1,30 @@
+"""Small ONNX models for the tests, written in ONNX's text format."""
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from mlgraph.frontend.onnx import translate
+
+
+def parsed(graph, opset=21, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]> {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(each, name) for name, each in weights.items())
+    return model
+
+
+def text_of(model):
+    return translate(model, "model.onnx", "model.safetensors").text
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def dense_layer():
+    graph = "g (float[N, 3] x) => (float[N, 2] y) { h = Gemm<transB = 1>(x, w, b)  y = Tanh(h) }"
+    return parsed(graph, w=normal(2, 3), b=normal(2))
+
+
+def dense_layer_of(x):
+    return np.tanh(x @ normal(2, 3).T + normal(2))

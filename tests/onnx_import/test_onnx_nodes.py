@@ -1,0 +1,77 @@
+"""ONNX's own node tests: a third on `reference`, and a thinner sample on the compiled devices."""
+
+import copy
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import mlgraph
+from mlgraph import onnx_backend
+from mlgraph.frontend.onnx.operators import RULES
+
+EVERY = {"reference": 3, "cpu": 41, "emulator": 67, "gpu": 41}
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings(), np.errstate(all="ignore"):  # the generators overflow on purpose
+        warnings.simplefilter("ignore")
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def arrays(values):
+    return [
+        onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in values
+    ]
+
+
+def passes(case, device, model=None):
+    """False if the model is refused by name. Any other error, or a wrong result, fails the test."""
+    inputs, expected = case.data_sets[0]
+    try:
+        results = onnx_backend.prepare(model or case.model, device).run(arrays(inputs))
+    except mlgraph.CompileError as error:
+        assert "does not support" in error.message, case.name
+        return False
+    try:
+        Runner.assert_similar_outputs(arrays(expected), results, case.rtol, case.atol)
+    except AssertionError as error:
+        pytest.fail(f"{case.name}: {error}")
+    return True
+
+
+def test_a_sample_passes_or_is_refused(cases, device):
+    verdicts = Counter(passes(case, device) for case in cases[:: EVERY[device]])
+    assert verdicts[True] >= 0.6 * verdicts.total()
+
+
+def test_every_rule_passes_a_case(cases):
+    untested = set(RULES)
+    for case in cases:
+        operators = {node.op_type for node in case.model.graph.node}
+        if operators & untested and passes(case, "reference"):
+            untested -= operators
+    assert untested <= {"Loop"}  # the suite's loops have sizes that change as they run
+
+
+def test_a_sample_passes_with_symbolic_sizes(cases):
+    verdicts = Counter()
+    for case in cases[1::7]:
+        model = copy.deepcopy(case.model)
+        for type_ in (each.type.tensor_type for each in model.graph.input):
+            for dim in type_.shape.dim if type_.elem_type == onnx.TensorProto.FLOAT else ():
+                if dim.dim_value > 1:
+                    dim.dim_param = f"n{dim.dim_value}"
+        verdicts[passes(case, "reference", model)] += 1
+    assert verdicts[True] >= 0.6 * verdicts.total()
+
+
+def test_small_log_probabilities_keep_their_digits(cases, device):
+    names = ["logsoftmax_small_log_probability_float64_axis_1_expanded", "sce_small_loss_float32_none"]
+    chosen = [case for case in cases if case.name.removeprefix("test_") in names]
+    assert [passes(case, device) for case in chosen] == [True, True]

@@ -1,0 +1,226 @@
+"""What the translation writes, and what it refuses."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+from onnx_builders import dense_layer, normal, parsed, text_of
+
+import mlgraph
+from mlgraph import onnx_backend
+
+
+def check(model, *calls, device="reference"):
+    """One translation must serve every call, and agree with ONNX's reference."""
+    assert "graph main" in text_of(model)
+    prepared = onnx_backend.prepare(model, device)
+    for inputs in calls:
+        feed = {each.name: np.asarray(value) for each, value in zip(model.graph.input, inputs)}
+        for actual, expected in zip(
+            prepared.run(feed), ReferenceEvaluator(model).run(None, feed), strict=True
+        ):
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def refusal(model):
+    with pytest.raises(mlgraph.CompileError) as caught:
+        text_of(model)
+    return str(caught.value)
+
+
+def test_a_layer_reads_as_one_would_write_it():
+    assert text_of(dense_layer()).splitlines()[2:] == [
+        'state w = load("model.safetensors", "w")  # f32[2, 3]',
+        'state b = load("model.safetensors", "b")  # f32[2]',
+        "",
+        "ref weights = [w, b]",
+        "",
+        "graph main(x: f32[N, 3]) -> f32[N, 2] {",
+        "    y = tanh(x @ w.T + b)",
+        "    return y",
+        "}",
+    ]
+
+
+def test_shape_arithmetic_is_folded_and_sizes_stay_sizes():
+    model = parsed("""g (float[B, T, 12] x) => (float y) {
+        shape = Shape<end = 2>(x)
+        rows = ReduceProd(shape)
+        rest = Constant<value_ints = [-1, 4]>()
+        target = Concat<axis = 0>(rows, rest)
+        y = Reshape(x, target)
+    }""")
+    assert "    y = reshape(x, [B * T, -1, 4])\n    return y" in text_of(model)
+    check(model, [normal(2, 3, 12)], [normal(5, 1, 12)])
+
+
+def test_sizes_through_floats_round_as_f32_does():
+    model = parsed("""g (float[N] x) => (float[M] y) {
+        n = Shape(x)
+        real = Cast<to = 1>(n)
+        share = Constant<value_float = 0.29>()
+        scaled = Mul(real, share)
+        count = Cast<to = 7>(scaled)
+        zero = Constant<value_ints = [0]>()
+        y = Slice(x, zero, count)
+    }""")
+    check(model, [normal(100)], [normal(7)], [normal(0)])
+
+
+def test_division_of_negative_sizes_truncates():
+    model = parsed("""g (float[N] x) => (int64[1] quotient, int64[1] rest) {
+        n = Shape(x)
+        four = Constant<value_int = 4>()
+        less = Sub(four, n)
+        quotient = Div(less, four)
+        rest = Mod<fmod = 1>(less, four)
+    }""")
+    check(model, [normal(9)], [normal(1)])
+
+
+def test_names_become_valid_and_stay_recognisable():
+    names = ["input.1", "sum", "for", "0", "fc.weight", "fc/weight", "größe", 'a"\nb', "fmod"]
+    inputs = [onnx.helper.make_tensor_value_info(name, 1, ["batch + 1"]) for name in names]
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node("Sum", names, ["out:0"])], "g", inputs, [onnx.ValueInfoProto(name="out:0")]
+    )
+    model = mlgraph.loads(text_of(onnx.helper.make_model(graph)), device="reference")
+    valid = ["input_1", "sum_2", "for_2", "v0", "fc_weight", "fc_weight_2", "größe", "a_b", "fmod_2"]
+    assert model.main(**{name: [n] for n, name in enumerate(valid)}) == [36]
+
+
+def test_helpers_are_copied_only_when_used():
+    assert text_of(dense_layer()).count("graph ") == 1
+    text = text_of(parsed("g (int32[4] a, int32[4] b) => (int32[4] y) { y = Div(a, b) }"))
+    assert [line.split("(")[0] for line in text.splitlines() if line.startswith("graph ")] == [
+        "graph main",
+        "graph integer_fmod",
+        "graph truncated_divide",
+    ]
+
+
+def test_work_on_constants_alone_becomes_a_const():
+    graph = "g (float[N, 8] x) => (float[N, 8] y) { w = DequantizeLinear(q, scale)  y = MatMul(x, w) }"
+    model = parsed(graph, q=(20 * normal(8, 8)).astype(np.int8), scale=np.array(0.1, np.float32))
+    assert "\nconst w = " in text_of(model)
+    check(model, [normal(3, 8)])
+
+
+def test_statistics_and_settings_are_not_trained():
+    graph = """g (float[N, 2, H, W] x) => (float y) {
+        normalised = BatchNormalization(x, gain, bias, centre, spread)
+        scales = Concat<axis = 0>(same, twice)
+        y = Resize<mode = "linear">(normalised, , scales)
+    }"""
+    ones = np.ones(2, np.float32)
+    model = parsed(graph, gain=normal(2), bias=ones, centre=-ones, spread=3 * ones, same=ones, twice=2 * ones)
+    text = text_of(model)
+    assert "ref weights = [gain, bias]" in text and "state spread" in text and "twice" not in text
+    check(model, [normal(1, 2, 3, 4)], [normal(2, 2, 5, 2)])
+
+
+def test_an_input_that_decides_a_shape_is_a_compile_time_parameter():
+    model = parsed("g (float[N, 6] x, int64[3] shape) => (float y) { y = Reshape(x, shape) }")
+    assert mlgraph.loads(text_of(model), device="reference").main(normal(4, 6), [0, -1, 2]).shape == (4, 3, 2)
+    check(model, [normal(4, 6), [0, -1, 2]], [normal(4, 6), [2, 2, 6]])
+
+
+def test_functions_of_the_model_are_written_out():
+    model = parsed("""g (float[N] x) => (float[N] y) { h = own.leak<slope = 0.5>(x)  y = own.leak(h) }
+        <domain: "own", opset_import: ["": 21]>
+        leak<slope: float = 0.25>(a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }""")
+    assert onnx_backend.run_model(model, [np.float32([-8, 2])], "reference").y.tolist() == [-1, 2]
+
+
+def test_a_branch_stays_a_branch(device):
+    model = parsed("""g (bool c, float[N] x) => (float[N] y) {
+        y = If(c) <then_branch = a () => (float[N] p) { p = Exp(x) }, else_branch = b () => (float[N] q) { q = Neg(x) }>
+    }""")
+    check(model, [True, normal(3)], [False, normal(3)], device=device)
+
+
+@pytest.mark.parametrize("limit", ["n", "five", "endless"])
+def test_a_loop_stops_at_its_condition_or_its_limit(limit):
+    model = parsed(f"""g (int64 n, bool go, float x) => (float y, float z) {{
+        five = Constant<value_int = 5>()
+        endless = Constant<value_int = 9223372036854775807>()
+        top = Constant<value_float = 100.0>()
+        y, z = Loop({limit}, go, x, x) <body = b (int64 i, bool c, float p, float q) => (bool more, float r, float s) {{
+            r = Identity(q)
+            s = Add(p, q)
+            more = Less(s, top)
+        }}>
+    }}""")
+    check(model, *([n, go, np.float32(x)] for n, go, x in [(3, True, 1), (50, True, 30), (3, False, 1)]))
+
+
+def test_a_counted_loop_collects_its_outputs(device):
+    model = parsed("""g (float[T, 2] xs, float[2] start) => (float[2] last, float[T, 2] all) {
+        shape = Shape<end = 1>(xs)
+        count = Squeeze(shape)
+        go = Constant<value = bool {1}>()
+        last, all = Loop(count, go, start) <body = b (int64 i, bool c, float[2] h) => (bool d, float[2] n, float[2] o) {
+            d = Identity(c)
+            x = Gather(xs, i)
+            n = Add(h, x)
+            o = Mul(n, h)
+        }>
+    }""")
+    check(model, [normal(4, 2), normal(2)], device=device)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Conv<auto_pad = "SAME_LOWER", strides = [2, 3], group = 2>(x, w)',
+        "ConvTranspose<strides = [2, 1], pads = [1, 0, 0, 2], dilations = [1, 2]>(x, w)",
+        "MaxPool<kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 0], ceil_mode = 1>(x)",
+        "AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)",
+    ],
+)
+def test_windows_follow_symbolic_sizes(node):
+    model = parsed(f"g (float[N, 4, H, W] x) => (float y) {{ y = {node} }}", w=normal(4, 2, 3, 3))
+    check(model, [normal(1, 4, 7, 8)], [normal(2, 4, 6, 5)])
+
+
+def test_everything_unsupported_is_named_in_one_message():
+    message = refusal(
+        parsed("""g (float[1, 1, 4, 4] x, float16[2] h, seq(float[2]) s) => (float y, float z) {
+            a = NonZero(x)
+            b = own.Magic(a)
+            c = Resize<mode = "area">(b)
+            d = Cast<to = 16>(c)
+            e = Relu<slope = 2>(d)
+            f = NonZero(e)
+            y = If(f) <then_branch = t () => (float p) { p = Det(x) }, else_branch = u () => (float q) { q = Neg(x) }>
+            z = Neg(h)
+        }""")
+    )
+    assert message.splitlines() == [
+        "model.onnx uses what mlgraph does not support:",
+        "  element type float16, at input 'h'",
+        "  a value of sequence type, at input 's'",
+        "  operator NonZero, at node 'a' and 1 more",
+        "  operator own.Magic, at node 'b'",
+        "  attribute mode=area of Resize, at node 'c'",
+        "  element type bfloat16, at node 'd'",
+        "  attribute slope=2 of Relu, at node 'e'",
+        "  operator Det, at node 'p'",
+    ]
+
+
+@pytest.mark.parametrize(
+    "nodes, opset, cause",
+    [
+        ("n = ArgMax(x)  y = Expand(x, n)", 21, "Expand with a shape computed at run time"),
+        ("y = Relu(missing)", 21, "'missing', which no earlier node defines"),
+        ("y = Concat<axis = 3>(x, x)", 21, "an invalid Concat"),
+        ("y = Add(x)", 21, "an invalid Add"),
+        ("s = Shape(x)  i = Constant<value_int = 5>()  y = Gather(s, i)", 21, "an invalid Gather"),
+        ("y = Slice<starts = [0], ends = [1]>(x)", 9, "Slice before opset 10"),
+        ("y = Relu(x)", 999, "opset 999"),
+        ("y = If(x)", 21, "an invalid If"),
+    ],
+)
+def test_a_bad_model_is_refused_with_the_cause(nodes, opset, cause):
+    assert cause in refusal(parsed(f"g (float[3] x) => (float y) {{ {nodes} }}", opset))
