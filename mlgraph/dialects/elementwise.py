@@ -101,7 +101,8 @@ def _philox(key: Array, position: Array, index: Array) -> Array:
     """The first 64 bits of Philox4x32-10, with the index and the position as its counter."""
     low = np.uint64(0xFFFFFFFF)
     key, position, index = (np.asarray(each).astype(np.uint64) for each in (key, position, index))
-    a, b, c, d, k0, k1 = index & low, index >> 32, position & low, position >> 32, key & low, key >> 32
+    words: list[Array] = [word for each in (index, position, key) for word in (each & low, each >> 32)]
+    a, b, c, d, k0, k1 = words
     for _ in range(10):
         first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
         a, b, c, d = (second >> 32) ^ b ^ k0, second & low, (first >> 32) ^ d ^ k1, first & low

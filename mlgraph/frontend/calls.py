@@ -110,7 +110,7 @@ def _call_graph(function: Function, graph: Definition, names: dict[str, Any]) ->
         function.budget.walk(value)
     names = {name: map_leaves(read_constants, value) for name, value in names.items()}
     leaves = list(leaves_of(tuple(names.values())))
-    states = list(dict.fromkeys(leaf for leaf in leaves if is_state(leaf) and leaf.owner is None))
+    states: list[Cell] = list(dict.fromkeys(leaf for leaf in leaves if is_state(leaf) and leaf.owner is None))
     try:
         callee = _specialise(function, graph, names, states)
         # A stand-in is wrong for a state that the callee also reaches by name.

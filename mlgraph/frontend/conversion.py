@@ -43,6 +43,10 @@ def own_dtype(value: Any) -> str:
     raise CompileError(f"expected a tensor or a number, but this is {describe_value(value)}", hint=hint)
 
 
+def own_shape(value: Any) -> Shape:
+    return value.shape if isinstance(value, Tensor | Cell) else tuple(_numbers(value).shape)
+
+
 def is_weak(value: Any) -> bool:
     return value.weak if isinstance(value, Tensor) else not isinstance(value, Cell)
 
@@ -52,13 +56,14 @@ def common_dtype(values: Sequence[Any]) -> str:
     strong = [value.dtype for value in values if not is_weak(value)]
     dtype = reduce(wider, strong, "bool")
     for value in values:
-        if is_weak(value) and _kind(own := own_dtype(value)) > _kind(dtype):
+        if is_weak(value) and outranks(own := own_dtype(value), dtype):
             dtype = own
     return dtype
 
 
-def _kind(dtype: str) -> int:
-    return 2 if is_float(dtype) else int(is_integer(dtype))
+def outranks(first: str, second: str) -> bool:
+    """A float is of a higher kind than an integer, and an integer than bool."""
+    return (is_float(first), is_integer(first)) > (is_float(second), is_integer(second))
 
 
 def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
@@ -103,7 +108,7 @@ def _numbers(value: Any) -> Any:
 def as_stored(function: Function, value: Any, dtype: str, shape: Shape, where: str) -> Value:
     """The value converted and broadcast for storing into `where`."""
     own = own_dtype(value)
-    if _kind(own) > _kind(dtype) and not (is_weak(value) and dtype == "bool" and value in (0, 1)):
+    if outranks(own, dtype) and not (is_weak(value) and dtype == "bool" and value in (0, 1)):
         message = f"cannot store {own} into {where}, which holds {dtype}"
         raise CompileError(message, hint=f"convert it with cast(x, {dtype})")
     tensor = as_value(function, value, dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlgraph.dialects.tensor import TransposeOp
 from mlgraph.errors import CompileError, Place, did_you_mean
-from mlgraph.frontend import control, habits, limits, operators, syntax
+from mlgraph.frontend import branches, habits, limits, operators, syntax
 from mlgraph.frontend.conversion import as_bool, as_condition, as_int, as_value
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import Selection, items_of
@@ -24,6 +24,7 @@ from mlgraph.frontend.values import (
     Tensor,
     Unusable,
     describe_value,
+    holds_only_numbers,
     is_number,
     is_state,
 )
@@ -99,7 +100,7 @@ class Evaluator:
                 self.bind(each, item)
 
     def unpacked(self, value: Any, count: int) -> Sequence[Any]:
-        is_sequence = isinstance(value, tuple | range | str) or getattr(value, "shape", ())
+        is_sequence = isinstance(value, tuple | range | str) or bool(getattr(value, "shape", ()))
         if not is_sequence or len(items := items_of(self.function, value)) != count:
             raise CompileError(f"cannot unpack {describe_value(value)} into {count} name{'s' * (count != 1)}")
         return items
@@ -183,18 +184,23 @@ class Evaluator:
         if isinstance(condition, bool):
             return left if condition == is_or else right()
 
-        def truth() -> Tensor:
-            return as_bool(self.function, as_condition(self.function, right(), hint))
+        def second() -> Any:
+            value = self.function.value_of(right())
+            truth = as_condition(self.function, value, hint)
+            is_scalar = is_number(value) or (isinstance(value, Tensor) and not value.shape)
+            return value if is_scalar else as_bool(self.function, truth)
 
-        sides = (lambda: is_or, truth) if is_or else (truth, lambda: is_or)
-        return control.choose(self.function, condition, *sides)
+        def first() -> Any:
+            return is_or if left.dtype == "bool" or left.shape else left
+
+        return branches.choose(self.function, condition, *((first, second) if is_or else (second, first)))
 
     def _conditional(self, node: syntax.Conditional) -> Any:
         condition = as_condition(self.function, self.evaluate(node.condition))
         if isinstance(condition, bool):
             return self.evaluate(node.then if condition else node.otherwise)
         self.at(node.place)
-        return control.choose(
+        return branches.choose(
             self.function, condition, lambda: self.value(node.then), lambda: self.value(node.otherwise)
         )
 
@@ -280,15 +286,9 @@ def is_list_subscript(base: Any, items: Sequence[Any]) -> bool:
     """Whether this picks from a list at compile time. Any other subscript treats a list as a tensor."""
     if not isinstance(base, tuple | range | str) or len(items) != 1:
         return False
-    if isinstance(items[0], Tensor) and not _holds_only_numbers(base):
+    if isinstance(items[0], Tensor) and not holds_only_numbers(base):
         as_int(items[0], "an index into a list")
     return not isinstance(items[0], Tensor | tuple) and items[0] is not None
-
-
-def _holds_only_numbers(items: Any) -> bool:
-    if isinstance(items, tuple) and not isinstance(items, Record):
-        return all(map(_holds_only_numbers, items))
-    return isinstance(items, int | float | range)
 
 
 def list_position(base: Sequence[Any], item: Any) -> Any:

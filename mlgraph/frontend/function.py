@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import location_of
@@ -88,10 +88,11 @@ class Function(Builder):
         self.place = place
         self._located = False
 
-    def insert(self, op: Op) -> Sequence[Value]:
+    def insert(self, op: Operation) -> Sequence[Value]:
         if not self._located:
             self.location, self._located = location_of(self.place), True
         self.budget.add_operation()
+        assert isinstance(op, Op)
         for result in op.outputs:
             limits.within(len(result.type.shape), limits.RANK, "the rank of this tensor")
             limits.within(result.type.size, limits.ELEMENTS, "the size of this tensor")
@@ -114,6 +115,9 @@ class Function(Builder):
         self.block = scope.block
         try:
             yield scope
+        except CompileError:
+            scope.block.drop_all_references()  # the caller may go on, and try something else
+            raise
         finally:
             self.scopes.pop()
             self.block, self.pin = outer, pin
@@ -162,6 +166,10 @@ class Function(Builder):
             return value
         self.budget.walk(value)
         return map_leaves(lambda leaf: Tensor(self.read(leaf)) if isinstance(leaf, Cell) else leaf, value)
+
+    @property
+    def is_in_branch(self) -> bool:
+        return not all(scope.takes_states for scope in self.scopes)
 
     @property
     def reads(self) -> list[Cell]:

@@ -40,6 +40,8 @@ class Selection:
         advanced = any(
             isinstance(item, tuple | range) or (isinstance(item, Tensor) and item.shape) for item in items
         )
+        # A slice cannot take one element of an empty axis, but a gather can fail at run time as it should.
+        advanced = advanced or (0 in self._sizes and any(isinstance(item, Tensor) for item in items))
         picks = [
             n for n, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))
         ]

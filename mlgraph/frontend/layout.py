@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import keyword
+import unicodedata
 from collections.abc import Iterator
+from types import MappingProxyType
 
 from lark import Token
 from lark.lark import PostLex
 
 # Each is a keyword only at the start of a statement, and only before one of these tokens.
-_OPENING_WORDS = {
-    "const": ("_CONST", ("NAME",)),
-    "state": ("_STATE", ("NAME",)),
-    "ref": ("_REF", ("NAME",)),
-    "graph": ("_GRAPH", ("NAME",)),
-    "kernel": ("_KERNEL", ("NAME",)),
-    "on": ("_ON", ("NAME",)),
-    "unroll": ("UNROLL", ("FOR",)),
-}
+_OPENING_WORDS = MappingProxyType(
+    {
+        "const": ("_CONST", ("NAME",)),
+        "state": ("_STATE", ("NAME",)),
+        "ref": ("_REF", ("NAME",)),
+        "graph": ("_GRAPH", ("NAME",)),
+        "kernel": ("_KERNEL", ("NAME",)),
+        "on": ("_ON", ("NAME",)),
+        "unroll": ("UNROLL", ("FOR",)),
+    }
+)
 
 
 class Layout(PostLex):
@@ -35,16 +39,18 @@ class Layout(PostLex):
                 kind, before = _OPENING_WORDS.get(token.value, ("", ()))
                 if previous in ("_END", "LBRACE") and following.type in before:
                     token = token.update(kind)
-                elif token == "sparse" and following.type == "NAME":
+                elif token == "sparse" and following.type == "NAME" and following != "is":
                     token = token.update("SPARSE")
                 elif keyword.iskeyword(token.value):
                     token = token.update("RESERVED")
+                elif not token.isascii():  # an accent may be typed as one character or as two
+                    token = token.update(value=unicodedata.normalize("NFC", token))
             yield token
             previous, number = token.type, number + 1
 
 
 def _with_statement_ends(stream: Iterator[Token]) -> list[Token]:
-    """Lines run on inside brackets and before `{` and `else`. A statement also ends around `}`."""
+    """Lines run on inside brackets and before `{`, `->` and `else`. A statement also ends around `}`."""
     tokens: list[Token] = []
     depth = 0
     for token in stream:
@@ -52,7 +58,7 @@ def _with_statement_ends(stream: Iterator[Token]) -> list[Token]:
         depth += (kind in ("LPAR", "LSQB")) - (kind in ("RPAR", "RSQB"))
         if kind == "_END" and depth > 0 and token == "\n":
             continue
-        if kind in ("LBRACE", "ELSE"):
+        if kind in ("LBRACE", "ELSE") or token == "->":
             while tokens and tokens[-1].type == "_END":
                 tokens.pop()
         if kind == "RBRACE":

@@ -63,8 +63,7 @@ def decode(data: bytes) -> str:
 
 
 def normalise(text: str) -> str:
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text)
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 class Parser:
@@ -92,14 +91,14 @@ class Parser:
     def _unexpected(self, error: UnexpectedToken, text: str) -> CompileError:
         token, place = error.token, self._builder.place(error.token)
         if token.type == "RESERVED":
-            hint = habits.KEYWORDS.get(token.value, "choose another name")
-            return CompileError(f"'{token}' is a reserved word", place, hint)
+            advice = habits.KEYWORDS.get(token.value, "choose another name")
+            return CompileError(f"'{token}' is a reserved word", place, advice)
         unclosed = self._unclosed_bracket(text)
         at_end = token.type == "$END" or not token.value
         if unclosed and (at_end or (unclosed != "{" and self._builder.place(unclosed).line < place.line)):
             return CompileError(f"this '{unclosed}' is never closed", self._builder.place(unclosed))
 
-        accepted = error.interactive_parser.accepts()
+        accepted = set(error.accepts)
         hint = habits.syntax_advice(text.split("\n")[(token.line or 1) - 1], place.column)
         if "_GRAPH" in accepted:
             expected = "const, state, ref, graph, kernel or import"

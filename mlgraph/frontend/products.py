@@ -64,7 +64,7 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     if dtype != matrix.dtype and values.shape[0] < 0:
         message = f"cannot multiply {describe_value(matrix)} by {dense.type.describe()}"
         raise CompileError(message, hint="give both sides one element type")
-    parts = []
+    parts: list[Value] = []
     for starts, columns, pick in sides:
         if pick is None or is_float(pick.dtype):
             picked = (pick or values).value

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from mlgraph.dialects.tensor import AssertOp, TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.errors import CompileError
-from mlgraph.frontend import control, limits, operators, syntax
+from mlgraph.frontend import branches, limits, loops, operators, syntax
 from mlgraph.frontend.assignment import assign, not_a_state
 from mlgraph.frontend.conversion import as_bool, as_condition, as_value, length_of
 from mlgraph.frontend.expressions import Evaluator
 from mlgraph.frontend.indexing import items_of
-from mlgraph.frontend.values import Range, Tensor, Unusable, is_state, show
+from mlgraph.frontend.values import Locals, Range, Tensor, Unusable, is_state, show
 
 
 class Returned(NamedTuple):
@@ -103,9 +103,9 @@ class Executor(Evaluator):
             message = " ".join(map(show, parts)) if isinstance(node.message, syntax.List) else show(parts)
         self.at(node.place)
         if condition is False:
-            if len(self.function.scopes) == 1 or self.namespace.is_library:
+            if self.namespace.is_library or not self.function.is_in_branch:
                 raise CompileError(message)
-            condition = as_value(self.function, False)  # it fails only if this block runs
+            condition = as_value(self.function, False)  # it fails only if this branch is taken
         self.function.insert(AssertOp(condition, message))
 
     def _execute_on(self, node: syntax.On, rest: Rest) -> Returned | None:
@@ -131,15 +131,15 @@ class Executor(Evaluator):
             self.names = dict(before)
             return self._to_the_end(body, rest).value
 
-        def binding(body: Sequence[syntax.Statement]) -> control.Locals:
+        def binding(body: Sequence[syntax.Statement]) -> Locals:
             self.names = dict(before)
             self._block(body, rest)
             return self.names
 
         if not self._loop_depth and node.may_return:
             sides = lambda: returning(node.body), lambda: returning(node.otherwise)
-            return Returned(control.choose(self.function, condition, *sides))
-        self.names = control.branch(
+            return Returned(branches.choose(self.function, condition, *sides))
+        self.names = branches.branch(
             self.function, condition, lambda: binding(node.body), lambda: binding(node.otherwise)
         )
         return None
@@ -220,7 +220,7 @@ class Executor(Evaluator):
         del self.names[""]
 
     def _loop(
-        self, node: syntax.For | syntax.While, count: Value | None, initial: control.Locals,
+        self, node: syntax.For | syntax.While, count: Value | None, initial: Locals,
         body: Callable[[Value | None], None],
     ) -> None:  # fmt: skip
         loop = f"the run-time loop on line {node.place.line}"
@@ -238,14 +238,16 @@ class Executor(Evaluator):
                     self.function.value_of(before[name]) if name in self.rebindable else before[name]
                 )
 
-        def iteration(counter: Value | None, carried: control.Locals) -> control.Locals:
+        def iteration(counter: Value | None, carried: Locals) -> Locals:
             self.names = before | carried
             body(counter)
             return {name: self.function.value_of(self.names[name]) for name in carried}
 
         self._loop_depth += 1
-        final = control.loop(self.function, count, initial, iteration)
-        self._loop_depth -= 1
+        try:
+            final = loops.loop(self.function, count, initial, iteration)
+        finally:
+            self._loop_depth -= 1
         ended = Unusable(f"was first bound in {loop}, and ended with it", "give it a value before the loop")
         self.names = {name: ended for name in self.names if name not in self.namespace} | before | final
 

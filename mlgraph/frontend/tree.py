@@ -87,7 +87,8 @@ class TreeBuilder(Transformer[Token, Any]):
     def assert_(self, word: Token, condition: Expression, message: Any) -> syntax.Assert:
         if isinstance(condition, syntax.List) and len(condition.items) > 1 and message is None:
             # `assert(c, "message")` would test a list, and never fail.
-            condition, message = condition.items[0], condition._replace(items=condition.items[1:])
+            message = syntax.List(condition.place, condition.items[1:])
+            condition = condition.items[0]
         return syntax.Assert(self.place(word), condition, message)
 
     def if_(self, word: Token, condition: Expression, body: Any, otherwise: Any) -> syntax.If:

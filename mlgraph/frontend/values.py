@@ -18,6 +18,8 @@ from mlgraph.signature import FileArray, StateDeclaration
 if TYPE_CHECKING:
     from mlgraph.frontend.namespace import Namespace
 
+Locals = dict[str, Any]
+
 
 class Tensor:
     """A run-time value. A `weak` one began as a number, and still takes the type of a tensor it meets."""
@@ -32,7 +34,7 @@ class Tensor:
 
     @property
     def type(self) -> TensorType:
-        return self.value.type  # type: ignore[no-any-return]
+        return TensorType.of(self.dtype, self.shape)
 
 
 @dataclass(eq=False)
@@ -94,7 +96,8 @@ class SparseMatrix:
 
     @property
     def dtype(self) -> str:
-        return self.parts[0].dtype  # type: ignore[no-any-return]
+        values: Tensor | Cell = self.parts[0]
+        return values.dtype
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,22 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
+def holds_only_numbers(value: object) -> bool:
+    """A number, or nested lists that could become a tensor."""
+    if isinstance(value, tuple) and not isinstance(value, Record):
+        return all(map(holds_only_numbers, value))
+    return isinstance(value, int | float | range)
+
+
 def is_state(value: object) -> bool:
     return isinstance(value, Cell) and not value.constant
+
+
+def are_alike(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """Whether the items of two lists correspond, position by position."""
+    if isinstance(first, Record) and isinstance(second, Record):
+        return first.names == second.names
+    return len(first) == len(second)
 
 
 def relisted(like: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
@@ -174,7 +191,7 @@ def describe_value(value: object) -> str:
     if isinstance(value, SparseMatrix):
         return f"sparse {describe(value.dtype, value.shape)}"
     if isinstance(value, tuple):
-        return f"a {'record' if isinstance(value, Record) else 'list'} of {len(value)}"
+        return f"record({', '.join(value.names)})" if isinstance(value, Record) else f"a list of {len(value)}"
     if isinstance(value, ElementType):
         return f"the element type {value.name}"
     if isinstance(value, Definition | Builtin):

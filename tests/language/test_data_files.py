@@ -61,7 +61,8 @@ def test_sparse(device):
     check_all(
         {
             made + "return a @ x, [1, 2] @ a, a.T @ [1, 2]": [[2, 12], [2, 0, 8], [2, 0, 8]],
-            made + "return a.shape, a.T.shape, a.dtype, a.values, a.T.values": [[2, 3], [3, 2], "f32", [1, 2, 3], [1, 2, 3]],
+            made + "return a.shape, a.T.shape, a.dtype": [[2, 3], [3, 2], "f32"],
+            made + "return a.values, a.T.values": [[1, 2, 3], [1, 2, 3]],
             made + "return grad(sum(a.T @ [1, 5]), a.values)": [5, 1, 5],
             made + "y = x; for k in range(2) { y = a.T @ (a @ y) }; return y": [16, 0, 768],
             "return sparse([], [], [2, 3]) @ x, (sparse([[0, 1]], [2], [1, 3]) @ arange(3))": [[0, 0], [2]],

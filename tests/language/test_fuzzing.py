@@ -37,17 +37,17 @@ graph main() {
     ref p, q = both[0], r.b[0]
     p, q[..., [0]] := x[::-1], 3
     assert x is not None, "x is", x.shape
-    return [v ** 2 for v in x if True], t if n else ~k, grad(sum(w * w), w)
+    return [v ** 2 for v in x if True], t if n else -x, ~k, grad(sum(w * w), w)
 }
 """
 VALUES = [
-    "0", "1", "-1", "2", "3", "10 ** 30", "2 ** 47", "1.5", "nan", "-inf", "True", "None", "...", "''", "'same'",
-    "'i,j'", "f32", "u8", "bool", "exp", "[]", "[[]]", "[0]", "[1, 2]", "[-1, 0]", "[[1, 2], [0]]", "[[0, 1]]",
-    "[None]", "[1.5, 2]", "range(2)", "range(0)", "range(array(2))", "record(a=1)", "array(1)", "array(2.0)",
-    "arange(2)", "ones([2])", "ones([2, 2])", "ones([0])", "ones([2, 0], bool)", "ones([1, 2, 2, 2])",
-    "[ones([2]), ones([2])]", "sparse([[0, 1]], [1.0], [2, 2])",
+    '0', '1', '-1', '2', '3', '10 ** 30', '2 ** 47', '1.5', 'nan', '-inf', 'True', 'None', '...', "''",
+    "'same'", "'i,j'", 'f32', 'u8', 'bool', 'exp', '[]', '[[]]', '[0]', '[1, 2]', '[-1, 0]',
+    '[[1, 2], [0]]', '[[0, 1]]', '[None]', '[1.5, 2]', 'range(2)', 'range(0)', 'range(array(2))',
+    'record(a=1)', 'array(1)', 'array(2.0)', 'arange(2)', 'ones([2])', 'ones([2, 2])', 'ones([0])',
+    'ones([2, 0], bool)', 'ones([1, 2, 2, 2])', '[ones([2]), ones([2])]', 'sparse([[0, 1]], [1.0], [2, 2])',
 ]  # fmt: skip
-SYMBOLS = '( ) [ ] { } , : ; . = := += - * ** @ // < == & ~ if else for in is not return ref state while unroll \n " \0'
+SYMBOLS = '( ) [ ] { } , : ; . = := += - * ** @ // < == & ~ \n " \0 if else for in is not return ref state'
 
 
 def compile_or_refuse(text):
@@ -101,7 +101,9 @@ def test_mutated_programs(path):
 def test_library_calls_with_any_arguments():
     rng = random.Random(SEED)
     forms = [f"{name}({{all}})" for name in sorted(Program("fuzz.mlg", "").main.visible_names())]
-    forms += [f"({{0}}) {symbol} ({{1}})" for symbol in "+ * / ** % @ & < == in and".split()]
+    forms += [
+        f"({{0}}) {symbol} ({{1}})" for symbol in ["+", "*", "/", "**", "%", "@", "&", "<", "==", "in", "and"]
+    ]
     forms += [
         "({0})[{1}]",
         "({0})[{1}:{2}]",

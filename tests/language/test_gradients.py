@@ -19,7 +19,8 @@ def test_rules(device):
             "y = x; y[i] = x[0] * x[2]; y[[0, 0]] = x[1:]; return grad(sum(y), x)": [3, 0, 3],
             "a = x[1]; y = 1; for k in range(4) { y *= a }; return grad(grad(grad(y, a), a), a)": 48,
             "for k in range(2) { x -= 0.25 * grad(sum(x * x), x) }; return x": [0.25, 0.5, 0.75],
-            "y = x; for k in range(2) { y -= 0.25 * grad(sum(y * y), y) }; return grad(sum(y), x)": [0.25] * 3,
+            "y = x; for k in range(2) { y -= 0.25 * grad(sum(y * y), y) }; "
+            "return grad(sum(y), x)": [0.25] * 3,
             "t = 0; for k in range(3) { t += grad(x[k] * x[k], x) }; return t": [2, 4, 6],
             "n = 0; while n < i { n += 1 }; return grad(sum(x) * n, x)": [1, 1, 1],
             "return grad(sum(maximum(x, 2)), x), grad(max(abs(x - 2)), x)": [[0, 0.5, 1], [-0.5, 0, 0.5]],
@@ -63,8 +64,10 @@ def test_graphs_and_state(snippet, expected):
         "state w = 1.0; state b = 1.0§return grad(w * w, [w, b])": "does not depend on the state b",
         "state w = 1.0§loss = w * w; w := w - 1\nreturn grad(loss, w)": "state w: it was updated since",
         "state w = 1.0\ngraph up(p) { p := 0 }§loss = w * w; up(w)\nreturn grad(loss, w)": "updated since",
+        "state w = 1.0§y = w * w; for k in range(2) { sgd(w, grad(y, w), 0.1) }": "updated since",
         "graph d(y, a) { return grad(y, a) }  #!§return d(sum(x), x)": "'y' does not depend on 'a'",
-        "h = 1.0; for k in range(2) {\n h *= sum(x); g = grad(h, x)  #!\n i += g[0] > 0 }; return i": "earlier iteration",
+        "h = 1.0; for k in range(2) {\n h *= sum(x); g = grad(h, x)  #!\n i += g[0] > 0 }; "
+        "return i": "earlier iteration",
         "y = sum(x); while y < 99 { y *= 2 }\nreturn grad(y, x)": "'while' ... 'if' inside",
         "y = sum(x); for k in range(i) { y *= 2 }\nreturn grad(y, x)": "run-time count ... 'if' inside",
     }

@@ -17,13 +17,16 @@ import mlgraph
         "graph f(a: f64, b: f32[1]) { return a.dtype, b.dtype }§return f(i, [1])": ["f64", "f32"],
         "graph f() -> (f64, i32[N]) { return 0.1, [1] }§return f()": [0.1, [1]],
         "graph f(a: f32[N] = None) { return 0 if a is None else N }§return f(), f(x), f(None)": [0, 3, 0],
-        "graph twice(f, a) { return f(f(a)) }\ngraph g(a) { return a + 1 }§return twice(g, i), twice(square, 3)": [3, 81],
-        "graph pick(name) { return sum if name == 'sum' else max }§return pick('sum')(x), pick('')(x)": [6, 3],
+        "graph twice(f, a) { return f(f(a)) }\ngraph g(a) { return a + 1 }"
+        "§return twice(g, i), twice(square, 3)": [3, 81],
+        "graph pick(name) { return sum if name == 'sum' else max }"
+        "§return pick('sum')(x), pick('')(x)": [6, 3],
         "graph size(n) { return 2 * n }§return zeros([size(2)]).shape": [4],
         "graph fact(n) { return 1 if n == 0 else n * fact(n - 1) }§return fact(20)": 2432902008176640000,
         "graph total(a) { return a[0] if len(a) == 1 else total(a[1:]) + a[0] }§return total(x)": 6,
         "graph f(a) { a[0] = 9; return a }§return f(x)[0], x[0]": [9, 1],
-        "graph f(a) { return 1 / (x0() * a) }\ngraph x0() { return array(1.0) }§return f(0.0), f(-0.0)": [np.inf, -np.inf],
+        "graph f(a) { return 1 / (x0() * a) }\ngraph x0() { return array(1.0) }"
+        "§return f(0.0), f(-0.0)": [np.inf, -np.inf],
         "graph f(a) { return array(a).dtype }§return f(1), f(1.0), f(True)": ["i64", "f32", "bool"],
         "graph nothing() { }§return nothing() is None": True,
     }

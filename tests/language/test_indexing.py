@@ -52,6 +52,7 @@ def test_repeats_and_run_time_bounds(device):
             "y = arange(9); at = cast(x[2], i32); end = at + 2; return y[at:end]": [3, 4],
             "y = zeros([4]); for k in range(2) { y[2 * k:2 * k + 2] = k + 1 }; return y": [1, 1, 2, 2],
             "return x[-i], x[i:i].shape, x[argmax(x)], x[[]].shape, x[range(2)]": [3, [0], 3, [0], [1, 2]],
+            "return zeros([2, 0, 3])[i, :, 0].shape": [0],
         },
         device,
     )
@@ -81,6 +82,8 @@ def test_mistakes(snippet, expected):
     {
         "return x[i + 2]": "index 3 is out of range for axis 0 of f32[3]",
         "x[arange(2) - 4 * i] += 1; return x": "index -4 is out of range",
+        "return zeros([0, 3])[i]": "index 1 is out of range for axis 0 of f32[0, 3]",
+        "y = zeros([3, 0]); y[0, i] = 1; return y": "index 1 is out of range for axis 1",
         "return x[i + 1:i + 3]": "a slice of 2 from index 2",
         "return x[i - 2:i]": "a slice of 2 from index -1",
         "return cross_entropy(x, i + 2)": "index 3",

@@ -23,6 +23,7 @@ import mlgraph
         "graph step(state, on=1) { return state + on }§state = 1; state = step(state, on=2); return state": 3,
         "graph main2() { return A }\nconst A = B + 1\nconst B = 2§return main2()": 3,
         "graph sum(a) { return 7 }\nconst pi = 3§return sum(x), pi, mean(x)": [7, 3, 2],
+        "graph f(sparse=None)\n -> bool { return sparse is None }§return f()": True,
         "a = b = 2; [c, (d, e)] = f = 1, [2, 3]; return a + b + c + d + e, len(f)": [10, 2],
         "return sum(n * n for n in range(4) if n != 2)": 10,
     }

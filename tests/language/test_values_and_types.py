@@ -32,16 +32,20 @@ def test_numbers_keep_their_precision_until_they_meet_a_tensor():
 @each_of(
     {
         "return len(zeros([min(len(x), 16), prod(x.shape) // 2, ceil(sqrt(5)), floor(log2(8))]).shape)": 4,
-        "return x.shape, x.ndim, x.size, x.dtype == f32, x.dtype, x[None].T.shape": [[3], 1, 3, True, "f32", [3, 1]],
+        "return x.shape, x.ndim, x.size, x.dtype == f32, x.dtype, "
+        "x[None].T.shape": [[3], 1, 3, True, "f32", [3, 1]],
         "return x.shape == (3,), (1, 2) + [3], ()": [True, [1, 2, 3], []],
         "r = record(w=1, b=[2, x]); w, b = r; return r.w, r[1][0], len(r), w, r.b[1][0]": [1, 2, 2, 1, 1],
         "r = record(w=1); s = r; r.w += 1; return r.w, s.w": [2, 1],
         "a = [1, [2, 3]]; b = a; a[1][0] = 5; a[:1] = [7]; return a, b": [[7, [5, 3]], [1, [2, 3]]],
         "return leaves([1, [record(a=2, b=[3])], []]), leaves(4)": [[1, 2, 3], [4]],
-        "return enumerate(['a', None], 1), zip(range(5), x)[2], [v for v in x][0]": [[[1, "a"], [2, None]], [2, 3], 1],
+        "return enumerate(['a', None], 1), zip(range(5), x)[2], "
+        "[v for v in x][0]": [[[1, "a"], [2, None]], [2, 3], 1],
         "n = 7; return [n for n in range(2)], n": [[0, 1], 7],
-        "return [[1, 2], [3, 4]][i], [[1, 2], [3, 4]][0, 1], [1, 2] @ eye(2), sum([[1], [2]], 0)": [[3, 4], 2, [1, 2], [3]],
-        "const C = record(n=2, t=arange(2), f=exp, d=i8, s=[None, 'a'])§return C.f(C.n - 2) + C.t, C.d": [[1, 2], "i8"],
+        "return [[1, 2], [3, 4]][i], [[1, 2], [3, 4]][0, 1], [1, 2] @ eye(2), "
+        "sum([[1], [2]], 0)": [[3, 4], 2, [1, 2], [3]],
+        "const C = record(n=2, t=arange(2), f=exp, d=i8, s=[None, 'a'])"
+        "§return C.f(C.n - 2) + C.t, C.d": [[1, 2], "i8"],
         "const T = f64\nstate w: T[2]§return w.dtype": "f64",
         "return zeros([0, 2]).shape, sum(zeros([2, 0]), 1)": [[0, 2], [0, 0]],
     }

@@ -34,7 +34,7 @@ def full(function: Function, shape: Any, fill_value: Any, dtype: Any = None) -> 
 
 
 def iota(function: Function, size: Any) -> Tensor:
-    return function.tensor(IotaOp(as_shape(size)[0]))
+    return function.tensor(IotaOp(as_shape((size,))[0]))
 
 
 def random_bits(function: Function, shape: Any) -> Tensor:

@@ -51,13 +51,12 @@ def grad(function: Function, y: Any, x: Any) -> Any:
     names = [
         _name_of(each, number if isinstance(x, tuple) else None) for number, each in enumerate(variables)
     ]
-    earlier = [list(function.earlier_values.get(each, ())) for each in variables]
 
     def require_dependence() -> None:
         """Runs when the function is complete, since a loop's states are wired up at its end."""
         dependence = Dependence(function.unit.functions, differentiable=False)
         for number in dependence.not_reaching(op.y, op.inputs[1:]):
-            if op.y in dependence.reached_from(earlier[number]):
+            if op.y in dependence.reached_from(function.earlier_values.get(variables[number], ())):
                 message = (
                     f"{target} does not depend on the present value of {names[number]}: it was updated since"
                 )
