@@ -69,10 +69,8 @@ class Arguments:
         hint = (
             "convert it with scipy.sparse.csr_array(x)" if parameter.sparse else "convert it with x.toarray()"
         )
-        raise InputError(
-            f"{what} must be {parameter.describe_type()}, but it is {'dense' if parameter.sparse else 'sparse'}",
-            hint=hint,
-        )
+        actual = "dense" if parameter.sparse else "sparse"
+        raise InputError(f"{what} must be {parameter.describe_type()}, but it is {actual}", hint=hint)
 
     def _untyped(self, name: str, value: Any) -> ArgumentType:
         if isinstance(value, Dense | Sparse):
@@ -154,9 +152,8 @@ def _matched(
 ) -> dict[str, Any]:
     names = [each.name for each in parameters]
     if len(positional) > len(names):
-        raise InputError(
-            f"{graph}({', '.join(names)}) takes {len(names)} argument{'s' * (len(names) != 1)}, not {len(positional)}"
-        )
+        takes = f"{len(names)} argument{'s' * (len(names) != 1)}"
+        raise InputError(f"{graph}({', '.join(names)}) takes {takes}, not {len(positional)}")
     given = dict(zip(names, positional))
     for name in named:
         if name not in names:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,16 @@ class ResidentMatrix(CompressedMatrix):
 
     def __init__(self, matrix: CompressedMatrix, gpu: Gpu) -> None:
         vars(self).update(vars(matrix))
-        self._gpu = gpu
+        self._gpu, self._lock = gpu, threading.Lock()
         self._uploaded: dict[tuple[str, str], Resident] = {}  # shared with any conversions of the matrix
         for part in ("starts", "columns", "values"):
             self.resident(part)
 
     def resident(self, part: str) -> Resident:
         key = part, getattr(self, part).dtype.char
-        if key not in self._uploaded:
-            self._uploaded[key] = Resident(self._gpu.upload(getattr(self, part)))
+        with self._lock:
+            if key not in self._uploaded:
+                self._uploaded[key] = Resident(self._gpu.upload(getattr(self, part)))
         return self._uploaded[key]
 
 

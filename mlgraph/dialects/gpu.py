@@ -198,8 +198,13 @@ class GemmOp(Op):
         )
 
 
+# fmt: off
 GPU = Dialect(
     "mlg_gpu",
-    [BlockIdOp, ThreadIdOp, SharedOp, BarrierOp, ShuffleOp, LoadVectorOp, PackOp, StoreVectorOp, ReportOp, GemmOp],
+    [
+        BlockIdOp, ThreadIdOp, SharedOp, BarrierOp, ShuffleOp, LoadVectorOp, PackOp, StoreVectorOp, ReportOp,
+        GemmOp,
+    ],
     [],
-)  # fmt: skip
+)
+# fmt: on

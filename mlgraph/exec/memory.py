@@ -67,8 +67,8 @@ def too_large(
         f"\n    {readable_bytes(size):>10}  {what}" for size, what in sorted(buffers, reverse=True)[:5]
     )
     return DeviceError(
-        f"this needs {readable_bytes(needed)} of {device.upper()} memory, but there is {readable_bytes(available)}. "
-        f"The largest buffers are:{largest}",
+        f"this needs {readable_bytes(needed)} of {device.upper()} memory, "
+        f"but there is {readable_bytes(available)}. The largest buffers are:{largest}",
         hint="use a smaller batch, or loop over parts of the data",
     )
 

@@ -22,7 +22,14 @@ _KERNEL_FLAGS = (
     "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv",
     "-fno-asynchronous-unwind-tables", "-Werror=implicit-function-declaration", "-lm",
 )  # fmt: skip
-_GCC_FLAGS = ("-fno-tree-sink", "-fno-thread-jumps", "-fno-tree-pre", "-fno-schedule-insns2", "-fno-gcse")
+_GCC_FLAGS = (
+    "-fno-tree-loop-distribute-patterns",
+    "-fno-tree-sink",
+    "-fno-thread-jumps",
+    "-fno-tree-pre",
+    "-fno-schedule-insns2",
+    "-fno-gcse",
+)
 SMALLEST_UNIT = 3000  # characters of kernels that are worth a compiler of their own
 
 

@@ -111,18 +111,33 @@ def _expand_narrow_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
 
 def _split_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
     batch, rows, columns, depth = op.sizes
+    on_gpu = op.type.device == "gpu"
     tiles = batch * -(-rows // 64) * -(-columns // 64)
-    wanted, shortest = (256, 128) if op.type.device == "gpu" else (16, 2048)
-    parts = max(
-        (n for n in range(1, min(wanted // tiles, depth // shortest) + 1) if depth % n == 0), default=1
-    )
-    if parts < 2 or 2 * tiles >= wanted:
+    wanted, shortest = (256, 128) if on_gpu else (16, 2048)
+    most = min(wanted // tiles, depth // shortest)
+    if most < (4 if on_gpu else 2) or 2 * tiles >= wanted:  # on a GPU, the sum costs a launch
         return None
-    left = rewriter.transpose(rewriter.reshape(op.left, (batch, rows, parts, depth // parts)), (0, 2, 1, 3))
-    partial = rewriter.add(
-        ContractOp(left, rewriter.reshape(op.right, (batch, parts, depth // parts, columns)))
-    )
-    return rewriter.reshape(rewriter.reduce(partial, "sum", [1]), op.type.shape)
+    parts = max(n for n in range(1, most + 1) if depth % n == 0)
+    if 4 * parts < most:  # no divisor is near enough, so a little is left over
+        parts = most
+    if parts < 2:
+        return None
+    length, rest = divmod(depth, parts)
+    left = rewriter.reshape(op.left, (batch, rows, depth))
+    right = rewriter.reshape(op.right, (batch, depth, columns))
+
+    def product(start: int, count: int, length: int) -> Value:
+        a = rewriter.reshape(
+            rewriter.slice_axis(left, 2, start, count * length), (batch, rows, count, length)
+        )
+        b = rewriter.reshape(
+            rewriter.slice_axis(right, 1, start, count * length), (batch, count, length, columns)
+        )
+        partial = rewriter.add(ContractOp(rewriter.transpose(a, (0, 2, 1, 3)), b))
+        return rewriter.reshape(rewriter.reduce(partial, "sum", [1]), op.type.shape)
+
+    total = product(0, parts, length)
+    return rewriter.map("add", total, product(depth - rest, 1, rest)) if rest else total
 
 
 def _split_reduction(rewriter: Rewriter, op: ReduceOp) -> Value | None:

@@ -78,10 +78,12 @@ def _merge(family: list[ContractOp], side: int) -> None:
     product = builder.add(
         ContractOp(stacked, shared) if side else ContractOp(shared, builder.swap_last(stacked))
     )
-    axis, start = rank - 1 - side, 0
+    # So are the results.
+    product, start = product if side else builder.swap_last(product), 0
     parts = []
-    for op in family:
-        parts.append(builder.like(op).slice_axis(product, axis, start, op.type.shape[axis]))
-        start += op.type.shape[axis]
+    for op, operand in zip(family, rows):
+        part = builder.like(op).slice_axis(product, rank - 2, start, operand.type.shape[-2])
+        parts.append(part if side else builder.swap_last(part))
+        start += operand.type.shape[-2]
     for op, part in zip(family, parts):
         replace(op, [part])

@@ -63,7 +63,7 @@ class Scalars:
 
     def named(self, index: Index, size: int) -> Index:
         """The index as one variable, computed once, that is known to lie in `range(size)`."""
-        if not any(index.quotients()) and index.bounds[1] < size:
+        if not any(index.quotients()) and index.bounds[0] >= 0 and index.bounds[1] < size:
             return index
         return Index.of(self.add(EvaluateOp(index, IndexType(size)))) if size > 1 else Index()
 
@@ -179,6 +179,12 @@ def accesses(block: Block) -> list[LoadOp | StoreOp]:
         for op in nested_ops(block)
         if isinstance(op, LoadOp | StoreOp) and not isinstance(op.buffer.owner, LocalOp)
     ]
+
+
+def index_in_full(op: Indexed) -> Index:
+    """An op's index, with each variable that merely names an expression replaced by it. For estimates."""
+    owners = [each.owner for each in op.inputs[op.LEADING :]]
+    return op.index.substitute({x.value: index_in_full(x) for x in owners if isinstance(x, EvaluateOp)})
 
 
 def split_dimension(

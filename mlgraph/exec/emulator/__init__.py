@@ -1,4 +1,4 @@
-"""A GPU made of the CPU: it runs the same plan and the same CUDA text, and is strict where hardware is silent.
+"""A GPU made of the CPU. It runs the same plan and CUDA text, and is strict where hardware is silent.
 
 Work waits in a queue until the host synchronises, and fresh memory is full of NaN. `MLGRAPH_EMULATOR` takes
 `reverse`, which runs blocks and threads from the last to the first, and `sanitize`, which compiles kernels
@@ -33,6 +33,8 @@ POISON = 0xFF
 
 
 class Emulator(Gpu):
+    survives_faults = True
+
     def __init__(self, cache: Cache) -> None:
         modes = os.environ.get("MLGRAPH_EMULATOR", "").replace(",", " ").split()
         if unknown := set(modes) - set(MODES):

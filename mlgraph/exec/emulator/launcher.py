@@ -20,11 +20,12 @@ from mlgraph.plan import Kernel
 
 GRID_LIMITS, BLOCK_LIMITS = (2**31 - 1, 65_535, 65_535), (1024, 1024, 64)
 MOST_THREADS, MOST_PARAMETER_BYTES = 1024, 4096
+SCHEDULER_FLAGS = ("-O2", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-w", "-pthread")
 KERNEL_FLAGS = (
-    "-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions",
-    "-fno-rtti", "-fno-threadsafe-statics", "-fno-asynchronous-unwind-tables",
+    "-std=c++17", "-O1", "-w", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing",
+    "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-asynchronous-unwind-tables",
 )  # fmt: skip
-_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
+_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0", "-g1")
 
 
 class Outcome(IntEnum):
@@ -42,20 +43,23 @@ class Outcome(IntEnum):
 
 class _Launch(ctypes.Structure):
     _fields_ = (
-        ("grid", ctypes.c_uint * 3), ("block", ctypes.c_uint * 3), ("reverse", ctypes.c_int), ("count", ctypes.c_int),
-        ("buffers", ctypes.POINTER(ctypes.c_void_p)), ("extents", ctypes.POINTER(ctypes.c_uint64)),
-        ("line", ctypes.c_int), ("buffer", ctypes.c_int), ("at_block", ctypes.c_uint * 3), ("at_thread", ctypes.c_uint * 3),
-    )  # fmt: skip
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("reverse", ctypes.c_int),
+        ("count", ctypes.c_int),
+        ("buffers", ctypes.POINTER(ctypes.c_void_p)),
+        ("extents", ctypes.POINTER(ctypes.c_uint64)),
+        ("line", ctypes.c_int),
+        ("buffer", ctypes.c_int),
+        ("at_block", ctypes.c_uint * 3),
+        ("at_thread", ctypes.c_uint * 3),
+    )
 
 
 @cache
 def _scheduler() -> ctypes.CDLL:
     """One for the process, which has one set of stacks."""
-    return (
-        Toolchain(Cache())
-        .start(scheduler_source(), ("-O2", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-w", "-pthread"))
-        .load()
-    )
+    return Toolchain(Cache()).start(scheduler_source(), SCHEDULER_FLAGS).load()
 
 
 class Module:
@@ -110,6 +114,8 @@ def _fault(outcome: Outcome, kernel: Kernel, entry: Entry, launch: _Launch) -> E
     thread = f"thread {tuple(launch.at_thread)} of block {tuple(launch.at_block)}"
     is_result = launch.buffer in kernel.written
     name = f"its {'result' if is_result else 'input'} '{entry.names.get(launch.buffer, launch.buffer)}'"
+    if launch.buffer < 0:
+        name = "its buffers, or at a misaligned address"
     guard = "the grid may have more threads than there are elements: compare the index with the size"
     what, hint = {
         Outcome.BARRIER_SKIPPED: (
@@ -121,10 +127,7 @@ def _fault(outcome: Outcome, kernel: Kernel, entry: Entry, launch: _Launch) -> E
             "every lane in the mask, and no other, must make the same call",
         ),
         Outcome.TOO_MUCH_SHARED: ("declares more than CUDA's limit of 48 KiB of shared memory", None),
-        Outcome.BAD_ADDRESS: (
-            f"reads or writes outside {name if launch.buffer >= 0 else 'its buffers, or at a misaligned address'}, in {thread}",
-            guard,
-        ),
+        Outcome.BAD_ADDRESS: (f"reads or writes outside {name}, in {thread}", guard),
         Outcome.WROTE_OUTSIDE: (f"writes outside {name}", guard),
         Outcome.TRAPPED: (f"traps, fails an assert or divides an integer by zero, in {thread}", None),
     }[outcome]

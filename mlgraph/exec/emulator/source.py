@@ -54,9 +54,8 @@ def translation_unit(cuda: str) -> str:
     parts = [text_of("fibers.h"), text_of("device.h"), _SHARED.sub(_poisoned, cuda), '#line 1 "entries"']
     for name, entry in entries_of(cuda).items():
         arguments = ", ".join(f"({type_} *)buffers[{number}]" for number, type_ in enumerate(entry.types))
-        parts.append(
-            f'extern "C" void run_{name}(mlg_machine *gpu, void **buffers) {{ mlg_gpu = gpu; {name}({arguments}); }}'
-        )
+        header = f'extern "C" void run_{name}(mlg_machine *gpu, void **buffers)'
+        parts.append(f"{header} {{ mlg_gpu = gpu; {name}({arguments}); }}")
     return "\n".join([*parts, ""])
 
 

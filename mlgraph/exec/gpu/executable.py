@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.elements import NUMPY_TYPES
+from mlgraph.errors import RunError
 from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Action, Gpu
@@ -41,7 +42,7 @@ _HostLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_
 
 
 class _Version:
-    """A batch's launches, prepared for one set of addresses. When they are used again, they become a graph."""
+    """A batch's launches, prepared for one set of addresses. Used a second time, they become a graph."""
 
     def __init__(self, actions: Sequence[Action]) -> None:
         self.actions = actions
@@ -67,11 +68,25 @@ class GpuExecutable(Executable):
             self._buffers = Buffers(plan, buffers_in(items), store, gpu, replays)
             self._mailbox = gpu.pinned(32)  # the failure record, and then a count or a condition
         self.inputs = self._buffers.inputs
+        # A custom kernel may run after a state is written, so where its faults are caught, copies are kept.
+        can_fault = gpu.survives_faults and any(each.is_users for each in plan.kernels)
+        self._at_risk = [store.states[name] for name in plan.written_states if can_fault]
         self._versions: dict[Batch, dict[object, _Version]] = {}
         self._is_unsettled = False  # checks have been launched since the failure record was last read
         self._timings: list[tuple[Launch | Copy, Callable[[], float]]] | None = None
 
     def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
+        if not self._at_risk:
+            return self._call(arguments, keep_on_device)
+        originals = [state.on_host().copy() for state in self._at_risk]
+        try:
+            return self._call(arguments, keep_on_device)
+        except RunError:
+            for state, original in zip(self._at_risk, originals):
+                state.assign(original)
+            raise
+
+    def _call(self, arguments: Mapping[str, Any], keep_on_device: bool) -> Sequence[Any]:
         trial, commit = self._schedule
         with self._session():
             if self._is_unsettled:  # the last call was interrupted

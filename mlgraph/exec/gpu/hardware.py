@@ -65,7 +65,7 @@ class CupyGpu(Gpu):
         return self._cupy.empty(shape, NUMPY_TYPES[dtype])  # CuPy's OutOfMemoryError is a MemoryError
 
     def pinned(self, size: int) -> Array:
-        return np.frombuffer(self._cuda.alloc_pinned_memory(max(1, size)), np.uint8, size)
+        return np.ndarray((size,), np.uint8, self._cuda.alloc_pinned_memory(max(1, size)))
 
     def free_bytes(self) -> int:
         return int(self._runtime.memGetInfo()[0] + self._cupy.get_default_memory_pool().free_bytes())
@@ -86,8 +86,7 @@ class CupyGpu(Gpu):
             self._cublas = self._cublas or _Cublas()
             return self._cublas.prepare(kernel.gemm, buffers)
         function = module.get_function(kernel.name)
-        # CuPy passes a NumPy scalar as its bytes, and a pointer has the bytes of this one.
-        arguments = tuple(np.uint64(each.address) for each in buffers)
+        arguments = tuple(self._cuda.function.CIntptr(each.address) for each in buffers)  # passed as they are
         return lambda: function(kernel.grid, kernel.block, arguments, 0, self._stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -151,7 +150,7 @@ class _Cublas:
     def _call(self, function: Callable[..., None], *arguments: int) -> None:
         try:
             function(self._handle, *arguments)
-        except self._library.CUBLASError as error:
+        except RuntimeError as error:
             raise DeviceError(f"cuBLAS failed: {error}", hint="do without it: disable='use-cublas'") from None
 
     def __del__(self) -> None:

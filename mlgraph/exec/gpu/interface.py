@@ -48,6 +48,7 @@ class Resident(NamedTuple):
 
 class Gpu(ABC):
     keeps_buffers_apart = False  # each temporary needs an allocation of its own, and not a part of the arena
+    survives_faults = False  # a faulty custom kernel raises a RunError, and the device can still be used
 
     @abstractmethod
     def session(self) -> AbstractContextManager[None]:

@@ -110,29 +110,25 @@ class Body(Scalars):
                 op.x, views.in_indexed(op.x.type.shape, op.axis.data, op.indices, index, self.index_of)
             )
         if isinstance(op, PadOp):
-            inside, bounds = views.in_padded(op, index)
-            return self._guarded(
-                bounds, partial(self.element, op.x, inside), lambda: self.add(LiteralOp(op.fill))
-            )
+            return self._guarded(views.in_padded(op, index), lambda: self.add(LiteralOp(op.fill)))
         assert isinstance(op, ConcatenateOp)
         return self._chosen_piece(views.in_pieces(op, index), op.type.dtype)
 
-    def _chosen_piece(self, pieces: Sequence[tuple[Value, Index, views.Bound]], dtype: str) -> Value:
+    def _chosen_piece(self, pieces: Sequence[views.Guarded], dtype: str) -> Value:
         if not pieces:  # under a guard that never holds
             return self.literal(0, dtype)
-        (piece, index, bound), *rest = pieces
+        first, *rest = pieces
         return self._guarded(
-            [bound] if rest else [],
-            partial(self.element, piece, index),
-            lambda: self._chosen_piece(rest, dtype),
+            first if rest else first._replace(bounds=[]), lambda: self._chosen_piece(rest, dtype)
         )
 
-    def _guarded(
-        self, bounds: Sequence[views.Bound], inside: Callable[[], Value], outside: Callable[[], Value]
-    ) -> Value:
-        if not bounds:
+    def _guarded(self, part: views.Guarded, outside: Callable[[], Value]) -> Value:
+        def inside() -> Value:
+            return self.element(part.tensor, part.position(self.named))
+
+        if not part.bounds:
             return inside()
-        condition = reduce(partial(self.apply, "and"), [self.add(WithinOp(*bound)) for bound in bounds])
+        condition = reduce(partial(self.apply, "and"), [self.add(WithinOp(*bound)) for bound in part.bounds])
         return self.either(condition, lambda: [inside()], lambda: [outside()])[0]
 
     def either(self, condition: Value, *sides: Callable[[], list[Value]]) -> Sequence[Value]:

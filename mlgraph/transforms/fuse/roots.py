@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
@@ -99,7 +100,7 @@ class Roots:
         self.readers: dict[Value, list[Root]] = defaultdict(list)
         self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
         self._overwritten: set[Value] = set()  # by an op later in the program
-        self._unknowns: dict[tuple[Value, Index, int], Index] = {}
+        self._unknowns: dict[tuple[Value | None, Index, int], Index] = {}
         self._inlines = run.allows("fuse-producers")
         self._visit_block(function.block)
 
@@ -219,11 +220,12 @@ class Roots:
             index_of = self._index_of(access._replace(repeats=access.repeats * rest))
             index = views.in_indexed(op.x.type.shape, op.axis.data, op.indices, access.at, index_of)
             self._read(op.x, access.scaled(index, op.type.size / op.x.type.size))
-        elif isinstance(op, PadOp):
-            self._read(op.x, access._replace(at=views.in_padded(op, access.at)[0]))
-        elif isinstance(op, ConcatenateOp):
-            for piece, index, _ in views.in_pieces(op, access.at):
-                self._read(piece, access._replace(at=index))
+        elif isinstance(op, PadOp | ConcatenateOp):
+            parts = (
+                [views.in_padded(op, access.at)] if isinstance(op, PadOp) else views.in_pieces(op, access.at)
+            )
+            for part in parts:
+                self._read(part.tensor, access._replace(at=part.position(partial(self._unknown, None))))
         else:
             for operand in op.inputs:
                 self._read(operand, access)
@@ -232,9 +234,13 @@ class Roots:
         def index_of(integers: Value, position: Index, size: int) -> Index:
             repeats = access.repeats if integers.type.size > 1 else access.root.size
             self._read(integers, Access(access.root, position, repeats))
-            return self._unknowns.setdefault((integers, position, size), Index.of(Symbol(size)))
+            return self._unknown(integers, position, size)
 
         return index_of
+
+    def _unknown(self, integers: Value | None, position: Index, size: int) -> Index:
+        """Stands for an index that the kernel will compute."""
+        return self._unknowns.setdefault((integers, position, size), Index.of(Symbol(size)))
 
     def _reason_to_store(self, op: Primitive, accesses: list[Access]) -> str:
         """Why a value is not computed again by each of its readers, if there is a reason."""
@@ -244,6 +250,8 @@ class Roots:
             op, BroadcastOp
         ):
             return "its reader's kernel is large enough already"
+        if isinstance(op, TransposeOp) and len(accesses) > MOST_PARTS:
+            return "it is transposed once for its many readers"
         if isinstance(op, View):
             unfit = any(access.tile and not _stays_strided(op, access, access.tile) for access in accesses)
             return "a matrix product needs it in another layout" if unfit else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
 from mlgraph.dialects.index import Index, flatten, unflatten
 from mlgraph.dialects.tensor import BroadcastOp, ConcatenateOp, PadOp, ReshapeOp, TransposeOp, WindowOp
@@ -53,30 +54,39 @@ def in_indexed(whole: Shape, axis: int, indices: Value, position: Index, index_o
     return flatten([outer, index_of(indices, middle, whole[axis]), inner], (before, whole[axis], after))
 
 
-def in_padded(op: PadOp, position: Index) -> tuple[Index, list[Bound]]:
-    """The position in the operand, which is there only where the bounds hold."""
+class Guarded(NamedTuple):
+    """A point of a tensor, which is there only where some bounds hold."""
+
+    tensor: Value
+    point: list[Index]
+    bounds: list[Bound]
+
+    def position(self, name: Callable[[Index, int], Index]) -> Index:
+        """`name` gives a variable for a coordinate under its guard, so that its bounds are known below."""
+        shape = self.tensor.type.shape
+        return flatten(
+            [x if is_within(x, size) else name(x, size) for x, size in zip(self.point, shape)], shape
+        )
+
+
+def in_padded(op: PadOp, position: Index) -> Guarded:
     point: list[Index] = []
     bounds: list[Bound] = []
-    for each, start, step, size in zip(
-        unflatten(position, op.type.shape), op.starts.data, op.steps.data, op.x.type.shape
-    ):
+    axes = zip(unflatten(position, op.type.shape), op.starts.data, op.steps.data, op.x.type.shape)
+    for each, start, step, size in axes:
         point.append((each - start) // step)
         bounds += (point[-1], size), ((each - start) % step, 1)
-    return flatten(point, op.x.type.shape), [
-        (index, size) for index, size in bounds if not is_within(index, size)
-    ]
+    return Guarded(op.x, point, [bound for bound in bounds if not is_within(*bound)])
 
 
-def in_pieces(op: ConcatenateOp, position: Index) -> list[tuple[Value, Index, Bound]]:
-    """For each piece that the position may fall in: where in it, and when."""
+def in_pieces(op: ConcatenateOp, position: Index) -> list[Guarded]:
+    """The pieces that a position may fall in."""
     axis, point = op.axis.data, unflatten(position, op.type.shape)
     found = []
     for piece, start in zip(op.inputs, op.starts):
         along, size = point[axis] - start, piece.type.shape[axis]
         if along.bounds[1] >= 0 and along.bounds[0] < size:
-            found.append(
-                (piece, flatten([*point[:axis], along, *point[axis + 1 :]], piece.type.shape), (along, size))
-            )
+            found.append(Guarded(piece, [*point[:axis], along, *point[axis + 1 :]], [(along, size)]))
     return found
 
 

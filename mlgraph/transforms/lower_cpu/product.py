@@ -18,7 +18,7 @@ from mlgraph.dialects.module import Options
 from mlgraph.dialects.types import Value
 from mlgraph.elements import item_size
 from mlgraph.transforms.lower_cpu.tasks import Task, ceil_div, task_count
-from mlgraph.transforms.scalars import accesses, work_of
+from mlgraph.transforms.scalars import accesses, index_in_full, work_of
 
 DEEPEST_STRETCH = 1024  # bytes of one row of the left operand
 TALLEST_BLOCK = 264
@@ -53,7 +53,7 @@ class _Operand(NamedTuple):
 
     @property
     def is_contiguous_across(self) -> bool:
-        loads = [op.index for op in accesses(self.block)]
+        loads = [index_in_full(op) for op in accesses(self.block)]
         across, along = (sum(each.stride(x) == 1 for each in loads) for x in (self.variable, self.depth))
         return across > along
 

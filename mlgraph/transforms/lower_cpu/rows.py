@@ -11,7 +11,14 @@ from mlgraph.dialects.kernel import GiveOp, KernelOp, RoutineOp, SweepOp, given
 from mlgraph.dialects.types import ScalarType, Value
 from mlgraph.elements import C_TYPES
 from mlgraph.transforms.lower_cpu.tasks import Task, ceil_div, task_count
-from mlgraph.transforms.scalars import accesses, is_product_term, joined, split_dimension, work_of
+from mlgraph.transforms.scalars import (
+    accesses,
+    index_in_full,
+    is_product_term,
+    joined,
+    split_dimension,
+    work_of,
+)
 
 SHORTEST_ROW = 16
 LONGEST_DOT = 1024  # additions into one f32, which is what BLAS libraries allow themselves
@@ -30,7 +37,7 @@ def suits_rows(kernel: KernelOp) -> bool:
         if inner[-1].type.size < SHORTEST_ROW and outer[-1].type.size > inner[-1].type.size:
             return False
         for op in accesses(sweep.block):
-            index = op.index.substitute({point: joined(outer), sweep.variable: joined(inner)})
+            index = index_in_full(op).substitute({point: joined(outer), sweep.variable: joined(inner)})
             along += index.stride(inner[-1]) not in (0, 1)
             across += index.stride(outer[-1]) not in (0, 1)
     return along <= across or outer[-1].type.size < 4

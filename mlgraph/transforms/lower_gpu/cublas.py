@@ -89,7 +89,7 @@ def _only_target(kernel: KernelOp, product: ProductOp, result: BufferType) -> Va
 
 
 def _epilogue(kernel: KernelOp, product: ProductOp, result: BufferType) -> tuple[str, list[Value]]:
-    """Insert a kernel that does all but the product, and return its name and the old buffers that it takes."""
+    """Insert a kernel that does all but the product. Returns its name, and the old buffers that it takes."""
     ops = [op for op in ops_of(kernel.block) if op is not product]
     used = {each for op in ops for each in (*op.inputs, *captures(op.blocks))}
     buffers = [each for each in kernel.buffers if each in used]

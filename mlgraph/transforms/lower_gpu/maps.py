@@ -15,6 +15,7 @@ from mlgraph.transforms.lower_gpu.thread import BUSY_THREADS, Thread, ceil_div
 from mlgraph.transforms.scalars import accesses, joined, split_dimension
 
 BLOCK = 256
+SMALL_BLOCK = 64  # spreads a little work over more multiprocessors
 TILE = 32
 MOST_TILES = 4  # in shared memory at once
 
@@ -59,7 +60,7 @@ def lower_scatter(kernel: KernelOp, sweep: SweepOp) -> None:
 
 
 def _one_thread_each(kernel: KernelOp, count: int) -> tuple[Thread, Index]:
-    threads = min(BLOCK, ceil_div(count, WARP) * WARP)
+    threads = min(BLOCK if count >= BUSY_THREADS else SMALL_BLOCK, ceil_div(count, WARP) * WARP)
     thread = Thread(kernel, ceil_div(count, threads), threads)
     return thread, thread.named(thread.block_id * threads + thread.id, thread.blocks * threads)
 

@@ -1,8 +1,8 @@
 """The schedule for matrix products.
 
-A block owns a tile of the result, and each of its threads a small tile of that, in registers. For each stretch
-of the inner dimension the block computes both operands into shared memory, with any fused work. It does so
-one stretch ahead of the multiplying, into the other of two halves, so one barrier for each stretch is enough.
+A block owns a tile of the result, and each of its threads a small tile of that, in registers. For each
+stretch of the inner dimension the block computes both operands into shared memory, with any fused work. It
+does so one stretch ahead of the multiplying, into the other of two halves, so each stretch needs one barrier.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import ops_of
+from mlgraph.dialects.base import arguments_of, ops_of
 from mlgraph.dialects.gpu import VECTOR_BYTES
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import AddressOp, KernelOp, ProductOp, RoutineOp, given
@@ -24,7 +24,8 @@ from mlgraph.transforms.lower_gpu.lanes import Lanes
 from mlgraph.transforms.lower_gpu.thread import Thread, ceil_div, power_of_two
 from mlgraph.transforms.scalars import accesses
 
-STRETCHES = {128: 8, 64: 16, 32: 32, 16: 32}  # for each side of a block's tile, the depth that goes with it
+SIDES = (128, 64, 32, 16)  # of a block's tile
+STAGED_BYTES = 13_000  # of both operands, in each half of shared memory
 ENOUGH_BLOCKS = 96  # about one for each multiprocessor
 THREADS_ALONG_SIDE = 16
 PADDING = 4  # elements. It spreads a transposing store over the banks, and keeps vectors aligned.
@@ -53,17 +54,18 @@ class _Side(NamedTuple):
 
 def lower_product(kernel: KernelOp, product: ProductOp) -> None:
     batch, row, column = kernel.domain
-    dtype, depth = product.value.type.dtype, product.block.args[0].type.size  # type: ignore[attr-defined]
-    for side in STRETCHES:
+    dtype, depth = product.value.type.dtype, arguments_of(product.block)[0].type.size
+    for side in SIDES:
         rows, columns = (_Side(min(side, max(4, power_of_two(each.type.size)))) for each in (row, column))
-        counts = (
+        counts = [
             batch.type.size,
             ceil_div(row.type.size, rows.extent),
             ceil_div(column.type.size, columns.extent),
-        )
+        ]
         if prod(counts) >= ENOUGH_BLOCKS * (2 if side > 64 else 1) and side * item_size(dtype) <= 512:
             break
-    stretch = min(STRETCHES[side], max(4, power_of_two(depth)))
+    fitting = STAGED_BYTES // ((rows.extent + columns.extent) * item_size(dtype))
+    stretch = min(32, power_of_two(fitting + 1) // 2, max(4, power_of_two(depth)))
     stretches = ceil_div(depth, stretch)
 
     thread = Thread(kernel, prod(counts), rows.threads * columns.threads)
@@ -78,7 +80,8 @@ def lower_product(kernel: KernelOp, product: ProductOp) -> None:
     with thread.loop(rows.share * columns.share, "unroll") as place:
         thread.store(thread.literal(0, dtype), sums, place)
 
-    routine = f"mlg_multiply_tiles<{dtype}, {rows.extent}, {rows.share}, {columns.extent}, {columns.share}, {stretch}, {PADDING}>"
+    sizes = rows.extent, rows.share, columns.extent, columns.share, stretch, PADDING
+    routine = f"mlg_multiply_tiles<{dtype}, {', '.join(map(str, sizes))}>"
     with thread.loop(stretches + 1) as step:
         with thread.inside((step, stretches)):
             left.fetch(step)
@@ -135,7 +138,7 @@ class _Operand:
 
     @contextmanager
     def _own_vectors(self) -> Iterator[tuple[list[Index], Index, Index]]:
-        """Loop over this thread's part of the tile: its registers, and where it starts across and in depth."""
+        """Loop over this thread's vectors: the registers of each, and where it starts across and in depth."""
         thread, width = self._thread, self._width
         with thread.loop(self._trips, "unroll") as trip:
             number = trip * thread.threads + thread.id
