@@ -94,7 +94,8 @@ def compare(name, path, inputs, arguments):
 
     error, report = np.abs(ours() - theirs()).max(), model.main.explain(*inputs).to_dict()
     print(
-        f"{name}: largest difference {error:.1e}; {report['launches']} launches of {len(report['kernels'])} kernels"
+        f"{name}: largest difference {error:.1e}; "
+        f"{report['launches']} launches of {len(report['kernels'])} kernels"
     )
     if not arguments.check_only:
         rounds = [(seconds(ours), seconds(theirs)) for _ in range(arguments.rounds)]

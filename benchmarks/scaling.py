@@ -92,9 +92,8 @@ def row_loop() -> str:
         x = np.full((length, 64), 0.1, np.float32)
         model.f(x)
         arena = model.f.explain(x).to_dict()["arena_bytes"]
-        figures.append(
-            f"{length:,} rows take {seconds(lambda x=x: model.f(x), 51) * 1e3:.2f} ms and {arena / 1e6:.2f} MB"
-        )
+        taken = seconds(lambda x=x: model.f(x), 51)
+        figures.append(f"{length:,} rows take {taken * 1e3:.2f} ms and {arena / 1e6:.2f} MB")
     return "; ".join(figures)
 
 

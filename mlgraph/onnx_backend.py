@@ -81,7 +81,7 @@ class PreparedModel(BackendRep):
 class MlgraphBackend(Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        """`device` is ONNX's `CPU`, `CUDA` or `CUDA:N`, or one of mlgraph's. The rest are options of `load`."""
+        """`device` is ONNX's `CPU`, `CUDA` or `CUDA:N`, or one of mlgraph's. The rest go to `load`."""
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}  # a test's
         return PreparedModel(model, _device(device), options)
 

@@ -118,7 +118,7 @@ def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
 
 
 def _host_array(value: Any, what: str) -> Array:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # type: ignore[no-untyped-call]
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"{what} has masked elements", hint="choose their values with x.filled(...)")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):

@@ -171,7 +171,7 @@ def _driver() -> str:
 
 def _cupy() -> str:
     version = _cuda_version()
-    install = f'pip install "mlgraph[cuda{12 if version and version[0] < 13 else 13}]"'
+    install = f'pip install "cupy-cuda{12 if version and version[0] < 13 else 13}x[ctk]"'
     try:
         cupy = import_cupy()
         ptx_of(loads(_TRIAL, "gpu").main.emit("cuda"))

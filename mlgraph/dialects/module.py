@@ -83,7 +83,7 @@ def functions_used_by(entry: FuncOp, functions: Mapping[str, FuncOp]) -> list[Fu
 def keep_used_functions(module: ModuleOp, entry: FuncOp, functions: Mapping[str, FuncOp]) -> None:
     """Make the module's functions exactly those that the entry needs, in order."""
     for function in members(module, FuncOp):
-        function.detach()
+        module.body.block.detach_op(function)
     module.body.block.add_ops(functions_used_by(entry, functions))
 
 

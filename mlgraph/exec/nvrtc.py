@@ -11,7 +11,7 @@ from mlgraph.exec.cache import Cache, key_of
 from mlgraph.exec.native import files_named_in
 from mlgraph.exec.toolchain import diagnose
 
-INSTALL_HINT = 'pip install "mlgraph[cuda13]", or "mlgraph[cuda12]" for a driver older than 580'
+INSTALL_HINT = 'pip install "cupy-cuda13x[ctk]", or "cupy-cuda12x[ctk]" for a driver older than 580'
 # No silent FMA: a value that is computed twice must have the same bits both times.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--diag-suppress=177,550")  # the two: unused names
 
@@ -51,7 +51,7 @@ def module_for(source: str, capability: int, cache: Cache) -> bytes:
     if not known:
         raise DeviceError(
             f"this version of CUDA no longer supports GPUs of compute capability {capability / 10}",
-            hint='pip install "mlgraph[cuda12]" in place of "mlgraph[cuda13]"',
+            hint='pip uninstall cupy-cuda13x, and pip install "cupy-cuda12x[ctk]"',
         )
     architecture = f"sm_{capability}" if capability in known else f"compute_{max(known)}"
     key = key_of("cuda module", source, architecture, _OPTIONS, nvrtc.getVersion())

@@ -178,7 +178,7 @@ class _Placer:
             if isinstance(op, (*_FREE_VIEWS, SliceOp)):
                 votes += self.votes(op.value, pin)
             elif isinstance(op, CallOp):
-                votes[self.callee(op, pin).block.args[use.index].type.device] += 1  # type: ignore[attr-defined]
+                votes[self.callee(op, pin).block.args[use.index].type.device] += 1
             elif isinstance(op, Loop) and use.index >= isinstance(op, ForOp):
                 votes += self.votes(op.block.args[use.index], pin)
             elif not isinstance(op, YieldOp | IfOp | Loop):

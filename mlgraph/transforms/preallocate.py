@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +30,22 @@ from mlgraph.plan import ALIGNMENT
 from mlgraph.transforms.base import Pass, Run
 
 MOST_FOR_BEST_FIT = 4000  # buffers. Best fit takes quadratic time, so longer schedules are packed in order.
+TOLERATED_WASTE = 0.01
 
 
 class _Interval(NamedTuple):
     size: int
     first: int
     last: int
+
+
+_PRIORITIES: tuple[Callable[[_Interval], tuple[int, int]], ...] = (
+    lambda each: (each.size, -each.first),
+    lambda each: (each.last - each.first, each.size),
+    lambda each: (each.size * (each.last - each.first + 1), -each.first),
+    lambda each: (each.last, -each.first),
+    lambda each: (each.size, each.last),
+)
 
 
 @dataclass(frozen=True)
@@ -120,15 +131,14 @@ class _Lifetimes:
 
 
 def _pack(intervals: Sequence[_Interval]) -> list[int]:
-    candidates = [_pack_in_order(intervals)]
-    if len(intervals) <= MOST_FOR_BEST_FIT and _extent(intervals, candidates[0]) > _live_peak(intervals):
-        candidates += [
-            _best_fit(intervals, sorted(range(len(intervals)), key=lambda n: -intervals[n].size)),
-            _best_fit(
-                intervals, sorted(range(len(intervals)), key=lambda n: intervals[n].first - intervals[n].last)
-            ),
-        ]
-    return min(candidates, key=lambda offsets: _extent(intervals, offsets))
+    """The best of several packings. It stops at one that is close to the lower bound."""
+    best, enough = _pack_in_order(intervals), _live_peak(intervals) * (1 + TOLERATED_WASTE)
+    for priority in _PRIORITIES if len(intervals) <= MOST_FOR_BEST_FIT else ():
+        if _extent(intervals, best) <= enough:
+            break
+        order = sorted(range(len(intervals)), key=[priority(each) for each in intervals].__getitem__)
+        best = min(best, _best_fit(intervals, order[::-1]), key=partial(_extent, intervals))
+    return best
 
 
 def _best_fit(intervals: Sequence[_Interval], order: Sequence[int]) -> list[int]:

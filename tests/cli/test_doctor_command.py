@@ -50,7 +50,7 @@ def test_a_driver_without_cupy(tmp_path):
     assert status == 1
     assert [rows(out)[part] for part in ("driver", "CuPy", "GPU")] == ["ok", "FAILED", "FAILED"]
     assert "CUDA 12.4" in out
-    assert "[cuda12]" in out
+    assert "cupy-cuda12x" in out
     assert out.endswith("run on: cpu\n")
 
 

@@ -70,7 +70,7 @@ def assert_agree(results, expected):
 
 
 def check(text, graph, arguments, device, **options):
-    """Compare with the reference. The emulator runs its threads in both orders. Returns the schedules used."""
+    """Compare with the reference, with the emulator's threads in both orders. Returns the schedules used."""
     expected = getattr(mlgraph.loads(text, device="reference"), graph)(*arguments)
     for order in ("", "reverse") if device == "emulator" else ("",):
         with pytest.MonkeyPatch.context() as patch:

@@ -37,7 +37,8 @@ kernel total(x: f32[R, C]) -> (y: f32[R], count: i32[R], fresh: f32[2]) {
         for (int i = threadIdx.y * 32 + threadIdx.x; i < C; i += 64) sum += fabs(x[blockIdx.y * C + i]);
         for (int n = 16; n; n /= 2) sum += __shfl_down_sync(0xffffffff, sum, n);
         if (threadIdx.x == 0) sums[threadIdx.y] = sum;
-        count[blockIdx.y] = __syncthreads_count(threadIdx.x < 3) + __popc(__ballot_sync(~0u, threadIdx.x % 2));
+        count[blockIdx.y] = __syncthreads_count(threadIdx.x < 3)
+            + __popc(__ballot_sync(~0u, threadIdx.x % 2));
         y[blockIdx.y] = sums[0] + sums[1];
         fresh[0] = unset;
     """
@@ -48,7 +49,8 @@ graph f(x) { return total(x) }
 
 def faulty_program():
     kernels = [
-        f'kernel {name}(x: f32[N]) -> (y: f32[N]) {{ cuda(grid=1, block=64) """int i = threadIdx.x; {body}""" }}'
+        f"kernel {name}(x: f32[N]) -> (y: f32[N]) "
+        f'{{ cuda(grid=1, block=64) """int i = threadIdx.x; {body}""" }}'
         for name, (body, _) in FAULTS.items()
     ]
     choices = " else ".join(f"if which == {n} {{ x = {name}(x) }}" for n, name in enumerate(FAULTS))
@@ -152,7 +154,8 @@ def sanitized(script):
 def test_each_schedule_is_clean_under_the_sanitizers():
     done = sanitized("""if True:
         from gpu_cases import *
-        text = program_of(DENSE) + "\\ngraph f(x, y, a) { return main(x, y) + [sort(x)] + sparse_products(a, x) }"
+        text = program_of(DENSE)
+        text += "\\ngraph f(x, y, a) { return main(x, y) + [sort(x)] + sparse_products(a, x) }"
         arguments = normal(33, 1004), normal(33, 1004, seed=1), lopsided(1100, 33)
         ours, right = (mlgraph.loads(text, device=each).f for each in ("emulator", "reference"))
         assert_agree(ours(*arguments), right(*arguments))

@@ -1,4 +1,4 @@
-"""Every primitive, function and element type has a GPU kernel, gradients included, so nothing is transferred."""
+"""Every primitive, function and element type has a GPU kernel, gradients included: no transfers."""
 
 import re
 
@@ -16,7 +16,8 @@ from mlgraph.exec.nvrtc import ptx_of
 ANY = [
     "x + y", "x * y", "x / (y + 1)", "x // (y + 1)", "x % (y + 1)", "where(x < y, x, y)", "x == y", "x != y",
     "x <= y", "x >= y", "x > y", "sum(x, axis=0)", "prod(x[:, :3], axis=1)", "max(x)", "min(x, axis=1)",
-    "argmax(x, axis=0)", "cumsum(x, axis=1)", "sort(x)", "x @ y.T", "reshape(x, [-1])[::-2]", "x + arange(20)",
+    "argmax(x, axis=0)", "cumsum(x, axis=1)", "sort(x)", "x @ y.T", "reshape(x, [-1])[::-2]",
+    "x + arange(20)",
     "broadcast_to(x[0], [2, 20])", "pad(x, 1)", "concatenate([x, y])", "x[i]", "x[i[0]]", "replaced(x, y, i)",
     "max_pool2d(reshape(x, [1, 1, 6, 20]), 2, stride=1)", "x * random_uniform([20])", "repeated(x, y)",
     "sparse(stack([i, i], 1), cast(x[0, :4], f32), [6, 6]) @ cast(y, f32)",

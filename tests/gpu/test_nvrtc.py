@@ -57,7 +57,9 @@ def test_every_schedule_compiles_without_spills():
     x = normal(260, 1000)
     assert ".f64" in assert_lean(cuda_of(program_of(DENSE), x, x, graph="main"), "sm_80")
     assert_lean(cuda_of(SCHEDULES, lopsided(1100, 1100), normal(1100, 33), graph="sparse_products"), "sm_80")
-    text = "graph f(a, b) { return gelu((a + 1) @ b), softmax(reshape(a, [-1, 32768])), layer_norm(reshape(b, [-1, 8192])) }"
+    text = """graph f(a, b) {
+        return gelu((a + 1) @ b), softmax(reshape(a, [-1, 32768])), layer_norm(reshape(b, [-1, 8192]))
+    }"""
     assert_lean(cuda_of(text, *[np.zeros((2048, 2048), np.float32)] * 2), "sm_90")
 
 
@@ -76,7 +78,8 @@ def test_only_products_fuse_a_multiply_with_an_add():
 
 
 def test_an_error_in_a_custom_kernel_is_shown_at_its_line():
-    text = 'kernel k() -> (y: f32) {\n cuda(grid=1, block=1) """\n y[0] = 1;\n y[0] = nope;\n """ }\ngraph f() { return k() + 1 }'
+    text = 'kernel k() -> (y: f32) {\n cuda(grid=1, block=1) """\n y[0] = 1;\n y[0] = nope;\n """ }\n'
+    text += "graph f() { return k() + 1 }"
     for run in (lambda: ptx_of(cuda_of(text)), mlgraph.loads(text, device="emulator").f):
         with pytest.raises(mlgraph.CompileError, match="nope") as caught:
             run()

@@ -113,7 +113,7 @@ def test_without_the_extra_the_error_says_what_to_install(path):
         "import sys; sys.modules['onnx'] = None; from mlgraph.cli import main; sys.exit(main(sys.argv[1:]))"
     )
     result = subprocess.run([sys.executable, "-c", script, "run", path], capture_output=True, text=True)
-    assert result.returncode == 1 and "mlgraph[onnx]" in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 1 and "pip install onnx" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_the_back_end_takes_lists_names_and_nodes():

@@ -134,7 +134,8 @@ def test_functions_of_the_model_are_written_out():
 
 def test_a_branch_stays_a_branch(device):
     model = parsed("""g (bool c, float[N] x) => (float[N] y) {
-        y = If(c) <then_branch = a () => (float[N] p) { p = Exp(x) }, else_branch = b () => (float[N] q) { q = Neg(x) }>
+        y = If(c) <then_branch = a () => (float[N] p) { p = Exp(x) },
+                   else_branch = b () => (float[N] q) { q = Neg(x) }>
     }""")
     check(model, [True, normal(3)], [False, normal(3)], device=device)
 
@@ -145,7 +146,8 @@ def test_a_loop_stops_at_its_condition_or_its_limit(limit):
         five = Constant<value_int = 5>()
         endless = Constant<value_int = 9223372036854775807>()
         top = Constant<value_float = 100.0>()
-        y, z = Loop({limit}, go, x, x) <body = b (int64 i, bool c, float p, float q) => (bool more, float r, float s) {{
+        y, z = Loop({limit}, go, x, x)
+        <body = b (int64 i, bool c, float p, float q) => (bool more, float r, float s) {{
             r = Identity(q)
             s = Add(p, q)
             more = Less(s, top)
@@ -159,7 +161,8 @@ def test_a_counted_loop_collects_its_outputs(device):
         shape = Shape<end = 1>(xs)
         count = Squeeze(shape)
         go = Constant<value = bool {1}>()
-        last, all = Loop(count, go, start) <body = b (int64 i, bool c, float[2] h) => (bool d, float[2] n, float[2] o) {
+        last, all = Loop(count, go, start)
+        <body = b (int64 i, bool c, float[2] h) => (bool d, float[2] n, float[2] o) {
             d = Identity(c)
             x = Gather(xs, i)
             n = Add(h, x)
@@ -192,7 +195,8 @@ def test_everything_unsupported_is_named_in_one_message():
             d = Cast<to = 16>(c)
             e = Relu<slope = 2>(d)
             f = NonZero(e)
-            y = If(f) <then_branch = t () => (float p) { p = Det(x) }, else_branch = u () => (float q) { q = Neg(x) }>
+            y = If(f) <then_branch = t () => (float p) { p = Det(x) },
+                       else_branch = u () => (float q) { q = Neg(x) }>
             z = Neg(h)
         }""")
     )

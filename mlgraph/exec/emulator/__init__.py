@@ -115,7 +115,8 @@ class Emulator(Gpu):
 
     def capture(self, actions: Sequence[Action]) -> Action:
         self._refuse_capture("begin a capture")
-        self._captured = graph = []
+        graph: list[Action] = []
+        self._captured = graph
         try:
             for action in actions:
                 action()

@@ -8,6 +8,6 @@ try:
 except ModuleNotFoundError as error:
     if error.name not in ("onnx", "google", "google.protobuf"):
         raise
-    raise InputError("reading ONNX needs the onnx package", hint="pip install 'mlgraph[onnx]'") from None
+    raise InputError("reading ONNX needs the onnx package", hint="pip install onnx") from None
 
 __all__ = ["Translation", "UndecidedError", "inputs_of", "read_model", "translate"]

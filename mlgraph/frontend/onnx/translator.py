@@ -259,7 +259,7 @@ class Translator:
         if isinstance(result, Value):
             return result
         if isinstance(result, Shaped):
-            result, shape = result.text, _merged(result.shape, shape)
+            shape, result = _merged(result.shape, shape), result.text
         if not isinstance(result, str):
             return self.constant(name, np.asarray(result), dtype)
         if not dtype or shape is None:

@@ -27,7 +27,7 @@ ONNX_TYPES = MappingProxyType(
         "f64": TensorProto.DOUBLE,
     }
 )
-_DTYPES = MappingProxyType({code: dtype for dtype, code in ONNX_TYPES.items()})
+_DTYPES = MappingProxyType[int, str]({code: dtype for dtype, code in ONNX_TYPES.items()})
 
 
 class RefusalError(Exception):

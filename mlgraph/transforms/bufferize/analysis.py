@@ -36,7 +36,7 @@ class Summaries:
             return op.callee.data in self._fallible
         return isinstance(op, Loop | FailOp) or any(
             self.can_fail(each) for block in op.blocks for each in block.ops
-        )  # type: ignore[arg-type]
+        )
 
     def overwritten(self, value: Value) -> Value | None:
         """The value that this one starts as, and would like the buffer of."""

@@ -60,7 +60,7 @@ class Bufferizer:
             states = enumerate(function.written_states, len(function.returned))
             reused = {number: function.read_states[state].index for number, state in states}  # type: ignore[attr-defined]
         separate = [each for number, each in enumerate(results) if number not in reused]
-        block = Block(arg_types=[BufferType(each.type.data) for each in (*arguments, *separate)])  # type: ignore[attr-defined]
+        block = Block(arg_types=[BufferType(each.type.data) for each in (*arguments, *separate)])
         self.homes.update(zip(arguments, block.args))
         fresh = iter(block.args[len(arguments) :])
         targets = [

@@ -39,7 +39,7 @@ def _blend_update(rewriter: Rewriter, op: UpdateOp) -> Value | None:
 
 
 def _reads_elsewhere(update: UpdateOp) -> bool:
-    pending, seen = [update.part], set()
+    pending, seen = [update.part], set[object]()
     while pending and len(seen) < 256:
         op = pending.pop().owner
         if isinstance(op, SliceOp) and op.x is update.x and not update.same_part(op):

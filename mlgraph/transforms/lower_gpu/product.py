@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import gcd, prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xdsl.ir import Block
 
@@ -125,7 +125,7 @@ class _Operand:
         self._goes_across = sum(each.stride(variable) == 1 for each in loads) > sum(
             each.stride(self._depth) == 1 for each in loads
         )
-        self._fast = self._across if self._goes_across else self._depth
+        self._fast = cast(Value, self._across if self._goes_across else self._depth)
         elements = side.extent * stretch
         self._width = gcd(
             VECTOR_BYTES // item_size(dtype), self._fast.type.size, ceil_div(elements, thread.threads)

@@ -1,6 +1,6 @@
 """The table of operators, one module to a family. An operator that ONNX defines by a function needs no row.
 
-The `.mlg` file beside a module holds graphs that its rules call. They are copied into a translation that uses them.
+The `.mlg` file beside a module holds graphs that its rules call. A translation copies those that it uses.
 """
 
 from types import MappingProxyType

@@ -224,7 +224,7 @@ def average_pool(
         return f"mean({window.slid(padded)}, {_window_axes(x)})"
 
     text = averaged(window.padded(x))
-    counted = window.pads if count_include_pad else [[0, 0]] * (x.rank - 2)
+    counted: list[list[Size]] = window.pads if count_include_pad else [[0, 0]] * (x.rank - 2)
     if counted != window.extended:
         sizes = [size + before + after for size, (before, after) in zip(x.shape[2:], counted)]
         uncounted = [[a - b for a, b in zip(*pairs)] for pairs in zip(window.extended, counted)]
