@@ -49,12 +49,13 @@ class Graph:
     def __init__(self, engine: Engine, name: str) -> None:
         self._engine, self._name = engine, name
         self._parameters = engine.source.outline.graphs[name]
-        self._shortcuts: dict[Signature, Callable[..., Any] | None] = {}
+        self._shortcuts: dict[tuple[Signature, bool], Callable[..., Any] | None] = {}
         self._shortcut: Callable[..., Any] | None = None  # for the types of the last call
+        self._kept_on_device = False  # in that call
         engine.on_reset.append(self._drop_shortcut)
 
     def __call__(self, /, *args: Any, keep_on_device: bool = False, **kwargs: Any) -> Any:
-        if self._shortcut is not None and not kwargs:
+        if self._shortcut is not None and keep_on_device is self._kept_on_device and not kwargs:
             try:
                 with self._engine.lock:
                     result = self._shortcut(*args)
@@ -68,6 +69,7 @@ class Graph:
             results = executable.run(
                 arguments.arrays(executable.inputs, executable.takes_gpu_arrays), keep_on_device
             )
+            self._kept_on_device = bool(keep_on_device)
             self._find_shortcut(arguments.signature, executable)
             return nested(executable.structure, results)
 
@@ -137,13 +139,14 @@ class Graph:
         return Arguments(self._name, self._parameters, args, known | dict(kwargs))
 
     def _find_shortcut(self, signature: Signature, executable: Executable) -> None:
-        if signature not in self._shortcuts:
+        key = signature, self._kept_on_device
+        if key not in self._shortcuts:
             dense = [(name, type_) for name, type_ in signature if isinstance(type_, Dense)]
             by_position = [name for name, _ in dense] == [
                 each.name for each in self._parameters[: len(signature)]
             ]
-            self._shortcuts[signature] = executable.shortcut(dense) if by_position else None
-        self._shortcut = self._shortcuts[signature]
+            self._shortcuts[key] = executable.shortcut(dense, self._kept_on_device) if by_position else None
+        self._shortcut = self._shortcuts[key]
 
     def _drop_shortcut(self) -> None:
         self._shortcut = None

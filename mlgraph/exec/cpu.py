@@ -71,7 +71,9 @@ class CpuExecutable(Executable):
             self._entry[_TIMERS] = 0
         return [(step, int(time) / 1e9, int(runs)) for step, (time, runs) in zip(self.timed_steps, timers)]
 
-    def shortcut(self, parameters: Sequence[tuple[str, Dense]]) -> Callable[..., Any] | None:
+    def shortcut(
+        self, parameters: Sequence[tuple[str, Dense]], keep_on_device: bool
+    ) -> Callable[..., Any] | None:
         structure = self.structure
         function = self._function(self._describe_entry(parameters, unwraps=structure == 0))
         if structure == 0 or (isinstance(structure, list) and structure == list(range(len(structure)))):

@@ -19,7 +19,9 @@ class Executable:
         """The results, in order. Host arguments are contiguous, aligned arrays of the right types."""
         raise NotImplementedError
 
-    def shortcut(self, parameters: Sequence[tuple[str, Dense]]) -> Callable[..., Any] | None:
+    def shortcut(
+        self, parameters: Sequence[tuple[str, Dense]], keep_on_device: bool
+    ) -> Callable[..., Any] | None:
         """A quicker way in, if there is one: it takes these arrays by position and returns the nested
         results, or NotImplemented if it is given anything else."""
         return None

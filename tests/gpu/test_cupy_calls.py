@@ -3,7 +3,6 @@
 Replacing a name that CuPy lacks fails, so this also notices when one of them goes away.
 """
 
-import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import MagicMock, call
@@ -14,7 +13,7 @@ import pytest
 import mlgraph
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.gpu.hardware import CupyGpu
-from mlgraph.exec.gpu.interface import Span
+from mlgraph.exec.gpu.interface import Span, Turn
 from mlgraph.plan import Gemm, Kernel, Matrix
 
 cupy = pytest.importorskip("cupy")
@@ -31,12 +30,15 @@ def driver(monkeypatch):
     fake = SimpleNamespace(
         current=stream(0), other=stream(5), capturing=stream(9), copy=MagicMock(),
         module=MagicMock(spec=dir(cuda.Module)), event=MagicMock(spec=dir(cuda.Event)),
+        forked=stream(11), wait=MagicMock(),
     )  # fmt: skip
     fake.capturing.end_capture.return_value = fake.graph = MagicMock(spec=dir(cuda.Graph))
     monkeypatch.setattr(cuda.runtime, "getDeviceCount", lambda: 1)
     monkeypatch.setattr(cuda.runtime, "memcpyAsync", fake.copy)
     monkeypatch.setattr(cuda, "Device", lambda _: nullcontext(SimpleNamespace(compute_capability="90")))
-    monkeypatch.setattr(cuda, "Stream", lambda non_blocking: fake.capturing)
+    monkeypatch.setattr(cuda.runtime, "deviceSynchronize", fake.wait)
+    streams = iter([fake.capturing, fake.forked])
+    monkeypatch.setattr(cuda, "Stream", lambda non_blocking: next(streams))
     monkeypatch.setattr(cuda, "Event", lambda disable_timing: fake.event)
     monkeypatch.setattr(cuda, "Module", lambda: fake.module)
     monkeypatch.setattr(cuda, "get_current_stream", lambda: fake.current)
@@ -51,13 +53,15 @@ def test_a_graph_is_captured_on_a_private_stream_and_launched_on_the_callers(dri
             gpu.load('extern "C" __global__ void k(float *) {}'), KERNEL, [Span(512, 4, "f32")]
         )
         launch()
-        gpu.capture([launch, lambda: gpu.copy(256, 512, 4)])()
+        gpu.capture([launch, lambda: gpu.copy(256, 512, 4)], [Turn(0, ()), Turn(1, (0,))])()
         assert gpu.pinned(0).size == 0 and gpu.pinned(8).flags.writeable
     assert driver.module.load.call_args.args[0].startswith(b"\x7fELF")
     direct, captured = (each.args for each in driver.module.get_function.return_value.call_args_list)
     assert direct[:2] == (KERNEL.grid, KERNEL.block) and isinstance(direct[2][0], cupy.cuda.function.CPointer)
     assert (direct[-1], captured[-1]) == (driver.current, driver.capturing)
-    assert driver.copy.call_args == call(256, 512, 4, cupy.cuda.runtime.memcpyDefault, 9)
+    assert driver.copy.call_args == call(256, 512, 4, cupy.cuda.runtime.memcpyDefault, 11)
+    assert driver.forked.wait_event.call_count == 2  # for the fork, and for the launch
+    driver.capturing.wait_event.assert_called_once_with(driver.forked.record.return_value)
     driver.graph.launch.assert_called_once_with(driver.current)
 
 
@@ -66,22 +70,30 @@ def test_a_call_on_another_stream_waits_for_the_last(driver):
     for driver.current in (first, first, driver.other):  # noqa: B020
         with gpu.session():
             pass
-    first.wait_event.assert_not_called()
-    driver.other.wait_event.assert_called_once_with(driver.event)
+        assert driver.wait.call_count == (driver.current is driver.other)
 
 
 def test_cublas_gets_its_arguments_in_order(driver, monkeypatch):
-    cublas = MagicMock(CUBLAS_OP_N=0, CUBLAS_OP_T=1)
-    monkeypatch.setitem(vars(sys.modules["cupy_backends.cuda.libs"]), "cublas", cublas)
+    functions = [
+        "Create_v2",
+        "Destroy_v2",
+        "SetMathMode",
+        "SetStream_v2",
+        "SetWorkspace_v2",
+        "SgemmStridedBatched",
+    ]
+    cublas = SimpleNamespace(**{f"cublas{name}": MagicMock(return_value=0) for name in functions})
+    monkeypatch.setattr("mlgraph.exec.gpu.cublas.open_library", lambda: cublas)
+    monkeypatch.setattr(CupyGpu, "empty", lambda *_: SimpleNamespace(data=SimpleNamespace(ptr=4096)))
     gemm = Gemm(2, 3, 4, 5, (Matrix(1, 0, 6, 30), Matrix(0, 1, 4, 0), Matrix(0, 0, 3, 12)))
     gpu = CupyGpu(0, Cache())
     with gpu.session():
         gpu.prepare(None, KERNEL._replace(gemm=gemm), [Span(256 * n, 0, "f32") for n in (1, 2, 3)])()
-    _, *arguments = cublas.sgemmStridedBatched.call_args.args
+    _, *arguments = (each.value for each in cublas.cublasSgemmStridedBatched.call_args.args)
     beta, alpha = arguments.pop(12), arguments.pop(5)
     assert arguments == [0, 1, 3, 4, 5, 260, 6, 30, 512, 4, 0, 768, 3, 12, 2]
     assert [np.ctypeslib.as_ctypes_type("f4").from_address(each).value for each in (alpha, beta)] == [1, 0]
-    cublas.setMathMode.assert_called_once_with(cublas.create(), cublas.CUBLAS_DEFAULT_MATH)
+    assert cublas.cublasSetMathMode.call_args.args[1].value == 0  # CUBLAS_DEFAULT_MATH
 
 
 def test_the_devices_errors_become_ours(driver):

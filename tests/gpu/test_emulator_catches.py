@@ -14,8 +14,8 @@ from numpy.testing import assert_array_equal
 import mlgraph
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.emulator import Emulator, launcher, source
-from mlgraph.exec.gpu.interface import Span
-from mlgraph.plan import Gemm, Kernel, Matrix
+from mlgraph.exec.gpu.interface import Span, Turn
+from mlgraph.plan import Kernel
 
 FAULTS = {  # name: (the body, what the error must say)
     "one_past_the_end": ("if (i <= 33) y[i] = 1;", "writes outside its result 'y'"),
@@ -127,12 +127,9 @@ def test_launches_are_checked():
 
 def test_a_capture_refuses_what_cupy_refuses():
     gpu = Emulator(Cache())
-    array = gpu.empty("f32", (1,))
-    product = Kernel("k", "gpu", "cublas", (), (), (2,), 0, 0, Gemm(1, 1, 1, 1, (Matrix(0, 0, 1, 0),) * 3))
-    library_call = gpu.prepare(None, product, [Span(gpu.address(array), 4, "f32")] * 3)
-    for action in (gpu.synchronize, library_call, lambda: gpu.empty("u8", (1,))):
+    for action in (gpu.synchronize, lambda: gpu.empty("u8", (1,))):
         with gpu.session(), pytest.raises(mlgraph.DeviceError, match="captures"):
-            gpu.capture([action])
+            gpu.capture([action], [Turn(0, ())])
 
 
 def sanitized(script):

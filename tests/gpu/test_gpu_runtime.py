@@ -115,6 +115,27 @@ def test_results_on_the_device_belong_to_the_caller(gpu):
         assert_agree([on_host(each) for each in results], reference.step(x))
 
 
+def test_a_repeated_call_on_the_device_notices_what_has_changed(gpu):
+    ours, reference = (mlgraph.loads(TRAINING, device=each) for each in (gpu, "reference"))
+    wide = normal(8, 32)
+    resident = mlgraph.to_device(wide, gpu)
+    dense = [(mlgraph.to_device(x, gpu), x) for x in (wide[:, :16], wide[:, 16:])]
+    for number, (given, x) in enumerate([dense[0]] * 6 + dense * 3 + [(resident[:, ::2], wide[:, ::2])]):
+        if number == 3:
+            ours.state["w"] = reference.state["w"] = normal(16, 16) / 4
+        if number >= 4:
+            assert_agree([ours.state["w"]], [reference.state["w"]])
+        assert_agree([on_host(each) for each in ours.step(given, keep_on_device=True)], reference.step(x))
+    assert type(ours.step(dense[0][0])[0]) is np.ndarray
+
+
+def test_a_repeated_call_on_the_device_does_not_bind_its_arguments_again(monkeypatch):
+    step, x = mlgraph.loads(TRAINING, device="emulator").step, mlgraph.to_device(normal(8, 16), "emulator")
+    losses = [step(x, keep_on_device=True)[0] for _ in range(2)]
+    monkeypatch.delattr("mlgraph.exec.gpu.buffers.Buffers.bind")
+    assert step(x, keep_on_device=True)[0] < losses[1] < losses[0]
+
+
 def test_pytorch_tensors_on_the_gpu(gpu):
     if gpu == "emulator":
         pytest.skip("needs a GPU")

@@ -1,8 +1,9 @@
 """A GPU made of the CPU. It runs the same plan and CUDA text, and is strict where hardware is silent.
 
-Work waits in a queue until the host synchronises, and fresh memory is full of NaN. `MLGRAPH_EMULATOR` takes
-`reverse`, which runs blocks and threads from the last to the first, and `sanitize`, which compiles kernels
-with AddressSanitizer and UBSan and gives each buffer an allocation of its own.
+Work waits in a queue until the host synchronises, fresh memory is full of NaN, and a graph's streams overtake
+each other wherever they may. `MLGRAPH_EMULATOR` takes `reverse`, which runs blocks and threads from the last
+to the first, and `sanitize`, which compiles kernels with AddressSanitizer and UBSan and gives each buffer an
+allocation of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from graphlib import TopologicalSorter
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +26,7 @@ from mlgraph.elements import NUMPY_TYPES, Array, Shape, item_size
 from mlgraph.errors import DeviceError, InputError
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.emulator.launcher import Module
-from mlgraph.exec.gpu.interface import Action, EmulatedArray, Gpu, GpuArray, Span
+from mlgraph.exec.gpu.interface import Action, EmulatedArray, Gpu, GpuArray, Span, T, Turn
 from mlgraph.exec.host import memory_bytes
 from mlgraph.plan import ALIGNMENT, Gemm, Kernel
 
@@ -63,6 +66,10 @@ class Emulator(Gpu):
             if not self._depth:
                 self._queue.clear()
 
+    def resume(self, function: Callable[..., T], *arguments: Any) -> T:
+        with self.session():
+            return function(*arguments)
+
     def empty(self, dtype: str, shape: Shape) -> GpuArray:
         self._refuse_capture("allocate memory")
         size, pointer = prod(shape) * item_size(dtype), ctypes.c_void_p()
@@ -82,7 +89,7 @@ class Emulator(Gpu):
     def free_bytes(self) -> int:
         return memory_bytes()
 
-    def owns(self, array: GpuArray) -> bool:
+    def owns(self, array: object) -> bool:
         return isinstance(array, EmulatedArray)
 
     def address(self, array: GpuArray) -> int:
@@ -101,11 +108,7 @@ class Emulator(Gpu):
             with np.errstate(all="ignore"):
                 c[...] = a @ b
 
-        def call() -> None:
-            self._refuse_capture("call cuBLAS")
-            self._enqueue(multiply)
-
-        return call
+        return partial(self._enqueue, multiply)
 
     def copy(self, target: int, source: int, size: int) -> None:
         def move() -> None:
@@ -113,13 +116,13 @@ class Emulator(Gpu):
 
         self._enqueue(move)
 
-    def capture(self, actions: Sequence[Action]) -> Action:
+    def capture(self, actions: Sequence[Action], turns: Sequence[Turn]) -> Action:
         self._refuse_capture("begin a capture")
         graph: list[Action] = []
         self._captured = graph
         try:
-            for action in actions:
-                action()
+            for number in _most_reordered(turns):
+                actions[number]()
         finally:
             self._captured = None
         return lambda: self._enqueue(*graph)
@@ -149,6 +152,19 @@ class Emulator(Gpu):
     def _refuse_capture(self, what: str) -> None:
         if self._captured is not None:
             raise DeviceError(f"CuPy cannot {what} while it captures a graph")
+
+
+def _most_reordered(turns: Sequence[Turn]) -> Iterator[int]:
+    """An order that the turns allow, in which the latest action that is ready always goes first."""
+    order, lasts = TopologicalSorter[int](), dict[int, list[int]]()
+    for number, turn in enumerate(turns):
+        order.add(number, *turn.waits_for, *lasts.get(turn.stream, ()))
+        lasts[turn.stream] = [number]
+    order.prepare()
+    ready: list[int] = []
+    while ready := sorted([*ready, *order.get_ready()]):
+        yield ready[-1]
+        order.done(ready.pop())
 
 
 def _matrices(gemm: Gemm, buffers: Sequence[Span]) -> Iterator[Array]:

@@ -15,9 +15,7 @@ from mlgraph.exec.store import Store, Stored
 from mlgraph.plan import Binding, Buffer, Plan
 
 LARGEST_PINNED = 64 << 20  # bytes. Pinned memory is scarce, so the driver stages anything larger itself.
-LARGEST_COPIED_RESULT = (
-    4 << 20
-)  # bytes. Up to here, a copy costs less than a new address, which ends a replay.
+LARGEST_COPIED_RESULT = 4 << 20  # bytes. A copy of this costs less than a new address, which ends a replay.
 
 
 class _StateMemory:
@@ -67,7 +65,7 @@ class Buffers:
         used = set(used)
         self._fixed = self._lay_out([each for each in used if each.space != "parameter"])
         self._read = {each.at for each in used if each.space == "parameter"}
-        self.parameters = [Span(0, 0, each.type.dtype) for each in plan.bindings]
+        self.addresses, self.sizes = [0] * len(plan.bindings), [_bytes_of(each) for each in plan.bindings]
         self._ports: dict[int, _Port] = {}
         self._states = [
             (number, each, store.states[each.name])
@@ -88,7 +86,9 @@ class Buffers:
 
     def span(self, buffer: Buffer) -> Span:
         if buffer.space == "parameter":
-            return self.parameters[buffer.at]
+            return Span(
+                self.addresses[buffer.at], self.sizes[buffer.at], self._plan.bindings[buffer.at].type.dtype
+            )
         return Span(self._fixed[buffer], buffer.size, buffer.dtype)
 
     def bind(self, arguments: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
@@ -101,7 +101,7 @@ class Buffers:
             self._bind_argument(number, binding, arguments[binding.name])
         for number, binding, state in self._states:
             address = state.on_gpu().address if binding.device == "gpu" else state.on_host().ctypes.data
-            self._point(number, address, _bytes_of(binding))
+            self.addresses[number] = address
         results = [self._bind_result(number, binding, keep_on_device) for number, binding in self._results]
         for _, binding, state in self._states:
             if binding.name in self._plan.written_states:
@@ -113,12 +113,12 @@ class Buffers:
         for (number, binding), result in zip(self._results, results):
             if binding.device == "cpu":
                 continue
-            source = self.parameters[number]
+            address, size = self.addresses[number], self.sizes[number]
             if not keep_on_device:
                 arriving.append((result, staging := self._ports[number].staging(result)))
-                gpu.copy(staging.ctypes.data, source.address, source.size)
-            elif source.address != gpu.address(result):
-                gpu.copy(gpu.address(result), source.address, source.size)
+                gpu.copy(staging.ctypes.data, address, size)
+            elif address != gpu.address(result):
+                gpu.copy(gpu.address(result), address, size)
         if arriving or self._must_wait:
             gpu.synchronize()
             self._is_uploading, self._in_use = False, []
@@ -130,6 +130,11 @@ class Buffers:
                 gpu.upload(x) if each.device == "cpu" else x for (_, each), x in zip(self._results, results)
             ]
         return results
+
+    def fixed_address(self, number: int) -> int | None:
+        """Where a result that stays on the GPU is made, unless that is in the caller's array."""
+        size = self.sizes[number]
+        return self._port(number, size).address if self._replays and size <= LARGEST_COPIED_RESULT else None
 
     def _keep(self, array: GpuArray) -> int:
         self._kept.append(array)
@@ -152,9 +157,6 @@ class Buffers:
             else:
                 addresses[buffer] = buffer.at + (self._arena if on_gpu else self._host_arena.ctypes.data)
         return addresses
-
-    def _point(self, number: int, address: int, size: int) -> None:
-        self.parameters[number] = Span(address, size, self.parameters[number].dtype)
 
     def _port(self, number: int, size: int) -> _Port:
         """A sparse matrix's arrays change in length, so theirs grow, with room to spare."""
@@ -186,18 +188,17 @@ class Buffers:
                 gpu.copy(port.address, staging.ctypes.data, size)
                 address, self._is_uploading = port.address, True
         self._in_use.append(array)
-        self._point(number, address, size)
+        self.addresses[number], self.sizes[number] = address, size
 
     def _bind_result(self, number: int, binding: Binding, keep_on_device: bool) -> Any:
-        (dtype, shape), size = binding.type, _bytes_of(binding)
+        (dtype, shape), size = binding.type, self.sizes[number]
         if binding.device == "gpu" and keep_on_device:
             result = self._gpu.empty(dtype, shape)
-            is_copied = self._replays and size <= LARGEST_COPIED_RESULT
-            address = self._port(number, size).address if is_copied else self._gpu.address(result)
+            address = self.fixed_address(number) or self._gpu.address(result)
         else:
             result = np.empty(shape, NUMPY_TYPES[dtype])
             address = self._port(number, size).address if binding.device == "gpu" else result.ctypes.data
-        self._point(number, address, size)
+        self.addresses[number] = address
         return result
 
 

@@ -16,37 +16,20 @@ import numpy as np
 from mlgraph.elements import NUMPY_TYPES
 from mlgraph.errors import RunError
 from mlgraph.exec.executable import Executable, failure
+from mlgraph.exec.gpu.batches import Batches
 from mlgraph.exec.gpu.buffers import Buffers
-from mlgraph.exec.gpu.interface import Action, Gpu
-from mlgraph.exec.gpu.schedule import (
-    Batch,
-    Choice,
-    Item,
-    Library,
-    Loop,
-    OnHost,
-    Work,
-    buffers_in,
-    schedule_of,
-)
+from mlgraph.exec.gpu.interface import Gpu
+from mlgraph.exec.gpu.schedule import Batch, Choice, Item, Loop, OnHost, Work, buffers_in, schedule_of
+from mlgraph.exec.gpu.shortcut import Shortcut
 from mlgraph.exec.memory import out_of_memory
 from mlgraph.exec.native import Native
 from mlgraph.exec.store import Store
 from mlgraph.plan import Buffer, Copy, Launch, Plan, walk
+from mlgraph.signature import Dense
 
-SHORTEST_GRAPH = 3  # launches. Fewer are as quick one by one.
-MOST_VERSIONS = 8  # of one batch, each for other addresses of arguments and results
 SETTLE_EVERY = 64  # iterations of a counted loop
 
 _HostLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-
-
-class _Version:
-    """A batch's launches, prepared for one set of addresses. Used a second time, they become a graph."""
-
-    def __init__(self, actions: Sequence[Action]) -> None:
-        self.actions = actions
-        self.replay: Action | None = None
 
 
 class GpuExecutable(Executable):
@@ -56,22 +39,21 @@ class GpuExecutable(Executable):
         self, plan: Plan, store: Store, gpu: Gpu, native: Callable[[], Native], threads: int
     ) -> None:
         self.plan, self.structure = plan, plan.structure
-        self._gpu, self._threads = gpu, threads
+        self._gpu, self._store, self._threads = gpu, store, threads
         self._schedule = schedule_of(plan)
-        items = [*self._schedule.trial, *self._schedule.commit]
-        replays = any(not isinstance(each, Batch) or len(each.works) >= SHORTEST_GRAPH for each in items)
+        items = self._items = [*self._schedule.trial, *self._schedule.commit]
+        replays = any(not isinstance(each, Batch) or len(each.works) > 1 for each in items)
         if plan.c_kernels:
             self._host_kernels = native().kernels(plan)
             self._host_launch = _HostLaunch(("mlg_launch", native().runtime))
         with self._session():
-            self._module = gpu.load(plan.cuda) if plan.cuda else None
             self._buffers = Buffers(plan, buffers_in(items), store, gpu, replays)
+            self._batches = Batches(plan, gpu, self._buffers)
             self._mailbox = gpu.pinned(32)  # the failure record, and then a count or a condition
         self.inputs = self._buffers.inputs
         # A custom kernel may run after a state is written, so where its faults are caught, copies are kept.
         can_fault = gpu.survives_faults and any(each.is_users for each in plan.kernels)
         self._at_risk = [store.states[name] for name in plan.written_states if can_fault]
-        self._versions: dict[Batch, dict[object, _Version]] = {}
         self._is_unsettled = False  # checks have been launched since the failure record was last read
         self._timings: list[tuple[Launch | Copy, Callable[[], float]]] | None = None
 
@@ -94,13 +76,19 @@ class GpuExecutable(Executable):
             results = self._buffers.bind(arguments, keep_on_device)
             self._run(trial)
             self._settle()
-            with (
-                _interrupts_deferred()
-                if self.plan.written_states and not self._is_atomic(commit)
-                else nullcontext()
-            ):
+            is_safe = not self.plan.written_states or self._is_atomic(commit)
+            with nullcontext() if is_safe else _interrupts_deferred():
                 self._run(commit)
             return self._buffers.deliver(results, keep_on_device)
+
+    def shortcut(self, parameters: Sequence[tuple[str, Dense]], keep_on_device: bool) -> Shortcut | None:
+        batch = self._items[0] if len(self._items) == 1 else None
+        if not keep_on_device or not isinstance(batch, Batch) or batch.can_fail or self._at_risk:
+            return None
+        if any(each.device == "cpu" for each in self.plan.bindings):
+            return None
+        at_once = partial(self._batches.at_once, batch)
+        return Shortcut(self.plan, parameters, self._store, self._gpu, self._buffers, at_once)
 
     def timed(self, arguments: Mapping[str, Any]) -> list[tuple[Launch | Copy, float, int]]:
         """Run once. For each launch and copy: the seconds that it took in all, and how often it ran."""
@@ -129,15 +117,12 @@ class GpuExecutable(Executable):
         """Whether Ctrl-C cannot fall between two of the launches."""
         if len(items) != 1 or not isinstance(batch := items[0], Batch) or self._timings is not None:
             return not items
-        version = self._versions.get(batch, {}).get(self._addresses(batch))
-        return len(batch.works) == 1 or (version is not None and version.replay is not None)
+        return self._batches.at_once(batch) is not None
 
     def _run(self, items: Sequence[Item]) -> None:
         for item in items:
             if isinstance(item, Batch):
                 self._launch(item)
-            elif isinstance(item, Library):
-                self._launch(item.batch)
             elif isinstance(item, Loop):
                 self._loop(item)
             elif isinstance(item, Choice):
@@ -158,38 +143,18 @@ class GpuExecutable(Executable):
             if done % SETTLE_EVERY == 0:
                 self._settle()
 
-    def _addresses(self, batch: Batch) -> object:
-        parameters = self._buffers.parameters
-        return tuple([parameters[number] for number in batch.parameters])
-
     def _launch(self, batch: Batch) -> None:
         self._is_unsettled |= batch.can_fail
-        versions, key = self._versions.setdefault(batch, {}), self._addresses(batch)
-        version = versions.pop(key, None)
-        if version is None:
-            distinct = {id(work): work for work in batch.works}
-            actions = {identity: self._prepare(work) for identity, work in distinct.items()}
-            version = _Version([actions[id(work)] for work in batch.works])
-            if len(versions) == MOST_VERSIONS:
-                del versions[next(iter(versions))]
-        elif version.replay is None and len(batch.works) >= SHORTEST_GRAPH:
-            version.replay = self._gpu.capture(version.actions)
-        versions[key] = version  # the most recently used comes last
+        version = self._batches.version(batch)
         if self._timings is not None:
             self._timings += [
                 (x.step, self._gpu.timed(action)) for x, action in zip(batch.works, version.actions)
             ]
-        elif version.replay:
-            version.replay()
+        elif version.at_once:
+            version.at_once()
         else:
             for action in version.actions:
                 action()
-
-    def _prepare(self, work: Work) -> Action:
-        spans = [self._buffers.span(each) for each in work.buffers]
-        if isinstance(work.step, Copy):
-            return partial(self._gpu.copy, spans[1].address, spans[0].address, spans[0].size)
-        return self._gpu.prepare(self._module, self.plan.kernels[work.step.kernel], spans)
 
     def _on_host(self, work: Work) -> None:
         self._settle()

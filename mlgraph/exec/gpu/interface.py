@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from mlgraph.plan import Kernel
 
 VECTOR_ALIGNMENT = 16  # kernels rely on every buffer starting at a multiple of this
 
+T = TypeVar("T")
 GpuArray: TypeAlias = Any  # a CuPy array, or the emulator's. Both have NumPy's attributes.
 Action: TypeAlias = Callable[[], None]
 
@@ -25,6 +26,13 @@ class Span(NamedTuple):
     address: int
     size: int  # in bytes
     dtype: str
+
+
+class Turn(NamedTuple):
+    """Where an action stands in a graph. Those of one stream run in order."""
+
+    stream: int
+    waits_for: tuple[int, ...]  # earlier actions on other streams, by number
 
 
 class EmulatedArray(np.ndarray[Any, Any]):
@@ -55,6 +63,10 @@ class Gpu(ABC):
         """Surrounds every other call, and turns the device's errors into ours. Sessions may nest."""
 
     @abstractmethod
+    def resume(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in a session. It costs less, since it relies on there having been one before."""
+
+    @abstractmethod
     def empty(self, dtype: str, shape: Shape) -> GpuArray:
         """Raises MemoryError if there is no room."""
 
@@ -66,7 +78,7 @@ class Gpu(ABC):
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def owns(self, array: GpuArray) -> bool: ...
+    def owns(self, array: object) -> bool: ...
 
     @abstractmethod
     def address(self, array: GpuArray) -> int: ...
@@ -84,8 +96,8 @@ class Gpu(ABC):
         """Either address may be the host's."""
 
     @abstractmethod
-    def capture(self, actions: Sequence[Action]) -> Action:
-        """An action that queues all of these at once. They may only launch kernels and copy on the device."""
+    def capture(self, actions: Sequence[Action], turns: Sequence[Turn]) -> Action:
+        """An action that queues all of these at once. They may only launch and copy on the device."""
 
     @abstractmethod
     def timed(self, action: Action) -> Callable[[], float]:

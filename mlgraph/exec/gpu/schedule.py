@@ -31,13 +31,8 @@ class Batch:
         self.works = works
         buffers = {buffer for work in {id(each): each for each in works}.values() for buffer in work.buffers}
         self.parameters = sorted({each.at for each in buffers if each.space == "parameter"})
+        self.varying_parameters = sorted({x.at for x in buffers if x.space == "parameter" and x.size < 0})
         self.can_fail = any(each.space == "failure" for each in buffers)
-
-
-class Library(NamedTuple):
-    """A call of cuBLAS, which CuPy does not let a graph capture."""
-
-    batch: Batch
 
 
 class OnHost(NamedTuple):
@@ -64,7 +59,7 @@ class Settle:
     """Wait for the checks that are in flight, and stop if one has failed."""
 
 
-Item: TypeAlias = Batch | Library | OnHost | Loop | Choice | Settle
+Item: TypeAlias = Batch | OnHost | Loop | Choice | Settle
 
 
 class Schedule(NamedTuple):
@@ -139,9 +134,7 @@ class _Flattener:
         work, kernel = Work(step, tuple(map(frame.resolve, step.buffers))), self._plan.kernels[step.kernel]
         if kernel.device == "cpu":
             yield OnHost(work)
-        elif kernel.gemm:
-            yield Library(Batch([work]))
-        elif all(kernel.grid):
+        elif kernel.gemm or all(kernel.grid):
             if self.can_fail and kernel.is_users:
                 yield Settle()
             yield work
@@ -170,7 +163,7 @@ class _Flattener:
 def _inside(item: Item) -> Sequence[Item | Work]:
     if isinstance(item, Batch):
         return item.works
-    if isinstance(item, Library | OnHost):
+    if isinstance(item, OnHost):
         return item[:]
     if isinstance(item, Loop):
         return item.body

@@ -1,0 +1,69 @@
+"""Prepares a batch's launches once for each set of addresses. Used a second time, they become a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from mlgraph.exec.gpu.buffers import Buffers
+from mlgraph.exec.gpu.interface import Action, Gpu, Span
+from mlgraph.exec.gpu.overlap import Access, turns_of
+from mlgraph.exec.gpu.schedule import Batch, Work
+from mlgraph.plan import Copy, Plan
+
+MOST_VERSIONS = 8  # of one batch, each for other addresses of arguments and results
+_CUBLAS_WORKSPACE = Access(-2, -1, writes=True)  # all its calls share one
+
+
+class Version:
+    def __init__(self, actions: Sequence[Action]) -> None:
+        self.actions = actions
+        self.at_once: Action | None = actions[0] if len(actions) == 1 else None
+
+
+class Batches:
+    def __init__(self, plan: Plan, gpu: Gpu, buffers: Buffers) -> None:
+        self._plan, self._gpu, self._buffers = plan, gpu, buffers
+        self._module: Any = gpu.load(plan.cuda) if plan.cuda else None
+        self._versions: dict[Batch, dict[object, Version]] = {}
+
+    def at_once(self, batch: Batch) -> Action | None:
+        """One action that queues the whole batch, if there is one yet for the present addresses."""
+        version = self._versions.get(batch, {}).get(self._key(batch))
+        return version.at_once if version else None
+
+    def version(self, batch: Batch) -> Version:
+        """For the present addresses."""
+        versions, key = self._versions.setdefault(batch, {}), self._key(batch)
+        version = versions.pop(key, None)
+        if version is None:
+            distinct = {id(work): work for work in batch.works}
+            actions = {identity: self._prepare(work) for identity, work in distinct.items()}
+            version = Version([actions[id(work)] for work in batch.works])
+            if len(versions) == MOST_VERSIONS:
+                del versions[next(iter(versions))]
+        elif version.at_once is None:
+            turns = turns_of([self._accesses(work) for work in batch.works])
+            version.at_once = self._gpu.capture(version.actions, turns)
+        versions[key] = version  # the most recently used comes last
+        return version
+
+    def _key(self, batch: Batch) -> object:
+        addresses, sizes = self._buffers.addresses, self._buffers.sizes
+        return *[addresses[n] for n in batch.parameters], *[sizes[n] for n in batch.varying_parameters]
+
+    def _spans(self, work: Work) -> list[Span]:
+        return [self._buffers.span(each) for each in work.buffers]
+
+    def _prepare(self, work: Work) -> Action:
+        spans = self._spans(work)
+        if isinstance(work.step, Copy):
+            return partial(self._gpu.copy, spans[1].address, spans[0].address, spans[0].size)
+        return self._gpu.prepare(self._module, self._plan.kernels[work.step.kernel], spans)
+
+    def _accesses(self, work: Work) -> list[Access]:
+        kernel = None if isinstance(work.step, Copy) else self._plan.kernels[work.step.kernel]
+        written = kernel.written if kernel else (1,)
+        own = [Access(x.address, x.address + x.size, n in written) for n, x in enumerate(self._spans(work))]
+        return [*own, _CUBLAS_WORKSPACE] if kernel and kernel.gemm else own

@@ -1,0 +1,59 @@
+"""Finds the launches of a batch that may run side by side, and deals them out to a few streams."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mlgraph.exec.gpu.interface import Turn
+
+STREAMS = 8
+
+
+class Access(NamedTuple):
+    start: int
+    end: int
+    writes: bool
+
+
+def turns_of(launches: Sequence[Sequence[Access]]) -> list[Turn]:
+    """A launch follows one that it needs on that one's stream, or else takes the stream idle the longest."""
+    turns: list[Turn] = []
+    lasts = [-1] * STREAMS
+    follows: list[
+        list[int]
+    ] = []  # for each launch, the latest on each stream that is sure to be done by then
+    for number, needed in enumerate(_predecessors(launches)):
+        done, direct = [-1] * STREAMS, []
+        for other in sorted(needed, reverse=True):
+            if done[turns[other].stream] < other:
+                direct.append(other)
+                done = list(map(max, done, follows[other]))
+        free = [stream for stream, last in enumerate(lasts) if last == done[stream]]
+        stream = max(free, key=lasts.__getitem__) if free else lasts.index(min(lasts))
+        if lasts[stream] >= 0:
+            done = list(map(max, done, follows[lasts[stream]]))
+        done[stream] = lasts[stream] = number
+        follows.append(done)
+        turns.append(Turn(stream, tuple(other for other in direct if turns[other].stream != stream)))
+    return turns
+
+
+def _predecessors(launches: Sequence[Sequence[Access]]) -> Iterator[set[int]]:
+    """For each launch, the earlier ones that write what it touches, or read what it writes."""
+    edges = sorted({edge for accesses in launches for each in accesses for edge in each[:2]})
+    piece_from = {edge: number for number, edge in enumerate(edges)}
+    writers: dict[int, int] = {}
+    readers: dict[int, list[int]] = defaultdict(list)
+    for number, accesses in enumerate(launches):
+        needed = set()
+        for start, end, writes in accesses:
+            for piece in range(piece_from[start], piece_from[end]):
+                needed.add(writers.get(piece, number))
+                if writes:
+                    needed.update(readers.pop(piece, ()))
+                    writers[piece] = number
+                else:
+                    readers[piece].append(number)
+        yield needed - {number}
