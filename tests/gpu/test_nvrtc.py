@@ -86,6 +86,11 @@ def test_an_error_in_a_custom_kernel_is_shown_at_its_line():
         assert caught.value.place[:2] == ("<string>", 4)
 
 
+def test_a_custom_kernel_may_use_any_script():
+    text = 'kernel 核(θ: f32[1]) -> (y: f32) { cuda(grid=1, block=1) "float λ = θ[0]; y[0] = λ; /* ± */" }\n'
+    assert "st.global" in ptx_of(cuda_of(text + "graph f() { return 核(ones([1])) }"))
+
+
 def test_a_gpu_gets_machine_code_if_nvrtc_knows_it_and_ptx_if_it_is_newer():
     source = workload("tiny")
     assert module_for(source, 90, Cache()).startswith(b"\x7fELF")

@@ -72,6 +72,7 @@ def test_a_sample_passes_with_symbolic_sizes(cases):
 
 
 def test_small_log_probabilities_keep_their_digits(cases, device):
+    pytest.importorskip("onnx", "1.24")  # which added these cases
     names = ["logsoftmax_small_log_probability_float64_axis_1_expanded", "sce_small_loss_float32_none"]
     chosen = [case for case in cases if case.name.removeprefix("test_") in names]
     assert [passes(case, device) for case in chosen] == [True, True]

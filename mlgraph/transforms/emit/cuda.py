@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from math import prod
 
@@ -18,7 +19,7 @@ from mlgraph.dialects.gpu import (
     ThreadIdOp,
 )
 from mlgraph.dialects.index import Index, Quotient, spell
-from mlgraph.dialects.kernel import Indexed, KernelOp, LoopOp, StoreOp
+from mlgraph.dialects.kernel import Indexed, KernelOp, LoopOp, StoreOp, VerbatimOp
 from mlgraph.dialects.types import IndexType, Value
 from mlgraph.elements import C_TYPES, is_integer, item_size
 from mlgraph.transforms.emit.writer import Writer, prelude_file
@@ -103,6 +104,15 @@ class _CudaWriter(Writer):
             self.line(
                 f"mlg_update<{word}>({place}, [=]({element} old) {{ return ({element})({combined}); }});"
             )
+
+    def write_verbatim(self, op: VerbatimOp) -> None:
+        """NVRTC takes letters beyond ASCII in a name only as universal character names."""
+        start = len(self.lines)
+        super().write_verbatim(op)
+        self.lines[start:] = [
+            line if line.startswith("#line") else re.sub(r"[^\0-\xa0]", lambda c: f"\\U{ord(c[0]):08x}", line)
+            for line in self.lines[start:]
+        ]
 
     def write_report(self, op: ReportOp) -> None:
         self.line(f"mlg_report({', '.join(map(self.name, op.inputs))});")
