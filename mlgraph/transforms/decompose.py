@@ -153,11 +153,19 @@ def _split_reduction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
     if length <= 2 * chunk:
         return None
     chunk = next((size for size in range(chunk, chunk // 2, -1) if length % size == 0), chunk)
-    count = -(-length // chunk)
     x = rewriter.reshape(op.x, (before, length, after))
-    x = rewriter.pad_axis(x, 1, 0, count * chunk, fill=REDUCTIONS[kind].identity(op.type.dtype))
-    partial = rewriter.reduce(rewriter.reshape(x, (before, count, chunk, after)), kind, [2])
-    return rewriter.reshape(rewriter.reduce(partial, kind, [1]), op.type.shape)
+    if op.type.device == "gpu":  # where a guard costs less than another launch
+        length = -(-length // chunk) * chunk
+        x = rewriter.pad_axis(x, 1, 0, length, fill=REDUCTIONS[kind].identity(op.type.dtype))
+    count, rest = divmod(length, chunk)
+    chunks = rewriter.reshape(rewriter.slice_axis(x, 1, 0, count * chunk), (before, count, chunk, after))
+    total = rewriter.reshape(rewriter.reduce(rewriter.reduce(chunks, kind, [2]), kind, [1]), op.type.shape)
+    if not rest:
+        return total
+    last = rewriter.reshape(
+        rewriter.reduce(rewriter.slice_axis(x, 1, length - rest, rest), kind, [1]), op.type.shape
+    )
+    return rewriter.map(REDUCTIONS[kind].function, total, last)
 
 
 def _chunk_length(before: int, length: int, after: int, device: str | None) -> int:

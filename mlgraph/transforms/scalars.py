@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import permutations
 from math import gcd, prod
 
 from xdsl.ir import Block
@@ -16,6 +17,7 @@ from mlgraph.dialects.kernel import (
     ApplyOp,
     ConvertOp,
     EvaluateOp,
+    GiveOp,
     GuardOp,
     Indexed,
     LiteralOp,
@@ -26,6 +28,7 @@ from mlgraph.dialects.kernel import (
     RoutineOp,
     StoreOp,
     SweepOp,
+    WithinOp,
     given,
 )
 from mlgraph.dialects.types import IndexType, ScalarType, Value
@@ -102,11 +105,11 @@ class Scalars:
         self.insert(LoopOp(block, limits, mode))
 
     @contextmanager
-    def span(self, start: Value, stop: Value, size: int) -> Iterator[Index]:
+    def span(self, start: Value, stop: Value, size: int, mode: str | None = None) -> Iterator[Index]:
         """A loop between two run-time integers in `range(size + 1)`."""
         with self.within(Block(arg_types=[IndexType(size)])) as block:
             yield Index.of(block.args[0])
-        self.insert(LoopOp(block, [start, stop]))
+        self.insert(LoopOp(block, [start, stop], mode))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -115,7 +118,9 @@ class Scalars:
         self.insert(GuardOp(condition, block, Block()))
 
     def copy(self, op: Op) -> None:
-        """Copy an op here, through `values` and `indices`."""
+        """Copy an op here, through `values` and `indices`. A guard that the new bounds decide is left out."""
+        if isinstance(op, WithinOp | ApplyOp | GuardOp) and self._fold(op):
+            return
         copy = type(op).__new__(type(op))
         types = [each.type for each in op.results]
         if isinstance(op, Indexed):
@@ -125,6 +130,9 @@ class Scalars:
             index = op.index.substitute(self.indices)
             if isinstance(op, LoadOp | StoreOp) and isinstance(op.buffer.owner, LocalOp):
                 index = self.relocate_locals(index)
+            if isinstance(op, EvaluateOp) and isinstance(op.value.type, IndexType):
+                self.indices[op.value] = self.named(index, op.value.type.size)
+                return
             copy.define_at(operands, index, types, **rest)
         else:
             blocks = []
@@ -135,6 +143,28 @@ class Scalars:
             copy.define([self.values[each] for each in op.inputs], types, blocks, **op.properties)
         for old_result, result in zip(op.results, self.insert(copy)):
             self.bind(old_result, result)
+
+    def _fold(self, op: WithinOp | ApplyOp | GuardOp) -> bool:
+        """Copy only what is left of a test or a choice, if its outcome is known."""
+        if isinstance(op, WithinOp):
+            low, high = op.index.substitute(self.indices).bounds
+            always, never = low >= 0 and high < op.size.data, high < 0 or low >= op.size.data
+            if always or never:
+                self.bind(op.value, self.literal(always, "bool"))
+            return always or never
+        if isinstance(op, GuardOp):
+            if (truth := _truth_of(self.values[op.condition])) is not None:
+                taken = op.blocks[not truth]
+                self.copy_all(each for each in ops_of(taken) if not isinstance(each, GiveOp))
+                for result, value in zip(op.results, given(taken)):
+                    self.bind(result, self.values[value])
+            return truth is not None
+        if op.fn.data == "and":
+            for known, other in permutations(self.values[each] for each in op.inputs):
+                if (truth := _truth_of(known)) is not None:
+                    self.bind(op.value, other if truth else known)
+                    return True
+        return False
 
     def copy_all(self, ops: Iterable[Op]) -> None:
         for op in ops:
@@ -151,6 +181,11 @@ class Scalars:
             assert isinstance(term.owner, ApplyOp)
             return self.apply("fma", *(self.values[each] for each in term.owner.inputs), total)
         return self.apply(REDUCTIONS[kind].function, total, self.convert(self.values[term], total.type.dtype))
+
+
+def _truth_of(value: Value) -> bool | None:
+    op = value.owner
+    return bool(op.number.array[0]) if isinstance(op, LiteralOp) and op.number.dtype == "bool" else None
 
 
 def is_product_term(term: Value, kind: str) -> bool:

@@ -73,9 +73,10 @@ def in_padded(op: PadOp, position: Index) -> Guarded:
     point: list[Index] = []
     bounds: list[Bound] = []
     axes = zip(unflatten(position, op.type.shape), op.starts.data, op.steps.data, op.x.type.shape)
-    for each, start, step, size in axes:
+    for (each, start, step, size), padded in zip(axes, op.type.shape):
         point.append((each - start) // step)
-        bounds += (point[-1], size), ((each - start) % step, 1)
+        if size < padded:
+            bounds += (point[-1], size), ((each - start) % step, 1)
     return Guarded(op.x, point, [bound for bound in bounds if not is_within(*bound)])
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.dialects.kernel import KernelOp, ProductOp
+from mlgraph.dialects.kernel import KernelOp, ProductOp, SweepOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.lower_cpu.lanes import lower_across_lanes
+from mlgraph.transforms.lower_cpu.maps import lower_map
 from mlgraph.transforms.lower_cpu.product import lower_product
 from mlgraph.transforms.lower_cpu.rows import lower_along_rows, suits_rows
 
@@ -31,6 +32,8 @@ class LowerToCpu(Pass):
                 continue
             if any(isinstance(op, ProductOp) for op in kernel.block.ops):
                 lower_product(kernel, run.options)
+            elif not any(isinstance(op, SweepOp) for op in kernel.block.ops):
+                lower_map(kernel)
             elif suits_rows(kernel):
                 lower_along_rows(kernel)
             else:

@@ -1,7 +1,7 @@
-"""The schedule that puts neighbouring points of the domain into vector lanes.
+"""The schedule for sweeps with neighbouring points of the domain in vector lanes.
 
-Without sweeps that is a plain vector loop. With them, each stretch of the body becomes a vector loop over
-a block of points, and the sweeps go outside those: column sums, short rows, scans, scatters, sparse products.
+Each stretch of the body becomes a vector loop over a block of points, and the sweeps go outside those: column
+sums, short rows, scans, scatters, sparse products.
 """
 
 from __future__ import annotations
@@ -26,10 +26,9 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.types import IndexType, Value
 from mlgraph.transforms.lower_cpu.rows import accumulator_dtype
 from mlgraph.transforms.lower_cpu.tasks import Task, ceil_div, task_count
-from mlgraph.transforms.scalars import accesses, joined, split_dimension, steps_of, work_of
+from mlgraph.transforms.scalars import joined, split_dimension, steps_of, work_of
 
 WIDEST_BLOCK = 256  # points that go through the sweeps together
-TRANSPOSED_BLOCK = 32  # so that the cache lines of a strided operand last until the next row
 KEPT_ELEMENTS = 16384  # in all the locals of a block
 
 
@@ -38,34 +37,21 @@ def lower_across_lanes(kernel: KernelOp) -> None:
     dimensions = split_dimension(point, kernel.block)
     position = {point: joined(dimensions)}
     sweeps = [op for op in ops_of(kernel.block) if isinstance(op, SweepOp)]
-    lane = next((each for each in reversed(dimensions) if each.type.size >= 8), None)
-    lane = lane or max(reversed(dimensions), key=lambda each: each.type.size)
+    lane = lane_among(dimensions)
     if any(op.inputs for op in sweeps):  # all the lanes must sweep the same span
-        fixed = not any(
-            limit in _varying(kernel.block, position, dimensions[-1]) for op in sweeps for limit in op.inputs
-        )
+        varying = varying_along(kernel.block, position, dimensions[-1:])
+        fixed = not any(limit in varying for op in sweeps for limit in op.inputs)
         lane = dimensions[-1] if fixed else Symbol(1)
     outer = [each for each in dimensions if each is not lane]
     length, rows = lane.type.size, prod(each.type.size for each in outer)
 
     tasks = task_count(point.type.size * work_of(kernel.block))
     width = min(length, 64 * ceil_div(length, 64 * ceil_div(tasks, rows)))
-    indices = [op.index.substitute(position) for op in accesses(kernel.block)]
-    transposed = [
-        each
-        for each in outer
-        for index in indices
-        if index.stride(each) == 1 and (index.stride(lane) or 0) > 16
-    ]
-    if sweeps:
-        kept = sum(op.value.type.size for op in ops_of(kernel.block) if isinstance(op, LocalOp))
-        width = min(width, WIDEST_BLOCK, max(16, KEPT_ELEMENTS // max(1, kept) // 16 * 16))
-        width = next((each for each in range(width, width // 2, -16) if length % each == 0), width)
-    elif transposed:
-        outer.sort(key=lambda each: each is transposed[0])
-        width = min(length, TRANSPOSED_BLOCK)
+    kept = sum(op.value.type.size for op in ops_of(kernel.block) if isinstance(op, LocalOp))
+    width = min(width, WIDEST_BLOCK, max(16, KEPT_ELEMENTS // max(1, kept) // 16 * 16))
+    width = next((each for each in range(width, width // 2, -16) if length % each == 0), width)
     blocks = ceil_div(length, width)
-    row_share = min(rows, max(ceil_div(rows * blocks, tasks), TRANSPOSED_BLOCK if transposed else 1))
+    row_share = min(rows, ceil_div(rows * blocks, tasks))
     block_share = ceil_div(blocks, ceil_div(tasks, ceil_div(rows, row_share)))
 
     row_part, block_part = task.numbered(ceil_div(rows, row_share), ceil_div(blocks, block_share))
@@ -74,21 +60,26 @@ def lower_across_lanes(kernel: KernelOp) -> None:
         with task.share(row_part, row_share, outer) as coordinates:
 
             def place(offset: Index) -> None:
-                task.indices[point] = position[point].substitute(coordinates | {lane: start + offset})
+                along = task.named(start + offset, length)
+                task.indices[point] = position[point].substitute(coordinates | {lane: along})
 
             limit = start * -1 + length if length % width else None
-            _Block(task, width, limit, place, _varying(kernel.block, position, lane)).write(
-                ops_of(kernel.block)
-            )
-    task.finish("lanes" if sweeps else "map")
+            varying = varying_along(kernel.block, position, [lane])
+            _Block(task, width, limit, place, varying).write(ops_of(kernel.block))
+    task.finish("lanes")
 
 
-def _varying(block: Block, position: dict[Value, Index], lane: Symbol) -> set[Value]:
+def lane_among(dimensions: Sequence[Symbol]) -> Symbol:
+    """The innermost that can fill a vector, or else the longest."""
+    return max(reversed(dimensions), key=lambda each: min(each.type.size, 8))
+
+
+def varying_along(block: Block, position: dict[Value, Index], lanes: Sequence[Symbol]) -> set[Value]:
     """The values that differ from lane to lane."""
     varying: set[Value] = set()
 
     def varies(op: Op) -> bool:
-        if isinstance(op, Indexed) and op.index.substitute(position).mentions(lane):
+        if isinstance(op, Indexed) and any(map(op.index.substitute(position).mentions, lanes)):
             return True
         inner = any([varies_and_notes(each) for nested in op.blocks for each in ops_of(nested)])  # noqa: C419
         return inner or isinstance(op, LocalOp | SweepOp | RunningSumOp) or not varying.isdisjoint(op.inputs)

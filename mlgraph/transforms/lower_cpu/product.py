@@ -149,8 +149,8 @@ class _Product:
             with task.loop(self.panels, limit=Index(ceil_div(right.extent, panel)) - first_panel) as which:
                 b, b_strides = self._readable(right, b_copy, (first_panel + which) * panel, panel, done)
                 arguments = [
-                    self._at_most(self.height, Index(left.extent) - top),
-                    self._at_most(self.stretch, Index(self.depth) - done),
+                    task.at_most(self.height, Index(left.extent) - top),
+                    task.at_most(self.stretch, Index(self.depth) - done),
                     *(a, task.literal(a_strides.across, "i64"), task.literal(a_strides.along, "i64")),
                     *(b, task.literal(b_strides.along, "i64")),
                     *(task.add(AddressOp(block, which * panel)), task.literal(width, "i64")),
@@ -179,9 +179,6 @@ class _Product:
             task.copy_all(ops_of(operand.block)[:-1])
             task.store(task.values[scalar], local, across * strides.across + along * strides.along)
         return copy
-
-    def _at_most(self, most: int, index: Index) -> Value:
-        return self.task.apply("minimum", self.task.evaluate(index), self.task.literal(most, "i64"))
 
 
 def _register_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple[int, int, int]:

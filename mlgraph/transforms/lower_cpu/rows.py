@@ -10,6 +10,7 @@ from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import GiveOp, KernelOp, RoutineOp, SweepOp, given
 from mlgraph.dialects.types import ScalarType, Value
 from mlgraph.elements import C_TYPES
+from mlgraph.transforms.lower_cpu.segments import segments_of
 from mlgraph.transforms.lower_cpu.tasks import Task, ceil_div, task_count
 from mlgraph.transforms.scalars import (
     accesses,
@@ -22,12 +23,13 @@ from mlgraph.transforms.scalars import (
 
 SHORTEST_ROW = 16
 LONGEST_DOT = 1024  # additions into one f32, which is what BLAS libraries allow themselves
+LONGEST_SUM = 32  # likewise for any other sum. A pairwise one adds about as many in a row.
 
 
 def suits_rows(kernel: KernelOp) -> bool:
     """Whether more of the accesses are contiguous along the sweeps than across them."""
     sweeps = [op for op in ops_of(kernel.block) if isinstance(op, SweepOp)]
-    if not sweeps or any(op.order or op.inputs for op in sweeps):
+    if any(op.order or op.inputs for op in sweeps):
         return False
     (point,) = kernel.domain
     outer = split_dimension(point, kernel.block)
@@ -59,10 +61,10 @@ def lower_along_rows(kernel: KernelOp) -> None:
 
 
 def accumulator_dtype(term: Value, kind: str, additions: int) -> str:
-    """An f32 sum runs in f64, and so is as accurate as a pairwise one, unless it is a short dot product."""
+    """An f32 sum runs in f64, and so is as accurate as a pairwise one, unless it is short."""
     dtype: str = term.type.dtype
-    is_short_dot = is_product_term(term, kind) and additions <= LONGEST_DOT
-    return "f64" if kind == "sum" and dtype == "f32" and not is_short_dot else dtype
+    is_short = additions <= (LONGEST_DOT if is_product_term(term, kind) else LONGEST_SUM)
+    return "f64" if kind == "sum" and dtype == "f32" and not is_short else dtype
 
 
 def _sweep(task: Task, sweep: SweepOp) -> None:
@@ -80,6 +82,8 @@ def _sweep(task: Task, sweep: SweepOp) -> None:
             for partial, (_, kind) in zip(partials, terms):
                 task.store(task.identity(kind, partial.type.dtype), partial, lane)
 
+    segments = segments_of(sweep.block, task.indices | {sweep.variable: joined(dimensions)}, inner, lanes)
+
     def vector_loop(coordinates: list[Index], start: Index, count: int) -> None:
         with task.loop(count, "vector") as lane:
             task.indices[sweep.variable] = joined(dimensions, [*coordinates, start + lane])
@@ -89,9 +93,9 @@ def _sweep(task: Task, sweep: SweepOp) -> None:
 
     with ExitStack() as loops:
         coordinates = [loops.enter_context(task.loop(each.type.size)) for each in outer]
-        if length >= lanes:
-            with task.loop(length // lanes) as step:
-                vector_loop(coordinates, step * lanes, lanes)
+        for segment in segments:
+            with task.loop(len(segment)) as step:
+                vector_loop(coordinates, (step + segment.start) * lanes, lanes)
         if length % lanes:
             vector_loop(coordinates, Index(length - length % lanes), length % lanes)
     for result, partial, (_, kind) in zip(sweep.outputs, partials, terms):

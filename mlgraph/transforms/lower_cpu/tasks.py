@@ -11,7 +11,7 @@ from xdsl.ir import Block
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.index import Index, Symbol, unflatten
 from mlgraph.dialects.kernel import KernelOp
-from mlgraph.dialects.types import IndexType
+from mlgraph.dialects.types import IndexType, Value
 from mlgraph.transforms.base import take_block
 from mlgraph.transforms.scalars import Scalars, remove_unused
 
@@ -37,6 +37,9 @@ class Task(Scalars):
         with self.loop(length, limit=part * -length + prod(sizes)) as step:
             point = unflatten(part * length + step, sizes)
             yield {each: self.named(index, each.type.size) for each, index in zip(dimensions, point)}
+
+    def at_most(self, most: int, index: Index) -> Value:
+        return self.apply("minimum", self.evaluate(index), self.literal(most, "i64"))
 
     def finish(self, schedule: str) -> None:
         remove_unused(self._entry)

@@ -7,6 +7,7 @@ neighbouring elements become one vector access. Each point's loads still come be
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
 from xdsl.ir import Block
 
@@ -14,7 +15,7 @@ from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.gpu import VECTOR_BYTES
 from mlgraph.dialects.index import Index, Variable
 from mlgraph.dialects.kernel import GiveOp, Indexed, LoadOp, LocalOp, RoutineOp, StoreOp
-from mlgraph.dialects.types import Value
+from mlgraph.dialects.types import IndexType, Value
 from mlgraph.elements import item_size
 from mlgraph.transforms.lower_gpu.thread import Thread
 from mlgraph.transforms.scalars import Scalars, accesses
@@ -74,8 +75,11 @@ class Lanes:
                 return
             if self._is_uniform(op):
                 first.copy(op)
-                for result in op.outputs:
-                    self.bind(result, [first.values[result]] * len(self))
+                for lane, result in product(self._lanes, op.outputs):
+                    if isinstance(result.type, IndexType):
+                        lane.indices[result] = first.indices[result]
+                    else:
+                        lane.bind(result, first.values[result])
                 return
         for lane in self:
             lane.copy(op)
