@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -118,7 +119,7 @@ def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
 
 
 def _host_array(value: Any, what: str) -> Array:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if "numpy.ma" in sys.modules and np.ma.is_masked(value):  # it takes 10 ms to import
         raise InputError(f"{what} has masked elements", hint="choose their values with x.filled(...)")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):

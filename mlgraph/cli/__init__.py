@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -70,6 +72,7 @@ def main(words: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a name in any script must not stop a message
             stream.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # Python's last collections take longer than a small program does
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
         try:

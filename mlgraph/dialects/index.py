@@ -74,6 +74,10 @@ class Index:
         low, high = rest.bounds
         if low // divisor == high // divisor:
             return Index(low // divisor, whole)
+        if falling := {atom: 1 for atom, factor in rest.terms.items() if divisor < 2 * factor < 2 * divisor}:
+            low, high = (rest - Index(0, falling) * divisor).bounds  # as a reversed axis leaves it
+            if low // divisor == high // divisor:
+                return Index(low // divisor, whole | falling)
         if coarser := rest._in_coarser_steps(divisor):
             return Index(0, whole) + coarser
         taken = Index(

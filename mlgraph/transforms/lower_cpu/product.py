@@ -71,9 +71,8 @@ class _Product:
         left, right = _Operand(self.product.blocks[0], row), _Operand(self.product.blocks[1], column)
         size = item_size(self.dtype)
         lanes = options.vector_bytes // size
-        if 2 * right.extent <= lanes <= left.extent and left.is_contiguous_across:
-            left, right = right, left  # too few columns to fill a vector, so compute the transpose
-        self.left, self.right = left, right
+        self.is_transposed = _gains_by_transposing(left, right, lanes)
+        left, right = self.left, self.right = (right, left) if self.is_transposed else (left, right)
 
         self.depth: int = left.depth.type.size
         self.stretch = ceil_div(self.depth, ceil_div(self.depth * size, DEEPEST_STRETCH))
@@ -116,10 +115,14 @@ class _Product:
         top, first = row_part * self.height, column_part * width
         task.copy_all(self.ops[:position])
         block = self._multiply(top, column_part * self.panels)
-        with (
-            task.loop(self.height, limit=Index(left.extent) - top) as i,
-            task.loop(min(width, right.extent), "vector", Index(right.extent) - first) as j,
-        ):
+        loops = [
+            (self.height, Index(left.extent) - top),
+            (min(width, right.extent), Index(right.extent) - first),
+        ]
+        order = -1 if self.is_transposed and left.extent >= 8 else 1  # the result is written contiguously
+        slow, fast = loops[::order]
+        with task.loop(slow[0], None, slow[1]) as outer, task.loop(fast[0], "vector", fast[1]) as inner:
+            i, j = (outer, inner)[::order]
             task.indices[left.variable], task.indices[right.variable] = top + i, first + j
             task.bind(self.product.value, task.load(block, i * width + j))
             task.copy_all(self.ops[position + 1 :])
@@ -179,6 +182,16 @@ class _Product:
             task.copy_all(ops_of(operand.block)[:-1])
             task.store(task.values[scalar], local, across * strides.across + along * strides.along)
         return copy
+
+
+def _gains_by_transposing(left: _Operand, right: _Operand, lanes: int) -> bool:
+    """Whether to swap the operands. Vectors run across the right one, so it may need a transposing copy."""
+    if 2 * right.extent <= lanes <= left.extent:
+        return left.is_contiguous_across
+    if right.strides is None or right.strides.along != 1 or right.strides.across == 1:
+        return False
+    depth = int(left.depth.type.size)
+    return 2 * left.extent * (depth + right.extent) < right.extent * depth
 
 
 def _register_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple[int, int, int]:

@@ -1,0 +1,58 @@
+"""What the CPU schedules keep out of their vector loops, at sizes that no block or vector divides."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import mlgraph
+
+SHAPE = (1501, 1003)
+
+
+def compiled(expression, *shapes):
+    """Checks the values. Returns the size and the text of each vector loop."""
+    text = f"graph f({', '.join('ab'[: len(shapes)])}) {{ return {expression} }}"
+    arguments = [np.random.default_rng(n).standard_normal(x, np.float32) for n, x in enumerate(shapes)]
+    f, expected = mlgraph.loads(text, device="cpu").f, mlgraph.loads(text, device="reference").f(*arguments)
+    assert_allclose(f(*arguments), expected, atol=2e-5 * np.abs(expected).max())
+    pattern = r'^( +)mlg_kernel.for\S* {mode = "vector"} do \(%\w+: index<(\d+)>\) {\n(.*?)^\1}'
+    loops = re.findall(pattern, f.emit("lowered", *arguments), re.MULTILINE | re.DOTALL)
+    assert loops
+    return [(int(size), body) for _, size, body in loops]
+
+
+@pytest.mark.parametrize(
+    ("expression", "shape"),
+    [
+        ("a[:, 0] @ a", SHAPE),
+        ("softmax(a, axis=0)", SHAPE),
+        ("sum(a * a)", SHAPE),
+        ("a.T + 1", SHAPE),
+        ("roll(a, 1, 1) + roll(a, -2, 1)", SHAPE),
+        ("roll(a, 70001) - roll(a, -1)", (400_003,)),
+        ("sum(roll(a, 1, 1) * a, axis=1)", SHAPE),
+        ("tanh(concatenate([a[:, :100], a, a[:, 5:]], axis=1)) + 1", SHAPE),
+        ("pad(a, [[0, 0], [3, 5]])[:, ::-2] * 2", SHAPE),
+        ("grad(sum(a[:, ::2] * a[:, 1::2]), a)", (301, 1002)),
+        ("conv2d(a[None, None], a[None, None, :3, :3])", SHAPE),
+    ],
+)
+def test_long_vector_loops_neither_divide_nor_branch(expression, shape):
+    loops = compiled(expression, shape)
+    assert not any("floordiv" in body for _, body in loops)
+    assert any("guard" not in body and "load" in body and size >= 32 for size, body in loops)
+    assert not any("guard" in body for size, body in loops if size > 64)
+
+
+def test_a_short_last_axis_is_written_out():
+    ((size, body),) = compiled("a * b + 1", (100_003, 3), (3,))
+    assert size > 1000 and body.count("store") == 3
+
+
+@pytest.mark.parametrize("rows", [3, 21])
+def test_a_large_transposed_operand_is_not_copied_for_a_few_rows(rows):
+    loops = compiled("tanh(a @ b.T / 20) + b[:, 0]", (rows, 301), (403, 301))
+    (copy,) = [size for size, body in loops if "load" in body and "tanh" not in body]
+    assert copy <= 64
