@@ -66,9 +66,9 @@ class Emulator(Gpu):
             if not self._depth:
                 self._queue.clear()
 
-    def resume(self, function: Callable[..., T], *arguments: Any) -> T:
+    def resume(self, function: Callable[[Any], T], argument: Any) -> T:
         with self.session():
-            return function(*arguments)
+            return function(argument)
 
     def empty(self, dtype: str, shape: Shape) -> GpuArray:
         self._refuse_capture("allocate memory")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,14 +59,14 @@ class CupyGpu(Gpu):
         finally:
             self._in_session = False
 
-    def resume(self, function: Callable[..., T], *arguments: Any) -> T:
+    def resume(self, function: Callable[[Any], T], argument: Any) -> T:
         try:
             if self._runtime.getDevice() == self._ordinal and self._cuda.get_current_stream() is self._stream:
-                return function(*arguments)
+                return function(argument)
         except self._errors as error:
             raise _failed(error) from None
         with self.session():
-            return function(*arguments)
+            return function(argument)
 
     def empty(self, dtype: str, shape: Shape) -> GpuArray:
         return self._cupy.ndarray(shape, NUMPY_TYPES[dtype])  # CuPy's OutOfMemoryError is a MemoryError
@@ -96,7 +97,8 @@ class CupyGpu(Gpu):
             return lambda: multiply(self._stream.ptr)
         function = module.get_function(kernel.name)
         arguments = tuple(self._cuda.function.CIntptr(each.address) for each in buffers)  # passed as they are
-        return lambda: function(kernel.grid, kernel.block, arguments, 0, self._stream)
+        launch = partial(function, kernel.grid, kernel.block, arguments, 0)
+        return lambda: launch(self._stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
         if size:

@@ -63,7 +63,7 @@ class Gpu(ABC):
         """Surrounds every other call, and turns the device's errors into ours. Sessions may nest."""
 
     @abstractmethod
-    def resume(self, function: Callable[..., T], *arguments: Any) -> T:
+    def resume(self, function: Callable[[Any], T], argument: Any) -> T:
         """Call a function in a session. It costs less, since it relies on there having been one before."""
 
     @abstractmethod

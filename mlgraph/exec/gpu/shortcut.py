@@ -7,6 +7,7 @@ from typing import Any
 
 from mlgraph.elements import NUMPY_TYPES
 from mlgraph.exec.executable import nested
+from mlgraph.exec.gpu.batches import MOST_VERSIONS
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Action, Gpu, GpuArray
 from mlgraph.exec.store import Store
@@ -29,49 +30,57 @@ class Shortcut:
         prepared: Callable[[], Action | None],
     ) -> None:
         self._structure, self._gpu, self._buffers, self._prepared = plan.structure, gpu, buffers, prepared
+        self._types = [(NUMPY_TYPES[each.dtype], each.shape) for _, each in parameters]
         numbers = {each.name: n for n, each in enumerate(plan.bindings) if each.role == "argument"}
-        self._parameters = [(numbers.get(name), NUMPY_TYPES[x.dtype], x.shape) for name, x in parameters]
-        self._results = [
-            (n, *each.type, buffers.fixed_address(n))
-            for n, each in enumerate(plan.bindings)
-            if each.role == "result"
-        ]
-        self._states = [store.states[each.name] for each in plan.bindings if each.role == "state"]
+        results = {n: each.type for n, each in enumerate(plan.bindings) if each.role == "result"}
+        self._results = [(*type_, buffers.fixed_address(n)) for n, type_ in results.items()]
+        self._numbers = [*(numbers.get(name) for name, _ in parameters), *results]  # None if it is not read
+        self._copied = [place for place, (_, _, fixed) in enumerate(self._results) if fixed]
+        states = {each.name for each in plan.bindings if each.role == "state"}
+        self._read = [store.states[name] for name in states.difference(plan.written_states)]
         self._written = [store.states[name] for name in plan.written_states]
+        self._actions: dict[tuple[int, ...], Action] = {}
         self._in_use: Sequence[GpuArray] = ()  # by the last call, whose work may still be queued
 
     def __call__(self, *arrays: Any) -> Any:
-        gpu, addresses = self._gpu, self._buffers.addresses
-        if len(arrays) != len(self._parameters):
+        if len(arrays) != len(self._types):
             return NotImplemented
-        for array, (number, dtype, shape) in zip(arrays, self._parameters):
-            if not (gpu.owns(array) and array.shape == shape and array.dtype == dtype):
+        for array, type_ in zip(arrays, self._types):
+            if not (
+                self._gpu.owns(array) and (array.dtype, array.shape) == type_ and array.flags.c_contiguous
+            ):
                 return NotImplemented
-            if not array.flags.c_contiguous:
-                return NotImplemented
-            if number is not None:
-                addresses[number] = gpu.address(array)
-        for state in self._states:
+        for state in self._read:
             if "gpu" not in state.current:
                 return NotImplemented
         for state in self._written:
             if state.current != _ON_GPU_ALONE:
                 return NotImplemented
         try:
-            return gpu.resume(self._replay, arrays)
+            return self._gpu.resume(self._replay, arrays)
         except MemoryError:  # the full call explains it
             return NotImplemented
 
     def _replay(self, arrays: Sequence[GpuArray]) -> Any:
-        gpu, buffers, results = self._gpu, self._buffers, []
-        for number, dtype, shape, fixed in self._results:
+        gpu, results = self._gpu, []
+        addresses = tuple(map(gpu.address, arrays))
+        for dtype, shape, fixed in self._results:
             results.append(result := gpu.empty(dtype, shape))
-            buffers.addresses[number] = fixed or gpu.address(result)
-        if (action := self._prepared()) is None:
+            addresses += (fixed or gpu.address(result),)
+        if (action := self._actions.get(addresses) or self._find(addresses)) is None:
             return NotImplemented
         action()
         self._in_use = arrays
-        for result, (number, _, _, fixed) in zip(results, self._results):
-            if fixed:
-                gpu.copy(gpu.address(result), fixed, buffers.sizes[number])
+        for place in self._copied:
+            gpu.copy(gpu.address(results[place]), addresses[len(arrays) + place], results[place].nbytes)
         return nested(self._structure, results)
+
+    def _find(self, addresses: tuple[int, ...]) -> Action | None:
+        for number, address in zip(self._numbers, addresses):
+            if number is not None:
+                self._buffers.addresses[number] = address
+        if len(self._actions) == MOST_VERSIONS:
+            self._actions.clear()
+        if action := self._prepared():
+            self._actions[addresses] = action
+        return action
