@@ -91,5 +91,6 @@ if __name__ == "__main__":
         except Exception:
             failures += 1
             print(f"===== seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
-    print(f"{count - failures} passed, {failures} failed")
+        if (done := seed + 1 - first) % 10 == 0 or done == count:
+            print(f"from seed {first}: {done - failures} passed, {failures} failed", flush=True)
     sys.exit(bool(failures))
