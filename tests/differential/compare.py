@@ -3,6 +3,7 @@
 python tests/differential/compare.py FIRST_SEED COUNT [DEVICES]
 """
 
+import dataclasses
 import importlib.util
 import random
 import sys
@@ -27,7 +28,8 @@ def check(chooser, devices, with_torch=False):
         expected = _on_device(program, "reference", [])
         _compare(expected, _in_python(program, numpy_names(), np.array), "NumPy", program.has_gradient)
         if with_torch and program.has_gradient:
-            _compare(expected, _in_torch(program), "PyTorch")
+            precise = _in_doubles(program)  # a second derivative can lose every digit of an f32
+            _compare(_on_device(precise, "reference", []), _in_torch(precise), "PyTorch")
         for device in devices:
             _compare(_on_device(program, device, disable), expected, device)
     except Exception as error:
@@ -49,6 +51,19 @@ def _on_device(program, device, disable):
     for given, original in zip(arguments, program.arguments):
         np.testing.assert_array_equal(given, original, "an argument was written to")
     return outcome
+
+
+def _in_doubles(program):
+    def widened(x):
+        return x.astype(np.float64) if x.dtype == np.float32 else x
+
+    return dataclasses.replace(
+        program,
+        mlg=program.mlg.replace("f32", "f64"),
+        python=program.python.replace("f32", "f64"),
+        arguments=list(map(widened, program.arguments)),
+        states={name: widened(value) for name, value in program.states.items()},
+    )
 
 
 def _in_python(program, names, convert):
