@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.dialects.attributes import Int, Ints, Text, Texts
+from mlgraph.dialects.attributes import Int
 from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.tensor import (
     TENSOR,
@@ -24,7 +23,6 @@ from mlgraph.dialects.tensor import (
     ConcatenateOp,
     ContractOp,
     CumsumOp,
-    CustomOp,
     EmptyOp,
     GatherOp,
     PadOp,
@@ -35,12 +33,13 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
-from mlgraph.elements import C_TYPES, is_float
+from mlgraph.elements import is_float
 from mlgraph.transforms.autodiff.rules import last_repeats
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.dead_code import remove_dead_code
 from mlgraph.transforms.rewriter import Rewriter, Rule
 from mlgraph.transforms.simplify.views import COMPOSING_RULES
+from mlgraph.transforms.sorting import sort_by_merging
 
 GPU_SCAN_LENGTH = 32  # elements that one thread sums in a row
 
@@ -67,7 +66,7 @@ class Decompose(Pass):
             Rule(None, (ReduceOp,), _split_reduction),
             Rule("split-scans", (CumsumOp,), _split_scan),
             Rule(None, (ScatterOp,), _agree_on_repeats),
-            Rule(None, (ArgsortOp,), _sort_by_merging),
+            Rule(None, (ArgsortOp,), sort_by_merging),
         )
         Rewriter(rules, run).rewrite_module(module)
         remove_dead_code(module)
@@ -207,24 +206,3 @@ def _agree_on_repeats(rewriter: Rewriter, op: ScatterOp) -> Value | None:
     agreed = ScatterOp(op.x, indices, rewriter.add(GatherOp(updates, last, axis)), axis, "set")
     agreed.attributes["mlg.agreed"] = Int(1)
     return rewriter.add(agreed)
-
-
-def _sort_by_merging(rewriter: Rewriter, op: ArgsortOp) -> Value:
-    length = op.type.shape[-1]
-    rows = op.type.size // length
-    language, file = ("cuda", "sort.cuh") if op.type.device == "gpu" else ("c", "sort.c")
-    share = 1 if language == "cuda" else max(1, 2048 // length)
-    definitions = [
-        f"const i64 {name} = {n};" for name, n in (("rows", rows), ("length", length), ("share", share))
-    ]
-    properties: dict[str, Any] = {
-        "symbol": Text("argsort"),
-        "names": Texts(("keys", "order", "spare")),
-        "definitions": Texts((f"typedef {C_TYPES[op.x.type.dtype]} key;", *definitions)),
-        language: Texts((file, "1", (Path(__file__).with_name("emit") / file).read_text(encoding="utf-8"))),
-    }
-    if language == "cuda":
-        properties["launch"] = Ints((min(rows, 2**31 - 1), 1, 1, min(1024, -(-length // 32) * 32), 1, 1))
-    else:
-        properties["tasks"] = Int(-(-rows // share))
-    return rewriter.add(CustomOp([op.x], [op.type, op.type], **properties))

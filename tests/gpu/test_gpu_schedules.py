@@ -122,3 +122,12 @@ def test_two_runs_give_the_same_bits(gpu, monkeypatch):
     monkeypatch.setenv("MLGRAPH_EMULATOR", "reverse")
     for one, other in zip(first, mlgraph.loads(text, device=gpu).main(*arguments)):
         assert_array_equal(one, other)
+
+
+@pytest.mark.parametrize("shape", [(4097,), (3, 9001)])
+def test_a_few_long_rows_are_sorted_by_many_blocks(gpu, shape):
+    x = np.round(normal(*shape) * 100)
+    x[..., ::97] = np.nan
+    text = "graph f(x) { return [argsort(x)] }"
+    check(text, "f", [x], gpu)
+    assert mlgraph.loads(text, device=gpu).f.explain(x).to_dict()["launches"] > 2
