@@ -131,3 +131,8 @@ def test_a_few_long_rows_are_sorted_by_many_blocks(gpu, shape):
     text = "graph f(x) { return [argsort(x)] }"
     check(text, "f", [x], gpu)
     assert mlgraph.loads(text, device=gpu).f.explain(x).to_dict()["launches"] > 2
+
+
+def test_a_small_block_holds_whole_teams(gpu):
+    sums = [f"sum(x[:{rows}, :{columns}], axis=0)" for rows in (5, 8, 16) for columns in (3, 17, 33, 48)]
+    check(f"graph f(x) {{ return {', '.join(sums)} }}", "f", [normal(16, 48)], gpu)

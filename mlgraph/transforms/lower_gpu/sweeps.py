@@ -21,7 +21,7 @@ from mlgraph.elements import item_size
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.lower_gpu.lanes import Lanes, lane_at
 from mlgraph.transforms.lower_gpu.teams import LONGEST_RUN, Team, team_for
-from mlgraph.transforms.lower_gpu.thread import Thread, ceil_div
+from mlgraph.transforms.lower_gpu.thread import Thread, ceil_div, power_of_two
 from mlgraph.transforms.scalars import accesses
 
 SMALLEST_BLOCK = 128
@@ -63,7 +63,7 @@ class _Member:
     def __init__(self, kernel: KernelOp, team: Team) -> None:
         (point,) = kernel.domain
         vectors, span = point.type.size // team.points, team.size * team.stride
-        threads = max(span, min(SMALLEST_BLOCK, ceil_div(vectors * team.size, WARP) * WARP))
+        threads = max(span, WARP, min(SMALLEST_BLOCK, power_of_two(vectors * team.size)))  # whole teams
         per_block = threads // team.size
         self._team, self._thread = team, Thread(kernel, ceil_div(vectors, per_block), threads)
         thread = self._thread
