@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
+import io
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -67,13 +71,27 @@ def _read_safetensors(path: Path, key: str) -> Any:
     from safetensors import safe_open
 
     with safe_open(path, framework="numpy") as archive:
-        return archive.get_tensor(_chosen(path, key, archive.keys()))
+        return tensor_in(archive, path, _chosen(path, key, archive.keys()))
+
+
+def tensor_in(archive: Any, path: Path, name: str) -> Array:
+    """From an open safetensors file. NumPy has no bfloat16, which is the upper half of an f32."""
+    dtype = archive.get_slice(name).get_dtype()
+    if re.match("F[468]($|_)", dtype):
+        raise InputError(f"{name} in {path} has element type {dtype}, which mlgraph does not support")
+    if dtype != "BF16":
+        return np.asarray(archive.get_tensor(name))
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        halves = np.fromfile(file, "<u2", (end - start) // 2, offset=start)
+    return (halves.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
 
 
 def _read_mtx(path: Path, key: str) -> Any:
     import scipy.io
 
-    matrix = scipy.io.mmread(path)
+    matrix = scipy.io.mmread(io.BytesIO(path.read_bytes().removeprefix(codecs.BOM_UTF8)))
     return matrix if matrix.dtype.kind == "c" else matrix.astype(np.float32)  # the text names no precision
 
 

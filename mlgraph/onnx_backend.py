@@ -13,7 +13,7 @@ import numpy as np
 from mlgraph.api.model import Model, loads
 from mlgraph.api.onnx import write_weights
 from mlgraph.elements import Array
-from mlgraph.errors import DeviceError, InputError
+from mlgraph.errors import DeviceError, Error, InputError
 from mlgraph.frontend.onnx import Translation, UndecidedError, inputs_of, translate
 
 # isort: split
@@ -21,7 +21,15 @@ from mlgraph.frontend.onnx import Translation, UndecidedError, inputs_of, transl
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-__all__ = ["MlgraphBackend", "PreparedModel", "prepare", "run_model", "run_node", "supports_device"]
+__all__ = [
+    "MlgraphBackend",
+    "PreparedModel",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
 
 
 class PreparedModel(BackendRep):
@@ -86,6 +94,14 @@ class MlgraphBackend(Backend):
         return PreparedModel(model, _device(device), options)
 
     @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        try:
+            cls.prepare(model, device, **kwargs)
+        except Error:
+            return False
+        return True
+
+    @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,
@@ -121,6 +137,7 @@ def _device(name: str) -> str:
     return name.lower().replace("cuda", "gpu")
 
 
+is_compatible = MlgraphBackend.is_compatible
 prepare = MlgraphBackend.prepare
 run_model = MlgraphBackend.run_model
 run_node = MlgraphBackend.run_node

@@ -100,6 +100,10 @@ class StateDeclaration(NamedTuple):
     file: FileArray | None = None
     constant: bool = False  # a `const` or a loaded file: never written, listed or saved
 
+    def describe(self) -> str:
+        what = f"const {self.name.partition(':')[0]}" if self.constant else f"state {self.name}"
+        return f"{what}, {describe(self.dtype, self.shape)}"
+
 
 class Outline(NamedTuple):
     """A loaded program."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.api.resident import ResidentMatrix, as_resident, on_host
+from mlgraph.api.resident import ResidentMatrix, as_resident, exportable, on_host
 from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of, integer_range, is_float, is_integer
 from mlgraph.errors import InputError, did_you_mean
 from mlgraph.exec.gpu.interface import Resident
@@ -123,13 +123,15 @@ def _host_array(value: Any, what: str) -> Array:
         raise InputError(f"{what} has masked elements", hint="choose their values with x.filled(...)")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            value = value.detach() if getattr(value, "requires_grad", False) else value
+            value = exportable(value)
             is_local = value.__dlpack_device__()[0] == 1
             return np.from_dlpack(value) if is_local else np.from_dlpack(value, device="cpu")
         array = np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         cause = "its rows differ in length" if "inhomogeneous" in str(error) else str(error)
         raise InputError(f"{what} cannot be read as an array: {cause}") from None
+    if array.dtype.kind == "V":
+        array = exportable(array)
     if array.dtype.kind in "OUS":
         raise InputError(
             f"{what} must be an array of numbers, but it is {str(value)[:40]!r}, a {type(value).__name__}"

@@ -32,10 +32,11 @@ class Device:
     def __init__(self, name: str, cache_: Cache) -> None:
         if name == "auto":
             name = os.environ.get("MLGRAPH_DEVICE") or name
-        if not isinstance(name, str) or not (name in NAMES or re.fullmatch(r"gpu:\d+", name)):
-            hint = did_you_mean(str(name), NAMES) or f"the devices are {', '.join(NAMES)} and gpu:N"
+        name = str(name)  # PyTorch's devices print as their names
+        if not (name in NAMES or re.fullmatch(r"gpu:\d+", name)):
+            hint = did_you_mean(name, NAMES) or f"the devices are {', '.join(NAMES)} and gpu:N"
             raise InputError(
-                f"there is no device '{name}'", hint="write 'gpu'" if str(name).startswith("cuda") else hint
+                f"there is no device '{name}'", hint="write 'gpu'" if name.startswith("cuda") else hint
             )
         self._cache = cache_
         self._native: Native | None = None

@@ -22,7 +22,7 @@ from mlgraph.api import recompiling
 from mlgraph.api.arguments import Arguments
 from mlgraph.api.devices import Device
 from mlgraph.api.source import Request, Source, compiling
-from mlgraph.elements import describe, item_size
+from mlgraph.elements import item_size
 from mlgraph.errors import Error, InputError
 from mlgraph.exec.cache import Cache
 from mlgraph.exec.executable import Executable, nested
@@ -222,10 +222,7 @@ class Engine:
         return self.device.executable(plan, self.store, self.settings.threads), plan.states
 
     def _declare(self, states: Sequence[StateDeclaration], request: Request) -> None:
-        sizes = [
-            (prod(each.shape) * item_size(each.dtype), f"state {each.name}, {describe(*each[1:3])}")
-            for each in states
-        ]
+        sizes = [(prod(each.shape) * item_size(each.dtype), each.describe()) for each in states]
         if (needed := sum(size for size, _ in sizes)) > memory_bytes():
             raise too_large(sizes, needed, memory_bytes())
         for each in states:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 from typing import Any
@@ -54,6 +55,15 @@ def on_host(value: Any) -> Any:
     return value if resident is None else resident.on_host()
 
 
+def exportable(tensor: Any) -> Any:
+    """Another library's tensor, without what DLPack cannot tell NumPy or CuPy."""
+    is_narrow = re.search("bfloat16|float8", str(getattr(tensor, "dtype", "")))
+    if hasattr(tensor, "resolve_neg"):  # PyTorch negates lazily, and exports the memory as it is
+        tensor = tensor.detach().resolve_neg()
+        return tensor.float() if is_narrow else tensor
+    return tensor.astype("float32") if is_narrow else tensor
+
+
 def _viewed(value: Any) -> Resident | None:
     if isinstance(value, np.ndarray):
         return Resident(value) if isinstance(value, EmulatedArray) else None
@@ -65,7 +75,6 @@ def _viewed(value: Any) -> Resident | None:
         from mlgraph.exec.nvrtc import import_cupy
 
         # The owner makes CuPy's current stream wait for whatever is still writing the array.
-        exported = value.detach() if getattr(value, "requires_grad", False) else value
-        return Resident(import_cupy().from_dlpack(exported), borrowed=True)
+        return Resident(import_cupy().from_dlpack(exportable(value)), borrowed=True)
     except (DeviceError, ValueError, TypeError, BufferError, RuntimeError):
         return None  # NumPy asks the owner for a copy on the host, and explains if that fails too

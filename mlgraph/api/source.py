@@ -7,7 +7,7 @@ import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -38,6 +38,11 @@ class Source:
     name: str
     outline: Outline
     texts: Mapping[str, str]  # of each file, for error messages
+
+    @property
+    def files(self) -> Iterable[str]:
+        """The imports and data that it has read so far."""
+        return ()
 
     def module(self, request: Request) -> ModuleOp:
         """A fresh module of the tensor stage."""
@@ -74,6 +79,10 @@ class TextSource(Source):
                 )
             self._program = program
         return self._program
+
+    @property
+    def files(self) -> Iterable[str]:
+        return {*self._digests, *(self._program.files_read if self._program else ())}
 
     def module(self, request: Request) -> ModuleOp:
         from mlgraph.frontend.entry import graph_module, initialiser_module

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import gc
+import io
 import os
 import sys
 import warnings
@@ -69,6 +70,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(words: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for an error in the program or its data, 2 for a wrong command line."""
+    sys.stdout = sys.stdout or io.StringIO()  # None if it was closed
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a name in any script must not stop a message
             stream.reconfigure(errors="backslashreplace")

@@ -21,4 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     require_writable(arguments.output, [arguments.file])
     call = Call(arguments)
-    write_text(call.graph.emit(arguments.emit, **call.types()), arguments.output)
+    text = call.graph.emit(arguments.emit, **call.types())
+    require_writable(arguments.output, call.engine.source.files)
+    write_text(text, arguments.output)

@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         sound += [_examine(*each) for each in parts]
         chosen = engine_of(loads(_TRIAL)).device.kind
     by_variable = ", as MLGRAPH_DEVICE says" * bool(os.environ.get("MLGRAPH_DEVICE"))
-    print(f"Programs will run on: {chosen}{by_variable}")
+    unless = ", once the compiler is mended" * (not builds and chosen in ("cpu", "emulator"))
+    print(f"Programs will run on: {chosen}{by_variable}{unless}")
     return int(not all(sound))
 
 

@@ -34,6 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
     elif arguments.html is not None:
+        require_writable(arguments.html, call.engine.source.files)
         write_text(report.to_html(), arguments.html)
         notice(f"wrote {arguments.html}")
     else:

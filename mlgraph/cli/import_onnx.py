@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlgraph.api.onnx import content_of, write_weights
 from mlgraph.cli import UsageError
+from mlgraph.errors import InputError
 from mlgraph.exec.checkpoint import write_atomically
 from mlgraph.report.terminal import notice
 
@@ -29,6 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
     if source.suffix != ".mlg":
         raise UsageError("the name after -o must end in .mlg")
     weights = source.with_suffix(".safetensors")
+    if weights.exists() and not (source.is_file() and weights.name.encode() in source.read_bytes()):
+        message = f"the weights would replace {weights}, which no earlier import to {source} wrote"
+        raise InputError(message, hint="choose another name after -o, or remove that file")
     model, _ = read_model(arguments.model, content_of(arguments.model))
     translation = translate(model, arguments.model, weights.name)
     write_weights(weights, translation.arrays)

@@ -65,6 +65,8 @@ def run(arguments: argparse.Namespace) -> int | None:
         _resume(call, checkpoint)
     _assign(call, settings)
     step, structure = call.compiled(values)
+    for path in (output, checkpoint):
+        require_writable(path, call.engine.source.files)
     if output is not None:
         require_fitting(output, structure)
     report = call.graph.profile(**values) if arguments.profile else None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mlgraph.elements import Array
 from mlgraph.errors import Error, InputError
+from mlgraph.files import tensor_in
 
 FORMAT_VERSION = 1
 _VERSION, _SEED, _POSITION = "mlgraph.format", "mlgraph.random_seed", "mlgraph.random_position"
@@ -62,7 +63,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             seed, position = (int(metadata[key]) if key in metadata else None for key in (_SEED, _POSITION))
             if not all(-(2**63) <= number < 2**63 for number in (seed or 0, position or 0)):
                 raise ValueError("the generator's state is out of range")
-            return Checkpoint({name: file.get_tensor(name) for name in file.keys()}, seed, position)  # noqa: SIM118
+            names: list[str] = file.keys()
+            return Checkpoint({name: tensor_in(file, Path(path), name) for name in names}, seed, position)
     except Error:
         raise
     except OSError as error:

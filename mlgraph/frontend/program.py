@@ -84,6 +84,9 @@ class Program:
 
     def _import(self, importer: Namespace, node: syntax.Import) -> Namespace:
         path = self.path_from(importer, node.path)
+        if path.suffix.lower() == ".onnx":
+            hint = f"translate it, and import that: mlgraph import {node.path} -o {path.stem}.mlg"
+            raise CompileError(f"{node.path} is an ONNX model, not .mlg source", node.place, hint)
         try:
             if known := self._namespaces.get(os.path.realpath(path)):
                 return known

@@ -34,7 +34,9 @@ graph train() {
     adam(w, grad(sum((w - random_normal([3])) ** 2), w), lr=0.1)
     return count
 }
-graph forever() { while count >= 0 { count := count * 3 % 5 } }
+graph forever() { count := count + 1; while count > 3 { count := count * 3 % 5 + 4 } }
+kernel spin() -> (y: f32) { c "for (volatile int on = 1; on;) {}" }
+graph stuck() { return spin() }
 """
 
 
@@ -220,8 +222,29 @@ def test_an_interrupted_run_saves_whole_steps(stop):
     assert saved["count"] == saved["w.t"] == steps > 0
 
 
-def test_a_second_interrupt_ends_a_step_that_never_would():
-    with Terminal(words_of("run p.mlg forever --device cpu --state s.safetensors")) as terminal:
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_abandons_an_endless_step_and_saves_those_before(stop):
+    with Terminal(words_of("run p.mlg forever --device cpu --steps 9 --state s.safetensors")) as terminal:
+        terminal.read_until("step 3/9")
+        terminal.process.send_signal(stop)
+        assert "interrupted after 3 of 9" in terminal.read_until()
+        assert terminal.process.wait(60) == 128 + stop
+    assert load_file("s.safetensors")["count"] == 3
+
+
+def test_no_output_replaces_a_file_that_the_program_reads():
+    save_file({"w": np.ones(2, np.float32)}, "w.safetensors")
+    Path("part.mlg").write_text('state w = load("w.safetensors", "w")')
+    Path("whole.mlg").write_text('import "part.mlg" as part\ngraph main() { return part.w }')
+    before = [Path(name).read_bytes() for name in ("w.safetensors", "part.mlg")]
+    for line in ["run whole.mlg -o w.safetensors", "compile whole.mlg --emit c -o part.mlg"] * 2:
+        assert "would replace" in mlgraph(line).err
+    assert "would replace" in mlgraph("explain whole.mlg --html part.mlg").err
+    assert [Path(name).read_bytes() for name in ("w.safetensors", "part.mlg")] == before
+
+
+def test_a_second_interrupt_ends_a_kernel_that_never_would():
+    with Terminal(words_of("run p.mlg stuck --device cpu --state s.safetensors")) as terminal:
         terminal.read_until("step 0/1")
         terminal.process.send_signal(signal.SIGINT)
         terminal.read_until("press Ctrl-C again")

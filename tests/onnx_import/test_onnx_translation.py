@@ -228,3 +228,17 @@ def test_everything_unsupported_is_named_in_one_message():
 )
 def test_a_bad_model_is_refused_with_the_cause(nodes, opset, cause):
     assert cause in refusal(parsed(f"g (float[3] x) => (float y) {{ {nodes} }}", opset))
+
+
+def test_only_what_could_be_learnt_is_among_the_weights():
+    graph = """g (float[2] x) => (float[2] y) {
+        a = Mul(x, val_1)  b = Mul(a, val_2)  c = Mul(b, gain)  d = Mul(c, heat)  y = Mul(d, average)
+    }"""
+    ones = np.ones(2, np.float32)
+    model = parsed(graph, val_1=ones / 8, val_2=normal(2), gain=ones, heat=ones[0], average=normal(2))
+    for name, kind in (("heat", "PARAMETER"), ("average", "BUFFER")):
+        key = "pkg.torch.export.graph_signature.InputSpec.kind"
+        model.graph.value_info.add(name=name).metadata_props.add(key=key, value=kind)
+    assert "ref weights = [val_2, gain, heat]" in text_of(model)
+    assert onnx_backend.is_compatible(model)
+    assert not onnx_backend.is_compatible(parsed("g (float[2, 2] x) => (float y) { y = Det(x) }"))

@@ -106,3 +106,20 @@ def test_to_device_copies_once(loads, device):
     handle = mlgraph.to_device(x, device)
     x[:] = 0
     assert_array_equal(loads("graph f(x) { return -x }").f(handle), -VALUES)
+
+
+def test_pytorch_tensors_that_dlpack_would_misreport():
+    torch = pytest.importorskip("torch")
+    f = mlgraph.loads("graph f(x: f32[N]) { return x * 2 }", device=torch.device("cpu")).f
+    assert f(torch.tensor([1 + 2j, 3 + 4j]).conj().imag).tolist() == [-4, -8]
+    assert f(torch.tensor([1.5, -3], requires_grad=True).bfloat16()).tolist() == [3, -6]
+
+
+def test_bfloat16_in_arrays_and_files(tmp_path):
+    from safetensors.numpy import save_file
+
+    x = np.array([[1.5, -3], [0, 256]], pytest.importorskip("ml_dtypes").bfloat16)
+    save_file({"other": np.ones(3), "w": x}, tmp_path / "b.safetensors")
+    model = mlgraph.loads("state w: f32[2, 2]\ngraph f(x: f32[2, 2]) { return x + w }", device="reference")
+    model.state.load(tmp_path / "b.safetensors", strict=False)
+    assert model.f(x).tolist() == [[3, -6], [0, 512]]

@@ -17,10 +17,11 @@ import onnx
 from onnx import GraphProto, NodeProto
 from onnx.defs import OpSchema
 
-from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of, is_float
+from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of
 from mlgraph.frontend.onnx import functions
 from mlgraph.frontend.onnx.node import Node, Result, Rule, attribute_value, names_a_type, supports
 from mlgraph.frontend.onnx.operators import FIRST_VERSIONS, RULES
+from mlgraph.frontend.onnx.roles import declared_kinds, role_of
 from mlgraph.frontend.onnx.script import Script, Stored
 from mlgraph.frontend.onnx.symbols import Size, Symbol
 from mlgraph.frontend.onnx.values import (
@@ -100,9 +101,12 @@ class Translator:
                 self.wanted |= error.sources
 
     def graph(self, graph: GraphProto, scope: Scope) -> None:
+        kinds = declared_kinds(graph)
         for tensor in graph.initializer:
             with self.noting(f"initialiser '{tensor.name}'", scope, [tensor.name]):
-                scope.values[tensor.name] = self._initialiser(tensor.name, array_of(tensor))
+                scope.values[tensor.name] = self._initialiser(
+                    tensor.name, array_of(tensor), kinds.get(tensor.name)
+                )
         for each in graph.sparse_initializer:
             with self.noting(f"initialiser '{each.values.name}'", scope, [each.values.name]):
                 raise RefusalError("a sparse initialiser")
@@ -153,12 +157,15 @@ class Translator:
         self.script.stored[name] = Stored(keyword, array, describe(dtype, array.shape))
         return name
 
-    def _initialiser(self, name: str, array: Array) -> Value:
-        dtype = dtype_of(array.dtype) or ""
-        if not is_float(dtype) or not array.ndim or not array.size or name in self._settings:
+    def _initialiser(self, name: str, array: Array, kind: str | None) -> Value:
+        dtype, role = dtype_of(array.dtype) or "", role_of(name, array, kind)
+        if role == "constant" or name in self._settings:
             return self.constant(name, array, dtype)
         sources = frozenset([name] if array.size <= SMALL else [])
-        return Value(self._stored("state", name, array, dtype), dtype, array.shape, None, sources)
+        state = self._stored("state", name, array, dtype)
+        if role == "untrained":
+            self.script.untrained.add(state)
+        return Value(state, dtype, array.shape, None, sources)
 
     def _node(self, node: NodeProto, scope: Scope) -> None:
         outermost = (*scope.callers, node)[0]
