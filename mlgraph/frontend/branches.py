@@ -15,6 +15,7 @@ from mlgraph.frontend.function import Function, Scope
 from mlgraph.frontend.values import (
     Cell,
     Locals,
+    SparseMatrix,
     Tensor,
     Unusable,
     are_alike,
@@ -45,6 +46,8 @@ def branch(
             return first
         if is_state(first) and is_state(second):
             raise CompileError(f"names the state {first.name} on one side and {second.name} on the other")
+        if isinstance(first, SparseMatrix) and isinstance(second, SparseMatrix):
+            raise CompileError("is another sparse matrix on each side: multiply inside the two sides instead")
         if isinstance(first, tuple) and isinstance(second, tuple) and are_alike(first, second):
             function.budget.spend(len(first))
             return relisted(first, [join(*pair) for pair in zip(first, second)])

@@ -31,6 +31,14 @@ from mlgraph.frontend.values import (
 from mlgraph.signature import CountNeededError
 
 Evaluate = Callable[[syntax.Expression], Any]
+_PASS_STATES_ON = (
+    syntax.List,
+    syntax.Comprehension,
+    syntax.Binary,
+    syntax.Call,
+    syntax.Subscript,
+    syntax.Conditional,
+)
 
 
 class WhichStateError(CompileError):
@@ -67,13 +75,23 @@ class Evaluator:
             limits.within(self._depth, limits.NESTING, "the nesting of this expression")
             self.function.budget.spend()
             rule = getattr(self, f"_{type(node).__name__.lower()}")
-            is_list = isinstance(node, syntax.List | syntax.Comprehension)
-            value = rule(node, each_item or self.evaluate) if is_list else rule(node)
+            value = (
+                rule(node, each_item or self.evaluate) if isinstance(node, _PASS_STATES_ON) else rule(node)
+            )
         finally:
             self._depth -= 1
         if isinstance(value, tuple) and not isinstance(node, syntax.Subscript | syntax.Attribute):
             self.function.budget.measure(value)
         return value
+
+    def _may_update(self, *nodes: syntax.Expression) -> bool:
+        """Whether these call one of the program's own graphs. A state before them must then be read first."""
+        return not self.namespace.is_library and any(
+            not isinstance(each, syntax.Name)
+            or each.name in self.names
+            or each.name in self.namespace.declarations
+            for each in syntax.callees_in(nodes)
+        )
 
     def look_up(self, name: str) -> Any:
         if name in self.names:
@@ -146,16 +164,16 @@ class Evaluator:
             else Tensor(self.function.map("xor", condition, True))
         )
 
-    def _binary(self, node: syntax.Binary) -> Any:
+    def _binary(self, node: syntax.Binary, each_item: Evaluate) -> Any:
         chain = [node]  # a sum of thousands of terms nests to the left, too deep for recursion
         while isinstance(chain[-1].left, syntax.Binary):
             chain.append(chain[-1].left)
         self.function.budget.spend(len(chain) - 1)
-        result = self.evaluate(chain[-1].left)
+        result = self.evaluate(chain[-1].left, each_item)
         for link in reversed(chain):
             if not isinstance(result, tuple):  # before the right side can update it
                 result = self.function.value_of(result)
-            right = self.evaluate(link.right)
+            right = self.evaluate(link.right, each_item)
             self.at(link.place)
             # Joining two lists keeps the states in them.
             if not (isinstance(result, tuple) and isinstance(right, tuple) and link.operator == "+"):
@@ -195,20 +213,28 @@ class Evaluator:
 
         return branches.choose(self.function, condition, *((first, second) if is_or else (second, first)))
 
-    def _conditional(self, node: syntax.Conditional) -> Any:
+    def _conditional(self, node: syntax.Conditional, each_item: Evaluate) -> Any:
         condition = as_condition(self.function, self.evaluate(node.condition))
         if isinstance(condition, bool):
-            return self.evaluate(node.then if condition else node.otherwise)
+            return self.evaluate(node.then if condition else node.otherwise, each_item)
         self.at(node.place)
         return branches.choose(
             self.function, condition, lambda: self.value(node.then), lambda: self.value(node.otherwise)
         )
 
-    def _call(self, node: syntax.Call) -> Any:
+    def _call(self, node: syntax.Call, each_item: Evaluate) -> Any:
         callee = self.evaluate(node.callee)
-        evaluate = self.value if isinstance(callee, Builtin) and not callee.takes_states else self.evaluate
-        arguments = [evaluate(argument) for argument in node.arguments]
-        keywords = {keyword.name: evaluate(keyword.value) for keyword in node.keywords}
+        may_update = self._may_update(*node.arguments, *(each.value for each in node.keywords))
+
+        def argument(expression: syntax.Expression, parameter: int | str) -> Any:
+            if isinstance(callee, Builtin) and not callee.takes_states:
+                return self.value(expression)
+            if not may_update or _keeps_states(callee, parameter):
+                return self.evaluate(expression)
+            return each_item(expression) if isinstance(callee, Builtin) else self.value(expression)
+
+        arguments = [argument(each, number) for number, each in enumerate(node.arguments)]
+        keywords = {each.name: argument(each.value, each.name) for each in node.keywords}
         self.at(node.place)
         if len(keywords) < len(node.keywords):
             raise CompileError("a keyword argument is given twice")
@@ -218,8 +244,8 @@ class Evaluator:
             raise CompileError(f"cannot call {describe_value(callee)}", hint=hint)
         return self.call(callee, arguments, keywords)
 
-    def _subscript(self, node: syntax.Subscript) -> Any:
-        base = self.evaluate(node.base)
+    def _subscript(self, node: syntax.Subscript, each_item: Evaluate) -> Any:
+        base = each_item(node.base) if self._may_update(node) else self.evaluate(node.base)
         items = [self.value(item) for item in node.items]
         self.at(node.place)
         return self.indexed(base, items)
@@ -280,6 +306,17 @@ class Evaluator:
         raise CompileError(
             message, hint=did_you_mean(name, ("T", "shape", "ndim", "size", "dtype", "values"))
         )
+
+
+def _keeps_states(callee: Any, parameter: int | str) -> bool:
+    """An untyped parameter names the state that it is given. In the library, only an optimiser's does."""
+    if not isinstance(callee, Definition) or not isinstance(callee.node, syntax.Graph):
+        return False
+    return any(
+        each.name == "params" if callee.namespace.is_library else each.type is None
+        for number, each in enumerate(callee.node.parameters)
+        if parameter in (number, each.name)
+    )
 
 
 def is_list_subscript(base: Any, items: Sequence[Any]) -> bool:

@@ -171,6 +171,13 @@ class Selection:
         if length:
             message = f"a slice of {length} from index {{}} leaves axis {axis} of {self._x.type.describe()}"
             lowest = start if step > 0 else function.map("subtract", start, span)
+            # With both bounds negative it counts from the end. One too far back stays as it is.
+            wrapped = function.map(
+                "where", function.map("less", lowest, -size), lowest, function.map("add", lowest, size)
+            )
+            lowest = function.map(
+                "where", function.map("less", stop if step > 0 else start, 0), wrapped, lowest
+            )
             self._starts[axis] = 0 if step > 0 else span
             self._offsets[axis] = function.add(CheckIndexOp(lowest, 0, size - span, message))
 

@@ -50,13 +50,13 @@ class Layout(PostLex):
 
 
 def _with_statement_ends(stream: Iterator[Token]) -> list[Token]:
-    """Lines run on inside brackets and before `{`, `->` and `else`. A statement also ends around `}`."""
+    """Lines run on inside brackets and around `else`, and before `{` and `->`. `}` ends a statement too."""
     tokens: list[Token] = []
     depth = 0
     for token in stream:
         kind = token.type
         depth += (kind in ("LPAR", "LSQB")) - (kind in ("RPAR", "RSQB"))
-        if kind == "_END" and depth > 0 and token == "\n":
+        if kind == "_END" and token == "\n" and (depth > 0 or (tokens and tokens[-1].type == "ELSE")):
             continue
         if kind in ("LBRACE", "ELSE") or token == "->":
             while tokens and tokens[-1].type == "_END":

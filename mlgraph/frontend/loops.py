@@ -169,6 +169,8 @@ def _matched(name: str, template: Any, final: Any) -> list[Any]:
 
 
 def _changed(name: str, before: str, final: Any) -> CompileError:
+    if before == describe_value(final):  # as for a sparse matrix
+        return CompileError(f"a run-time loop cannot change '{name}', {before}", hint="write 'unroll for'")
     return CompileError(
         f"'{name}' is {before} before this loop, but {describe_value(final)} at the end of its body",
         hint="a run-time loop keeps each variable's type; 'unroll for' lets it change",

@@ -18,7 +18,13 @@ from mlgraph.frontend.syntax import Declaration
 from mlgraph.frontend.tree import TreeBuilder
 
 _TOKEN_NAMES = MappingProxyType(
-    {"NAME": "a name", "_END": "the end of the statement", "STRING": "a string", "SPARSE": "'sparse'"}
+    {
+        "NAME": "a name",
+        "_END": "the end of the statement",
+        "STRING": "a string",
+        "SPARSE": "'sparse'",
+        "AUGMENT": "'+='",
+    }
 )
 # Whatever can go on with an expression. Listing these would hide the one token that is missing.
 _CONTINUATIONS = frozenset(

@@ -82,7 +82,8 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     return Tensor(function.transpose(product, [order.index(axis) for axis in range(rank)]))
 
 
-def einsum(function: Function, subscripts: Any, *operands: Any) -> Tensor:
+def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = True) -> Tensor:
+    """`optimize` is taken for NumPy's sake, and changes nothing."""
     if not isinstance(subscripts, str):
         raise CompileError(f'expected subscripts such as "ij,jk->ik", but found {describe_value(subscripts)}')
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")

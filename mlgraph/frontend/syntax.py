@@ -265,14 +265,18 @@ def parts_of_target(target: Expression) -> Sequence[Expression]:
 
 
 def names_used_in(node: object) -> set[str]:
-    found: set[str] = set()
+    return {each.name for each in _nodes_in(node) if isinstance(each, Name)}
+
+
+def callees_in(node: object) -> Iterator[Expression]:
+    return (each.callee for each in _nodes_in(node) if isinstance(each, Call))
+
+
+def _nodes_in(node: object) -> Iterator[object]:
     pending = [node]
     while pending:
-        node = pending.pop()
-        if isinstance(node, Name):
-            found.add(node.name)
-        elif isinstance(node, Chain):  # its links share nodes, which must be visited once
+        yield (node := pending.pop())
+        if isinstance(node, Chain):  # its links share nodes, which must be visited once
             pending += node.links[0].left, *(link.right for link in node.links)
-        elif isinstance(node, tuple | list) and not isinstance(node, Place | Literal):
+        elif isinstance(node, tuple | list) and not isinstance(node, Place | Literal | Name):
             pending += node
-    return found

@@ -52,6 +52,8 @@ def test_repeats_and_run_time_bounds(device):
             "y = arange(9); at = cast(x[2], i32); end = at + 2; return y[at:end]": [3, 4],
             "y = zeros([4]); for k in range(2) { y[2 * k:2 * k + 2] = k + 1 }; return y": [1, 1, 2, 2],
             "return x[-i], x[i:i].shape, x[argmax(x)], x[[]].shape, x[range(2)]": [3, [0], 3, [0], [1, 2]],
+            "y = arange(9); return y[-i - 2:-i], y[-i:-i - 3:-1], y[-i - 8:-i - 7]": [[6, 7], [8, 7, 6], [0]],
+            "y = zeros([5]); for k in range(1, 3) { y[-k - 2:-k] += k }; return y": [0, 2, 3, 1, 0],
             "return zeros([2, 0, 3])[i, :, 0].shape": [0],
         },
         device,
@@ -86,6 +88,7 @@ def test_mistakes(snippet, expected):
         "y = zeros([3, 0]); y[0, i] = 1; return y": "index 1 is out of range for axis 1",
         "return x[i + 1:i + 3]": "a slice of 2 from index 2",
         "return x[i - 2:i]": "a slice of 2 from index -1",
+        "return x[-i - 3:-i - 1]": "a slice of 2 from index -4",
         "return cross_entropy(x, i + 2)": "index 3",
         "unused = take(x, i + 5)": "index 6",
     }

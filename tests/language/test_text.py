@@ -25,6 +25,7 @@ import mlgraph
         "graph sum(a) { return 7 }\nconst pi = 3§return sum(x), pi, mean(x)": [7, 3, 2],
         "graph f(sparse=None)\n -> bool { return sparse is None }§return f()": True,
         "a = b = 2; [c, (d, e)] = f = 1, [2, 3]; return a + b + c + d + e, len(f)": [10, 2],
+        "if i == 0 { return 1 }\nelse\nif i == 1 { return 2 }\nelse\n{ return 3 }": 2,
         "return sum(n * n for n in range(4) if n != 2)": 10,
     }
 )

@@ -54,6 +54,22 @@ def test_compile_time_values(snippet, expected):
     assert plain(run(snippet)) == expected
 
 
+def test_reductions_take_numpys_keywords(device):
+    check_all(
+        {
+            "return sum(x, where=x > 1, initial=10), prod(x, where=x != 2), mean(x, where=x < 3)": [
+                15,
+                3,
+                1.5,
+            ],
+            "return max(x, initial=7), min(x, where=x > 1, initial=inf), max(x[:0], initial=-1)": [7, 2, -1],
+            "return var(x, correction=1), var(1700000000 + 2 * arange(4))": [1, 5],
+            "return einsum('i,i', x, x, optimize=True), ones_like(x, shape=[1])": [14, [1]],
+        },
+        device,
+    )
+
+
 def test_nothing_aliases(device):
     check_all(
         {

@@ -7,15 +7,24 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from mlgraph.dialects.elementwise import FUNCTIONS
+from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.tensor import ArgsortOp, CastOp, CumsumOp, ReduceOp
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend import operators
-from mlgraph.frontend.conversion import as_axes, as_axis, as_dtype, as_flag, as_list, as_value, own_dtype
+from mlgraph.frontend.conversion import (
+    as_axes,
+    as_axis,
+    as_dtype,
+    as_flag,
+    as_list,
+    as_value,
+    own_dtype,
+    own_shape,
+)
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import einsum
-from mlgraph.frontend.values import Builtin, Tensor, is_number
+from mlgraph.frontend.values import Builtin, ElementType, Tensor, is_number
 
 
 def _elementwise(name: str) -> Builtin:
@@ -62,6 +71,22 @@ def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> 
     return Tensor(result)
 
 
+def _reduce_from(
+    function: Function, kind: str, x: Any, axis: Any, keepdims: Any, initial: Any, mask: Any
+) -> Any:
+    """With NumPy's `initial` and `where`."""
+    is_extremum = kind in ("max", "min")
+    if mask is not None:
+        x = where(function, mask, x, initial if is_extremum else kind == "prod")
+    if initial is None:
+        return _reduce(function, kind, x, axis, keepdims)
+    is_empty = is_extremum and 0 in own_shape(x)  # then only the result's shape and type matter
+    total = _reduce(function, "sum" if is_empty else kind, x, axis, keepdims)
+    if is_empty:
+        return where(function, True, initial, cast(function, total, ElementType(own_dtype(x))))
+    return operators.apply(function, REDUCTIONS[kind].function, [total, initial])
+
+
 def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> Any:
     function.budget.spend(len(numbers))
     if kind in ("sum", "prod"):
@@ -74,21 +99,27 @@ def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> 
 
 def _accumulation(kind: str) -> Builtin:
     def accumulate(
-        function: Function, x: Any, axis: Any = None, keepdims: Any = False, dtype: Any = None
-    ) -> Any:
-        if dtype is None:
-            return _reduce(function, kind, x, axis, keepdims)
-        return cast(function, _reduce(function, kind, cast(function, x, dtype), axis, keepdims), dtype)
+        function: Function, x: Any, axis: Any = None, keepdims: Any = False, dtype: Any = None,
+        initial: Any = None, where: Any = None,
+    ) -> Any:  # fmt: skip
+        x = x if dtype is None else cast(function, x, dtype)
+        total = _reduce_from(function, kind, x, axis, keepdims, initial, where)
+        return total if dtype is None else cast(function, total, dtype)
 
     return Builtin(kind, accumulate)
 
 
 def _extremum(kind: str) -> Builtin:
-    def extremum(function: Function, x: Any, *numbers: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    def extremum(
+        function: Function, x: Any, *numbers: Any, axis: Any = None, keepdims: Any = False,
+        initial: Any = None, where: Any = None,
+    ) -> Any:  # fmt: skip
+        if where is not None and initial is None:
+            raise CompileError("with 'where' there may be no element, so give 'initial' too")
         if numbers and not all(map(is_number, (x, *numbers))):
             hint = f"use {kind}imum(x, y) to compare element by element, or {kind}(x, axis=...) to reduce"
             raise CompileError(f"{kind} takes one tensor, or numbers known at compile time", hint=hint)
-        return _reduce(function, kind, (x, *numbers) if numbers else x, axis, keepdims)
+        return _reduce_from(function, kind, (x, *numbers) if numbers else x, axis, keepdims, initial, where)
 
     return Builtin(kind, extremum)
 

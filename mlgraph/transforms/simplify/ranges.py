@@ -37,6 +37,17 @@ def prove_index(rewriter: Rewriter, op: CheckIndexOp) -> Value | None:
     return None
 
 
+def prove_choice(rewriter: Rewriter, op: MapOp) -> Value | None:
+    """Such as whether a slice counts from the end."""
+    test = op.inputs[0].owner
+    if op.fn.data != "where" or op.type.shape or not isinstance(test, MapOp) or test.fn.data != "less":
+        return None
+    if not is_integer(test.inputs[0].type.dtype):
+        return None
+    (a, b), (c, d) = map(bounds, test.inputs)
+    return op.inputs[1] if b < c else op.inputs[2] if a >= d else None
+
+
 def prove_assertion(rewriter: Rewriter, op: AssertOp) -> list[Value] | None:
     return [] if uniform_value(op.condition) else None
 
@@ -80,5 +91,6 @@ def _narrower_bounds(value: Value, depth: int) -> Interval | None:
 
 RULES = (
     Rule("prove-indices", (CheckIndexOp,), prove_index),
+    Rule("prove-indices", (MapOp,), prove_choice),
     Rule("prove-indices", (AssertOp,), prove_assertion),
 )
