@@ -11,6 +11,8 @@ import argparse
 import os
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,6 +69,28 @@ def show_kernels(workloads: list[str]) -> None:
             )
 
 
+def show_softmax() -> None:
+    """Against a copy of the same array, since the workload's own fits in a large GPU's cache."""
+    import cupy
+    from cupyx.profiler import benchmark
+
+    def seconds(action: Callable[[], Any]) -> float:
+        return (
+            np.median(
+                benchmark(lambda: [action() is None for _ in range(50)], n_repeat=9, n_warmup=2).gpu_times
+            )
+            / 50
+        )
+
+    step = mlgraph.load(HERE / "softmax.mlg", device="gpu").step
+    (rows,) = WORKLOADS["softmax"].data(np.random.default_rng(0))[0].values()
+    for copies in (1, 32):
+        x = cupy.tile(cupy.asarray(rows), (copies, 1))
+        ours, copy = seconds(partial(step, x, keep_on_device=True)), seconds(x.copy)
+        rate = 2 * x.nbytes / ours / 1e9
+        print(f"softmax of {x.shape}: {ours * 1e6:.1f} us, {rate:.0f} GB/s, {copy / ours:.0%} of a copy")
+
+
 def main() -> None:
     parts = ["tests", "race", "kernels"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -84,6 +108,7 @@ def main() -> None:
     if "race" in options.parts:
         print_table(race(*options.workloads, "--device", "gpu"))
     if "kernels" in options.parts:
+        show_softmax()
         show_kernels(options.workloads)
 
 

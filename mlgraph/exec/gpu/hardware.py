@@ -18,6 +18,7 @@ from mlgraph.exec.nvrtc import INSTALL_HINT, import_cupy, module_for
 from mlgraph.plan import Kernel
 
 _NO_GPU_HINT = "device='emulator' runs the same plan without a GPU, and device='cpu' runs fast"
+_DELAY = 'extern "C" __global__ void delay() { for (long long t = clock64(); clock64() - t < 100000;) {} }'
 
 
 class CupyGpu(Gpu):
@@ -39,6 +40,7 @@ class CupyGpu(Gpu):
             hint = f"check the driver with nvidia-smi, and {INSTALL_HINT}; {_NO_GPU_HINT}"
             raise DeviceError(f"no GPU can be used: {error}", hint=hint) from None
         self._in_session = False
+        self._delay: Any = None
         self._cublas: Cublas | None = None
 
     @contextmanager
@@ -133,6 +135,9 @@ class CupyGpu(Gpu):
         return stream.record(self._cuda.Event(disable_timing=True))
 
     def timed(self, action: Action) -> Callable[[], float]:
+        """A delay lets the host get ahead, so that the time that Python takes is not counted."""
+        self._delay = self._delay or self.load(_DELAY).get_function("delay")
+        self._delay((1, 1, 1), (1, 1, 1), (), 0, self._stream)
         start = self._stream.record()
         action()
         end = self._stream.record()
