@@ -17,7 +17,7 @@ from mlgraph.dialects.types import BufferType, IndexType, Value
 from mlgraph.transforms.base import insert_like
 from mlgraph.transforms.scalars import Scalars, accesses, operations_in, remove_unused
 
-LEAST_OPERATIONS = 1 << 28  # about ten microseconds, which hides a launch from outside a CUDA graph
+LEAST_OPERATIONS = {"f32": 1 << 28, "f64": 1 << 26}  # about ten microseconds, to hide one more launch
 SHORTEST_SIDE = 128  # narrower products wait for memory, so fusion gains more than a better tile
 
 Layout = tuple[int, ...]  # as in `GemmOp`
@@ -29,7 +29,8 @@ def hand_to_cublas(kernel: KernelOp, product: ProductOp, launches: Sequence[Laun
     depths: list[Value] = [block.args[0] for block in product.blocks]
     shape = [each.type.size for each in kernel.domain]
     sizes = batch.type.size, column.type.size, row.type.size, depths[0].type.size
-    if 2 * prod(sizes) < LEAST_OPERATIONS or min(sizes[1:]) < SHORTEST_SIDE or max(sizes) >= 2**31:
+    least = LEAST_OPERATIONS[product.value.type.dtype]
+    if 2 * prod(sizes) < least or min(sizes[1:]) < SHORTEST_SIDE or max(sizes) >= 2**31:
         return False
     # cuBLAS keeps columns contiguous, so it computes the transpose: the right operand times the left.
     right, left = (given(block)[0].owner for block in reversed(product.blocks))
