@@ -159,9 +159,8 @@ class _Steps:
 
     def _home(self, value: Value) -> Value:
         value = without_reshapes(value)
-        return (
-            self._homes[value] if value in self._homes else self._temporary(value)
-        )  # its contents are undefined
+        # Its contents are undefined.
+        return self._homes[value] if value in self._homes else self._temporary(value)
 
     def _occupy(self, buffer: Value, value: Value) -> Value:
         self._homes[value], self._occupants[buffer] = buffer, value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from xdsl.ir import Block
@@ -22,16 +22,19 @@ def segments_of(
     """Parts that cover the whole steps along a dimension, in order."""
     count = along.type.size // step
     cuts = {0, count}
-    for op in nested_ops(block):
-        if isinstance(op, WithinOp) and set((index := index_in_full(op).substitute(position)).terms) == {
-            along
-        }:
-            factor = index.terms[along]
-            for limit in (0, op.size.data):
-                gap = limit - index.constant
-                change = -(-gap // factor) if factor > 0 else gap // factor + 1
-                cuts |= {min(max(each, 0), count) for each in (change // step, -(-change // step))}
+    for change in _changes(block, position, along):
+        cuts |= {min(max(each, 0), count) for each in (change // step, -(-change // step))}
     parts = sorted((range(*ends) for ends in pairwise(sorted(cuts))), key=len)
     long = [each for each in parts[-MOST_SEGMENTS:] if len(each) * step >= SHORTEST_SEGMENT]
     kept = {0, count, *(end for each in long for end in (each.start, each.stop))}
     return [range(*ends) for ends in pairwise(sorted(kept))]
+
+
+def _changes(block: Block, position: Mapping[Variable, Index], along: Symbol) -> Iterator[int]:
+    """The first step past each limit of the guards that depend on this dimension alone."""
+    for guard in (op for op in nested_ops(block) if isinstance(op, WithinOp)):
+        index = index_in_full(guard).substitute(position)
+        if set(index.terms) == {along}:
+            factor = index.terms[along]
+            for gap in (-index.constant, guard.size.data - index.constant):
+                yield -(-gap // factor) if factor > 0 else gap // factor + 1

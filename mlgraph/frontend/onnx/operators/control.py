@@ -86,9 +86,8 @@ def loop(
         true = translator.constant("true", np.array(True), "bool")
         again, *results = translator.subgraph(body, node.scope, [counter, true, *carried])
     finals, items = results[: len(carried)], results[len(carried) :]
-    counted = not condition or (
-        _is_true(condition) and _is_true(again)
-    )  # without one, ONNX ignores the body's
+    # Without a condition, ONNX ignores the body's.
+    counted = not condition or (_is_true(condition) and _is_true(again))
     if not limit and counted:
         raise node.refuse("no end")
     if items and not (limit and counted):
