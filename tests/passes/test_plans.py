@@ -30,6 +30,12 @@ ARGUMENTS = {
     "softmax": [f32(4096, 1000)],
     "convnet": [f32(64, 3, 32, 32), Dense("i64", (64,))],
     "recurrent": [Dense("i64", (35, 32))] * 2,
+    "exp": [],
+    "tiny": [f32(16)],
+    "stencil": [],
+    "forces": [f32(2000)],
+    "matvec": [f32(1501, 1003)],
+    "doubles": [Dense("f64", (999, 203)), Dense("i64", (999,))],
 }
 
 
