@@ -71,10 +71,15 @@ class _CudaWriter(Writer):
 
     def write_load_vector(self, op: LoadVectorOp) -> None:
         buffer, name = op.inputs[0], f"{self.name(op.value)}s"
-        vector = _vector(buffer.type.dtype, len(op.results))
+        dtype, length = buffer.type.dtype, len(op.results)
+        vector, elements = _vector(dtype, length), [f"{name}.at[{n}]" for n in range(length)]
+        if item_size(dtype) == 1 and length > 4:
+            # NVRTC 13 miscompiles a vector of 16 bytes: a sum with each word's low byte is not sign-extended.
+            vector = f"mlg_vector<u32, {length // 4}>"
+            elements = [f"({C_TYPES[dtype]})({name}.at[{n // 4}] >> {n % 4 * 8})" for n in range(length)]
         self.line(f"{vector} {name} = *(const {vector} *)&{self.name(buffer)}[{self.index(op)}];")
-        for number, result in enumerate(op.outputs):
-            self.define(result, f"{name}.at[{number}]" + " != 0" * (buffer.type.dtype == "bool"))
+        for result, element in zip(op.outputs, elements):
+            self.define(result, element + " != 0" * (dtype == "bool"))
 
     def write_pack(self, op: PackOp) -> None:
         dtype = op.value.type.dtype
