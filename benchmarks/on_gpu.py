@@ -56,21 +56,20 @@ def profile_of(name: str) -> dict[str, Any]:
     return model.step.profile(*(mlgraph.to_device(each, "gpu") for each in inputs.values())).to_dict()
 
 
-def show_kernels(workloads: list[str]) -> None:
-    ceilings = measure_ceilings()
+def show_kernels(workloads: list[str], ceilings: Ceilings) -> None:
     print(f"copy: {ceilings.gb_per_second:.0f} GB/s; f32 product: {ceilings.gflop_per_second:.0f} GFLOP/s")
     for name in workloads:
         for kernel in sorted(profile_of(name)["kernels"], key=lambda each: -each["seconds"])[:SHOWN_KERNELS]:
-            print(
-                f"{name:12} {kernel['name']:24} {kernel['launches']:5} x "
-                f"{kernel['seconds'] / kernel['launches'] * 1e6:7.1f} us  "
-                f"{kernel['gb_per_second'] / ceilings.gb_per_second:5.0%} of the copy  "
-                f"{kernel['gflop_per_second'] / ceilings.gflop_per_second:5.0%} of the product"
-            )
+            line = f"{name:12} {kernel['name']:24} {kernel['launches']:5} x "
+            line += f"{kernel['seconds'] / kernel['launches'] * 1e6:7.1f} us"
+            if not kernel["work_varies"]:
+                line += f"  {kernel['gb_per_second'] / ceilings.gb_per_second:5.0%} of the copy"
+                line += f"  {kernel['gflop_per_second'] / ceilings.gflop_per_second:5.0%} of the product"
+            print(line)
 
 
-def show_softmax() -> None:
-    """Against a copy of the same array, since the workload's own fits in a large GPU's cache."""
+def show_softmax(ceilings: Ceilings) -> None:
+    """Also at 32 times the size, since the workload's own array fits in a large GPU's cache."""
     import cupy
     from cupyx.profiler import benchmark
 
@@ -86,9 +85,10 @@ def show_softmax() -> None:
     (rows,) = WORKLOADS["softmax"].data(np.random.default_rng(0))[0].values()
     for copies in (1, 32):
         x = cupy.tile(cupy.asarray(rows), (copies, 1))
-        ours, copy = seconds(partial(step, x, keep_on_device=True)), seconds(x.copy)
-        rate = 2 * x.nbytes / ours / 1e9
-        print(f"softmax of {x.shape}: {ours * 1e6:.1f} us, {rate:.0f} GB/s, {copy / ours:.0%} of a copy")
+        taken = seconds(partial(step, x, keep_on_device=True))
+        rate = 2 * x.nbytes / taken / 1e9
+        share = rate / ceilings.gb_per_second
+        print(f"softmax of {x.shape}: {taken * 1e6:.1f} us, {rate:.0f} GB/s, {share:.0%} of the copy")
 
 
 def main() -> None:
@@ -108,8 +108,9 @@ def main() -> None:
     if "race" in options.parts:
         print_table(race(*options.workloads, "--device", "gpu"))
     if "kernels" in options.parts:
-        show_softmax()
-        show_kernels(options.workloads)
+        ceilings = measure_ceilings()
+        show_softmax(ceilings)
+        show_kernels(options.workloads, ceilings)
 
 
 if __name__ == "__main__":

@@ -126,6 +126,11 @@ class Kernel(NamedTuple):
         return self.schedule == "custom" and self.title != "argsort"
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether its work depends on a sparse matrix's values, so that the counts above are guesses."""
+        return self.name.startswith("sparse_")
+
+    @property
     def title(self) -> str:
         """For a custom kernel, its name in the program."""
         return (

@@ -175,6 +175,7 @@ def _kernels(plan: Plan, counts: Iterable[tuple[Launch | Copy, int]]) -> list[Fa
             "launches": launches[number],
             "bytes": kernel.traffic,
             "operations": kernel.operations,
+            "work_varies": kernel.is_sparse,
             "grid": list(kernel.grid),
             "block": list(kernel.block),
         }
@@ -276,8 +277,8 @@ def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> 
         kernel = kernels[number]
         per_nanosecond = kernel["launches"] / seconds / 1e9 if seconds else 0.0
         kernel["seconds"] = seconds
-        kernel["gb_per_second"] = kernel["bytes"] * per_nanosecond
-        kernel["gflop_per_second"] = kernel["operations"] * per_nanosecond
+        for rate, work in (("gb_per_second", "bytes"), ("gflop_per_second", "operations")):
+            kernel[rate] = None if kernel["work_varies"] else kernel[work] * per_nanosecond
     passes: dict[str, float] = defaultdict(float)
     for name, seconds in plan.pass_seconds:
         passes[name] += seconds

@@ -87,11 +87,8 @@ def _highlighted(line: str) -> str:
 def _kernels(plan: Plan, facts: Facts, files: Mapping[str, int]) -> Iterator[str]:
     code = _code_of_kernels(plan)
     for number, each in sorted(enumerate(facts["kernels"]), key=lambda each: -cost(each[1])):
-        figures = [
-            counted(each["launches"], "launch"),
-            f"{readable_bytes(each['bytes'])} each",
-            f"{readable_count(each['operations'])} operations",
-        ]
+        work = [f"{readable_bytes(each['bytes'])} each", f"{readable_count(each['operations'])} operations"]
+        figures = [counted(each["launches"], "launch"), *([] if each["work_varies"] else work)]
         figures += [readable_seconds(each["seconds"])] if "seconds" in each else []
         figures += [f"from {kernel_lines(each, facts['file'])}"] if each["sources"] else []
         lines = _keys(((source["file"], source["line"]) for source in each["sources"]), files)

@@ -76,13 +76,13 @@ def _kernel_table(facts: Facts) -> Table:
     timed = all("seconds" in each for each in facts["kernels"])
     rows = []
     for each in sorted(facts["kernels"], key=cost, reverse=True):
-        work = [readable_bytes(each["bytes"]), readable_count(each["operations"])]
-        if timed:
-            work = [
-                readable_seconds(each["seconds"]),
-                f"{each['gb_per_second']:.1f}",
-                f"{each['gflop_per_second']:.1f}",
-            ]
+        work = [readable_seconds(each["seconds"])] if timed else []
+        if each["work_varies"]:
+            work += ["varies", "varies"]
+        elif timed:
+            work += [f"{each['gb_per_second']:.1f}", f"{each['gflop_per_second']:.1f}"]
+        else:
+            work += [readable_bytes(each["bytes"]), readable_count(each["operations"])]
         rows.append(
             (each["name"], each["device"], f"{each['launches']:,}", *work, kernel_lines(each, facts["file"]))
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 from commands import mlgraph as command
 
 import mlgraph
@@ -69,6 +70,18 @@ def test_lines_and_kernels_account_for_the_same_time(loads, device):
             assert each["gflop_per_second"] * each["seconds"] * 1e9 == pytest.approx(
                 each["operations"] * each["launches"]
             )
+
+
+def test_a_sparse_product_is_timed_but_has_no_made_up_rate(compiled_device):
+    model = mlgraph.loads("graph f(a, x) { return a @ x, exp(x) }", compiled_device)
+    arguments = scipy.sparse.eye_array(300, dtype=np.float32), np.ones((300, 8), np.float32)
+    report = model.f.profile(*arguments)
+    kernels = report.to_dict()["kernels"]
+    rated = {(each["name"].partition("_")[0], each["gb_per_second"] is not None) for each in kernels}
+    assert rated == {("sparse", False), ("map", True)}
+    assert all(each["seconds"] > 0 for each in kernels)
+    for text in (report.to_text(), model.f.explain(*arguments).to_text()):
+        assert re.search(r"\nsparse_\d .* varies +varies ", text)
 
 
 def test_a_profile_counts_the_iterations_that_ran(compiled_device):
