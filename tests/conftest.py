@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +33,14 @@ def environment(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         patch.delenv("MLGRAPH_DEVICE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A background job and its children ignore SIGINT, so the tests of Ctrl-C would wait for ever."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture
