@@ -41,8 +41,9 @@ def test_first_steps_agree_with_the_reference(compiled_device, name):
     assert_allclose(actual, right, rtol=1e-3)
 
 
-def test_policy_learns_to_balance():
-    losses = steps(load("policy"), "train", 200)
+@pytest.mark.parametrize("seed", [0, 7])
+def test_policy_learns_to_balance(seed):
+    losses = steps(load("policy", seed=seed), "train", 200)
     assert losses[-20:].mean() < 0.5 * losses[0]
 
 
