@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,8 @@ from mlgraph.signature import Sparse
 
 
 def is_scipy_sparse(value: object) -> bool:
-    return type(value).__module__.startswith("scipy.sparse")
+    sparse = sys.modules.get("scipy.sparse")  # whoever made such a value has imported it
+    return sparse is not None and bool(sparse.issparse(value))
 
 
 class CompressedMatrix:

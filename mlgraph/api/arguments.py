@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.api.resident import ResidentMatrix, as_resident, exportable, on_host
+from mlgraph.api.foreign import EXPORT_ERRORS, as_numpy, exportable
+from mlgraph.api.resident import ResidentMatrix, as_resident, on_host
 from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of, integer_range, is_float, is_integer
 from mlgraph.errors import InputError, did_you_mean
 from mlgraph.exec.gpu.interface import Resident
@@ -76,8 +77,10 @@ class Arguments:
     def _untyped(self, name: str, value: Any) -> ArgumentType:
         if isinstance(value, Dense | Sparse):
             return value
-        if value is None or type(value) in (bool, int, float, str):
+        if value is None or type(value) in (bool, int, float):
             return Known.of(value)
+        if isinstance(value, str):
+            return Known.of(str.__str__(value))  # the text of an enumeration's member, and not its name
         if isinstance(value, list | tuple | range):
             return Items(tuple(self._untyped(f"{name}.{number}", item) for number, item in enumerate(value)))
         return self._hold(name, value, f"'{name}' of {self._graph}", None)
@@ -105,7 +108,7 @@ def as_matrix(value: Any, what: str, dtype: str | None) -> CompressedMatrix:
 
 def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
     """A contiguous, aligned host array. With `dtype`, converted to it if that loses no integer."""
-    array = _host_array(on_host(value), what)
+    array = _host_array(value, what)
     if array.ndim > MOST_AXES:
         raise InputError(f"{what} has {array.ndim} axes, which is over the limit of {MOST_AXES}")
     if dtype is None or array.dtype.kind not in "biuf":
@@ -119,24 +122,26 @@ def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
 
 
 def _host_array(value: Any, what: str) -> Array:
+    value = on_host(value)
     if "numpy.ma" in sys.modules and np.ma.is_masked(value):  # it takes 10 ms to import
         raise InputError(f"{what} has masked elements", hint="choose their values with x.filled(...)")
+    if _is_sparse(value):
+        raise InputError(f"{what} must be dense, but it is sparse", hint="convert it with x.toarray()")
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "__dlpack__"):
+        value = [_host_array(each, what) for each in value]  # NumPy would drop masks, and refuse some tensors
     try:
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            value = exportable(value)
-            is_local = value.__dlpack_device__()[0] == 1
-            return np.from_dlpack(value) if is_local else np.from_dlpack(value, device="cpu")
-        array = np.asarray(value)
-    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = as_numpy(value) if is_foreign else np.asarray(value)
+        if array.dtype.kind == "O" and array.size:  # numbers of mixed types, as from a data frame
+            array = np.asarray(array.tolist())
+    except EXPORT_ERRORS as error:
         cause = "its rows differ in length" if "inhomogeneous" in str(error) else str(error)
         raise InputError(f"{what} cannot be read as an array: {cause}") from None
-    if array.dtype.kind == "V":
-        array = exportable(array)
     if array.dtype.kind in "OUS":
         raise InputError(
             f"{what} must be an array of numbers, but it is {str(value)[:40]!r}, a {type(value).__name__}"
         )
-    return array
+    return array if dtype_of(array.dtype) else exportable(array)
 
 
 def _require_fit(array: Array, dtype: str, what: str) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import threading
 from typing import Any
 
 import numpy as np
 
+from mlgraph.api.foreign import EXPORT_ERRORS, exportable
 from mlgraph.elements import NUMPY_TYPES, is_float
 from mlgraph.errors import DeviceError
 from mlgraph.exec.gpu.interface import EmulatedArray, Gpu, Resident
@@ -55,15 +55,6 @@ def on_host(value: Any) -> Any:
     return value if resident is None else resident.on_host()
 
 
-def exportable(tensor: Any) -> Any:
-    """Another library's tensor, without what DLPack cannot tell NumPy or CuPy."""
-    is_narrow = re.search("bfloat16|float8", str(getattr(tensor, "dtype", "")))
-    if hasattr(tensor, "resolve_neg"):  # PyTorch negates lazily, and exports the memory as it is
-        tensor = tensor.detach().resolve_neg()
-        return tensor.float() if is_narrow else tensor
-    return tensor.astype("float32") if is_narrow else tensor
-
-
 def _viewed(value: Any) -> Resident | None:
     if isinstance(value, np.ndarray):
         return Resident(value) if isinstance(value, EmulatedArray) else None
@@ -76,5 +67,5 @@ def _viewed(value: Any) -> Resident | None:
 
         # The owner makes CuPy's current stream wait for whatever is still writing the array.
         return Resident(import_cupy().from_dlpack(exportable(value)), borrowed=True)
-    except (DeviceError, ValueError, TypeError, BufferError, RuntimeError):
+    except (DeviceError, *EXPORT_ERRORS):
         return None  # NumPy asks the owner for a copy on the host, and explains if that fails too

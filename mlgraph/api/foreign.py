@@ -1,0 +1,40 @@
+"""Reads other libraries' tensors, without importing those libraries."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from mlgraph.elements import Array
+
+EXPORT_ERRORS = (ValueError, TypeError, BufferError, RuntimeError)  # libraries differ in which they raise
+
+_HOST_DEVICES = (1, 3, 11)  # DLPack's codes for ordinary memory, and for memory pinned by CUDA and by ROCm
+_NARROW_FLOAT = re.compile("bfloat16|float[468]_")
+
+
+def exportable(tensor: Any) -> Any:
+    """The tensor without what DLPack cannot tell NumPy or CuPy."""
+    is_narrow = _NARROW_FLOAT.search(str(getattr(tensor, "dtype", "")))
+    if hasattr(tensor, "_is_zerotensor") and tensor._is_zerotensor():
+        tensor = tensor.clone()  # a gradient that PyTorch knows to be zero has no memory to export
+    if hasattr(tensor, "resolve_neg"):  # PyTorch negates lazily, and exports the memory as it is
+        tensor = tensor.detach().resolve_neg()
+        return tensor.float() if is_narrow else tensor
+    return tensor.astype("float32") if is_narrow else tensor
+
+
+def as_numpy(tensor: Any) -> Array:
+    """A tensor that has `__dlpack__`, shared if it is in the host's memory and copied there otherwise."""
+    tensor = exportable(tensor)
+    try:
+        if tensor.__dlpack_device__()[0] in _HOST_DEVICES:
+            return np.from_dlpack(tensor)
+        return np.from_dlpack(tensor, device="cpu")  # NumPy 2.0 lacks the keyword
+    except EXPORT_ERRORS:
+        if not hasattr(tensor, "__array__"):
+            raise
+    # The owner gathers what DLPack cannot describe, such as a sharded array. PyTorch must be asked to copy.
+    return np.asarray(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
