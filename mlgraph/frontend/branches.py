@@ -10,12 +10,14 @@ from xdsl.ir import Block
 from mlgraph.dialects.tensor import IfOp, YieldOp
 from mlgraph.dialects.types import Value
 from mlgraph.errors import CompileError
-from mlgraph.frontend.conversion import as_value, common_dtype, is_weak
+from mlgraph.frontend.conversion import as_value
 from mlgraph.frontend.function import Function, Scope
+from mlgraph.frontend.promotion import common_dtype, is_weak, strength_of
 from mlgraph.frontend.values import (
     Cell,
     Locals,
     SparseMatrix,
+    Strength,
     Tensor,
     Unusable,
     are_alike,
@@ -65,7 +67,7 @@ def branch(
             if len(pair) == 2:
                 for values, value in zip(given, pair):
                     values.append(value)
-                return _Chosen(len(given[0]) - 1, is_weak(first) and is_weak(second))
+                return _Chosen(len(given[0]) - 1, max(strength_of(first), strength_of(second)))
         raise CompileError(
             f"is {describe_value(first)} on one side and {describe_value(second)} on the other"
         )
@@ -92,7 +94,7 @@ def branch(
         function.write(cell, value)
 
     def resolve(leaf: Any) -> Any:
-        return Tensor(results[leaf.number], leaf.weak) if isinstance(leaf, _Chosen) else leaf
+        return Tensor(results[leaf.number], leaf.strength) if isinstance(leaf, _Chosen) else leaf
 
     return both | {
         name: value if value is sides[0].get(name) else map_leaves(resolve, value)
@@ -112,8 +114,8 @@ def choose(
 
 
 class _Chosen:
-    def __init__(self, number: int, weak: bool) -> None:
-        self.number, self.weak = number, weak
+    def __init__(self, number: int, strength: Strength) -> None:
+        self.number, self.strength = number, strength
 
 
 def is_same(first: Any, second: Any) -> bool:

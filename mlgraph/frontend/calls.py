@@ -135,7 +135,7 @@ def _call_graph(function: Function, graph: Definition, names: dict[str, Any]) ->
     function.budget.walk(callee.result)
     results = iter(function.insert(CallOp(callee.function, operands)))
     result = map_leaves(
-        lambda leaf: Tensor(next(results), leaf.weak) if isinstance(leaf, Tensor) else leaf, callee.result
+        lambda leaf: Tensor(next(results), leaf.strength) if isinstance(leaf, Tensor) else leaf, callee.result
     )
     for cell, value in zip(callee.writes, results):
         function.write(actual(cell), value)
@@ -160,7 +160,7 @@ def _specialise(
 
     def parameter(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return Tensor(function.argument(leaf), leaf.weak)
+            return Tensor(function.argument(leaf), leaf.strength)
         return stand_ins.get(leaf, leaf) if isinstance(leaf, Cell) else leaf
 
     unit.specialisations[key] = None
@@ -190,7 +190,7 @@ def _refuse_run_time_ranges(value: Any) -> None:
 
 def _key(value: Any, state_numbers: dict[Cell, int]) -> object:
     if isinstance(value, Tensor):
-        return "tensor", value.dtype, value.shape, value.weak
+        return "tensor", value.form
     if isinstance(value, tuple):
         items = tuple([_key(item, state_numbers) for item in value])
         return value.names if isinstance(value, Record) else "list", items

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from mlgraph.dialects.tensor import TensorType
 from mlgraph.dialects.types import Value
-from mlgraph.elements import Shape, describe, integer_range, is_float, is_integer, wider
+from mlgraph.elements import Shape, describe, integer_range, is_float, is_integer
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.values import Cell, ElementType, Range, SparseMatrix, Tensor, describe_value, leaves_of
+from mlgraph.frontend.promotion import is_weak, outranks, own_dtype
+from mlgraph.frontend.values import Cell, ElementType, Range, Tensor, describe_value, leaves_of
 
 _RUN_TIME_HINT = (
     "a loop's index and a typed parameter are run-time values: write 'unroll for', or leave out the type"
@@ -22,48 +22,8 @@ _RUN_TIME_HINT = (
 _CONDITION_HINT = "use any(...) or all(...), or where(c, a, b) to choose element by element"
 
 
-def own_dtype(value: Any) -> str:
-    """The element type that a value has when it meets no tensor."""
-    if isinstance(value, Tensor | Cell):
-        return value.dtype
-    if isinstance(value, int | float):
-        return "bool" if isinstance(value, bool) else "i64" if isinstance(value, int) else "f32"
-    if isinstance(value, range):
-        return "i64"
-    if isinstance(value, tuple):
-        leaves = list(leaves_of(value))
-        if any(isinstance(leaf, Tensor | Cell) for leaf in leaves):
-            raise CompileError("a list of tensors is not a tensor", hint="join them with stack(...)")
-        return reduce(wider, {own_dtype(leaf) for leaf in leaves} or {"f32"})
-    hint = None
-    if isinstance(value, SparseMatrix):
-        hint = "a sparse matrix has only @, .T and .values"
-    elif value is None:
-        hint = "a graph without 'return' gives None; test for it with 'is None'"
-    raise CompileError(f"expected a tensor or a number, but this is {describe_value(value)}", hint=hint)
-
-
 def own_shape(value: Any) -> Shape:
     return value.shape if isinstance(value, Tensor | Cell) else tuple(_numbers(value).shape)
-
-
-def is_weak(value: Any) -> bool:
-    return value.weak if isinstance(value, Tensor) else not isinstance(value, Cell)
-
-
-def common_dtype(values: Sequence[Any]) -> str:
-    """A number takes the type of the tensors it meets, unless it is of a higher kind than they are."""
-    strong = [value.dtype for value in values if not is_weak(value)]
-    dtype = reduce(wider, strong, "bool")
-    for value in values:
-        if is_weak(value) and outranks(own := own_dtype(value), dtype):
-            dtype = own
-    return dtype
-
-
-def outranks(first: str, second: str) -> bool:
-    """A float is of a higher kind than an integer, and an integer than bool."""
-    return (is_float(first), is_integer(first)) > (is_float(second), is_integer(second))
 
 
 def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:

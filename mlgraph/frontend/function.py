@@ -78,6 +78,7 @@ class Function(Builder):
         self._is_callee = is_callee
         self._constants: dict[Cell, Value] = {}
         self.namespace = namespace  # the user's file that this code is for
+        self.default_float = namespace.default_float
         self.scopes = [Scope(self.block, takes_states=True)]
         self.earlier_values: dict[Cell, list[Value]] = {}
         self.final_checks: list[Callable[[], None]] = []

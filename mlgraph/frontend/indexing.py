@@ -22,8 +22,9 @@ from mlgraph.dialects.types import Value
 from mlgraph.elements import is_integer
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
-from mlgraph.frontend.conversion import as_int, as_list, as_stored, as_value, common_shape, own_dtype
+from mlgraph.frontend.conversion import as_int, as_list, as_stored, as_value, common_shape
 from mlgraph.frontend.function import Function
+from mlgraph.frontend.promotion import own_dtype
 from mlgraph.frontend.values import Cell, Tensor, describe_value, leaves_of
 
 

@@ -12,10 +12,12 @@ from mlgraph.dialects.types import Value
 from mlgraph.elements import describe, wider
 from mlgraph.errors import CompileError
 from mlgraph.frontend.branches import is_same
-from mlgraph.frontend.conversion import as_value, is_weak, outranks, own_dtype, own_shape
+from mlgraph.frontend.conversion import as_value, own_shape
 from mlgraph.frontend.function import Function, Scope
+from mlgraph.frontend.promotion import is_weak, outranks, own_dtype
 from mlgraph.frontend.values import (
     Locals,
+    Strength,
     Tensor,
     Unusable,
     are_alike,
@@ -113,7 +115,10 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
     carries = [leaf for leaf in leaves_of(tuple(templates.values())) if isinstance(leaf, _Carry)]
 
     def filled(values: Sequence[Value], final: bool) -> Locals:
-        tensors = {each: Tensor(value, each.weak) for each, value in zip(carries, values)}
+        tensors = {
+            each: Tensor(value, Strength.WEAK if each.weak else Strength.STRONG)
+            for each, value in zip(carries, values)
+        }
 
         def fill(leaf: _Carry | _Fixed) -> Any:
             if isinstance(leaf, _Fixed):

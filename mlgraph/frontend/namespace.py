@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class Namespace:
     is_library = False
+    default_float = "f32"
 
     def __init__(
         self, program: Program, file: str, prefix: str, library: Mapping[str, Any],

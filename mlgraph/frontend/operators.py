@@ -15,10 +15,11 @@ from mlgraph.dialects.tensor import MapOp
 from mlgraph.elements import integer_range, is_float, is_integer
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
-from mlgraph.frontend.conversion import as_list, as_value, common_dtype, common_shape, is_weak, own_dtype
+from mlgraph.frontend.conversion import as_list, as_value, common_shape
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import matmul
-from mlgraph.frontend.values import SparseMatrix, Tensor, describe_value, is_number, leaves_of
+from mlgraph.frontend.promotion import common_dtype, own_dtype, strength_of
+from mlgraph.frontend.values import SparseMatrix, Strength, Tensor, describe_value, is_number, leaves_of
 
 _BINARY: MappingProxyType[str, tuple[str, Callable[[Any, Any], Any]]] = MappingProxyType(
     {
@@ -78,7 +79,7 @@ def unary(function: Function, symbol: str, operand: Any) -> Any:
         dtype = own_dtype(operand)
         return apply(function, "xor", [operand, {"bool": True, "u8": 255}.get(dtype, -1)])
     if symbol == "+":
-        return Tensor(function.fresh(as_value(function, operand)), is_weak(operand))
+        return Tensor(function.fresh(as_value(function, operand)), strength_of(operand))
     return apply(function, "negative", [operand])
 
 
@@ -102,7 +103,7 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         values.insert(0, as_value(function, operands[0], "bool"))
     shape = common_shape(values)
     result = function.add(MapOp(name, *(function.broadcast(each, shape) for each in values)))
-    return Tensor(result, weak=not shape and not row.predicate and all(map(is_weak, mixed)))
+    return Tensor(result, Strength.STRONG if shape or row.predicate else max(map(strength_of, mixed)))
 
 
 def _apply_to_numbers(name: str, numbers: Sequence[Any]) -> Any:

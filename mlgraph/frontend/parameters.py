@@ -8,9 +8,10 @@ from typing import Any
 from mlgraph.elements import DTYPES, Shape, describe, is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend import habits, syntax
-from mlgraph.frontend.conversion import as_int, as_shape, as_value, is_weak, own_dtype
+from mlgraph.frontend.conversion import as_int, as_shape, as_value
 from mlgraph.frontend.expressions import Evaluator
 from mlgraph.frontend.namespace import Namespace
+from mlgraph.frontend.promotion import is_weak, own_dtype
 from mlgraph.frontend.values import ElementType, SparseMatrix, Tensor, describe_value
 
 

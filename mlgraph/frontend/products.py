@@ -10,8 +10,9 @@ from mlgraph.dialects.tensor import ContractOp, GatherOp, SparseProductOp
 from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float, wider
 from mlgraph.errors import CompileError
-from mlgraph.frontend.conversion import as_value, common_dtype
+from mlgraph.frontend.conversion import as_value
 from mlgraph.frontend.function import Function
+from mlgraph.frontend.promotion import common_dtype
 from mlgraph.frontend.values import SparseMatrix, Tensor, describe_value
 
 Labelled = tuple[Value, list[object]]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlgraph.dialects.tensor import FuncOp, TensorType
 from mlgraph.dialects.types import Value
@@ -21,13 +22,43 @@ if TYPE_CHECKING:
 Locals = dict[str, Any]
 
 
+class Strength(IntEnum):
+    """How firmly a value holds on to its element type. See `promotion`."""
+
+    WEAK = 0  # made of numbers alone: it takes the type of a tensor that it meets
+    INDEX = 1  # made of numbers and loop indices: it keeps its type, but a float made of it is weak
+    STRONG = 2
+
+
+class Form(NamedTuple):
+    """All that is known of a tensor at compile time."""
+
+    dtype: str
+    shape: Shape
+    strength: Strength = Strength.STRONG
+    has_twin: bool = False
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """One for each of the tensor's `values`."""
+        return (self.dtype, "f32") if self.has_twin else (self.dtype,)
+
+    @property
+    def types(self) -> list[TensorType]:
+        return [TensorType.of(dtype, self.shape) for dtype in self.dtypes]
+
+    def holding(self, values: Iterator[Value]) -> Tensor:
+        """Takes as many of the values as it needs."""
+        return Tensor(next(values), self.strength, next(values) if self.has_twin else None)
+
+
 class Tensor:
-    """A run-time value. A `weak` one began as a number, and still takes the type of a tensor it meets."""
+    """A run-time value. A weak float is held in f64, and may have a `twin` in f32."""
 
-    __slots__ = ("dtype", "name", "shape", "value", "weak")
+    __slots__ = ("dtype", "name", "shape", "strength", "twin", "value")
 
-    def __init__(self, value: Value, weak: bool = False) -> None:
-        self.value, self.weak = value, weak
+    def __init__(self, value: Value, strength: Strength = Strength.STRONG, twin: Value | None = None) -> None:
+        self.value, self.strength, self.twin = value, strength, twin
         self.name: str | None = None  # what the user last called it, for error messages
         self.dtype: str = value.type.dtype
         self.shape: Shape = value.type.shape
@@ -35,6 +66,18 @@ class Tensor:
     @property
     def type(self) -> TensorType:
         return TensorType.of(self.dtype, self.shape)
+
+    @property
+    def form(self) -> Form:
+        return Form(self.dtype, self.shape, self.strength, self.twin is not None)
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.value,) if self.twin is None else (self.value, self.twin)
+
+    def mapped(self, move: Callable[[Value], Value]) -> Tensor:
+        """After an op that computes nothing, and so leaves a number a number."""
+        return self.form.holding(map(move, self.values))
 
 
 @dataclass(eq=False)

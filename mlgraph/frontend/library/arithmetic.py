@@ -12,18 +12,10 @@ from mlgraph.dialects.tensor import ArgsortOp, CastOp, CumsumOp, ReduceOp
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend import operators
-from mlgraph.frontend.conversion import (
-    as_axes,
-    as_axis,
-    as_dtype,
-    as_flag,
-    as_list,
-    as_value,
-    own_dtype,
-    own_shape,
-)
+from mlgraph.frontend.conversion import as_axes, as_axis, as_dtype, as_flag, as_list, as_value, own_shape
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import einsum
+from mlgraph.frontend.promotion import own_dtype
 from mlgraph.frontend.values import Builtin, ElementType, Tensor, is_number
 
 

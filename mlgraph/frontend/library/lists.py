@@ -12,9 +12,11 @@ from mlgraph.frontend.indexing import items_of
 from mlgraph.frontend.values import (
     Builtin,
     Cell,
+    ElementType,
     Range,
     Record,
     SparseMatrix,
+    Strength,
     Tensor,
     describe_value,
     is_number,
@@ -81,6 +83,11 @@ def with_leaves(function: Function, like: Any, items: Any) -> Any:
     return map_leaves(lambda _: next(remaining), like)
 
 
+def is_made_of_numbers(function: Function, value: Any) -> bool:
+    """A number, or a run-time value that is made of numbers and loop indices alone."""
+    return is_number(value) or (isinstance(value, Tensor) and value.strength is not Strength.STRONG)
+
+
 BUILTINS = (
     Builtin("len", length, takes_states=True),
     Builtin("range", range_),
@@ -90,5 +97,7 @@ BUILTINS = (
     Builtin("leaves", leaves, takes_states=True),
     Builtin("_with_leaves", with_leaves, takes_states=True),
     Builtin("_is_list", lambda function, value: isinstance(value, tuple | range), takes_states=True),
+    Builtin("_is_made_of_numbers", is_made_of_numbers),
+    Builtin("_default_float", lambda function: ElementType(function.default_float)),
     Builtin("_is_number", lambda function, value: is_number(value), takes_states=True),
 )

@@ -9,19 +9,11 @@ from mlgraph.dialects.tensor import ConcatenateOp, GatherOp, PadOp, ReshapeOp, T
 from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.errors import CompileError
-from mlgraph.frontend.conversion import (
-    as_axes,
-    as_axis,
-    as_int,
-    as_ints,
-    as_shape,
-    as_stored,
-    as_value,
-    common_dtype,
-)
+from mlgraph.frontend.conversion import as_axes, as_axis, as_int, as_ints, as_shape, as_stored, as_value
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import checked_indices, items_of
 from mlgraph.frontend.products import transposed
+from mlgraph.frontend.promotion import common_dtype
 from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor
 
 
