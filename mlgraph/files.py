@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import codecs
 import io
-import json
-import re
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlgraph.elements import NUMPY_TYPES, Array, dtype_of
+from mlgraph.elements import NUMPY_TYPES, Array, dtype_of, integer_range, is_float, is_integer
 from mlgraph.errors import Error, InputError, did_you_mean
+from mlgraph.tensor_file import TensorFile
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".mtx")
 
 
-def read_array(path: str | Path, key: str = "") -> Any:
-    """A NumPy array of one of our element types, or a SciPy sparse matrix."""
+def read_array(path: str | Path, key: str = "", exact: bool = False) -> Any:
+    """A NumPy array of one of our element types, or a SciPy sparse matrix.
+
+    Text gives f32, unless the caller has a type of its own in mind and asks for the `exact` values.
+    """
     path = Path(path)
     readers = {".npy": _read_npy, ".npz": _read_npz, ".safetensors": _read_safetensors, ".mtx": _read_mtx}
     reader = readers.get(path.suffix.lower())
@@ -38,7 +41,14 @@ def read_array(path: str | Path, key: str = "") -> Any:
         objects = "allow_pickle" in str(error) or "Python objects" in str(error)
         cause = "it holds Python objects, or is not an array file" if objects else f"it is damaged ({error})"
         raise InputError(f"cannot read {path}: {cause}") from None
+    if names_no_type(path) and not exact and value.dtype.kind != "c":
+        with np.errstate(over="ignore"):
+            value = value.astype(np.float32)
     return as_supported(value, str(path)) if isinstance(value, np.ndarray) else value
+
+
+def names_no_type(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".mtx"
 
 
 def as_supported(array: Array, what: str) -> Array:
@@ -49,6 +59,19 @@ def as_supported(array: Array, what: str) -> Array:
     if array.dtype.str[1:] == "u8" and array.size and int(array.max()) >= 2**63:
         raise InputError(f"{what} holds {array.max()}, which does not fit in i64")
     return array.astype(NUMPY_TYPES[dtype], copy=False)
+
+
+def require_convertible(array: Array, dtype: str, what: str) -> None:
+    """A float type may round the values. Any other must hold them as they are."""
+    if is_float(dtype) or not array.size:
+        return
+    low, high = integer_range(dtype) if is_integer(dtype) else (0, 1)
+    suspects = [array.min().item(), array.max().item()]
+    if array.dtype.kind == "f":
+        suspects += array[array != np.trunc(array)][:1].tolist()
+    for number in suspects:
+        if not low <= number <= high or number != int(number):
+            raise InputError(f"{what} holds {number}, which does not fit in {dtype}")
 
 
 def _read_npy(path: Path, key: str) -> Any:
@@ -68,31 +91,14 @@ def _read_npz(path: Path, key: str) -> Any:
 
 
 def _read_safetensors(path: Path, key: str) -> Any:
-    from safetensors import safe_open
-
-    with safe_open(path, framework="numpy") as archive:
-        return tensor_in(archive, path, _chosen(path, key, archive.keys()))
-
-
-def tensor_in(archive: Any, path: Path, name: str) -> Array:
-    """From an open safetensors file. NumPy has no bfloat16, which is the upper half of an f32."""
-    dtype = archive.get_slice(name).get_dtype()
-    if re.match("F[468]($|_)", dtype):
-        raise InputError(f"{name} in {path} has element type {dtype}, which mlgraph does not support")
-    if dtype != "BF16":
-        return np.asarray(archive.get_tensor(name))
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        halves = np.fromfile(file, "<u2", (end - start) // 2, offset=start)
-    return (halves.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
+    with closing(TensorFile(path)) as archive:
+        return archive.read(_chosen(path, key, archive.names))
 
 
 def _read_mtx(path: Path, key: str) -> Any:
     import scipy.io
 
-    matrix = scipy.io.mmread(io.BytesIO(path.read_bytes().removeprefix(codecs.BOM_UTF8)))
-    return matrix if matrix.dtype.kind == "c" else matrix.astype(np.float32)  # the text names no precision
+    return scipy.io.mmread(io.BytesIO(path.read_bytes().removeprefix(codecs.BOM_UTF8)))
 
 
 def _chosen(path: Path, key: str, keys: list[str]) -> str:

@@ -112,3 +112,5 @@ class Outline(NamedTuple):
     entry_points: tuple[str, ...]  # the graphs that no other graph calls
     states: tuple[StateDeclaration, ...]
     warnings: tuple[str, ...] = ()
+    slots: frozenset[str] = frozenset()  # each NAME of a `state p.NAME`, in its files or in the library
+    data_files: frozenset[str] = frozenset()  # that it names, and so may load when a graph is compiled

@@ -57,8 +57,8 @@ class Engine:
     def __init__(self, source: Source, device: Device, settings: Settings, cache: Cache) -> None:
         self.source, self.device, self.settings, self.cache = source, device, settings, cache
         self.lock = threading.RLock()  # calls share the state and an arena, so they take turns
-        self.store = Store(source.outline.states)
-        self.on_reset: list[Callable[[], None]] = []  # called when a state goes back to its starting value
+        self.store = Store(source.outline.states, source.versions)
+        self._on_reset: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._plans: dict[tuple[Request, str], Plan] = {}
         self._executables: dict[Request, tuple[Executable, Sequence[StateDeclaration]]] = {}
         self._counted: set[Request] = set()  # calls that need their sparse arguments' counts
@@ -70,7 +70,10 @@ class Engine:
             self.store.states[RANDOM_SEED].assign(np.array(settings.seed % 2**64, np.uint64).view(np.int64))
         for warning in source.outline.warnings:
             self.warn(warning)
-        os.register_at_fork(after_in_child=_unlocker(weakref.ref(self)))
+        starting_files = {each.file.path for each in source.outline.states if each.file}
+        for path in source.outline.data_files | starting_files:
+            source.versions.watch(path)
+        _ENGINES.add(self)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
@@ -171,13 +174,7 @@ class Engine:
         """An engine with the same plans and a copy of the state: what runs on it changes nothing here."""
         other = copy.copy(self)
         other.settings = self.settings._replace(check_nan=False)
-        other.store = Store(each.declaration for each in self.store.states.values())
-        other.store.held = dict(self.store.held)
-        for name, stored in self.store.states.items():
-            if stored.declaration.constant:
-                other.store.states[name] = stored
-            elif stored.current:
-                other.store.states[name].assign(stored.on_host())
+        other.store = self.store.copy()
         other._executables, other._versions, other._slot_makers = {}, {}, dict(self._slot_makers)
         return other
 
@@ -191,6 +188,18 @@ class Engine:
                     if states[computed].needs_computing:
                         states[computed].assign(value)
                 self._forget(self._slot_makers.get(name, Request(None)))
+
+    def reset(self, name: str) -> None:
+        """Send a state back to its starting value, or drop a held slot."""
+        if self.store.held.pop(name, None) is None:
+            self.store.states[name].current.clear()
+            for reference in self._on_reset:
+                if callback := reference():
+                    callback()
+
+    def on_reset(self, method: Callable[[], None]) -> None:
+        """Held weakly: with no cycle, a model's memory is freed as soon as the model is dropped."""
+        self._on_reset.append(weakref.WeakMethod(method))
 
     def _count_version(self, request: Request) -> None:
         if request.graph is not None and not request.initialises:
@@ -245,11 +254,12 @@ def _levels_to_caller() -> int:
     return 1 + len(list(inside))
 
 
-def _unlocker(reference: weakref.ref[Engine]) -> Callable[[], None]:
-    """In a forked child, the thread that held the lock is gone."""
+def _unlock_engines() -> None:
+    """In a forked child, the thread that held a lock is gone."""
+    for engine in _ENGINES:
+        engine.lock = threading.RLock()
 
-    def unlock() -> None:
-        if engine := reference():
-            engine.lock = threading.RLock()
 
-    return unlock
+# One hook serves them all, since a hook can never be taken back.
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_engines)

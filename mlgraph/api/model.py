@@ -52,7 +52,7 @@ class Graph:
         self._shortcuts: dict[tuple[Signature, bool], Callable[..., Any] | None] = {}
         self._shortcut: Callable[..., Any] | None = None  # for the types of the last call
         self._kept_on_device = False  # in that call
-        engine.on_reset.append(self._drop_shortcut)
+        engine.on_reset(self._drop_shortcut)
 
     def __call__(self, /, *args: Any, keep_on_device: bool = False, **kwargs: Any) -> Any:
         if self._shortcut is not None and keep_on_device is self._kept_on_device and not kwargs:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mlgraph.errors import CompileError, InputError
 from mlgraph.exec.cache import Cache, key_of
+from mlgraph.file_versions import FileVersions, changed
 from mlgraph.signature import Outline, Signature
 
 if TYPE_CHECKING:
@@ -39,6 +39,10 @@ class Source:
     outline: Outline
     texts: Mapping[str, str]  # of each file, for error messages
 
+    @cached_property
+    def versions(self) -> FileVersions:
+        return FileVersions()
+
     @property
     def files(self) -> Iterable[str]:
         """The imports and data that it has read so far."""
@@ -56,12 +60,13 @@ class Source:
 
 class TextSource(Source):
     def __init__(self, name: str, text: bytes | str, consts: Mapping[str, Any], cache_: Cache) -> None:
-        self.name, self._text, self._consts, self._cache = name, text, consts, cache_
+        self.name, self._text, self._cache = name, text, cache_
         self._program: Program | None = None
-        self._directory = os.getcwd()
-        self._digests: dict[str, str | None] = {}
+        self._files_of_entries: set[str] = set()
+        # The program may be read long after this, and must see the very values that are in the key.
+        self._consts = _pickled(consts)
         self._key = key_of(
-            _compiler_version(), name, os.path.abspath(name), text, pickle.dumps(sorted(consts.items()))
+            _compiler_version(), name, os.path.join(self.versions.directory, name), text, self._consts
         )
         self.outline, self.texts = self.remembered(
             "outline", lambda: (self.program.outline, self.program.sources)
@@ -72,17 +77,16 @@ class TextSource(Source):
         if self._program is None:
             from mlgraph.frontend.program import Program
 
-            program = Program(self.name, self._text, self._consts, self._directory)
-            if any(self._digests.get(path, digest) != digest for path, digest in program.files_read.items()):
-                raise InputError(
-                    f"a file that {self.name} reads has changed since it was loaded", hint="load it again"
-                )
+            program = Program(self.name, self._text, dict(pickle.loads(self._consts)), self.versions.directory)
+            for path, digest in program.files_read.items():
+                if self.versions.digest(path) not in (None, digest):
+                    raise changed(path)
             self._program = program
         return self._program
 
     @property
     def files(self) -> Iterable[str]:
-        return {*self._digests, *(self._program.files_read if self._program else ())}
+        return self._files_of_entries.union(self._program.files_read if self._program else ())
 
     def module(self, request: Request) -> ModuleOp:
         from mlgraph.frontend.entry import graph_module, initialiser_module
@@ -97,21 +101,22 @@ class TextSource(Source):
         entry = key_of(self._key, key)
         if (stored := self._cache.get(entry)) is not None:
             files, value = pickle.loads(stored)  # the cache's own entry, which it has verified
-            if all(self._digest(path) == digest for path, digest in files.items()):
+            if all(self.versions.digest(path) == digest for path, digest in files.items()):
+                self._files_of_entries.update(files)
                 return value  # type: ignore[no-any-return]
         with compiling():
             value = make()
         self._cache.put(entry, pickle.dumps((self.program.files_read, value)))
         return value
 
-    def _digest(self, path: str) -> str | None:
-        if path not in self._digests:
-            try:
-                with open(path, "rb") as file:
-                    self._digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
-            except OSError:
-                self._digests[path] = None
-        return self._digests[path]
+
+def _pickled(consts: Mapping[str, Any]) -> bytes:
+    if not (isinstance(consts, Mapping) and all(isinstance(name, str) for name in consts)):
+        raise InputError("'consts' maps names to values", hint="write consts={'STEPS': 400}")
+    try:
+        return pickle.dumps(sorted(consts.items()))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(f"a const must be a number, a string, an array or a list of them: {error}") from None
 
 
 @contextmanager

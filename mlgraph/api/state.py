@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlgraph.api.arguments import as_array
 from mlgraph.api.engine import Engine
-from mlgraph.elements import Array, describe
+from mlgraph.elements import Array, Shape, describe, dtype_of
 from mlgraph.errors import InputError, did_you_mean
-from mlgraph.exec.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from mlgraph.exec.checkpoint import Checkpoint, OpenCheckpoint, open_checkpoint, write_checkpoint
 from mlgraph.signature import RANDOM_POSITION, RANDOM_SEED
+from mlgraph.tensor_file import TensorFile
+
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
+
+
+class Unmatched(NamedTuple):
+    missing: list[str]  # the states that the file lacks
+    unexpected: list[str]  # the file's names, after any renaming, that are neither states nor slots
 
 
 class UnknownStateError(InputError, KeyError):
@@ -49,9 +57,13 @@ class State(Mapping[str, Array]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         with self._engine.serving():
-            if name not in self and not self._is_slot(name):
+            if not self._takes(name):
                 raise self._unknown(name)
-            self._assign(name, self._converted(name, value, f"the value for {name}", broadcasts=True))
+            what, stored = f"the value for {name}", self._store.states.get(name)
+            array = as_array(value, what, stored.declaration.dtype if stored else None)
+            if array.ndim:
+                self._require_shape(name, array.shape, what)
+            self._store.place_for(name, dtype_of(array.dtype) or "", array.shape).assign(array)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every state, slot and the generator's position. The file is replaced whole or not at all."""
@@ -63,36 +75,27 @@ class State(Mapping[str, Array]):
             ]
             write_checkpoint(path, Checkpoint({name: self._value(name) for name in self}, *generator))
 
-    def load(self, path: str | os.PathLike[str], strict: bool = True) -> None:
-        """Assign from a file, or change nothing. `strict=False` skips names that only one side has."""
-        with self._engine.serving():
-            arrays, seed, position = read_checkpoint(path)
-            unknown = [name for name in arrays if name not in self and not self._is_slot(name)]
-            missing = [name for name in self._declared if name not in arrays]
-            if strict and (unknown or missing):
-                faults = [
-                    f"{what} {_listing(names)}"
-                    for what, names in (("it lacks", missing), ("the program has no", unknown))
-                    if names
-                ]
-                raise InputError(
-                    f"{path} does not match the program: {', and '.join(faults)}",
-                    hint="strict=False skips these",
-                )
-            values = {
-                name: self._converted(name, value, f"{name} in {path}")
-                for name, value in arrays.items()
-                if name not in unknown
-            }
-            self._engine.initialise(missing)
-            # A slot that the file lacks starts afresh, as it would in the run that saved the file.
-            for name in self:
-                if name not in values and name not in self._declared and name.rpartition(".")[0] in values:
-                    self._reset(name)
-            for name, value in values.items():
-                self._assign(name, value)
-            if seed is not None and position is not None and RANDOM_SEED in self._store.states:
-                self._restore_generator(seed, position)
+    def load(
+        self, path: str | os.PathLike[str], strict: bool = True, rename: Rename | None = None
+    ) -> Unmatched:
+        """Assign from a file, or change nothing. `strict=False` skips names that only one side has.
+
+        `rename` takes the file's names to the program's.
+        """
+        with self._engine.serving(), open_checkpoint(path) as checkpoint:
+            tensors = _renamed(checkpoint.tensors, {} if rename is None else rename, path)
+            # mlgraph saves a slot beside its state, and may have done so for a graph of another program.
+            owners = () if checkpoint.is_foreign else tensors
+            matched = {name: tensor for name, tensor in tensors.items() if self._takes(name, owners)}
+            missing = [name for name in self._declared if name not in tensors]
+            unmatched = Unmatched(missing, [name for name in tensors if name not in matched])
+            none_match = bool(tensors and self._declared and not matched)
+            if none_match or (strict and any(unmatched)):
+                raise _mismatch(path, unmatched, none_match)
+            for name, tensor in matched.items():
+                self._require_shape(name, checkpoint.file.shape(tensor), f"{tensor} in {path}")
+            self._restore(checkpoint, matched, missing)
+            return unmatched
 
     def __repr__(self) -> str:
         return f"<mlgraph state: {_listing(list(self)) or 'empty'}>"
@@ -101,49 +104,81 @@ class State(Mapping[str, Array]):
         if name not in self:
             raise self._unknown(name)
         if name in self._store.held:
-            return self._store.held[name]
+            return self._store.held[name].on_host()
         self._engine.initialise([name])
         return self._store.states[name].on_host()
 
-    def _is_slot(self, name: str) -> bool:
-        owner, dot, _ = name.rpartition(".")
-        return bool(dot) and (owner in self or self._is_slot(owner))
+    def _takes(self, name: str, owners: Collection[str] = ()) -> bool:
+        """Whether this names a state, or a slot that may be declared. `owners` may have any slot at all."""
+        owner, _, slot = str(name).rpartition(".")
+        may_be_slot = bool(slot)
+        return name in self or (bool(owner) and may_be_slot and self._takes(owner, owners))
 
     def _unknown(self, name: str) -> InputError:
+        owner, slots = str(name).rpartition(".")[0], sorted(self._engine.source.outline.slots)
         hint = did_you_mean(str(name), self) or f"its states are {_listing(list(self)) or 'none'}"
+        if owner in self and slots:
+            hint = f"the slots that {owner} may have are {_listing(slots)}"
         return UnknownStateError(f"the program has no state '{name}'", hint=hint)
 
-    def _converted(self, name: str, value: Any, what: str, broadcasts: bool = False) -> Array:
-        if name not in self._store.states:
-            return as_array(value, what).copy()
-        _, dtype, shape, *_ = self._store.states[name].declaration
-        array = as_array(value, what, dtype)
-        if array.shape != shape and not (broadcasts and array.ndim == 0):
+    def _require_shape(self, name: str, shape: Shape, what: str) -> None:
+        if (stored := self._store.states.get(name)) and shape != stored.declaration.shape:
+            _, dtype, declared, *_ = stored.declaration
             raise InputError(
-                f"{what} is {describe(dtype, array.shape)}, but the state is {describe(dtype, shape)}"
+                f"{what} is {describe(dtype, shape)}, but the state is {describe(dtype, declared)}"
             )
-        return array
 
-    def _assign(self, name: str, value: Array) -> None:
-        if name in self._store.states:
-            self._store.states[name].assign(value)
-        else:
-            self._store.held[name] = value
+    def _restore(self, checkpoint: OpenCheckpoint, matched: Mapping[str, str], missing: list[str]) -> None:
+        states, generator = self._store.states, {}
+        if checkpoint.seed is not None and checkpoint.position is not None and RANDOM_SEED in states:
+            generator = {RANDOM_SEED: checkpoint.seed, RANDOM_POSITION: checkpoint.position}
+        # A slot that the file lacks starts afresh, as it would in the run that saved the file.
+        others = set(self).difference(matched, self._declared)
+        stale = [name for name in others if any(owner in matched for owner in _owners(name))]
+        if generator and int(states[RANDOM_SEED].on_host()) != checkpoint.seed:
+            # A state that the file lacks keeps the draws of the old seed. A const takes those of the new.
+            self._engine.initialise(missing)
+            declarations = (each.declaration for each in states.values())
+            stale += [each.name for each in declarations if each.constant and each.file is None]
+        with self._store.all_or_none([*matched, *generator]):
+            for name, tensor in matched.items():
+                self._read(name, checkpoint.file, tensor)
+            checkpoint.file.require_unwritten()
+            for name in stale:
+                self._engine.reset(name)
+            for name, number in generator.items():
+                states[name].assign(np.array(number))
 
-    def _reset(self, name: str) -> None:
-        if self._store.held.pop(name, None) is None:
-            self._store.states[name].current.clear()
-            for callback in self._engine.on_reset:
-                callback()
+    def _read(self, name: str, file: TensorFile, tensor: str) -> None:
+        stored = self._store.place_for(name, dtype_of(file.dtype(tensor)) or "", file.shape(tensor))
+        what, dtype = f"{tensor} in {file.path}", stored.declaration.dtype
+        file.read_into(tensor, stored.to_overwrite(), lambda block: as_array(block, what, dtype))
 
-    def _restore_generator(self, seed: int, position: int) -> None:
-        states = self._store.states
-        if int(states[RANDOM_SEED].on_host()) != seed:
-            for name, stored in states.items():  # a const may have been drawn with the other seed
-                if stored.declaration.constant and stored.declaration.file is None:
-                    self._reset(name)
-        states[RANDOM_SEED].assign(np.array(seed))
-        states[RANDOM_POSITION].assign(np.array(position))
+
+def _renamed(tensors: Mapping[str, str], rename: Rename, path: object) -> dict[str, str]:
+    if not (isinstance(rename, Mapping) or callable(rename)):
+        raise InputError(f"rename takes a mapping or a function, not a {type(rename).__name__}")
+    renamed: dict[str, str] = {}
+    for old, tensor in tensors.items():
+        new: object = rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
+        if not isinstance(new, str):
+            raise InputError(f"rename gives {new!r} for {old}, which is not a name")
+        if new in renamed:
+            raise InputError(f"both {renamed[new]} and {old} in {path} would be named {new}")
+        renamed[new] = tensor
+    return renamed
+
+
+def _mismatch(path: object, unmatched: Unmatched, none_match: bool) -> InputError:
+    sides = zip(("it lacks", "the program has no"), unmatched)
+    faults = ", and ".join(f"{what} {_listing(names)}" for what, names in sides if names)
+    hint = "no name is on both sides; rename= maps the file's" if none_match else "strict=False skips these"
+    return InputError(f"{path} does not match the program: {faults}", hint=hint)
+
+
+def _owners(slot: str) -> Iterator[str]:
+    while slot := slot.rpartition(".")[0]:
+        yield slot
 
 
 def _listing(names: list[str]) -> str:

@@ -34,11 +34,14 @@ class Random(NamedTuple):
 
 
 def parse_value(name: str, text: str, takes_words: bool) -> Any:
-    """An array, a matrix, a Python value or a `Random`. With `takes_words`, a bare word is a string."""
+    """An array, a matrix, a Python value or a `Random`.
+
+    What has no type `takes_words`, as strings. What has one converts for itself, so it gets a file's digits.
+    """
     if text == "random":
         return Random()
     if file := _FILE.fullmatch(text):
-        return read_array(file[1], file[2] or "")
+        return read_array(file[1], file[2] or "", exact=not takes_words)
     if type_ := _TYPE.fullmatch(text):
         return _random_of_type(f"{name}={text}", type_[2], type_[3], bool(type_[1]))
     try:

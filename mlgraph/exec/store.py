@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import numpy as np
 
-from mlgraph.elements import NUMPY_TYPES, Array, describe
+from mlgraph.elements import NUMPY_TYPES, Array, Shape, describe
 from mlgraph.errors import InputError
 from mlgraph.exec.memory import aligned_empty
-from mlgraph.files import read_array
+from mlgraph.file_versions import FileVersions
+from mlgraph.files import read_array, require_convertible
 from mlgraph.signature import StateDeclaration
 from mlgraph.sparse import CompressedMatrix
+from mlgraph.tensor_file import blocks_of
+
+_MOST_UNDO_BYTES_IN_MEMORY = 1 << 20
 
 
 class Remote(Protocol):
@@ -28,8 +33,8 @@ class Remote(Protocol):
 class Stored:
     """One state. Its memory on each device never moves, so compiled code can keep the address."""
 
-    def __init__(self, declaration: StateDeclaration) -> None:
-        self.declaration = declaration
+    def __init__(self, declaration: StateDeclaration, versions: FileVersions) -> None:
+        self.declaration, self._versions = declaration, versions
         self.remote: Remote | None = None
         self.current: set[str] = set()  # the devices that hold its value; none until it is first needed
         self._host: Array | None = None
@@ -44,7 +49,7 @@ class Stored:
             if self.remote and "gpu" in self.current:
                 self.remote.download(array)
             else:
-                array[...] = _starting_value(self.declaration)
+                array[...] = _starting_value(self.declaration, self._versions)
             self.current.add("cpu")
         return array
 
@@ -60,6 +65,12 @@ class Stored:
         self._host_memory()[...] = value
         self.current = {"cpu"}
 
+    def to_overwrite(self) -> Array:
+        """Its memory on the host, which the caller fills within `Store.all_or_none`."""
+        array = self._host_memory()
+        self.current = {"cpu"}
+        return array
+
     def _host_memory(self) -> Array:
         if self._host is None:
             self._host = aligned_empty(self.declaration.dtype, self.declaration.shape)
@@ -67,37 +78,120 @@ class Stored:
 
 
 class Store:
-    def __init__(self, declarations: Iterable[StateDeclaration]) -> None:
-        self.states = {each.name: Stored(each) for each in declarations}
-        self.held: dict[str, Array] = {}  # slots from a checkpoint that no compiled graph has declared yet
+    def __init__(self, declarations: Iterable[StateDeclaration], versions: FileVersions) -> None:
+        self._versions = versions
+        self.states = {each.name: Stored(each, versions) for each in declarations}
+        self.held: dict[str, Stored] = {}  # slots with a value, that no compiled graph has declared yet
 
-    def declare(self, declarations: Iterable[StateDeclaration]) -> None:
+    def declare(self, declarations: Sequence[StateDeclaration]) -> None:
         """Add the slots and loaded files that a graph brings."""
-        new = [each for each in declarations if each.name not in self.states]
         for each in declarations:
-            known = self.states[each.name].declaration if each.name in self.states else each
-            held = self.held.get(each.name)
-            if known[1:3] != each[1:3] or (held is not None and held.shape != each.shape):
-                other = describe(known.dtype, known.shape if held is None else held.shape)
-                raise InputError(
-                    f"{each.name} is declared as {describe(each.dtype, each.shape)}, but is stored as {other}"
-                )
-        for each in new:
-            self.states[each.name] = Stored(each)
-            if each.name in self.held:
-                self.states[each.name].assign(self.held.pop(each.name))
+            if stored := self.states.get(each.name) or self.held.get(each.name):
+                _, dtype, shape, *_ = stored.declaration
+                if shape != each.shape or (dtype != each.dtype and each.name in self.states):
+                    declared, other = describe(each.dtype, each.shape), describe(dtype, shape)
+                    raise InputError(f"{each.name} is declared as {declared}, but is stored as {other}")
+                if dtype != each.dtype:
+                    require_convertible(stored.on_host(), each.dtype, f"the slot {each.name}")
+        for each in declarations:
+            if each.name not in self.states:
+                self.states[each.name] = self._from_held(each)
+                self.held.pop(each.name, None)
+
+    def place_for(self, name: str, dtype: str, shape: Shape) -> Stored:
+        """Where a new value of a state goes. A slot that is not declared yet is held with the given type."""
+        if name in self.states:
+            return self.states[name]
+        declaration = StateDeclaration(name, dtype, shape)
+        if name not in self.held or self.held[name].declaration != declaration:
+            self.held[name] = Stored(declaration, self._versions)
+        return self.held[name]
+
+    def copy(self) -> Store:
+        """It shares only the constants."""
+        other = Store((each.declaration for each in self.states.values()), self._versions)
+        for name, stored in (self.states | self.held).items():
+            if stored.declaration.constant:
+                other.states[name] = stored
+            elif stored.current:
+                other.place_for(*stored.declaration[:3]).assign(stored.on_host())
+        return other
+
+    @contextmanager
+    def all_or_none(self, overwritten: Collection[str]) -> Iterator[None]:
+        """If the block raises, everything is put back. It may overwrite these states, and reset any.
+
+        Old values wait in a temporary file, since a copy in memory would double the state. A state that has
+        no value yet, or has it on a GPU, needs none.
+        """
+        held, everything = dict(self.held), self.states | self.held
+        devices = {each: set(each.current) for each in everything.values()}
+        at_risk = [everything[name] for name in overwritten if name in everything]
+        arrays = [each.on_host() for each in at_risk if each.current == {"cpu"}]
+        for each in at_risk:
+            if "gpu" in each.current:
+                devices[each] = {"gpu"}
+        with _set_aside(arrays) as put_back:
+            try:
+                yield
+            except BaseException:
+                while True:
+                    with suppress(KeyboardInterrupt):  # a second Ctrl-C must not leave half of them
+                        put_back()
+                        self.held = held
+                        for each, current in devices.items():
+                            each.current = current
+                        break
+                raise
+
+    def _from_held(self, declaration: StateDeclaration) -> Stored:
+        held = self.held.get(declaration.name)
+        if held and held.declaration.dtype == declaration.dtype:
+            held.declaration = declaration
+            return held
+        stored = Stored(declaration, self._versions)
+        if held:
+            stored.assign(held.on_host())
+        return stored
 
 
-def _starting_value(state: StateDeclaration) -> Array:
+@contextmanager
+def _set_aside(arrays: Sequence[Array]) -> Iterator[Callable[[], None]]:
+    """Gives a function that puts the arrays' present values back."""
+    import tempfile  # a warm start has no other use for it
+
+    blocks = [block.data for array in arrays for block in blocks_of(array)]
+
+    def put_back() -> None:
+        file.seek(0)
+        for block in blocks:
+            file.readinto(block)
+
+    file = tempfile.SpooledTemporaryFile(_MOST_UNDO_BYTES_IN_MEMORY)  # noqa: SIM115
+    try:
+        try:
+            for block in blocks:
+                file.write(block)
+            file.flush()
+        except OSError as error:
+            message = f"cannot set the old states aside in a temporary file: {error.strerror}"
+            raise InputError(message, hint="set TMPDIR to a folder with room for them") from None
+        yield put_back
+    finally:
+        with suppress(OSError):  # closing tries a failed write again
+            file.close()
+
+
+def _starting_value(state: StateDeclaration, versions: FileVersions) -> Array:
     if state.file is None:
         assert state.fill is not None
         elements = np.frombuffer(state.fill, NUMPY_TYPES[state.dtype])
         return elements.reshape(()) if elements.size == 1 else elements.reshape(state.shape)
-    path, key = state.file
+    key = state.file.key
     is_part = key.startswith(":")  # of a sparse matrix
-    array: Array = (
-        getattr(CompressedMatrix(read_array(path), path), key[1:]) if is_part else read_array(path, key)
-    )
+    with versions.unchanged(state.file.path) as path:
+        content = read_array(path, "" if is_part else key, exact=True)
+    array: Array = getattr(CompressedMatrix(content, path, state.dtype), key[1:]) if is_part else content
     if array.shape != state.shape:
-        raise InputError(f"{path} has changed since the program was loaded")
+        raise InputError(f"{path} has the shape {list(array.shape)}, which does not fit {state.describe()}")
     return array

@@ -1,0 +1,143 @@
+"""The safetensors format, read and written a block at a time.
+
+The `safetensors` package maps the whole file and copies whole tensors, which triples the memory of a state.
+The format is the length of a JSON header in eight bytes, that header, and each tensor's bytes with no gaps.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from math import prod
+from types import MappingProxyType
+from typing import IO, Any
+
+import numpy as np
+
+from mlgraph.elements import Array, Shape
+from mlgraph.errors import InputError
+
+METADATA = "__metadata__"  # the header's one key that is not a tensor
+_BLOCK_ELEMENTS = 1 << 17
+_MOST_HEADER_BYTES = 100_000_000
+_TYPES = MappingProxyType(
+    {"BOOL": np.dtype(np.bool_)}
+    | {f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
+    | {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
+)
+
+
+def blocks_of(array: Array) -> Iterator[Array]:
+    """Flat views that cover a contiguous array."""
+    flat = array.reshape(-1)
+    return (flat[start : start + _BLOCK_ELEMENTS] for start in range(0, flat.size, _BLOCK_ELEMENTS))
+
+
+def write_tensors(file: IO[bytes], arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    codes = {dtype: code for code, dtype in _TYPES.items()}
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # which aligns each of them
+    header: dict[str, Any] = {METADATA: dict(metadata)}
+    offset = 0
+    for name in names:
+        array = arrays[name]
+        span = offset, (offset := offset + array.nbytes)
+        header[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        for block in blocks_of(np.ascontiguousarray(arrays[name])):
+            file.write(block.data)
+
+
+class TensorFile:
+    """An open file, whose length agrees with its header. Every fault is an InputError that names it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        with self.naming_faults():
+            self._file = open(path, "rb")  # noqa: SIM115
+            try:
+                self._read_header()
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
+    def shape(self, name: str) -> Shape:
+        with self.naming_faults():
+            entry = self._entries[name]
+            shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
+            whole_numbers = all(type(size) is int and size >= 0 for size in shape)
+            if not whole_numbers or prod(shape) * self._stored_type(name).itemsize != end - start:
+                raise ValueError(f"the shape of {name} does not fit its bytes")
+            np.broadcast_to(0, shape)  # NumPy refuses too many axes, or a huge one beside an empty one
+            return shape
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """NumPy has no bfloat16, so that is read as f32."""
+        with self.naming_faults():
+            return _TYPES["F32"] if self._entries[name]["dtype"] == "BF16" else self._stored_type(name)
+
+    def read(self, name: str) -> Array:
+        array = np.empty(self.shape(name), self.dtype(name))
+        self.read_into(name, array)
+        return array
+
+    def read_into(self, name: str, array: Array, convert: Callable[[Array], Array] = np.asarray) -> None:
+        """Fill a contiguous array of the tensor's shape."""
+        with self.naming_faults():
+            entry, stored_type = self._entries[name], self._stored_type(name)
+            self._file.seek(self._data_start + entry["data_offsets"][0])
+            for target in blocks_of(array):
+                block = np.empty(target.size, stored_type)
+                if self._file.readinto(block.data) != block.nbytes:
+                    raise ValueError(f"it ends within {name}")
+                if entry["dtype"] == "BF16":  # the upper half of an f32
+                    block = (block.astype(np.uint32) << 16).view(np.float32)
+                target[...] = convert(block)
+
+    def require_unwritten(self) -> None:
+        """Since it was opened. To replace it by a rename, as saving does, leaves the open file as it was."""
+        with self.naming_faults():
+            if os.fstat(self._file.fileno()).st_mtime_ns != self._status.st_mtime_ns:
+                raise InputError(f"cannot read {self.path}: it was written to while it was being read")
+
+    @contextmanager
+    def naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror or error}") from None
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            message = f"cannot read {self.path}: it is damaged, or is not a safetensors file ({error})"
+            raise InputError(message) from None
+
+    def _read_header(self) -> None:
+        self._status = os.fstat(self._file.fileno())
+        size, length = self._status.st_size, int.from_bytes(self._file.read(8), "little")
+        if length > min(size - 8, _MOST_HEADER_BYTES):
+            raise ValueError("it has no whole header")
+        self._data_start = position = 8 + length
+        self._entries: dict[str, Any] = {**json.loads(self._file.read(length))}
+        self.metadata: dict[str, str] = {**(self._entries.pop(METADATA, None) or {})}
+        for start, end in sorted(entry["data_offsets"] for entry in self._entries.values()):
+            if self._data_start + start != position or end < start:
+                raise ValueError("its tensors overlap or leave a gap")
+            position = self._data_start + end
+        if position != size:
+            raise ValueError(f"it has {size:,} bytes, and its header describes {position:,}")
+
+    def _stored_type(self, name: str) -> np.dtype[Any]:
+        code = self._entries[name]["dtype"]
+        if code != "BF16" and code not in _TYPES:
+            raise InputError(f"{name} in {self.path} has element type {code}, which mlgraph does not support")
+        return _TYPES["U16" if code == "BF16" else code]
