@@ -107,6 +107,12 @@ class Store:
             self.held[name] = Stored(declaration, self._versions)
         return self.held[name]
 
+    def read_files(self) -> None:
+        """Give each state that starts from a file its value now, so that saving it later cannot fail."""
+        for stored in self.states.values():
+            if stored.declaration.file and not (stored.declaration.constant or stored.current):
+                stored.on_host()
+
     def copy(self) -> Store:
         """It shares only the constants."""
         other = Store((each.declaration for each in self.states.values()), self._versions)
