@@ -77,7 +77,7 @@ class TextSource(Source):
         if self._program is None:
             from mlgraph.frontend.program import Program
 
-            program = Program(self.name, self._text, dict(pickle.loads(self._consts)), self.versions.directory)
+            program = Program(self.name, self._text, dict(pickle.loads(self._consts)), self.versions)
             for path, digest in program.files_read.items():
                 if self.versions.digest(path) not in (None, digest):
                     raise changed(path)

@@ -111,7 +111,7 @@ class State(Mapping[str, Array]):
     def _takes(self, name: str, owners: Collection[str] = ()) -> bool:
         """Whether this names a state, or a slot that may be declared. `owners` may have any slot at all."""
         owner, _, slot = str(name).rpartition(".")
-        may_be_slot = bool(slot)
+        may_be_slot = slot in self._engine.source.outline.slots or owner in owners
         return name in self or (bool(owner) and may_be_slot and self._takes(owner, owners))
 
     def _unknown(self, name: str) -> InputError:

@@ -57,7 +57,10 @@ def declare_state(evaluator: Evaluator, name: str, node: syntax.State) -> Any:
         raise CompileError(
             "a state cannot be sparse", hint="keep its values in a state, and call sparse(...)"
         )
-    value = 0 if node.value is None else evaluator.value(node.value)
+    value = 0 if node.value is None else evaluator.evaluate(node.value, evaluator.value)
+    if node.type:
+        value = function.namespace.program.data.as_declared(value, dtype_of(evaluator, node.type))
+    value = function.value_of(value)
     evaluator.at(node.place)
     if node.type:
         dtype, shape = dtype_of(evaluator, node.type), shape_of(evaluator, node.type)

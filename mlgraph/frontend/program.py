@@ -15,12 +15,14 @@ from mlgraph import elements
 from mlgraph.dialects.tensor import TensorType
 from mlgraph.elements import Array
 from mlgraph.errors import CompileError, Error, InputError, Place, did_you_mean
+from mlgraph.file_versions import FileVersions
 from mlgraph.files import as_supported
 from mlgraph.frontend import kernels, limits, syntax
 from mlgraph.frontend.calls import Elaborator
+from mlgraph.frontend.data_files import DataFiles
 from mlgraph.frontend.function import Function, Unit
 from mlgraph.frontend.initialisers import declare_const, declare_state
-from mlgraph.frontend.library import Library
+from mlgraph.frontend.library import Library, library_slots
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.parameters import dtype_of, is_size, spell_size
 from mlgraph.frontend.parser import decode, normalise, shared_parser
@@ -30,19 +32,24 @@ from mlgraph.signature import RANDOM_POSITION, RANDOM_SEED, Outline, Parameter
 
 class Program:
     def __init__(
-        self, file: str, source: bytes | str, consts: Mapping[str, Any] | None = None, directory: str = ""
+        self,
+        file: str,
+        source: bytes | str,
+        consts: Mapping[str, Any] | None = None,
+        versions: FileVersions | None = None,
     ) -> None:
-        """`file` names the source in messages. It is relative to `directory`, and its imports to it."""
+        """`file` names the source in messages, and its imports are relative to it."""
+        versions = versions or FileVersions()
         self.sources: dict[str, str] = {}
         self.files_read: dict[str, str] = {}  # the SHA-256 of each import and data file, by absolute path
-        self.loaded: dict[tuple[str, str], Any] = {}  # what each call of `load` gave
+        self.data = DataFiles(self, versions)
         self.unit = Unit(prefix="initial.")
         self.seed = Cell(RANDOM_SEED, "i64", (), fill=bytes(8))
         self.position = Cell(RANDOM_POSITION, "i64", (), fill=bytes(8))
         self._library = Library(self)
         self._overrides = dict(consts or {})
         self._namespaces: dict[str, Namespace] = {}
-        self._directory = Path(directory).absolute()
+        self._directory = Path(versions.directory)
         self._depth = 0
         with self.quoting_errors():
             self.main = self._load(file, source, prefix="")
@@ -62,11 +69,6 @@ class Program:
 
     def path_from(self, namespace: Namespace, relative: str) -> Path:
         return self._directory / Path(namespace.file).parent / relative
-
-    def note_read(self, path: str) -> None:
-        if path not in self.files_read:
-            with open(path, "rb") as file:
-                self.files_read[path] = hashlib.file_digest(file, "sha256").hexdigest()
 
     def _load(self, file: str, source: bytes | str, prefix: str) -> Namespace:
         namespace = Namespace(self, file, prefix, self._library, self._resolve)
@@ -155,9 +157,12 @@ class Program:
         parameters = {name: tuple(map(self._parameter, node.parameters)) for name, node in graphs.items()}
         warnings = [warning for each in self._namespaces.values() for warning in _misspelt_sizes(each)]
         states = tuple(cell.declaration for cell in self.cells)
-        return Outline(
-            parameters, tuple(name for name in graphs if name not in called), states, tuple(warnings)
-        )
+        entry_points = tuple(name for name in graphs if name not in called)
+        namespaces, consts = self._namespaces.values(), list(leaves_of(tuple(self._overrides.values())))
+        nodes = [node for each in namespaces for node in each.declarations.values()]
+        slots = library_slots() | syntax.slots_declared_in(nodes)
+        files = frozenset(path for each in namespaces for path in self.data.named_in(each, consts))
+        return Outline(parameters, entry_points, states, tuple(warnings), slots, files)
 
     def _parameter(self, node: syntax.Parameter) -> Parameter:
         if node.type is None:

@@ -265,14 +265,18 @@ def parts_of_target(target: Expression) -> Sequence[Expression]:
 
 
 def names_used_in(node: object) -> set[str]:
-    return {each.name for each in _nodes_in(node) if isinstance(each, Name)}
+    return {each.name for each in nodes_in(node) if isinstance(each, Name)}
 
 
 def callees_in(node: object) -> Iterator[Expression]:
-    return (each.callee for each in _nodes_in(node) if isinstance(each, Call))
+    return (each.callee for each in nodes_in(node) if isinstance(each, Call))
 
 
-def _nodes_in(node: object) -> Iterator[object]:
+def slots_declared_in(node: object) -> set[str]:
+    return {each.slot for each in nodes_in(node) if isinstance(each, State) and each.slot}
+
+
+def nodes_in(node: object) -> Iterator[object]:
     pending = [node]
     while pending:
         yield (node := pending.pop())

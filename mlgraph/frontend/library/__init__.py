@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A graph starts at the margin, and ends on the same line or at the next brace at the margin.
 _GRAPH = re.compile(r"^graph (\w+)\((?:[^\n]*\}$|.*?^\})", re.MULTILINE | re.DOTALL)
+_SLOT = re.compile(r"\bstate \w+\.(\w+)")
 
 
 class Library(Mapping[str, Any]):
@@ -49,6 +50,12 @@ class Library(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values.keys() | self._unparsed.keys())
+
+
+@cache
+def library_slots() -> frozenset[str]:
+    """Found in the text, since parsing the whole library would slow every cold start."""
+    return frozenset(slot for text, _, _ in _graph_texts().values() for slot in _SLOT.findall(text))
 
 
 @cache

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from math import prod
 from typing import Any
 
 from mlgraph.dialects.tensor import ConstantOp, IotaOp, TensorType
-from mlgraph.elements import dtype_of
 from mlgraph.errors import CompileError, InputError
-from mlgraph.files import read_array
 from mlgraph.frontend.conversion import as_dtype, as_shape, as_value
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.library.arithmetic import cast
 from mlgraph.frontend.library.shapes import broadcast_to
-from mlgraph.frontend.library.sparse import from_parts
-from mlgraph.frontend.values import Builtin, Cell, Tensor, is_number
-from mlgraph.signature import SPARSE_PARTS, Dense, FileArray
-from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
+from mlgraph.frontend.values import Builtin, ElementType, Tensor, is_number
 
 
 def array(function: Function, values: Any, dtype: Any = None) -> Tensor:
@@ -48,32 +42,16 @@ def random_bits(function: Function, shape: Any) -> Tensor:
     )
 
 
-def load(function: Function, path: Any, name: Any = "") -> Any:
-    """The array stays in its file, and the IR holds only where to find it."""
+def load(function: Function, path: Any, name: Any = "", dtype: Any = None) -> Any:
     if not isinstance(path, str) or not isinstance(name, str) or "\0" in path:
-        raise CompileError('expected a path and perhaps a name, as in load("w.safetensors", "w")')
-    program = function.namespace.program
-    file = os.path.normpath(program.path_from(function.namespace, path))
-
-    def cell(type_: Dense, key: str) -> Cell:
-        return Cell(f"{file}:{key}", *type_, constant=True, file=FileArray(file, key))
-
-    if (file, name) not in program.loaded:
-        try:
-            content = read_array(file, name)
-            if is_scipy_sparse(content):
-                type_ = CompressedMatrix(content, file).type
-                loaded: Any = from_parts(
-                    type_, {part: cell(type_.part(part), f":{part}") for part in SPARSE_PARTS}
-                )
-            else:
-                loaded = cell(Dense(dtype_of(content.dtype) or "", content.shape), name)
-        except InputError as error:
-            error.place = function.place
-            raise
-        program.note_read(file)
-        program.loaded[file, name] = loaded
-    return program.loaded[file, name]
+        hint = f"write dtype={name.name}" if isinstance(name, ElementType) else None
+        raise CompileError('expected a path and perhaps a name, as in load("w.safetensors", "w")', hint=hint)
+    namespace = function.namespace
+    try:
+        return namespace.program.data.load(namespace, path, name, None if dtype is None else as_dtype(dtype))
+    except InputError as error:
+        error.place = function.place
+        raise
 
 
 BUILTINS = (

@@ -1,0 +1,71 @@
+"""What `load` gives. The array stays in its file, and the IR holds only where to find it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from mlgraph.elements import dtype_of
+from mlgraph.files import SUFFIXES, names_no_type, read_array, require_convertible
+from mlgraph.frontend import syntax
+from mlgraph.frontend.library.sparse import from_parts
+from mlgraph.frontend.namespace import Namespace
+from mlgraph.frontend.values import Cell, SparseMatrix
+from mlgraph.signature import SPARSE_PARTS, Dense, FileArray
+from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
+
+if TYPE_CHECKING:
+    from mlgraph.file_versions import FileVersions
+    from mlgraph.frontend.program import Program
+
+
+class DataFiles:
+    def __init__(self, program: Program, versions: FileVersions) -> None:
+        self._program, self._versions = program, versions
+        self._loaded: dict[tuple[str, str, str | None], Cell | SparseMatrix] = {}
+
+    def load(self, namespace: Namespace, path: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
+        return self._value(self._absolute(namespace, path), name, dtype)
+
+    def as_declared(self, value: Any, dtype: str) -> Any:
+        """Where a bare `load` of text goes straight into an f64, it is not rounded to f32 on the way."""
+        if dtype == "f64" and isinstance(value, Cell | SparseMatrix):
+            for (file, name, given), loaded in self._loaded.items():
+                if loaded is value and given is None and names_no_type(file):
+                    return self._value(file, name, dtype)
+        return value
+
+    def named_in(self, namespace: Namespace, consts: Iterable[object]) -> set[str]:
+        """The data files that a source file or the new values of consts spell out, used yet or not."""
+        nodes = syntax.nodes_in(list(namespace.declarations.values()))
+        values = [*consts, *(node.value for node in nodes if isinstance(node, syntax.Literal))]
+        paths = (each for each in values if isinstance(each, str) and each.lower().endswith(SUFFIXES))
+        return {self._absolute(namespace, path) for path in paths}
+
+    def _absolute(self, namespace: Namespace, path: str) -> str:
+        return os.path.normpath(self._program.path_from(namespace, path))
+
+    def _value(self, file: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
+        if (file, name, dtype) not in self._loaded:
+            with self._versions.unchanged(file):
+                content = read_array(file, name, exact=dtype is not None)
+                self._program.files_read[file] = self._versions.digest(file) or ""
+            self._loaded[file, name, dtype] = _cells(content, file, name, dtype)
+        return self._loaded[file, name, dtype]
+
+
+def _cells(content: Any, file: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
+    def cell(type_: Dense, key: str) -> Cell:
+        symbol = f"{file}:{key}" if dtype is None else f"{file}:{key}:{dtype}"
+        return Cell(symbol, *type_, constant=True, file=FileArray(file, key))
+
+    if is_scipy_sparse(content):
+        type_ = CompressedMatrix(content, file).type
+        if dtype is not None:
+            require_convertible(content.tocsr().data, dtype, file)
+            type_ = type_._replace(dtype=dtype)
+        return from_parts(type_, {part: cell(type_.part(part), f":{part}") for part in SPARSE_PARTS})
+    if dtype is not None:
+        require_convertible(content, dtype, f"{name} in {file}" if name else file)
+    return cell(Dense(dtype or dtype_of(content.dtype) or "", content.shape), name)
