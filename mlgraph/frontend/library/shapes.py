@@ -5,16 +5,25 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from mlgraph.dialects.tensor import ConcatenateOp, GatherOp, PadOp, ReshapeOp, TransposeOp, WindowOp
+from mlgraph.dialects.tensor import (
+    CheckIndexOp,
+    ConcatenateOp,
+    GatherOp,
+    PadOp,
+    ReshapeOp,
+    TransposeOp,
+    WindowOp,
+)
 from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend.conversion import as_axes, as_axis, as_int, as_ints, as_shape, as_stored, as_value
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import checked_indices, items_of
 from mlgraph.frontend.products import transposed
-from mlgraph.frontend.promotion import common_dtype
-from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor
+from mlgraph.frontend.promotion import common_dtype, own_dtype
+from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor, describe_value
 
 
 def reshape(function: Function, x: Any, shape: Any) -> Tensor:
@@ -89,6 +98,14 @@ def check_indices(function: Function, indices: Any, x: Any, axis: Any) -> Tensor
     return Tensor(checked_indices(function, indices, as_value(function, x), axis))
 
 
+def check_labels(function: Function, labels: Any, classes: Any) -> None:
+    """Unlike an index, a class number does not count from the end."""
+    if is_float(own_dtype(labels)):
+        raise CompileError(f"class numbers must be integers, not {describe_value(labels)}")
+    message = f"the label {{}} is out of range for {classes} classes"
+    function.add(CheckIndexOp(as_value(function, labels, "i64"), 0, classes, message))
+
+
 def gather(function: Function, x: Any, indices: Any, axis: Any) -> Tensor:
     """`take` for indices that are known to be in range."""
     return function.tensor(GatherOp(as_value(function, x), as_value(function, indices, "i64"), axis))
@@ -102,6 +119,7 @@ BUILTINS = (
     Builtin("_pad", pad_with),
     Builtin("_windows", windows),
     Builtin("_checked", check_indices),
+    Builtin("_check_labels", check_labels),
     Builtin("_gather", gather),
     Builtin("_axis", lambda function, axis, rank: as_axis(axis, rank)),
     Builtin("_axes", lambda function, axes, rank: as_axes(axes, rank)),
