@@ -59,9 +59,10 @@ def to_interpretable(module: ModuleOp, options: Options) -> Interpretable:
     for op in all_ops(module):
         if isinstance(op, CustomOp):
             kernel, _ = outline_custom(op, ())
-            kernel.properties["symbol"] = Text("kernel")
+            name = f"{kernel.symbol.data}_0"  # as in a plan, so that errors can tell which kernel it is
+            kernel.properties["symbol"] = Text(name)
             prelude, (function,) = c_source([kernel])
-            sources[op] = prelude + function
+            sources[op] = f"{prelude}{function}void kernel(void **b, i64 task) {{ {name}(b, task); }}\n"
     return Interpretable(module, sources, tuple(dict.fromkeys(context.remarks)))
 
 

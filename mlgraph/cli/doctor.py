@@ -6,7 +6,6 @@ import argparse
 import ctypes
 import os
 import platform
-import subprocess
 import sys
 import warnings
 from collections.abc import Callable
@@ -21,7 +20,8 @@ from mlgraph.api.model import engine_of, loads
 from mlgraph.elements import Array
 from mlgraph.errors import DeviceError, Error
 from mlgraph.exec.cache import Cache, cache_directory
-from mlgraph.exec.host import core_count, default_threads, processor
+from mlgraph.exec.cgroups import cpu_limits, memory_limits
+from mlgraph.exec.host import core_count, default_threads, memory_bytes, processor
 from mlgraph.exec.memory import readable_bytes
 from mlgraph.exec.nvrtc import import_cupy, ptx_of
 from mlgraph.exec.toolchain import Toolchain
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     python = f"Python {platform.python_version()}, NumPy {np.__version__}"
     print(f"mlgraph {metadata.version('mlgraph')} on {platform.system()} {platform.machine()}, {python}")
+    print(f"This process may use {_resources()}")
     with warnings.catch_warnings(action="ignore"):  # each of them is one of the rows
         builds = _examine("compiler", _compiler)
         sound = [builds]
@@ -53,6 +54,14 @@ def run(arguments: argparse.Namespace) -> int:
     unless = ", once the compiler is mended" * (not builds and chosen in ("cpu", "emulator"))
     print(f"Programs will run on: {chosen}{by_variable}{unless}")
     return int(not all(sound))
+
+
+def _resources() -> str:
+    cores, memory, capped = core_count(), memory_bytes(), " (its control group's limit)"
+    return (
+        f"{counted(cores, 'core')}{capped * (cores in cpu_limits())} and "
+        f"{readable_bytes(memory)} of memory{capped * (memory in memory_limits())}"
+    )
 
 
 def _examine(part: str, trial: Callable[[], str]) -> bool:
@@ -90,8 +99,7 @@ def _compiler() -> str:
     toolchain, number = Toolchain(Cache()), int.from_bytes(os.urandom(3))  # so that no cache can answer
     if toolchain.start(f"int answer(void) {{ return {number}; }}", []).load().answer() != number:
         raise DeviceError("a trial function gave the wrong answer", hint="export CC=gcc, or another compiler")
-    done = subprocess.run([*toolchain.command, "--version"], capture_output=True, text=True, errors="replace")
-    name = done.stdout.partition("\n")[0] or toolchain.command[0]
+    name = toolchain.version.partition("\n")[0] or toolchain.command[0]
     return f"{name}: built and ran a trial"
 
 

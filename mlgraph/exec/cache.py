@@ -9,6 +9,8 @@ import stat
 import warnings
 from pathlib import Path
 
+from mlgraph.exec.scratch import sweep
+
 MOST_BYTES = 1 << 30
 _DIGEST_BYTES = 32
 
@@ -38,6 +40,8 @@ class Cache:
             status = self.directory.stat()
             if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 self._give_up("others can write to it")
+            elif status.st_nlink > 2:  # it holds a folder, which is cheaper to learn so than by a listing
+                sweep(self.directory)
         except OSError as error:
             self._give_up(error.strerror or str(error))
 
@@ -65,6 +69,7 @@ class Cache:
             self._room -= len(payload)
             if self._room < 0:
                 self._room = MOST_BYTES // 64
+                sweep(directory)
                 _trim(directory)
         except OSError as error:
             with contextlib.suppress(OSError):

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from functools import cache
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlgraph.exec.cgroups import cpu_limits, memory_limits
 
 
 class Processor(NamedTuple):
@@ -24,26 +27,25 @@ def processor() -> Processor:
                 break
             name, _, value = line.partition(":")
             facts[name.strip()] = value.strip()
-    identity = " ".join(
-        [machine, *(facts.get(name, "") for name in ("model name", "CPU part", "flags", "Features"))]
-    )
-    flags = facts.get("flags", "").split()
+    features = (facts.get("flags") or facts.get("Features") or "").split() or _features_from_numpy()
+    identity = " ".join([machine, facts.get("model name", ""), facts.get("CPU part", ""), *features])
     if machine in ("aarch64", "arm64"):
         return Processor(identity, 16, 32)
-    return (
-        Processor(identity, 64, 32)
-        if "avx512f" in flags
-        else Processor(identity, 32 if "avx2" in flags else 16, 16)
-    )
+    if {"avx512f", "x86_v4"}.intersection(features):
+        return Processor(identity, 64, 32)
+    return Processor(identity, 32 if {"avx2", "x86_v3"}.intersection(features) else 16, 16)
+
+
+def _features_from_numpy() -> list[str]:
+    """For a system with no /proc, such as macOS. NumPy asks the processor, and may answer with a level."""
+    extensions: Any = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    return [name.lower() for kind in ("baseline", "found") for name in extensions.get(kind, ())]
 
 
 def core_count() -> int:
-    """The cores that this process may use, within its container's quota."""
+    """The cores that this process may use, within the quota of its container or job."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
-    return count
+    return min([count, *cpu_limits()])
 
 
 def default_threads() -> int:
@@ -52,9 +54,5 @@ def default_threads() -> int:
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or its container's if that is less."""
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limit = min(limit, int(Path(file).read_text()))
-    return limit
+    """The machine's memory, or that of its container or job if that is less."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])

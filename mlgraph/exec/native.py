@@ -38,6 +38,7 @@ class Native:
 
     def __init__(self, cache_: Cache) -> None:
         self.toolchain = Toolchain(cache_)
+        self._libraries: set[ctypes.CDLL] = set()
         self._runtime = _shared_runtime()
         self._runtime.prepare(self.toolchain)
 
@@ -46,7 +47,7 @@ class Native:
         return self._runtime.load(self.toolchain)
 
     def kernels(self, plan: Plan) -> dict[str, int]:
-        """The address of each CPU kernel. Groups of them compile side by side."""
+        """The address of each CPU kernel, good while this object lives. Groups compile side by side."""
         names = [kernel.name for kernel in plan.kernels if kernel.device == "cpu"]
         units = _balanced(
             plan.c_kernels, min(core_count(), 1 + sum(map(len, plan.c_kernels)) // SMALLEST_UNIT)
@@ -54,18 +55,19 @@ class Native:
         builds = []
         for unit in units:
             source = "\n".join([plan.c_prelude, *(plan.c_kernels[number] for number in unit)])
-            builds.append(self.toolchain.start(source, self._kernel_flags(), files_named_in(source)))
+            builds.append(self.toolchain.start(source, _kernel_flags(), files_named_in(source), _GCC_FLAGS))
         addresses: dict[str, int] = {}
         for unit, build in zip(units, builds):
-            library = build.load()  # never unloaded
+            library = build.load()
+            self._libraries.add(library)
             addresses |= {names[n]: ctypes.cast(library[names[n]], ctypes.c_void_p).value or 0 for n in unit}
         return addresses
 
-    def _kernel_flags(self) -> list[str]:
-        flags = [*_KERNEL_FLAGS, *(() if self.toolchain.is_clang else _GCC_FLAGS)]
-        if os.uname().machine in ("x86_64", "amd64"):
-            return [*flags, "-march=native", f"-mprefer-vector-width={8 * processor().vector_bytes}"]
-        return [*flags, "-mcpu=native"]
+
+def _kernel_flags() -> list[str]:
+    if os.uname().machine in ("x86_64", "amd64"):
+        return [*_KERNEL_FLAGS, "-march=native", f"-mprefer-vector-width={8 * processor().vector_bytes}"]
+    return [*_KERNEL_FLAGS, "-mcpu=native"]
 
 
 def files_named_in(source: str) -> list[str]:

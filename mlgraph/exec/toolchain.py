@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import re
 import shlex
 import shutil
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from mlgraph.errors import CompileError, DeviceError, Error, Place
+from mlgraph.errors import DeviceError
 from mlgraph.exec.cache import Cache, key_of
+from mlgraph.exec.diagnostics import INSTALL_HINT, blame_symbol, diagnose, has_static_variables
 from mlgraph.exec.host import processor
+from mlgraph.exec.loader import UndefinedSymbolError, load_private, load_shared
+from mlgraph.exec.scratch import BuildFolder
 
-_INSTALL_HINT = "install a C compiler (apt install gcc g++, or xcode-select --install), or name one in CC"
+if TYPE_CHECKING:
+    import subprocess
+
+_OUTPUT = "library.so"
 
 
 class Toolchain:
@@ -33,102 +38,128 @@ class Toolchain:
             raise DeviceError(f"cannot read {variable}={chosen}: {error}") from None
         if not shutil.which(self.command[0]):
             message = f"the {language.upper()} compiler '{self.command[0]}' was not found"
-            raise DeviceError(message, hint=_INSTALL_HINT.replace("CC", variable))
+            raise DeviceError(message, hint=INSTALL_HINT.replace("CC", variable))
         self.cache, self.language = cache, language
-        programs = [Path(found).resolve() for word in self.command if (found := shutil.which(word))]
-        self.is_clang = sys.platform == "darwin" or any("clang" in each.name for each in programs)
-        self.identity = (
-            self.command,
-            [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in programs],
-        )
+        self.identity = self.command, list(dict.fromkeys(_programs(self.command)))
 
-    def start(self, source: str, flags: Sequence[str], user_files: Sequence[str] = ()) -> Build:
+    @cached_property
+    def version(self) -> str:
+        """What the compiler says that it is. Its name is no guide: `cc` may be a link to ccache."""
+        return self.spawn(["--version"]).communicate()[0].decode(errors="replace")
+
+    @property
+    def is_gcc(self) -> bool:
+        return "Free Software Foundation" in self.version
+
+    def start(
+        self, source: str, flags: Sequence[str], user_files: Sequence[str] = (), gcc_flags: Sequence[str] = ()
+    ) -> Build:
         """Begin compiling. An error in a part that `#line` gives to one of `user_files` is the user's."""
-        return Build(self, source, flags, user_files)
+        return Build(self, source, flags, user_files, gcc_flags)
+
+    def spawn(self, arguments: Sequence[str], folder: Path | None = None) -> subprocess.Popen[bytes]:
+        import subprocess
+
+        try:
+            return subprocess.Popen(
+                [*self.command, *arguments], cwd=folder, env=os.environ | {"LC_ALL": "C"},
+                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+            )  # fmt: skip
+        except OSError as error:
+            raise DeviceError(f"cannot run {self.command[0]}: {error.strerror}", hint=INSTALL_HINT) from None
 
 
 class Build:
-    def __init__(
-        self, toolchain: Toolchain, source: str, flags: Sequence[str], user_files: Sequence[str]
-    ) -> None:
-        self._toolchain, self._user_files = toolchain, user_files
-        self._key = key_of("library", source, flags, toolchain.identity, processor().identity)
-        self._binary = toolchain.cache.get(self._key)
-        self._process: Any = None
-        self._owner = os.getpid()
-        # The temporary folder may not allow code to run, so the cache's is preferred.
-        try:
-            self._folder = tempfile.TemporaryDirectory(prefix="build-", dir=toolchain.cache.directory)
-        except OSError:
-            self._folder = tempfile.TemporaryDirectory(prefix="mlgraph-")
-        self._output = Path(self._folder.name, f"{self._key}.so")
-        if self._binary is None:
-            import subprocess
+    """A library from the cache, or else a compiler that is at work on it."""
 
-            text = Path(self._folder.name, "source.c" if toolchain.language == "c" else "source.cpp")
-            text.write_text(source, encoding="utf-8", errors="surrogateescape")
-            command = [
-                *toolchain.command,
-                "-shared",
-                "-fPIC",
-                "-pipe",
-                text.name,
-                "-o",
-                self._output.name,
-                *flags,
-            ]
-            if sys.platform == "darwin":
-                command += ["-undefined", "dynamic_lookup"]
-            environment = os.environ | {"LC_ALL": "C"}
-            try:
-                self._process = subprocess.Popen(
-                    command, cwd=self._folder.name, env=environment, stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-                )  # fmt: skip
-            except OSError as error:
-                raise DeviceError(f"cannot run {command[0]}: {error.strerror}", hint=_INSTALL_HINT) from None
+    _process: subprocess.Popen[bytes] | None = None
+
+    def __init__(
+        self,
+        toolchain: Toolchain,
+        source: str,
+        flags: Sequence[str],
+        user_files: Sequence[str],
+        gcc_flags: Sequence[str],
+    ) -> None:
+        self._toolchain, self._source, self._user_files = toolchain, source, user_files
+        self._flags, self._gcc_flags = flags, gcc_flags
+        self._key = key_of("library", source, flags, gcc_flags, toolchain.identity, processor().identity)
+        self._owner = os.getpid()
+        self._binary = toolchain.cache.get(self._key)
+        if self._binary is None:
+            self._start_compiler()
 
     @property
     def is_usable(self) -> bool:
         """A forked child cannot wait for its parent's compiler."""
         return self._owner == os.getpid()
 
-    def load(self, loader: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
-        with self._folder:
-            if self._binary is None:
-                log = self._process.communicate()[0].decode(errors="replace")
-                if self._process.returncode or not self._output.exists():
-                    raise diagnose(log, self._user_files, " ".join(self._toolchain.command))
-            else:
-                self._output.write_bytes(self._binary)
-            try:
-                library = loader(str(self._output))
-            except OSError as error:
-                raise DeviceError(f"cannot load the compiled code: {error}", hint=_INSTALL_HINT) from None
-            if self._binary is None:
-                self._toolchain.cache.put(self._key, self._output.read_bytes())
-            return library
+    def load(self, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+        """The code stays mapped while the library, or a function of it, is referred to."""
+        cache, binary = self._toolchain.cache, self._binary or self._compiled()
+        # Two models must not meet in the variables of a custom kernel.
+        load = load_private if self._user_files and has_static_variables(self._source) else load_shared
+        try:
+            library = load(binary, cache.directory, kind)
+        except UndefinedSymbolError as error:
+            raise blame_symbol(error.symbol, self._source) or error from None
+        if self._binary is None:
+            cache.put(self._key, binary)
+        return library
+
+    def _start_compiler(self) -> None:
+        toolchain = self._toolchain
+        name = "source.c" if toolchain.language == "c" else "source.cpp"
+        arguments = ["-shared", "-fPIC", "-pipe", name, "-o", _OUTPUT, *self._flags]
+        if self._gcc_flags and toolchain.is_gcc:
+            arguments += self._gcc_flags
+        if sys.platform == "darwin":
+            arguments += ["-undefined", "dynamic_lookup"]
+        self._folder = _folder_holding(name, self._source, toolchain.cache)
+        self._process = toolchain.spawn(arguments, self._folder.path)
+
+    def _compiled(self) -> bytes:
+        assert self._process is not None
+        log = self._process.communicate()[0]
+        if not self._folder.path.exists():  # the cache is safe to delete at any time
+            self._start_compiler()
+            log = self._process.communicate()[0]
+        try:
+            output = self._folder.path / _OUTPUT
+            if self._process.returncode or not output.exists():
+                raise diagnose(
+                    log.decode(errors="replace"), self._user_files, " ".join(self._toolchain.command)
+                )
+            return output.read_bytes()
+        finally:
+            self._folder.remove()
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             if self._process and self._process.returncode is None and self.is_usable:
-                self._process.communicate()
-            if self.is_usable:
-                self._folder.cleanup()
-            else:
-                self._folder._finalizer.detach()  # type: ignore[attr-defined]
+                with self._process:  # nobody wants its work, and it may be minutes from done
+                    self._process.terminate()
 
 
-def diagnose(log: str, user_files: Sequence[str], compiler: str) -> Error:
-    """A compiler's log as the user's error, if it is in a custom kernel, and else as the device's."""
-    pattern = r"^(.+?)(?::(\d+):(?:(\d+):)?|\((\d+)\):) (?:fatal |catastrophic )?error[^:\n]*: (.*)$"
-    for match in re.finditer(pattern, log, re.MULTILINE):
-        if match[1] in user_files:
-            return CompileError(
-                f"in a kernel's body: {match[5]}",
-                Place(match[1], int(match[2] or match[4]), int(match[3] or 1)),
-            )
-    detail = "\n".join(f"    {line}" for line in log.strip().splitlines()[:12])
-    return DeviceError(
-        f"the compiler '{compiler}' failed" + f":\n{detail}" * bool(detail), hint=_INSTALL_HINT
+def _programs(command: Iterable[str]) -> Iterator[tuple[str, int, int]]:
+    """Each file that a command may run. A link to ccache runs the next program of its name on the path."""
+    for word in command:
+        namesakes = (os.path.join(folder, os.path.basename(word)) for folder in os.get_exec_path())
+        for found in filter(None, map(shutil.which, [word, *namesakes])):
+            status = os.stat(found)
+            yield os.path.realpath(found), status.st_size, status.st_mtime_ns
+
+
+def _folder_holding(name: str, text: str, cache: Cache) -> BuildFolder:
+    """In the cache if possible, where it is swept up even if this process is killed."""
+    for parent in (cache.directory, None):
+        try:
+            folder = BuildFolder(parent)
+            (folder.path / name).write_text(text, encoding="utf-8", errors="surrogateescape")
+            return folder
+        except OSError as error:
+            cause = error.strerror
+    raise DeviceError(
+        f"there is no folder to compile in: {cause}", hint="set MLGRAPH_CACHE_DIR to one that has room"
     )
