@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mlgraph.errors import CompileError, DeviceError, Error, InputError, RunError
+from mlgraph.systems import require_supported_system
 
 if TYPE_CHECKING:
     from mlgraph.api.devices import to_device
@@ -38,6 +39,7 @@ def __getattr__(name: str) -> Any:
     if name in _PUBLIC_MODULES:
         return import_module(f"mlgraph.{name}")
     if name in _HOMES:
+        require_supported_system()
         return getattr(import_module(f"mlgraph.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'mlgraph' has no attribute '{name}'")
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import atexit
 import gc
-import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,8 +12,10 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import NamedTuple, NoReturn
 
+from mlgraph.cli.streams import guarded_streams
 from mlgraph.errors import Error, did_you_mean
 from mlgraph.report.terminal import print_error, print_warning
+from mlgraph.systems import require_supported_system
 
 
 class Command(NamedTuple):
@@ -69,13 +69,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """The exit status: 0, 1 for an error in the program or its data, 2 for a wrong command line."""
-    sys.stdout = sys.stdout or io.StringIO()  # None if it was closed
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # a name in any script must not stop a message
-            stream.reconfigure(errors="backslashreplace")
+    """The exit status: 0, 1 for a fault in the program or its data, 2 for wrong usage, or 128 + a signal."""
     atexit.register(gc.freeze)  # Python's last collections take longer than a small program does
-    with warnings.catch_warnings():
+    status = 0
+    with guarded_streams(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
         try:
             status = _dispatch(list(sys.argv[1:] if words is None else words))
@@ -91,15 +88,14 @@ def main(words: Sequence[str] | None = None) -> int:
             print("interrupted", file=sys.stderr)
             return 130
         except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-            _discard_output()
-            return 0
+            return status
         except OSError as error:
             print_error(Error(f"{error.filename or 'cannot write the output'}: {error.strerror or error}"))
-            _discard_output()
-    return 1
+    return status or 1
 
 
 def _dispatch(words: list[str]) -> int:
+    require_supported_system()
     if not words or words[0] not in COMMANDS:
         _without_command(words)
     name, command = words[0], COMMANDS[words[0]]
@@ -144,11 +140,3 @@ def _new_parser(name: str, description: str, epilog: str) -> _Parser:
     return _Parser(
         name, description=description, epilog=epilog, formatter_class=formatter, allow_abbrev=False
     )
-
-
-def _discard_output() -> None:
-    """Python would try the failed stream again as it exits, and complain."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

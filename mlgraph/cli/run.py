@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 from mlgraph.cli import UsageError
 from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.claim import Claim
 from mlgraph.cli.options import add_shared_options, assignments, at_least
 from mlgraph.cli.output import (
     RESULT_SUFFIXES,
@@ -18,10 +22,14 @@ from mlgraph.cli.output import (
     write_results,
 )
 from mlgraph.cli.steps import Steps
+from mlgraph.cli.stops import Stops
 from mlgraph.cli.values import Random, parse_value, random_values
-from mlgraph.errors import Error, InputError, RunError
-from mlgraph.report.terminal import counted, notice
+from mlgraph.errors import Error, InputError
+from mlgraph.report.terminal import counted, notice, print_error
 from mlgraph.signature import Dense
+
+if TYPE_CHECKING:
+    from mlgraph.report.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="call the graph N times; keep the last results",
     )
     add("--state", metavar="CHECKPOINT", help="load this if it exists, and save it at the end or on Ctrl-C")
+    add("--save-every", type=at_least(1), metavar="N", help="with --state, also save after every N steps")
     add(
         "--set",
         action="append",
@@ -55,10 +64,40 @@ def run(arguments: argparse.Namespace) -> int | None:
         raise UsageError(f"the name after -o must end in one of {', '.join(RESULT_SUFFIXES)}")
     if arguments.profile and arguments.check_nan:
         raise UsageError("--check-nan does not run the compiled kernels, so it cannot go with --profile")
+    if arguments.save_every and checkpoint is None:
+        raise UsageError("--save-every needs a file to save to: add --state CHECKPOINT")
     settings = assignments(arguments.set, "STATE=VALUE")
     require_writable(output, [arguments.file, checkpoint])
     require_writable(checkpoint, [arguments.file])
 
+    stops = Stops()
+    try:
+        with stops.listening(has_work_to_save=bool(checkpoint or output)), ExitStack() as cleanup:
+            if checkpoint is not None:
+                claim = Claim(checkpoint)
+                cleanup.callback(claim.release)
+                stops.before_forced_exit = claim.release
+            results, report = _work(arguments, settings, stops)
+        if output is None:
+            print_results(results)
+        if report is not None:
+            sys.stdout.flush()
+            report.show(sys.stderr, arguments.all)
+    except KeyboardInterrupt:
+        if stops.received is None:
+            raise
+        notice("interrupted")
+    except OSError:
+        if stops.received is None:  # or else the signal has ended the output's reader too
+            raise
+    return None if stops.received is None else 128 + stops.received
+
+
+def _work(
+    arguments: argparse.Namespace, settings: Mapping[str, str], stops: Stops
+) -> tuple[Any, Report | None]:
+    """Everything that reads or writes a file. Gives the last step's results, and the profile."""
+    output, checkpoint = arguments.output, arguments.state
     call = Call(arguments, arguments.check_nan)
     values = call.values()
     if checkpoint is not None and os.path.exists(checkpoint):
@@ -71,35 +110,39 @@ def run(arguments: argparse.Namespace) -> int | None:
         require_fitting(output, structure)
     report = call.graph.profile(**values) if arguments.profile else None
 
-    steps = Steps(step, arguments.steps)
-    with steps.stopping_between_steps():
-        _run_and_save(call, steps, checkpoint)
+    steps = Steps(step, arguments.steps, stops)
+    _run_and_save(call, steps, checkpoint, arguments.save_every)
+    if stops.received is not None:
+        notice(f"interrupted after {steps.done:,} of {counted(steps.count, 'step')}")
     if steps.done and output is not None:
         write_results(steps.latest, output)
-    elif steps.done:
-        print_results(steps.latest)
-    if report is not None:
-        sys.stdout.flush()
-        report.show(sys.stderr, arguments.all)
-    return None if steps.stopped_by is None else 128 + steps.stopped_by
+    return steps.latest, report
 
 
-def _run_and_save(call: Call, steps: Steps, checkpoint: str | None) -> None:
+def _run_and_save(call: Call, steps: Steps, checkpoint: str | None, interval: int | None) -> None:
     def save() -> None:
         if checkpoint is not None:
             call.model.state.save(checkpoint)
             notice(f"saved {checkpoint} after {counted(steps.done, 'step')}")
 
+    def save_in_passing() -> None:
+        assert checkpoint is not None
+        try:
+            call.model.state.save(checkpoint)
+        except Error as error:  # to stop now would lose the steps for certain
+            warnings.warn(f"{error.message}; the run goes on, and will try again", stacklevel=1)
+
     try:
-        steps.run()
-    except RunError as error:
-        if steps.count > 1:
+        steps.run(save_in_passing, interval)
+    except Exception as error:
+        if isinstance(error, Error) and steps.count > 1:
             error.message += f" (at step {steps.done + 1:,} of {steps.count:,})"
-        if steps.done:  # a call that fails changes nothing, so the steps before it need not be lost
-            save()
+        try:
+            if steps.done:  # a call that fails changes nothing, so the steps before it need not be lost
+                save()
+        except Error as unsaved:
+            print_error(unsaved)
         raise
-    if steps.stopped_by is not None:
-        notice(f"interrupted after {steps.done:,} of {counted(steps.count, 'step')}")
     save()
 
 

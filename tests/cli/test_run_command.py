@@ -250,7 +250,7 @@ def test_a_second_interrupt_ends_a_kernel_that_never_would():
         terminal.read_until("press Ctrl-C again")
         terminal.process.send_signal(signal.SIGINT)
         assert terminal.process.wait(60) == 130
-    assert not Path("s.safetensors").exists()
+    assert not list(Path().glob("*s.safetensors*"))
 
 
 def test_a_warm_run_imports_no_compiler():
