@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.elements import NUMPY_TYPES, Array, dtype_of, integer_range, is_float, is_integer
+from mlgraph.elements import NUMPY_TYPES, Array, Shape, dtype_of, integer_range, is_float, is_integer
 from mlgraph.errors import Error, InputError, did_you_mean
 from mlgraph.tensor_file import TensorFile
 
@@ -45,6 +45,25 @@ def read_array(path: str | Path, key: str = "", exact: bool = False) -> Any:
         with np.errstate(over="ignore"):
             value = value.astype(np.float32)
     return as_supported(value, str(path)) if isinstance(value, np.ndarray) else value
+
+
+def read_into(array: Array, path: str, key: str) -> None:
+    """Fill a contiguous array. Weights, which are the largest files, take no memory on the way."""
+    if path.lower().endswith(".safetensors"):
+        with closing(TensorFile(path)) as archive:
+            name = _chosen(Path(path), key, archive.names)
+            require_shape(archive.shape(name), array.shape, path)
+            archive.read_into(name, array)
+    else:
+        content = read_array(path, key, exact=True)
+        require_shape(content.shape, array.shape, path)
+        with np.errstate(over="ignore"):
+            array[...] = content
+
+
+def require_shape(found: Shape, declared: Shape, path: str) -> None:
+    if found != declared:
+        raise InputError(f"the array in {path} has the shape {list(found)}, not {list(declared)}")
 
 
 def names_no_type(path: str | Path) -> bool:

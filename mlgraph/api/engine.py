@@ -184,7 +184,9 @@ class Engine:
         for name in names:
             if states[name].needs_computing:
                 executable = self.executable(self._slot_makers.get(name, Request(None)))
-                for computed, value in nested(executable.structure, executable.run({})):
+                results = list(nested(executable.structure, executable.run({})))
+                while results:  # each is freed once it is copied, or else the state would be held twice
+                    computed, value = results.pop()
                     if states[computed].needs_computing:
                         states[computed].assign(value)
                 self._forget(self._slot_makers.get(name, Request(None)))

@@ -140,7 +140,8 @@ class State(Mapping[str, Array]):
             self._engine.initialise(missing)
             declarations = (each.declaration for each in states.values())
             stale += [each.name for each in declarations if each.constant and each.file is None]
-        with self._store.all_or_none([*matched, *generator]):
+
+        def change() -> None:
             for name, tensor in matched.items():
                 self._read(name, checkpoint.file, tensor)
             checkpoint.file.require_unwritten()
@@ -148,6 +149,8 @@ class State(Mapping[str, Array]):
                 self._engine.reset(name)
             for name, number in generator.items():
                 states[name].assign(np.array(number))
+
+        self._store.all_or_none(change, [*matched, *generator])
 
     def _read(self, name: str, file: TensorFile, tensor: str) -> None:
         stored = self._store.place_for(name, dtype_of(file.dtype(tensor)) or "", file.shape(tensor))

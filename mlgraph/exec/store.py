@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from mlgraph.elements import NUMPY_TYPES, Array, Shape, describe
 from mlgraph.errors import InputError
 from mlgraph.exec.memory import aligned_empty
 from mlgraph.file_versions import FileVersions
-from mlgraph.files import read_array, require_convertible
+from mlgraph.files import read_array, read_into, require_convertible, require_shape
 from mlgraph.signature import StateDeclaration
 from mlgraph.sparse import CompressedMatrix
 from mlgraph.tensor_file import blocks_of
@@ -49,7 +49,7 @@ class Stored:
             if self.remote and "gpu" in self.current:
                 self.remote.download(array)
             else:
-                array[...] = _starting_value(self.declaration, self._versions)
+                _fill_with_starting_value(array, self.declaration, self._versions)
             self.current.add("cpu")
         return array
 
@@ -123,9 +123,8 @@ class Store:
                 other.place_for(*stored.declaration[:3]).assign(stored.on_host())
         return other
 
-    @contextmanager
-    def all_or_none(self, overwritten: Collection[str]) -> Iterator[None]:
-        """If the block raises, everything is put back. It may overwrite these states, and reset any.
+    def all_or_none(self, change: Callable[[], None], overwritten: Iterable[str]) -> None:
+        """Make a change that may overwrite these states, and reset any. If it raises, all is put back.
 
         Old values wait in a temporary file, since a copy in memory would double the state. A state that has
         no value yet, or has it on a GPU, needs none.
@@ -133,13 +132,10 @@ class Store:
         held, everything = dict(self.held), self.states | self.held
         devices = {each: set(each.current) for each in everything.values()}
         at_risk = [everything[name] for name in overwritten if name in everything]
-        arrays = [each.on_host() for each in at_risk if each.current == {"cpu"}]
-        for each in at_risk:
-            if "gpu" in each.current:
-                devices[each] = {"gpu"}
-        with _set_aside(arrays) as put_back:
+        devices |= {each: {"gpu"} for each in at_risk if "gpu" in each.current}
+        with _set_aside([each.on_host() for each in at_risk if each.current == {"cpu"}]) as put_back:
             try:
-                yield
+                change()
             except BaseException:
                 while True:
                     with suppress(KeyboardInterrupt):  # a second Ctrl-C must not leave half of them
@@ -188,16 +184,17 @@ def _set_aside(arrays: Sequence[Array]) -> Iterator[Callable[[], None]]:
             file.close()
 
 
-def _starting_value(state: StateDeclaration, versions: FileVersions) -> Array:
+def _fill_with_starting_value(array: Array, state: StateDeclaration, versions: FileVersions) -> None:
     if state.file is None:
         assert state.fill is not None
         elements = np.frombuffer(state.fill, NUMPY_TYPES[state.dtype])
-        return elements.reshape(()) if elements.size == 1 else elements.reshape(state.shape)
+        array[...] = elements.reshape(() if elements.size == 1 else state.shape)
+        return
     key = state.file.key
-    is_part = key.startswith(":")  # of a sparse matrix
     with versions.unchanged(state.file.path) as path:
-        content = read_array(path, "" if is_part else key, exact=True)
-    array: Array = getattr(CompressedMatrix(content, path, state.dtype), key[1:]) if is_part else content
-    if array.shape != state.shape:
-        raise InputError(f"{path} has the shape {list(array.shape)}, which does not fit {state.describe()}")
-    return array
+        if key.startswith(":"):  # a part of a sparse matrix
+            part = getattr(CompressedMatrix(read_array(path, exact=True), path, state.dtype), key[1:])
+            require_shape(part.shape, array.shape, path)
+            array[...] = part
+        else:
+            read_into(array, path, key)
