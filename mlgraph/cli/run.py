@@ -108,6 +108,8 @@ def _work(
         require_writable(path, call.engine.source.files)
     if output is not None:
         require_fitting(output, structure)
+    if checkpoint is not None:
+        _give_every_state_its_value(call)
     report = call.graph.profile(**values) if arguments.profile else None
 
     steps = Steps(step, arguments.steps, stops)
@@ -146,14 +148,21 @@ def _run_and_save(call: Call, steps: Steps, checkpoint: str | None, interval: in
     save()
 
 
+def _give_every_state_its_value(call: Call) -> None:
+    """Left to the save, reading a file or compiling a starting value could fail after all the work."""
+    engine = call.engine
+    with engine.serving():
+        engine.store.read_files()
+        engine.initialise(name for name in call.model.state if name in engine.store.states)
+
+
 def _resume(call: Call, checkpoint: str) -> None:
     try:
         call.model.state.load(checkpoint)
     except Error as error:
         advice = "give --state a new name, and take what you need from this file with --set NAME=FILE:NAME"
-        error.hint = (
-            f"the file is untouched; {error.hint if error.hint and 'strict' not in error.hint else advice}"
-        )
+        is_for_python = "does not match the program" in error.message  # its hint names keyword arguments
+        error.hint = f"the file is untouched; {advice if is_for_python else error.hint or advice}"
         raise
     notice(f"resuming from {checkpoint}")
 

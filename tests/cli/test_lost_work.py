@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import mlgraph, succeeds, words_of
 from safetensors.numpy import load_file
@@ -19,6 +20,7 @@ from mlgraph.cli import run, stops
 from mlgraph.cli.call import Call
 from mlgraph.cli.claim import Claim
 from mlgraph.errors import DeviceError, InputError
+from mlgraph.exec.toolchain import Toolchain
 
 PROGRAM = """
 const LAST = 1000000000000
@@ -152,6 +154,20 @@ def test_the_steps_before_any_failure_are_saved(monkeypatch, error):
     done = mlgraph(ENDLESS)
     assert (done.status, saved(), files()) == (1, 3, ["s.safetensors"])
     assert "not enough memory" in done.err
+
+
+def test_the_save_needs_neither_the_compiler_nor_a_data_file(monkeypatch):
+    np.save("w.npy", np.float32([1, 2]))
+    Path("p.mlg").write_text(PROGRAM + 'state w = load("w.npy")\nstate v = 2 * arange(3)')
+
+    def spoil():
+        os.remove("w.npy")
+        monkeypatch.setattr(Toolchain, "start", None)
+
+    at_step(monkeypatch, 2, spoil)
+    succeeds(f"{RUN} --steps 3")
+    tensors = {name: each.tolist() for name, each in load_file("s.safetensors").items()}
+    assert tensors == {"n": 3, "w": [1, 2], "v": [0, 2, 4]}
 
 
 def recording_saves(monkeypatch, failing=()):

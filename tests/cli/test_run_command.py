@@ -197,7 +197,7 @@ def test_a_checkpoint_that_does_not_load_is_left_alone(name):
     before = Path(name).read_bytes()
     done = mlgraph(f"run p.mlg train --state {name}")
     assert done.status == 1
-    assert "strict=" not in done.err
+    assert not re.search("strict=|rename=", done.err)
     assert Path(name).read_bytes() == before
 
 

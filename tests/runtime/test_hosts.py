@@ -139,11 +139,11 @@ def test_on_windows_the_sentence_comes_before_anything_that_it_lacks():
         sys.platform, sys.modules["fcntl"] = "win32", None
         del os.getuid, os.uname, os.sysconf, os.register_at_fork
         import mlgraph, mlgraph.cli
-        for name in ("load", "loads", "from_module", "to_device"):
+        for name in ("load", "loads", "from_module", "to_device", "exec"):
             try:
-                getattr(mlgraph, name)
+                exec(f"from mlgraph import {name}")
             except mlgraph.DeviceError as error:
                 print(error)
         sys.exit(mlgraph.cli.main(["doctor"]))"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (1, f"{SENTENCE}\n" * 4, f"error: {SENTENCE}\n")
+    assert (done.returncode, done.stdout, done.stderr) == (1, f"{SENTENCE}\n" * 5, f"error: {SENTENCE}\n")
