@@ -1,5 +1,11 @@
 /* Routines that stay one op in the IR. A kernel that uses one instantiates it. */
 
+/* Its argument, of which the C compiler then knows nothing. */
+MLG_INLINE i64 mlg_opaque(i64 x) {
+    __asm__("" : "+r"(x));
+    return x;
+}
+
 /* Combines LANES partial results, a power of two, by halving. COMBINE is an expression in x and y. */
 #define MLG_FOLD(NAME, T, LANES, COMBINE)                                \
     static T NAME(T *partial) {                                          \

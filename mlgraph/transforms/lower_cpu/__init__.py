@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.dialects.kernel import KernelOp, ProductOp, SweepOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.lower_cpu.interleaving import separate_strided_loads
 from mlgraph.transforms.lower_cpu.lanes import lower_across_lanes
 from mlgraph.transforms.lower_cpu.maps import lower_map
 from mlgraph.transforms.lower_cpu.product import lower_product
@@ -38,3 +39,4 @@ class LowerToCpu(Pass):
                 lower_along_rows(kernel)
             else:
                 lower_across_lanes(kernel)
+            separate_strided_loads(kernel.block)
