@@ -30,12 +30,13 @@ class Quotient(NamedTuple):
 
 
 class Index:
-    __slots__ = ("_hash", "constant", "terms")
+    __slots__ = ("_bounds", "_hash", "constant", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Any, int] | None = None) -> None:
         self.constant = constant
         self.terms = terms or {}
         self._hash: int | None = None
+        self._bounds: tuple[int, int] | None = None
 
     @staticmethod
     def of(variable: Variable) -> Index:
@@ -119,6 +120,8 @@ class Index:
     @property
     def bounds(self) -> tuple[int, int]:
         """Limits, both inclusive, that the value stays within."""
+        if self._bounds is not None:
+            return self._bounds
         low = high = self.constant
         for atom, factor in self.terms.items():
             most = atom.numerator.bounds[1] // atom.divisor if type(atom) is Quotient else atom.type.data - 1
@@ -126,6 +129,7 @@ class Index:
                 high += factor * most
             else:
                 low += factor * most
+        self._bounds = low, high
         return low, high
 
     def quotients(self) -> Iterator[Quotient]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, arguments_of, ops_of
 from mlgraph.dialects.elementwise import MODERATE
-from mlgraph.dialects.index import Index, Symbol, flatten
+from mlgraph.dialects.index import Index, Quotient, Symbol, flatten
 from mlgraph.dialects.tensor import (
     AssertOp,
     BroadcastOp,
@@ -44,6 +43,7 @@ from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse import views
 
 HEAVIEST_ROOT = 96  # ops recomputed inside one root
+MOST_DIVISIONS = 32  # in one index. Each view that mixes axes multiplies their number.
 MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored
 MOST_PARTS = 9  # of one value, each computed by the kernel that reads it
 LARGEST_DATA = 64  # elements of a uniform constant that are kept as data, and not filled by a kernel
@@ -101,6 +101,7 @@ class Roots:
         self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
         self._overwritten: set[Value] = set()  # by an op later in the program
         self._unknowns: dict[tuple[Value | None, Index, int], Index] = {}
+        self._divisions_behind: dict[Symbol, int] = {}  # each unknown that only names an index
         self._inlines = run.allows("fuse-producers")
         self._visit_block(function.block)
 
@@ -225,7 +226,7 @@ class Roots:
                 [views.in_padded(op, access.at)] if isinstance(op, PadOp) else views.in_pieces(op, access.at)
             )
             for part in parts:
-                self._read(part.tensor, access._replace(at=part.position(partial(self._unknown, None))))
+                self._read(part.tensor, access._replace(at=part.position(self._named)))
         else:
             for operand in op.inputs:
                 self._read(operand, access)
@@ -242,14 +243,29 @@ class Roots:
         """Stands for an index that the kernel will compute."""
         return self._unknowns.setdefault((integers, position, size), Index.of(Symbol(size)))
 
+    def _named(self, coordinate: Index, size: int) -> Index:
+        name = self._unknown(None, coordinate, size)
+        self._divisions_behind.update(dict.fromkeys(name.terms, self._divisions_in(coordinate)))
+        return name
+
+    def _divisions_in(self, index: Index) -> int:
+        """With every name written out, as the schedules do to find strides."""
+        return sum(
+            1 + self._divisions_in(atom.numerator)
+            if isinstance(atom, Quotient)
+            else self._divisions_behind.get(atom, 0)
+            for atom in index.terms
+        )
+
     def _reason_to_store(self, op: Primitive, accesses: list[Access]) -> str:
         """Why a value is not computed again by each of its readers, if there is a reason."""
         if isinstance(op, SliceOp | GatherOp) and self._would_outlive_source(op, accesses):
             return "its source is overwritten in place before it is used"
-        if any(access.root.weight >= HEAVIEST_ROOT for access in accesses) and not isinstance(
-            op, BroadcastOp
-        ):
-            return "its reader's kernel is large enough already"
+        if not isinstance(op, BroadcastOp):
+            if any(access.root.weight >= HEAVIEST_ROOT for access in accesses):
+                return "its reader's kernel is large enough already"
+            if any(self._divisions_in(access.at) > MOST_DIVISIONS for access in accesses):
+                return "it is read through too many changes of layout"
         if isinstance(op, TransposeOp) and len(accesses) > MOST_PARTS:
             return "it is transposed once for its many readers"
         if isinstance(op, View):
