@@ -42,6 +42,7 @@ from mlgraph.transforms.simplify.views import COMPOSING_RULES
 from mlgraph.transforms.sorting import sort_by_merging
 
 GPU_SCAN_LENGTH = 32  # elements that one thread sums in a row
+MOST_F32_REPEATS = 256  # additions to the average element of a scatter's result
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Decompose(Pass):
             Rule("split-products", (ContractOp,), _split_product),
             Rule(None, (ReduceOp,), _split_reduction),
             Rule("split-scans", (CumsumOp,), _split_scan),
+            Rule(None, (ScatterOp,), _widen_crowded_scatter),
             Rule(None, (ScatterOp,), _agree_on_repeats),
             Rule(None, (ArgsortOp,), sort_by_merging),
         )
@@ -188,6 +190,15 @@ def _split_scan(rewriter: Rewriter, op: CumsumOp) -> Value | None:
     return rewriter.reshape(
         rewriter.slice_axis(rewriter.reshape(sums, x.type.shape), 1, 0, length), op.type.shape
     )
+
+
+def _widen_crowded_scatter(rewriter: Rewriter, op: ScatterOp) -> Value | None:
+    """Many updates of few elements are long sums, which are accurate in f64. Few are cheap to cast."""
+    is_crowded = op.updates.type.size > MOST_F32_REPEATS * op.type.size
+    if op.kind.data != "sum" or op.type.dtype != "f32" or not is_crowded:
+        return None
+    x, updates = (rewriter.cast(each, "f64") for each in (op.x, op.updates))
+    return rewriter.cast(rewriter.add(ScatterOp(x, op.indices, updates, op.axis.data, "sum")), "f32")
 
 
 def _agree_on_repeats(rewriter: Rewriter, op: ScatterOp) -> Value | None:

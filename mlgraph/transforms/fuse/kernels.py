@@ -36,6 +36,8 @@ from mlgraph.transforms.fuse.groups import Frame, Group
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
 
+LONGEST_F32_SCAN = 64  # steps. A longer one keeps its total in f64, or its error would grow with each.
+
 
 def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value], run: Run) -> None:
     """Insert the kernel, and note in `computed` which of its results stands for each root's value."""
@@ -116,9 +118,12 @@ def _write_product(body: Body, op: ContractOp) -> None:
 def _write_scan(body: Body, op: CumsumOp) -> None:
     frame = frame_of(op.type.shape, [op.axis.data])
     (row,) = body.point(frame[0] * frame[2])
+    dtype = op.type.dtype
+    running = "f64" if dtype == "f32" and frame[1] > LONGEST_F32_SCAN else dtype
     with body.nested(frame[1]) as block:
         position = _in_frame(frame, row, Index.of(block.args[0]))
-        body.store(body.add(RunningSumOp(body.element(op.x, position))), body.output(op.value), position)
+        total = body.add(RunningSumOp(body.convert(body.element(op.x, position), running)))
+        body.store(body.convert(total, dtype), body.output(op.value), position)
     body.insert(SweepOp(block, [], order="scan"))
 
 
