@@ -142,5 +142,5 @@ def cuda_source(kernels: Sequence[KernelOp]) -> str:
     compiled = [kernel for kernel in kernels if kernel.threads]
     if not compiled:
         return ""
-    compiled.sort(key=lambda kernel: bool(kernel.schedule and kernel.schedule.data == "custom"))
+    compiled.sort(key=lambda kernel: isinstance(kernel.block.first_op, VerbatimOp))
     return "\n".join([*map(prelude_file, _PRELUDE), *(_CudaWriter(kernel).function() for kernel in compiled)])
