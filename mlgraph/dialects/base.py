@@ -153,10 +153,11 @@ def ops_of(block: Block) -> list[Op]:
 
 def nested_ops(block: Block) -> Iterator[Op]:
     """Every op in the block, each before those in its regions."""
-    for op in ops_of(block):
-        yield op
-        for region in op.regions:
-            yield from nested_ops(region.block)
+    pending = ops_of(block)[::-1]  # a stack, since nested generators would cost each op its depth
+    while pending:
+        yield (op := pending.pop())
+        for region in reversed(op.regions):
+            pending += reversed(ops_of(region.block))
 
 
 def arguments_of(block: Block) -> tuple[Value, ...]:

@@ -167,11 +167,8 @@ def _narrow(op: Op, operands: Sequence[Value], kept: set[int]) -> None:
 def _drop_unused_inputs(entry: FuncOp) -> None:
     """So that a call need not prepare them: the transpose of a sparse matrix, say."""
     parameters = [(name, value) for name, value in entry.arguments if value.uses]
-    reads = [
-        (name, value)
-        for name, value in entry.read_states.items()
-        if value.uses or name in entry.written_states
-    ]
+    written = entry.written_states
+    reads = [(name, value) for name, value in entry.read_states.items() if value.uses or name in written]
     kept = {value for _, value in parameters + reads}
     _erase_arguments(entry.block, [each for each in entry.block.args if each not in kept])
     for key, pairs in (("parameters", parameters), ("reads", reads)):

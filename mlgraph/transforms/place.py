@@ -152,7 +152,8 @@ class _Placer:
         block = body.start(function.block.args, [self.preferred(each, pin) for each in function.block.args])
         devices: list[str | None] = [None] * len(yielded(function.block))
         if is_entry:
-            states = [body.home(function.read_states[name]).type.device for name in function.written_states]
+            reads = function.read_states
+            states = [body.home(reads[name]).type.device for name in function.written_states]
             devices[len(function.returned) :] = states
         placed = FuncOp(function.symbol.data, block)
         placed.properties |= function.properties

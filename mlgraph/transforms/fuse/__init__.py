@@ -74,7 +74,8 @@ def _overwritten_by(block: Block) -> dict[Value, Value]:
     """For each new value of a state or a carry, the old one whose memory it would like."""
     parent = block.parent_op()
     if isinstance(parent, FuncOp):
-        pairs = [(new, parent.read_states[name]) for name, new in parent.written_states.items()]
+        reads = parent.read_states
+        pairs = [(new, reads[name]) for name, new in parent.written_states.items()]
     else:
         pairs = list(zip(yielded(block), parent.carried)) if isinstance(parent, Loop) else []
     return {without_reshapes(new): old for new, old in pairs}
