@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
 
 from xdsl.ir import Block, Operation
 
@@ -20,32 +22,54 @@ class Dependence:
     def __init__(self, functions: Mapping[str, FuncOp], differentiable: bool) -> None:
         self._functions = functions
         self._differentiable = differentiable
-        self._summaries: dict[tuple[str, int], list[int]] = {}
+        self._summaries: dict[str, list[list[int]]] = {}
 
     def not_reaching(self, target: Value, sources: Sequence[Value]) -> list[int]:
         """The positions of the sources that the target does not depend on."""
         return [
-            n for n, source in enumerate(sources) if target not in self.reached_from([source], until=target)
+            number for number, reached in enumerate(self.targets_reached(sources, [target])) if not reached
         ]
 
-    def reached_from(self, sources: Iterable[Value], until: Value | None = None) -> set[Value]:
+    def reached_from(self, sources: Iterable[Value]) -> set[Value]:
         """The sources and all that depends on them. A source in a loop reaches its own iteration only."""
-        reached: set[Value] = set()
-        by_block: dict[Block | None, list[Value]] = {}
-        for source in sources:
-            by_block.setdefault(block_of(source), []).append(source)
-        for home, pending in by_block.items():
-            found, queue = set(pending), deque(pending)
-            while queue and until not in found:
-                for use in queue.popleft().uses:
-                    if isinstance(use.operation, YieldOp) and use.operation.parent is home:
-                        continue
-                    for value in self._successors(use.operation, use.index):
-                        if value not in found and (is_float(value.type.dtype) or not self._differentiable):
-                            found.add(value)
-                            queue.append(value)
-            reached |= found
-        return reached
+        return {value for group in _by_block(sources) for value in self._dependents(group)}
+
+    def targets_reached(self, sources: Sequence[Value], targets: Sequence[Value]) -> list[list[int]]:
+        """For each source, the positions of the targets that depend on it. One walk serves them all."""
+        reached: dict[Value, int] = {}  # with a bit for each target
+        for group in _by_block(sources):
+            dependents, bits = self._dependents(group), defaultdict[Value, int](int)
+            for number, target in enumerate(targets):
+                bits[target] |= 1 << number
+            changed = True
+            while changed:  # only a loop's carries need another round
+                changed = False
+                for value, successors in dependents.items():
+                    joined = reduce(or_, (bits[each] for each in successors), bits[value])
+                    changed |= joined != bits[value]
+                    bits[value] = joined
+            reached |= {source: bits[source] for source in group}
+        return [_set_bits(reached[source]) for source in sources]
+
+    def _dependents(self, sources: Sequence[Value]) -> dict[Value, list[Value]]:
+        """Each value that sources of one block reach, with those that it feeds directly, in post-order."""
+        home, finished = block_of(sources[0]), {}
+        entered: dict[Value, list[Value]] = {}
+        stack = [(source, False) for source in sources]
+        while stack:
+            value, is_finished = stack.pop()
+            if is_finished:
+                finished[value] = entered[value]
+            elif value not in entered:
+                entered[value] = [
+                    each
+                    for use in value.uses
+                    if not (isinstance(use.operation, YieldOp) and use.operation.parent is home)
+                    for each in self._successors(use.operation, use.index)
+                    if not self._differentiable or is_float(each.type.dtype)
+                ]
+                stack += [(value, True), *((each, False) for each in entered[value])]
+        return finished
 
     def _successors(self, op: Operation, operand: int) -> Iterator[Value]:
         if isinstance(op, YieldOp):
@@ -57,7 +81,7 @@ class Dependence:
         elif isinstance(op, Loop):
             yield from self._carry(op, operand - isinstance(op, ForOp))
         elif isinstance(op, CallOp):
-            yield from (op.results[number] for number in self._summary(op.callee.data, operand))
+            yield from (op.results[number] for number in self._summary(op.callee.data)[operand])
         elif not (self._differentiable and _blocks_gradients(op)):
             yield from op.results
 
@@ -67,14 +91,27 @@ class Dependence:
             return loop.results
         return loop.carried[number], loop.results[number]
 
-    def _summary(self, callee: str, parameter: int) -> list[int]:
-        if (callee, parameter) not in self._summaries:
+    def _summary(self, callee: str) -> list[list[int]]:
+        """The results that each parameter reaches."""
+        if callee not in self._summaries:
             block = self._functions[callee].block
-            reached = self.reached_from([block.args[parameter]])
-            self._summaries[callee, parameter] = [
-                n for n, each in enumerate(yielded(block)) if each in reached
-            ]
-        return self._summaries[callee, parameter]
+            self._summaries[callee] = self.targets_reached(block.args, yielded(block))
+        return self._summaries[callee]
+
+
+def _by_block(values: Iterable[Value]) -> Iterable[list[Value]]:
+    groups: dict[Block | None, list[Value]] = defaultdict(list)
+    for value in values:
+        groups[block_of(value)].append(value)
+    return groups.values()
+
+
+def _set_bits(bits: int) -> list[int]:
+    numbers = []
+    while bits:
+        numbers.append(bits.bit_length() - 1)
+        bits ^= 1 << numbers[-1]
+    return numbers[::-1]
 
 
 def _blocks_gradients(op: Operation) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -188,13 +189,12 @@ class Differentiator:
         residuals.connect(substitutes, first)
 
     def _carries_with_gradients(self, op: Loop, gradients: dict[int, Value], active: set[Value]) -> list[int]:
-        feeds = {
-            n: self.dependence.reached_from([each]) for n, each in enumerate(op.carried) if each in active
-        }
-        found = set(gradients)
-        while more := {
-            n for n in feeds.keys() - found if any(yielded(op.block)[m] in feeds[n] for m in found)
-        }:
+        feeders: dict[int, list[int]] = defaultdict(list)
+        for number, fed in enumerate(self.dependence.targets_reached(op.carried, yielded(op.block))):
+            for each in fed if op.carried[number] in active else ():
+                feeders[each].append(number)
+        found = more = set(gradients)
+        while more := {number for each in more for number in feeders[each]} - found:
             found |= more
         return sorted(found)
 
