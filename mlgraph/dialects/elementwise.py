@@ -38,6 +38,7 @@ class Function(NamedTuple):
     predicate: bool = False  # the result is bool
     cost: int = CHEAP
     public: bool = True  # programs can call it by name
+    masks: tuple[int, ...] = ()  # the operands whose slope, where it is 0, stops even an infinite gradient
 
     def accepts(self, dtype: str) -> bool:
         if self.domain == "number":
@@ -79,11 +80,12 @@ def _rounding(name: str, libm: str, numpy: Callable[..., Any]) -> Function:
 
 def _extremum(name: str, symbol: str, numpy: Callable[..., Any], wins: str) -> Function:
     def slopes(f: Any, x: Any, y: Any, _: Any) -> tuple[Any, ...]:
-        first = f.where(f.equal(x, y), 0.5, f.where(getattr(f, wins)(x, y), 1.0, 0.0))
+        is_first = getattr(f, wins)(x, y) | f.not_equal(x, x)
+        first = f.where(f.equal(x, y), 0.5, f.where(is_first, 1.0, 0.0))
         return first, 1 - first
 
     c = f"({{0}} {symbol} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"
-    return Function(name, 2, "any", numpy, c, slopes, f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}")
+    return Function(name, 2, "any", numpy, c, slopes, f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}", masks=(0, 1))
 
 
 def _power(x: Array, y: Array) -> Any:
@@ -94,7 +96,8 @@ def _power(x: Array, y: Array) -> Any:
 
 
 def _power_slopes(f: Any, x: Any, y: Any, result: Any) -> tuple[Any, ...]:
-    return f.chain(y, f.power(x, y - 1)), f.chain(result, f.log(f.where(f.equal(x, 0.0), 1.0, x)))
+    by_base = f.strong_multiply(f.power(x, y - 1), y)
+    return by_base, f.chain(result, f.log(f.where(f.equal(x, 0.0), 1.0, x)))
 
 
 def _philox(key: Array, position: Array, index: Array) -> Array:
@@ -165,7 +168,11 @@ _TABLE = (
     Function("where", 3, "any", np.where, "{0} ? {1} : {2}", public=False),
     # Gradient times slope. A zero gradient stays zero, whatever the slope.
     Function("chain", 2, "float", lambda g, slope: np.where(g == 0, g, g * slope),
-             "{0} == 0 ? {0} : {0} * {1}", public=False),
+             "{0} == 0 ? {0} : {0} * {1}", lambda f, g, slope, r: (slope, g), public=False, masks=(1,)),
+    # A product in which either zero wins, as between two gradients.
+    Function("strong_multiply", 2, "float", lambda x, y: np.where(x == 0, x, np.where(y == 0, y, x * y)),
+             "{0} == 0 ? {0} : {1} == 0 ? {1} : {0} * {1}", lambda f, x, y, r: (y, x), public=False,
+             masks=(0, 1)),
     Function("fma", 3, "float", lambda x, y, z: x * y + z, "mlg_fma_{t}({0}, {1}, {2})",
              lambda f, x, y, z, r: (y, x, 1.0), cuda="fma{f}({0}, {1}, {2})", public=False),
     Function("philox", 3, "bits", _philox, "mlg_philox({0}, {1}, {2})", cost=4 * COSTLY, public=False),

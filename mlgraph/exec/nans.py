@@ -224,7 +224,7 @@ def _at(index: tuple[int, ...]) -> str:
 
 def _name_of(op: Op) -> str:
     if isinstance(op, MapOp):
-        return "multiply" if op.fn.data == "chain" else op.fn.data
+        return "multiply" if op.fn.data in ("chain", "strong_multiply") else op.fn.data
     if isinstance(op, CustomOp):
         return f"the kernel {op.symbol.data}"
     if isinstance(op, ReduceOp):

@@ -219,7 +219,8 @@ class CumsumOp(Primitive):
         self.define([x], [x.type], axis=Int(axis))
 
     def evaluate(self, *operands: Array) -> Array:
-        return np.cumsum(operands[0], self.axis.data, operands[0].dtype)
+        precise = NUMPY_TYPES["f64" if is_float(self.type.dtype) else self.type.dtype]
+        return np.cumsum(operands[0], self.axis.data, precise)
 
     def verify_(self) -> None:
         self.require_axis(self.axis.data, self.x.type.shape)

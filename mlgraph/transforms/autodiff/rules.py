@@ -78,6 +78,9 @@ class _Formula:
     def __rtruediv__(self, other: Any) -> _Formula:
         return self._apply("divide", other, self)
 
+    def __or__(self, other: Any) -> _Formula:
+        return self._apply("or", self, other)
+
     __radd__, __rmul__ = __add__, __mul__
 
 
@@ -87,17 +90,13 @@ def _(op: MapOp, g: Value, adjoints: Adjoints) -> None:
         condition, first, second = op.inputs
         adjoints.accumulate(first, adjoints.map("where", condition, g, 0))
         adjoints.accumulate(second, adjoints.map("where", condition, 0, g))
-    elif op.fn.data == "chain":
-        gradient, slope = op.inputs
-        adjoints.accumulate(gradient, adjoints.map("chain", g, slope))
-        is_zero = adjoints.map("equal", gradient, 0)
-        adjoints.accumulate(slope, adjoints.map("where", is_zero, 0, adjoints.map("chain", g, gradient)))
     elif op.function.slopes:
         terms = [_Formula(adjoints, each) for each in (*op.inputs, op.value)]
-        for operand, slope in zip(op.inputs, op.function.slopes(terms[-1], *terms)):
+        for number, (operand, slope) in enumerate(zip(op.inputs, op.function.slopes(terms[-1], *terms))):
             if operand in adjoints.active:
                 if isinstance(slope, _Formula):
-                    adjoints.accumulate(operand, adjoints.map("chain", g, slope.value))
+                    product = "strong_multiply" if number in op.function.masks else "chain"
+                    adjoints.accumulate(operand, adjoints.map(product, g, slope.value))
                 else:
                     adjoints.accumulate(operand, g if slope == 1 else adjoints.map("multiply", g, slope))
 

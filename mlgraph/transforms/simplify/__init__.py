@@ -1,4 +1,4 @@
-"""Rewrites that make the tensor program smaller without changing a bit of its results, sums aside."""
+"""Rewrites that make the tensor program smaller. spec/numbers.md says which of them may round differently."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
+from mlgraph.dialects.module import all_ops
+from mlgraph.dialects.tensor import GradOp
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.dead_code import remove_dead_code
 from mlgraph.transforms.rewriter import Rewriter
@@ -23,7 +25,8 @@ class Simplify(Pass):
     switches: ClassVar[dict[str, str]] = {
         "share-equal-ops": "compute equal operations once",
         "fold-constants": "compute operations on constants while compiling",
-        "algebra": "drop operations that change nothing, and turn small powers into products",
+        "algebra": "drop operations that change no bit",
+        "expand-powers": "turn small powers into products and roots",
         "compose-views": "merge reshapes, transposes, slices and broadcasts",
         "delay-broadcasts": "do elementwise work before a broadcast and not after it",
         "find-contractions": "turn a broadcast, multiply and sum into a matrix product",
@@ -33,6 +36,9 @@ class Simplify(Pass):
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
-        rules = (*algebra.RULES, *views.RULES, *contractions.RULES, *ranges.RULES, *control.RULES)
+        rules = [*algebra.RULES, *views.RULES, *ranges.RULES, *control.RULES]
+        # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
+        if not any(isinstance(op, GradOp) for op in all_ops(module)):
+            rules += contractions.RULES
         Rewriter(rules, run).rewrite_module(module)
         remove_dead_code(module)

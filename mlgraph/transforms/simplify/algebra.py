@@ -1,4 +1,4 @@
-"""Constant folding, and identities that hold for every input: NaN, infinities and signed zeros included."""
+"""Constant folding, small powers, and identities that hold to the bit: for NaN and signed zeros too."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def simplify_map(rewriter: Rewriter, op: MapOp) -> Value | None:
         return x.owner.inputs[0]
     if fn == "where" and first is not None:
         return op.inputs[1] if first else y
-    if fn in ("multiply", "divide", "power") and last == 1:
+    if fn in ("multiply", "divide") and last == 1:
         return x
     if fn == "multiply" and first == 1:
         return y
@@ -62,11 +62,16 @@ def simplify_map(rewriter: Rewriter, op: MapOp) -> Value | None:
         return y
     if fn == "add" and last is not None and not is_float(op.type.dtype):
         return _add_constants(rewriter, x, y)
-    if fn == "chain" and ((last is not None and math.isfinite(last)) or first):
+    if fn == "chain" and (first or _is_positive(last)):
         return rewriter.map("multiply", x, y)
-    if fn == "power" and last is not None:
-        return _small_power(rewriter, x, last)
+    if fn == "strong_multiply" and (_is_positive(first) or _is_positive(last)):
+        return rewriter.map("multiply", x, y)
     return None
+
+
+def _is_positive(number: float | None) -> bool:
+    """And finite, so that a zero times it is the same zero."""
+    return number is not None and 0 < number < math.inf
 
 
 def _is_zero(number: float | None, negative: bool) -> bool:
@@ -82,9 +87,13 @@ def _add_constants(rewriter: Rewriter, x: Value, constant: Value) -> Value | Non
     return None
 
 
-def _small_power(rewriter: Rewriter, x: Value, exponent: float) -> Value | None:
-    if exponent == 0:
-        return rewriter.full(x.type, 1)
+def expand_power(rewriter: Rewriter, op: MapOp) -> Value | None:
+    """Not an identity: each product rounds. Together they stay within the error allowed to `power`."""
+    if op.fn.data != "power":
+        return None
+    x, exponent = op.inputs[0], uniform_value(op.inputs[1])
+    if exponent in (0, 1):
+        return x if exponent else rewriter.full(x.type, 1)
     if exponent in (2, 3, 4):
         square = rewriter.map("multiply", x, x)
         return square if exponent == 2 else rewriter.map("multiply", square, x if exponent == 3 else square)
@@ -128,4 +137,5 @@ RULES = (
     Rule("fold-constants", _FOLDED, fold_constants),
     Rule("algebra", (MapOp,), simplify_map),
     Rule("algebra", (CastOp,), simplify_cast),
+    Rule("expand-powers", (MapOp,), expand_power),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import NamedTuple
 
@@ -21,44 +22,95 @@ class _Factor(NamedTuple):
     axes: frozenset[int]  # along which it varies
 
 
+class _Side(NamedTuple):
+    factors: list[_Factor]
+
+    @property
+    def axes(self) -> frozenset[int]:
+        return frozenset().union(*(each.axes for each in self.factors))
+
+
 def find_contraction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
-    shape = op.x.type.shape
-    if (
-        op.kind.data != "sum"
-        or not is_float(op.type.dtype)
-        or op.x.type.size < max(1, SHORTEST_SUM * op.type.size)
-    ):
+    sides = _sides(op)
+    return None if sides is None else _contract(rewriter, op, *sides)
+
+
+def find_gradient_contraction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
+    """A sum of `chain(gradient, slope)`, in which a zero gradient must still hide a slope that is not finite.
+
+    So one product takes the finite slopes, and a second counts the others that a gradient meets.
+    """
+    terms = op.x.owner
+    if not (_is_long_sum(op) and isinstance(terms, MapOp) and terms.fn.data == "chain"):
         return None
-    summed = {axis for axis in op.axes.data if shape[axis] > 1}
-    factors = _factors(op.x, pin_of(op))
+    gradient, slope = map(_factor, terms.inputs)
+    shared = gradient.axes & slope.axes
+    if not (_summed(op) <= shared < gradient.axes and shared < slope.axes):
+        return None  # with a vector on one side, the sum is as quick as it stands
+
+    def contract(left: Value, right: Value) -> Value:
+        sides = gradient._replace(value=left), slope._replace(value=right)
+        return _contract(rewriter, op, *(_Side([each]) for each in sides))
+
+    is_finite = rewriter.map("less", rewriter.map("abs", slope.value), math.inf)
+    total = contract(gradient.value, rewriter.map("where", is_finite, slope.value, 0))
+    flags = rewriter.map("not_equal", gradient.value, 0), rewriter.map("xor", is_finite, True)
+    spoilt = contract(*(rewriter.cast(each, op.type.dtype) for each in flags))
+    return rewriter.map("where", rewriter.map("greater", spoilt, 0), math.nan, total)
+
+
+def feeds_contraction(value: Value, depth: int = MOST_FACTORS) -> bool:
+    for user in (use.operation for use in value.uses):
+        if isinstance(user, ReduceOp) and _sides(user):
+            return True
+        is_product = isinstance(user, MapOp) and user.fn.data == "multiply"
+        if is_product and depth and feeds_contraction(user.results[0], depth - 1):
+            return True
+    return False
+
+
+def _is_long_sum(op: ReduceOp) -> bool:
+    is_long = op.x.type.size >= max(1, SHORTEST_SUM * op.type.size)
+    return op.kind.data == "sum" and is_float(op.type.dtype) and is_long
+
+
+def _summed(op: ReduceOp) -> frozenset[int]:
+    return frozenset(axis for axis in op.axes.data if op.x.type.shape[axis] > 1)
+
+
+def _sides(op: ReduceOp) -> tuple[_Side, _Side] | None:
+    """The factors of the terms, parted into the two operands of a product."""
+    if not _is_long_sum(op):
+        return None
+    summed, factors = _summed(op), _factors(op.x, pin_of(op))
     # The left side is what varies along the same kept axes as the largest factor.
     rows = max(factors, key=lambda each: each.value.type.size * bool(each.axes)).axes - summed
-    left = [each for each in factors if each.axes >= rows or not each.axes]
-    right = [each for each in factors if each not in left]
-    left_axes, right_axes = (
-        sorted(frozenset().union(*(each.axes for each in side))) for side in (left, right)
-    )
-    if not right or not summed <= set(left_axes) & set(right_axes) or rows <= set(right_axes):
+    left = _Side([each for each in factors if each.axes >= rows or not each.axes])
+    right = _Side([each for each in factors if each not in left.factors])
+    if not right.factors or not summed <= left.axes & right.axes or rows <= right.axes:
         return None
-    if set(right_axes) <= set(left_axes) and set(right_axes) != summed:
+    if right.axes <= left.axes and right.axes != summed:
         return None  # a batch of matrix-vector products gains nothing from being one
+    return left, right
 
-    def product(side: list[_Factor], axes: list[int]) -> Value:
-        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+
+def _contract(rewriter: Rewriter, op: ReduceOp, left: _Side, right: _Side) -> Value:
+    shape = op.x.type.shape
+
+    def product(side: _Side) -> Value:
+        sizes = [size if axis in side.axes else 1 for axis, size in enumerate(shape)]
         values = [
             rewriter.full(value.type.shaped(tuple(sizes)), number)
             if (number := uniform_value(value)) is not None
             else rewriter.broadcast(value, sizes)
-            for value, _ in side
+            for value, _ in side.factors
         ]
         return rewriter.reshape(
-            reduce(lambda a, b: rewriter.map("multiply", a, b), values), [shape[a] for a in axes]
+            reduce(lambda a, b: rewriter.map("multiply", a, b), values), [shape[a] for a in sorted(side.axes)]
         )
 
-    kept = [axis for axis in sorted({*left_axes, *right_axes}) if axis not in summed]
-    result = rewriter.einsum(
-        product(left, left_axes), left_axes, product(right, right_axes), right_axes, kept
-    )
+    kept = sorted((left.axes | right.axes) - _summed(op))
+    result = rewriter.einsum(product(left), sorted(left.axes), product(right), sorted(right.axes), kept)
     sizes = [size if axis in kept else 1 for axis, size in enumerate(shape) if axis not in op.axes.data]
     return rewriter.broadcast(rewriter.reshape(result, sizes), op.type.shape)
 
@@ -73,10 +125,17 @@ def _factors(product: Value, pin: str | None) -> list[_Factor]:
         if isinstance(op, MapOp) and op.fn.data == "multiply" and room and pin_of(op) == pin:
             pending += reversed(op.inputs)
         else:
-            value = op.x if isinstance(op, BroadcastOp) else value
-            varying = [axis for axis, size in enumerate(value.type.shape) if size > 1]
-            factors.append(_Factor(value, frozenset(varying if uniform_value(value) is None else ())))
+            factors.append(_factor(value))
     return factors
 
 
-RULES = (Rule("find-contractions", (ReduceOp,), find_contraction),)
+def _factor(value: Value) -> _Factor:
+    value = value.owner.x if isinstance(value.owner, BroadcastOp) else value
+    varying = [axis for axis, size in enumerate(value.type.shape) if size > 1]
+    return _Factor(value, frozenset(varying if uniform_value(value) is None else ()))
+
+
+RULES = (
+    Rule("find-contractions", (ReduceOp,), find_contraction),
+    Rule("find-contractions", (ReduceOp,), find_gradient_contraction),
+)

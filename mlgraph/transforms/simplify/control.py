@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, block_of, ops_of
-from mlgraph.dialects.tensor import ForOp, IfOp, WhileOp
+from mlgraph.dialects.tensor import BroadcastOp, ForOp, IfOp, WhileOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import move_before
 from mlgraph.transforms.rewriter import Rewriter, Rule, is_unique
+from mlgraph.transforms.simplify.contractions import feeds_contraction
 
 
 def resolve_branch(rewriter: Rewriter, op: IfOp) -> Sequence[Value] | None:
@@ -40,6 +41,8 @@ def hoist_invariants(rewriter: Rewriter, op: Loop) -> None:
     """Only primitives move: they cannot fail, so it does no harm if the loop would never have run them."""
     body = op.block
     for each in ops_of(body):
+        if isinstance(each, BroadcastOp) and feeds_contraction(each.value):
+            continue  # or the loop would carry its gradient at the size of all the product's terms
         if isinstance(each, Primitive) and not is_unique(each) and _is_outside(each.inputs, body):
             if each.inputs:
                 rewriter.note("hoist-invariants", each)
