@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, OpResult, SSAValues
 from xdsl.passes import ModulePass
 
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import STAGES, Options, record_stage, stage_of
-from mlgraph.dialects.types import Value
+from mlgraph.dialects.types import TensorType, Value
 from mlgraph.errors import CompileError
 from mlgraph.plan import Remark
 
@@ -86,3 +86,14 @@ def move_before(op: Operation, anchor: Operation | None) -> None:
 def set_yielded(block: Block, values: Sequence[Value]) -> None:
     assert block.last_op is not None
     block.last_op.operands = values
+
+
+def also_yield(block: Block, value: Value) -> None:
+    assert block.last_op is not None
+    block.last_op.operands = [*block.last_op.operands, value]
+
+
+def add_result(op: Op, type_: TensorType) -> Value:
+    """In place, so that the other results stay the values that they are."""
+    op.results = SSAValues([*op.results, OpResult(type_, op, len(op.results))])
+    return op.results[-1]

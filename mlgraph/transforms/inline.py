@@ -46,13 +46,13 @@ class Inline(Pass):
             if (cheap and run.allows(self.name)) or any(each.type.size < 0 for each in function.block.args):  # type: ignore[attr-defined]
                 run.remark("inlined", name, calls[0], detail)
                 for call in calls:
-                    _inline(call, function)
+                    inline_call(call, function)
             else:
                 run.remark("kept", name, calls[0], detail)
         keep_used_functions(module, entry_of(module), functions)
 
 
-def _inline(call: CallOp, function: FuncOp) -> None:
+def inline_call(call: CallOp, function: FuncOp) -> None:
     assert call.parent is not None
     values: dict[Value, Value] = dict(zip(function.block.args, call.inputs))
     for op in ops_of(function.block)[:-1]:

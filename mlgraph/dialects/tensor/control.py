@@ -362,21 +362,29 @@ class CheckIndexOp(Op):
 class GradOp(Op):
     """The gradient of `y` with respect to each of the other operands; zero where it does not depend on one.
 
+    `states` numbers the variables that are a state's present value. Each counts too under the names that
+    it had in and before the calls, loops and branches that handed it on.
+
     1. `y` is a float scalar, the variables are floats, and the results have their types.
+    2. `states` names no variable twice.
     """
 
     name = "mlg_tensor.grad"
     y: Value = operand_def(TensorType)
     variables = var_operand_def(TensorType)
+    states = opt_prop_def(Ints)
     gradients = var_result_def(TensorType)
 
-    def __init__(self, y: Value, variables: Sequence[Value]) -> None:
-        self.define([y, *variables], types_of(variables))
+    def __init__(self, y: Value, variables: Sequence[Value], states: Sequence[int] = ()) -> None:
+        self.define([y, *variables], types_of(variables), states=Ints(tuple(states)) if states else None)
 
     def verify_(self) -> None:
         self.require(not self.y.type.shape, "y must be a scalar")
         self.require(all(is_float(each.type.dtype) for each in self.inputs), "every operand must be a float")
         self.require(types_of(self.variables) == types_of(self.results), "one gradient for each variable")
+        states = self.states.data if self.states else ()
+        named = set(states) & set(range(len(self.results)))
+        self.require(len(named) == len(states), "'states' must number variables, each once")
 
 
 @irdl_op_definition

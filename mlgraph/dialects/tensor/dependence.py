@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import or_
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, Use
 
 from mlgraph.dialects.base import block_of
-from mlgraph.dialects.tensor.control import CallOp, ForOp, FuncOp, Loop, WhileOp, YieldOp, yielded
+from mlgraph.dialects.tensor.control import CallOp, ForOp, FuncOp, GradOp, Loop, WhileOp, YieldOp, yielded
 from mlgraph.dialects.tensor.ops import IdentityOp, MapOp
 from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float
@@ -19,9 +19,11 @@ from mlgraph.elements import is_float
 class Dependence:
     """With `differentiable`, only dependence that a gradient can follow counts."""
 
-    def __init__(self, functions: Mapping[str, FuncOp], differentiable: bool) -> None:
+    def __init__(
+        self, functions: Mapping[str, FuncOp], differentiable: bool, through_grad: bool = True
+    ) -> None:
         self._functions = functions
-        self._differentiable = differentiable
+        self._differentiable, self._through_grad = differentiable, through_grad
         self._summaries: dict[str, list[list[int]]] = {}
 
     def not_reaching(self, target: Value, sources: Sequence[Value]) -> list[int]:
@@ -51,6 +53,34 @@ class Dependence:
             reached |= {source: bits[source] for source in group}
         return [_set_bits(reached[source]) for source in sources]
 
+    def uses_reaching(self, value: Value, grad: GradOp, is_avoided: Callable[[Value], bool]) -> list[Use]:
+        """The uses that lead from a value to a gradient's `y`, without going round a loop that holds it."""
+
+        def following(use: Use) -> list[Value]:
+            user = use.operation
+            if isinstance(user, YieldOp) and user.parent and user.parent.is_ancestor(grad):
+                return []
+            return [each for each in self._fed_by(use) if not is_avoided(each)]
+
+        feeders: dict[Value, list[Value]] = {value: []}
+        pending = [value]
+        while pending:
+            source = pending.pop()
+            for each in (each for use in source.uses for each in following(use)):
+                pending += [each] * (each not in feeders)
+                feeders.setdefault(each, []).append(source)
+        useful, pending = set[Value](), [grad.y]
+        while pending:
+            if (each := pending.pop()) not in useful:
+                useful.add(each)
+                pending += feeders.get(each, ())
+        return [
+            use
+            for use in value.uses
+            if not (isinstance(use.operation, GradOp) and use.index)  # a variable, which is not read
+            if use.operation is grad or not useful.isdisjoint(following(use))
+        ]
+
     def _dependents(self, sources: Sequence[Value]) -> dict[Value, list[Value]]:
         """Each value that sources of one block reach, with those that it feeds directly, in post-order."""
         home, finished = block_of(sources[0]), {}
@@ -65,11 +95,14 @@ class Dependence:
                     each
                     for use in value.uses
                     if not (isinstance(use.operation, YieldOp) and use.operation.parent is home)
-                    for each in self._successors(use.operation, use.index)
-                    if not self._differentiable or is_float(each.type.dtype)
+                    for each in self._fed_by(use)
                 ]
                 stack += [(value, True), *((each, False) for each in entered[value])]
         return finished
+
+    def _fed_by(self, use: Use) -> Iterator[Value]:
+        values = self._successors(use.operation, use.index)
+        return (each for each in values if not self._differentiable or is_float(each.type.dtype))
 
     def _successors(self, op: Operation, operand: int) -> Iterator[Value]:
         if isinstance(op, YieldOp):
@@ -82,6 +115,8 @@ class Dependence:
             yield from self._carry(op, operand - isinstance(op, ForOp))
         elif isinstance(op, CallOp):
             yield from (op.results[number] for number in self._summary(op.callee.data)[operand])
+        elif isinstance(op, GradOp):
+            yield from op.results if self._through_grad else ()
         elif not (self._differentiable and _blocks_gradients(op)):
             yield from op.results
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from mlgraph.dialects.tensor import GradOp, IdentityOp
+from mlgraph.dialects.tensor.aliases import Aliases
 from mlgraph.dialects.tensor.dependence import Dependence
+from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend.expressions import WhichStateError
@@ -45,7 +47,10 @@ def grad(function: Function, y: Any, x: Any) -> Any:
             raise CompileError(
                 f"grad differentiates by float tensors, not by {describe_value(each)}", hint=hint
             )
-    op = GradOp(y.value, [function.value_of(each).value for each in variables])
+    values = [function.value_of(each).value for each in variables]
+    held = _values_of_states(function)
+    states = [number for number, value in enumerate(values) if value in held]
+    op = GradOp(y.value, values, states)
     results = iter(function.insert(op))
     place, target = function.place, f"'{y.name}'" if y.name else "the first argument of grad"
     names = [
@@ -55,7 +60,11 @@ def grad(function: Function, y: Any, x: Any) -> Any:
     def require_dependence() -> None:
         """Runs when the function is complete, since a loop's states are wired up at its end."""
         dependence = Dependence(function.unit.functions, differentiable=False)
+        aliases = Aliases(function.unit.functions, dependence)
         for number in dependence.not_reaching(op.y, op.inputs[1:]):
+            carriers = aliases.trace(op.inputs[1 + number]).carriers if number in states else ()
+            if op.y in dependence.reached_from(carriers):
+                continue
             if op.y in dependence.reached_from(function.earlier_values.get(variables[number], ())):
                 message = (
                     f"{target} does not depend on the present value of {names[number]}: it was updated since"
@@ -68,6 +77,14 @@ def grad(function: Function, y: Any, x: Any) -> Any:
 
     function.final_checks.append(require_dependence)
     return map_leaves(lambda _: Tensor(next(results)), x)
+
+
+def _values_of_states(function: Function) -> set[Value]:
+    """What the states hold, and have held."""
+    held = {value for values in function.earlier_values.values() for value in values}
+    return held.union(
+        *(each.values() for scope in function.scopes for each in (scope.arguments, scope.written))
+    )
 
 
 def _name_of(variable: Tensor | Cell, position: int | None) -> str:

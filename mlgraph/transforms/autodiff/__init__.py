@@ -15,17 +15,24 @@ from mlgraph.dialects.types import Value
 from mlgraph.errors import CompileError
 from mlgraph.transforms.autodiff.adjoints import Adjoints
 from mlgraph.transforms.autodiff.backward import Differentiator
+from mlgraph.transforms.autodiff.states import StateReads
 from mlgraph.transforms.base import Pass, Run
 
 
 @dataclass(frozen=True)
 class AnchorVariables(Pass):
-    """Routes every use of what `grad` differentiates by through an anchor, which rewrites leave alone."""
+    """Routes every use of what `grad` differentiates by through an anchor, which rewrites leave alone.
+
+    For a state, it first finds the reads of the present value in and before calls, loops and branches.
+    """
 
     name = "mlg-anchor-variables"
     accepts = ("tensor",)
 
     def run(self, module: ModuleOp, run: Run) -> None:
+        state_reads = StateReads(functions_of(module), run)
+        for grad in [op for op in all_ops(module) if isinstance(op, GradOp) and op.states]:
+            state_reads.count_all(grad)
         for op in all_ops(module):
             if isinstance(op, GradOp):
                 for number in range(1, len(op.inputs)):
