@@ -30,6 +30,7 @@ from mlgraph.transforms.place import CheckPins, Place
 from mlgraph.transforms.preallocate import Preallocate
 from mlgraph.transforms.share_kernels import ShareKernels
 from mlgraph.transforms.simplify import Simplify
+from mlgraph.transforms.stabilize import Stabilize
 
 Added = Mapping[str, Sequence[ModulePass]]  # a third party's passes, by the stage that they work on
 
@@ -38,6 +39,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
     {
         "optimized": (
             AnchorVariables(),
+            Stabilize(),
             Inline(),
             Simplify(),
             Differentiate(),
@@ -52,8 +54,8 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
     }
 )
 
-# The reference device runs the program as it was written, so it needs only the gradients.
-FOR_REFERENCE = (Differentiate(), CheckPins())
+# The reference device runs the program as it was written, so it needs only what gives that its meaning.
+FOR_REFERENCE = (AnchorVariables(), Stabilize(), Differentiate(), CheckPins())
 
 PASSES: Mapping[str, type[Pass]] = MappingProxyType(
     {

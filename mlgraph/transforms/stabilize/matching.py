@@ -1,0 +1,61 @@
+"""Looks through the ops that only move elements, and applies them again to other values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.tensor import Builder, CastOp, ConcatenateOp, GatherOp, IdentityOp, MapOp
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.types import Value
+
+
+def moved_by(op: object) -> list[Value]:
+    """The operands that each element of the result is taken from, if the op does no more than that."""
+    if isinstance(op, View | GatherOp) or (isinstance(op, IdentityOp) and op.role.data == "stop_gradient"):
+        return [op.inputs[0]]
+    if isinstance(op, CastOp) and op.x.type == op.type:
+        return [op.x]
+    if isinstance(op, MapOp) and op.fn.data == "where":
+        return list(op.inputs[1:])
+    return list(op.inputs) if isinstance(op, ConcatenateOp) else []
+
+
+def moving(builder: Builder, op: Op, values: Sequence[Value]) -> Value:
+    """The same op, on other values in place of those that it moves."""
+    return builder.add(op.clone_without_regions(dict(zip(moved_by(op), values))))
+
+
+class Moved(NamedTuple):
+    """A value as the one that its elements are taken from, and the ops in between."""
+
+    source: Value
+    moves: tuple[Op, ...]
+
+    @staticmethod
+    def of(value: Value) -> Moved:
+        moves: list[Any] = []
+        while len(sources := moved_by(value.owner)) == 1:
+            moves.append(value.owner)
+            value = sources[0]
+        return Moved(value, tuple(reversed(moves)))
+
+    def applied_to(self, builder: Builder, value: Value) -> Value:
+        for op in self.moves:
+            value = moving(builder, op, [value])
+        return value
+
+
+def operands_of(value: Value, fn: str) -> Sequence[Value]:
+    """Empty unless the value is a result of that function."""
+    return value.owner.inputs if isinstance(value.owner, MapOp) and value.owner.fn.data == fn else ()
+
+
+def number_in(value: Value) -> Any:
+    """The number at every position, or None. Nothing has folded the constants yet."""
+    source = Moved.of(value).source
+    if isinstance(source.owner, CastOp) and number_in(source.owner.x) == 1:
+        return 1
+    return uniform_value(source)
