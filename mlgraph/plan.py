@@ -15,11 +15,11 @@ class Buffer(NamedTuple):
     """Where a step finds some memory.
 
     `at` is a byte offset from the function's frame in the arena, the number of one of the function's
-    parameters, or the number of a constant. The failure record is two i64: the number of the check
-    that failed, counted from 1, and the offending value.
+    parameters, the number of a constant, or a byte offset in the record of the enclosing `Save`. The
+    failure record is two i64: the number of the check that failed, counted from 1, and the offending value.
     """
 
-    space: Literal["arena", "parameter", "constant", "failure"]
+    space: Literal["arena", "parameter", "constant", "failure", "record"]
     at: int
     device: str
     dtype: str
@@ -72,7 +72,41 @@ class Call(NamedTuple):
     origins: tuple[Origin, ...]
 
 
-Step: TypeAlias = Launch | Copy | Repeat | While | Branch | Call
+class Record(NamedTuple):
+    """One entry of the undo log: an i64 for the first element of each row, and then the rows."""
+
+    rows: int
+    row_bytes: int
+    rows_at: int
+    size: int  # with four spare words, for the runtime
+
+
+def record_layout(rows: int, total_bytes: int) -> Record:
+    rows_at, rows_size = (-(-size // 16) * 16 for size in (8 * rows, total_bytes))
+    return Record(rows, total_bytes // rows, rows_at, rows_at + rows_size + 32)
+
+
+class Save(NamedTuple):
+    """If the buffer is one of `Undo.states`, keeps a part of it, which the body puts in a record.
+
+    Without a record, or if the log has no room for it, all of the state is copied, and needs no more saves.
+    """
+
+    state: Buffer
+    record: Record | None
+    body: tuple[Step, ...]
+    origins: tuple[Origin, ...]
+
+
+Step: TypeAlias = Launch | Copy | Repeat | While | Branch | Call | Save
+
+
+class Undo(NamedTuple):
+    """The part of a call that can be taken back. Nothing after it can fail, or is interrupted."""
+
+    steps: int  # of the entry, from its first
+    states: tuple[int, ...]  # the parameters that these steps write
+    logs: Mapping[str, Buffer]  # for each device, in its arena
 
 
 class Temporary(NamedTuple):
@@ -123,7 +157,7 @@ class Kernel(NamedTuple):
     @property
     def is_users(self) -> bool:
         """Whether the program gave its body."""
-        return self.schedule == "custom" and self.title != "argsort"
+        return self.schedule == "custom"
 
     @property
     def is_sparse(self) -> bool:
@@ -132,10 +166,8 @@ class Kernel(NamedTuple):
 
     @property
     def title(self) -> str:
-        """For a custom kernel, its name in the program."""
-        return (
-            self.name.removeprefix("custom_").rpartition("_")[0] if self.schedule == "custom" else self.name
-        )
+        """For messages. A custom kernel has its name in the program."""
+        return self.name.removeprefix("custom_").rpartition("_")[0] if self.is_users else self.name
 
 
 class Binding(NamedTuple):
@@ -170,6 +202,7 @@ class Plan(NamedTuple):
     kernels: tuple[Kernel, ...]
     constants: tuple[bytes, ...]
     checks: tuple[Check, ...]
+    undo: Undo
     arena_bytes: Mapping[str, int]
     live_peak_bytes: Mapping[str, int]
     c_prelude: str
@@ -187,7 +220,7 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Each step, followed by those nested in it. Calls are not entered."""
     for step in steps:
         yield step
-        if isinstance(step, Repeat | While):
+        if isinstance(step, Repeat | While | Save):
             yield from walk(step.body)
         elif isinstance(step, Branch):
             yield from walk(step.then + step.otherwise)

@@ -19,6 +19,7 @@ from mlgraph.exec.gpu.interface import Gpu
 from mlgraph.exec.memory import aligned_copy
 from mlgraph.exec.native import Native
 from mlgraph.exec.store import Store
+from mlgraph.exec.workspace import Workspace
 from mlgraph.plan import Plan
 from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
 
@@ -39,6 +40,7 @@ class Device:
                 f"there is no device '{name}'", hint="write 'gpu'" if name.startswith("cuda") else hint
             )
         self._cache = cache_
+        self.workspace = Workspace()
         self._native: Native | None = None
         self._gpu: Gpu | None = None
         self.kind, _, ordinal = name.partition(":")
@@ -89,10 +91,10 @@ class Device:
 
     def executable(self, plan: Plan, store: Store, threads: int) -> Executable:
         if self.target == "cpu":
-            return CpuExecutable(plan, store, self.native, threads)
+            return CpuExecutable(plan, store, self.native, self.workspace, threads)
         from mlgraph.exec.gpu.executable import GpuExecutable
 
-        return GpuExecutable(plan, store, self.gpu, lambda: self.native, threads)
+        return GpuExecutable(plan, store, self.gpu, lambda: self.native, self.workspace, threads)
 
 
 def has_nvidia_driver() -> bool:

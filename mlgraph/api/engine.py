@@ -84,6 +84,7 @@ class Engine:
     def serving(self) -> Iterator[None]:
         with self.lock:
             try:
+                self.device.workspace.show_committed_state()
                 yield
             except Error as error:
                 error.quoting(self.source.texts)

@@ -20,7 +20,7 @@ from xdsl.irdl import (
 from xdsl.traits import IsolatedFromAbove, NoTerminator
 
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
-from mlgraph.dialects.base import Op
+from mlgraph.dialects.base import Op, arguments_of
 from mlgraph.dialects.types import BufferType, Value
 
 
@@ -216,12 +216,70 @@ class BranchOp(Op):
         self.define([condition], blocks=[then, otherwise])
 
 
+@irdl_op_definition
+class SaveOp(Op):
+    """Keeps what the next steps overwrite in a state, so that a call that fails can put it back.
+
+    Its block fills a record of the log, which it takes as two buffers: where each of some equally long rows
+    starts, and the rows. If the block takes none, or the log is full, the whole state is copied to a place
+    outside the arena. From then on it does nothing, as it does for a buffer that the `commit` does not name.
+
+    1. The block takes nothing, or `i64` starts and as many rows of the buffer's type, on the buffer's device.
+    """
+
+    name = "mlg_buffer.save"
+    state: Value = operand_def(BufferType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, state: Value, block: Block) -> None:
+        self.define([state], blocks=[block])
+
+    def verify_(self) -> None:
+        state, record = self.state.type, [each.type for each in arguments_of(self.block)]
+        if record:
+            kinds = [(each.dtype, each.device) for each in record]
+            self.require(
+                kinds == [("i64", state.device), (state.dtype, state.device)]
+                and 0 < record[0].size <= record[1].size
+                and record[1].size % record[0].size == 0,
+                "its block must take the starts of some rows, and the rows",
+            )
+
+
+@irdl_op_definition
+class CommitOp(Op):
+    """Ends the steps that may fail or be interrupted. They write no states but these, and `save` them first.
+
+    `log` is the room for the saved rows, in bytes: on the CPU, and on the GPU.
+
+    1. It stands directly in the entry, whose arguments its operands are.
+    2. `log` holds two numbers, neither negative.
+    """
+
+    name = "mlg_buffer.commit"
+    states = var_operand_def(BufferType)
+    log = prop_def(Ints)
+
+    def __init__(self, states: Sequence[Value] = ()) -> None:
+        self.define(states, log=Ints((0, 0)))
+
+    def verify_(self) -> None:
+        entry = self.parent_op()
+        self.require(isinstance(entry, ProcedureOp) and entry.roles, "it must stand directly in the entry")
+        self.require(
+            all(each.owner is self.parent for each in self.inputs), "it must name the entry's states"
+        )
+        sizes = self.log.data
+        self.require(len(sizes) == 2 and min(sizes) >= 0, "give one size for the CPU and one for the GPU")
+
+
 # fmt: off
 BUFFER = Dialect(
     "mlg_buffer",
     [
         ProcedureOp, CheckOp, TemporaryOp, DataOp, FailureOp, LaunchOp, CopyOp, InvokeOp, RepeatOp,
-        RepeatWhileOp, BranchOp,
+        RepeatWhileOp, BranchOp, SaveOp, CommitOp,
     ],
     [BufferType],
 )

@@ -164,10 +164,11 @@ class _Verifier:
         elif isinstance(op, buffer.InvokeOp):
             _require_buffers(op, self._find(buffer.ProcedureOp, op.callee.data).block.args)
         elif isinstance(op, tensor.FuncOp):
-            for name, value in (*op.read_states.items(), *op.written_states.items()):
+            written = op.written_states
+            for name, value in (*op.read_states.items(), *written.items()):
                 state = self._find(tensor.StateOp, name)
                 op.require(state.type == value.type.on(None), f"the state '{name}' is {state.type.short()}")
-                op.require(not (state.constant and name in op.written_states), f"'{name}' is constant")
+                op.require(not (state.constant and name in written), f"'{name}' is constant")
         if isinstance(op, _NAMED):
             key = type(op), op.symbol.data
             op.require(key not in self._symbols, f"'{op.symbol.data}' is declared twice")

@@ -10,27 +10,29 @@ from typing import Any
 import numpy as np
 
 from mlgraph.elements import NUMPY_TYPES, Array
+from mlgraph.exec import interrupts
 from mlgraph.exec.executable import Executable, failure, nested
 from mlgraph.exec.host import memory_bytes
-from mlgraph.exec.memory import aligned_copy, aligned_empty, bytes_needed, out_of_memory
+from mlgraph.exec.memory import aligned_copy, bytes_needed, out_of_memory
 from mlgraph.exec.native import Native
 from mlgraph.exec.store import Store
-from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Step, While
+from mlgraph.exec.workspace import Workspace
+from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Save, Step, While
 from mlgraph.signature import Dense
 
-_Kind = IntEnum("_Kind", "END LAUNCH COPY REPEAT WHILE BRANCH CALL", start=0)
-_ABSOLUTE, _FRAME, _PARAMETERS = range(3)
+_Kind = IntEnum("_Kind", "END LAUNCH COPY REPEAT WHILE BRANCH CALL SAVE COMMIT", start=0)
+_ABSOLUTE, _FRAME, _RECORD, _PARAMETERS = range(4)
 _MOST_AXES = 16
 _TIMERS = 4  # the word of an entry that points to them
 
 
 class CpuExecutable(Executable):
-    def __init__(self, plan: Plan, store: Store, native: Native, threads: int) -> None:
+    def __init__(self, plan: Plan, store: Store, native: Native, workspace: Workspace, threads: int) -> None:
         if bytes_needed(plan, "cpu") > memory_bytes():
             raise out_of_memory(plan, "cpu", memory_bytes())
         self.plan, self.structure = plan, plan.structure
-        self._native, self._threads = native, threads
-        self._kept: list[object] = []  # what native code points to
+        self._native, self._workspace, self._threads = native, workspace, threads
+        self._kept: list[object] = [native, workspace]  # what native code points to
         self._failure = np.zeros(2, np.int64)
         self._constants = [
             self._address(aligned_copy(np.frombuffer(each, np.uint8), "u8")) for each in plan.constants
@@ -41,14 +43,24 @@ class CpuExecutable(Executable):
         code: list[int] = []
         for function in plan.functions:
             self._starts.append(len(code))
-            code += self._encode(function.steps)
+            commits = function is plan.functions[-1] and plan.written_states
+            code += self._encode(function.steps, plan.undo.steps if commits else None)
         self._code = self._words(code)
         self._states = [store.states[each.name] for each in plan.bindings if each.role == "state"]
         bases = [
             store.states[each.name].on_host().ctypes.data if each.role == "state" else 0
             for each in plan.bindings
         ]
-        self._bases = [0, self._address(aligned_empty("u8", (plan.arena_bytes["cpu"],))), *bases]
+        self._bases = [0] * _PARAMETERS + bases
+        self._undone: list[int] = []  # a `State` for each that is written before the commit
+        spare_bytes = 0
+        for number in plan.undo.states:
+            state = store.states[plan.bindings[number].name].on_host()
+            self._undone += bases[number], state.nbytes, state.itemsize, spare_bytes
+            spare_bytes += state.nbytes
+        self._kept.append(workspace.on_host.reserve(plan.arena_bytes["cpu"]))
+        if spare_bytes:
+            self._kept.append(workspace.spare.reserve(spare_bytes))
         parameters = [(each.name, each.type) for each in plan.bindings if each.role == "argument"]
         self.inputs = [name for name, _ in parameters]
         self._entry = self._describe_entry(parameters, unwraps=False)
@@ -57,6 +69,9 @@ class CpuExecutable(Executable):
     def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
         for state in self._states:
             state.on_host()
+        self._workspace.on_host.provide()
+        if self._undone:
+            self._workspace.spare.provide()
         results: Sequence[Array] = self._run(*[arguments[name] for name in self.inputs])
         assert results is not NotImplemented
         return results
@@ -97,8 +112,8 @@ class CpuExecutable(Executable):
         return id(value)
 
     def _buffer(self, buffer: Buffer) -> list[int]:
-        if buffer.space == "arena":
-            return [_FRAME, buffer.at]
+        if buffer.space in ("arena", "record"):
+            return [_FRAME if buffer.space == "arena" else _RECORD, buffer.at]
         if buffer.space == "parameter":
             return [_PARAMETERS + buffer.at, 0]
         return [
@@ -106,12 +121,11 @@ class CpuExecutable(Executable):
             self._constants[buffer.at] if buffer.space == "constant" else self._failure.ctypes.data,
         ]
 
-    def _encode(self, steps: Sequence[Step]) -> list[int]:
-        code: list[int] = []
-        for step in steps:
-            kind, words = self._encode_step(step)
-            code += [kind, 2 + len(words), *words]
-        return [*code, _Kind.END, 2]
+    def _encode(self, steps: Sequence[Step], commit: int | None = None) -> list[int]:
+        encoded = [*map(self._encode_step, steps), (_Kind.END, [])]
+        if commit is not None:
+            encoded.insert(commit, (_Kind.COMMIT, []))
+        return [word for kind, words in encoded for word in (kind, 2 + len(words), *words)]
 
     def _encode_step(self, step: Step) -> tuple[int, list[int]]:
         def buffers(items: Sequence[Buffer]) -> list[int]:
@@ -122,7 +136,7 @@ class CpuExecutable(Executable):
             timer = len(self.timed_steps) - 1
             if isinstance(step, Copy):
                 tasks = 1 + (step.source.size >> 17)
-                return _Kind.COPY, [timer, 0, tasks, 3, *buffers(step[:2]), _ABSOLUTE, step.source.size]
+                return _Kind.COPY, [timer, step.source.size, tasks, 2, *buffers(step[:2])]
             kernel = self.plan.kernels[step.kernel]
             return _Kind.LAUNCH, [
                 timer,
@@ -148,8 +162,14 @@ class CpuExecutable(Executable):
                 *then,
                 *self._encode(step.otherwise),
             ]
+        if isinstance(step, Save):
+            return _Kind.SAVE, [
+                *self._buffer(step.state),
+                *(step.record or [0] * 4),
+                *self._encode(step.body),
+            ]
         assert isinstance(step, Call)
-        bases = [_ABSOLUTE, 0, _FRAME, step.frame["cpu"], *buffers(step.buffers)]
+        bases = [_ABSOLUTE, 0, _FRAME, step.frame["cpu"], _ABSOLUTE, 0, *buffers(step.buffers)]
         return _Kind.CALL, [self._starts[step.function], len(bases) // 2, *bases]
 
     def _describe_entry(self, parameters: Sequence[tuple[str, Dense]], unwraps: bool) -> Array:
@@ -177,6 +197,10 @@ class CpuExecutable(Executable):
         words += map(
             self._object, (np.ndarray, np.empty, _failure_raiser(self.plan, self._failure), NotImplemented)
         )
+        words += map(self._object, (interrupts.postponed, interrupts.raise_postponed, interrupts.postpone))
+        workspace, log = self._workspace, self.plan.undo.logs["cpu"]
+        words += map(ctypes.addressof, (workspace.on_host.lease, workspace.spare.lease, workspace.paused))
+        words += [log.at, log.size, len(self.plan.undo.states), self._words(self._undone)]
         return np.array(words, np.int64)
 
     def _function(self, entry: Array) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlgraph.elements import NUMPY_TYPES, Array, Shape, item_size
 from mlgraph.errors import DeviceError
-from mlgraph.plan import ALIGNMENT, Plan
+from mlgraph.plan import ALIGNMENT, Plan, Save
 
 
 def aligned_empty(dtype: str, shape: Shape) -> Array:
@@ -38,7 +38,9 @@ def readable_bytes(size: float) -> str:
 
 def bytes_needed(plan: Plan, device: str) -> int:
     own = [each.type for each in plan.bindings if each.device == device and each.role != "argument"]
-    return plan.arena_bytes[device] + sum(prod(shape) * item_size(dtype) for dtype, shape in own)
+    copied = [x.state for x in plan.functions[-1].steps if isinstance(x, Save) and not x.record]
+    sizes = [prod(shape) * item_size(dtype) for dtype, shape in own]
+    return plan.arena_bytes[device] + sum(sizes) + sum(each.size for each in copied if each.device == device)
 
 
 def out_of_memory(plan: Plan, device: str, available: int) -> DeviceError:

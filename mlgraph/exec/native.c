@@ -1,5 +1,5 @@
 /* The CPU runtime: a thread pool, an interpreter for schedules, and the function that Python calls.
-   native.py writes the words that this reads. Python's headers need not be installed, so the little
+   cpu.py writes the words that this reads. Python's headers need not be installed, so the little
    of its stable ABI that is used is declared here. */
 #include <pthread.h>
 #include <sched.h>
@@ -157,42 +157,144 @@ void mlg_launch(Kernel *kernel, void **buffers, i64 tasks, i64 threads) {
 }
 
 /* ---- Schedules ----
-   A buffer is two words: which base it is measured from, and its offset. Base 0 is address 0, base 1 is the
-   frame, and the rest are the function's parameters. */
+   A buffer is two words: which base it is measured from, and its offset. The bases are address 0, the frame, the
+   record that is being saved, and then the function's parameters. */
 
 typedef struct Object Object;
 void *PyEval_SaveThread(void);
 void PyEval_RestoreThread(void *);
 int PyErr_CheckSignals(void);
 
-enum { END, LAUNCH, COPY, REPEAT, WHILE, BRANCH, CALL };
+enum { ABSOLUTE, FRAME, RECORD };
+enum { END, LAUNCH, COPY, REPEAT, WHILE, BRANCH, CALL, SAVE, COMMIT };
 enum { DONE, FAILED, INTERRUPTED };
-enum { POLL_NANOSECONDS = 50000000, COPY_CHUNK = 1 << 17 };
+enum { POLL_NANOSECONDS = 50000000, LAST_POLL_NANOSECONDS = 2000000, POLL_EFFORT = 64, COPY_CHUNK = 1 << 17 };
+
+typedef struct {
+    char *data;
+    i64 bytes, item_size, spare; /* the offset at which it may be copied whole */
+} State;
+
+typedef struct {
+    i64 rows, row_bytes, rows_at, size;
+} Layout;
+
+/* One stands at each end of a record, so that the log can be read in both directions. */
+typedef struct {
+    const Layout *layout;
+    const State *state;
+} Mark;
+
+typedef struct {
+    const State *states; /* that the call writes before its commit */
+    i64 count;
+    char *is_copied, *spare;
+    char *start, *end, *limit; /* of the log */
+    int is_rewound;
+} Undo;
+
+/* Through this a signal's handler that uses the model gets to see the states as they were. */
+typedef struct {
+    void (*rewind)(Undo *);
+    Undo *undo;
+} Paused;
 
 typedef struct {
     i64 *code, threads, *failure;
     i64 *timers; /* if not null: nanoseconds and runs, for each launch and copy */
+    Paused *paused;
     void *python;
-    i64 last_poll, effort;
+    i64 last_poll, effort, is_committed;
+    Undo undo;
 } Run;
-
-/* Lets Python's signal handlers run now and then. If one raises, the call ends. */
-static int interrupted(Run *run) {
-    if (++run->effort < 64) return 0;
-    i64 now = nanoseconds();
-    run->effort = 0;
-    if (!run->last_poll) run->last_poll = now;
-    if (now - run->last_poll < POLL_NANOSECONDS) return 0;
-    run->last_poll = now;
-    PyEval_RestoreThread(run->python);
-    int raised = PyErr_CheckSignals();
-    run->python = PyEval_SaveThread();
-    return raised;
-}
 
 static void copy_chunk(void **buffers, i64 task) {
     i64 start = task * COPY_CHUNK, left = (i64)buffers[2] - start;
     __builtin_memcpy((char *)buffers[1] + start, (char *)buffers[0] + start, left < COPY_CHUNK ? left : COPY_CHUNK);
+}
+
+static void copy(Run *run, char *target, char *source, i64 bytes) {
+    launch(copy_chunk, (void *[]){source, target, (void *)bytes}, (bytes + COPY_CHUNK - 1) / COPY_CHUNK, run->threads);
+}
+
+static void exchange(char *a, char *b, i64 bytes) {
+    char held[4096];
+    for (i64 size; (size = bytes < (i64)sizeof held ? bytes : (i64)sizeof held); a += size, b += size, bytes -= size) {
+        __builtin_memcpy(held, a, size);
+        __builtin_memcpy(a, b, size);
+        __builtin_memcpy(b, held, size);
+    }
+}
+
+static void exchange_copies(const Undo *undo) {
+    for (i64 n = 0; n < undo->count; n++)
+        if (undo->is_copied[n]) exchange(undo->states[n].data, undo->spare + undo->states[n].spare, undo->states[n].bytes);
+}
+
+static void exchange_row(Mark *first, i64 row) {
+    const Layout *layout = first->layout;
+    char *record = (char *)(first + 1), *place = first->state->data + ((i64 *)record)[row] * first->state->item_size;
+    exchange(place, record + layout->rows_at + row * layout->row_bytes, layout->row_bytes);
+}
+
+/* Puts the states back as they were, latest change first. A copy is later than all of its state's rows. */
+static void rewind_states(Undo *undo) {
+    if (undo->is_rewound) return;
+    undo->is_rewound = 1;
+    exchange_copies(undo);
+    for (char *at = undo->end; at > undo->start;) {
+        const Layout *layout = ((Mark *)at)[-1].layout;
+        at -= layout->size;
+        for (i64 row = layout->rows; row--;) exchange_row((Mark *)at, row);
+    }
+}
+
+/* The same exchanges in the opposite order, so that the call can go on. */
+static void replay_states(Undo *undo) {
+    undo->is_rewound = 0;
+    for (char *at = undo->start; at < undo->end; at += ((Mark *)at)->layout->size)
+        for (i64 row = 0; row < ((Mark *)at)->layout->rows; row++) exchange_row((Mark *)at, row);
+    exchange_copies(undo);
+}
+
+/* Where to write a record of a buffer's rows. Null if it needs none, or has been copied whole in its stead. */
+static char *new_record(Run *run, char *buffer, const Layout *layout) {
+    Undo *undo = &run->undo;
+    i64 n = 0;
+    while (n < undo->count && undo->states[n].data != buffer) n++;
+    if (n == undo->count || undo->is_copied[n]) return 0;
+    const State *state = &undo->states[n];
+    if (!layout->size || layout->size > undo->limit - undo->end) {
+        copy(run, undo->spare + state->spare, buffer, state->bytes);
+        undo->is_copied[n] = 1;
+        return 0;
+    }
+    Mark *first = (Mark *)undo->end;
+    undo->end += layout->size;
+    *first = ((Mark *)undo->end)[-1] = (Mark){layout, state};
+    return (char *)(first + 1);
+}
+
+/* Lets Python's signal handlers run, if they have not for so long. If one raises, the call ends. */
+static int handlers_raise(Run *run, i64 patience) {
+    i64 now = nanoseconds();
+    run->effort = 0;
+    if (!run->last_poll) run->last_poll = now;
+    if (now - run->last_poll < patience) return 0;
+    run->last_poll = now;
+    PyEval_RestoreThread(run->python);
+    Paused outer = *run->paused;
+    *run->paused = (Paused){rewind_states, &run->undo};
+    int raised = PyErr_CheckSignals();
+    *run->paused = outer;
+    run->python = PyEval_SaveThread();
+    if (run->undo.is_rewound && !raised) replay_states(&run->undo);
+    return raised;
+}
+
+/* Reading the clock is worth it only after some effort: tasks and iterations. */
+static int interrupted(Run *run, i64 effort) {
+    return (run->effort += effort) >= POLL_EFFORT && !run->is_committed && handlers_raise(run, POLL_NANOSECONDS);
 }
 
 #define BUFFER(words) (bases[(words)[0]] + (words)[1])
@@ -204,23 +306,24 @@ static int execute(Run *run, const i64 *step, char **bases) {
         case END:
             return DONE;
         case LAUNCH:   /* timer, kernel, tasks, count, buffers */
-        case COPY: { /* the same, with the byte count as a third buffer */
+        case COPY: { /* the same, with the byte count for the kernel */
+            /* The log's last record must be filled before anything reads it. */
+            if (!bases[RECORD] && interrupted(run, word[2])) return INTERRUPTED;
             void *buffers[word[3] + 1];
             for (i64 n = 0; n < word[3]; n++) buffers[n] = BUFFER(word + 4 + 2 * n);
             i64 start = run->timers ? nanoseconds() : 0;
             if (step[0] == LAUNCH) launch((Kernel *)word[1], buffers, word[2], run->threads);
-            else launch(copy_chunk, buffers, ((i64)buffers[2] + COPY_CHUNK - 1) / COPY_CHUNK, run->threads);
+            else copy(run, buffers[1], buffers[0], word[1]);
             if (run->timers) run->timers[2 * word[0]] += nanoseconds() - start, run->timers[2 * word[0] + 1]++;
-            run->effort += word[2];
             if (*run->failure) return FAILED;
             break;
         }
         case REPEAT: /* the buffer that holds the count, body */
             for (i64 left = *(i64 *)BUFFER(word); left > 0 && status == DONE; left--)
-                status = interrupted(run) ? INTERRUPTED : execute(run, word + 2, bases);
+                status = interrupted(run, 1) ? INTERRUPTED : execute(run, word + 2, bases);
             break;
         case WHILE: /* condition, body */
-            while (status == DONE && *BUFFER(word)) status = interrupted(run) ? INTERRUPTED : execute(run, word + 2, bases);
+            while (status == DONE && *BUFFER(word)) status = interrupted(run, 1) ? INTERRUPTED : execute(run, word + 2, bases);
             break;
         case BRANCH: /* condition, length of the first body, both bodies */
             status = execute(run, word + 3 + (*BUFFER(word) ? 0 : word[2]), bases);
@@ -229,7 +332,16 @@ static int execute(Run *run, const i64 *step, char **bases) {
             char *inner[word[1]];
             for (i64 n = 0; n < word[1]; n++) inner[n] = BUFFER(word + 2 + 2 * n);
             status = execute(run, run->code + word[0], inner);
+            break;
         }
+        case SAVE: /* buffer, layout, body */
+            bases[RECORD] = new_record(run, BUFFER(word), (const Layout *)(word + 2));
+            if (bases[RECORD]) status = execute(run, word + 6, bases);
+            bases[RECORD] = 0;
+            break;
+        case COMMIT:
+            if (run->last_poll && handlers_raise(run, LAST_POLL_NANOSECONDS)) return INTERRUPTED;
+            run->is_committed = 1, run->undo.count = 0;
         }
         if (status != DONE) return status;
     }
@@ -254,6 +366,10 @@ Object *PyObject_Type(Object *), *PyObject_CallObject(Object *, Object *), *PyTu
 Object *PyCFunction_NewEx(void *, Object *, Object *);
 int PyTuple_SetItem(Object *, long, Object *);
 void *PyLong_AsVoidPtr(Object *);
+long PyList_Size(Object *);
+Object *PyObject_CallFunctionObjArgs(Object *, ...);
+void PyErr_Fetch(Object **, Object **, Object **), PyErr_NormalizeException(Object **, Object **, Object **);
+int PyException_SetTraceback(Object *, Object *);
 
 enum { WRITABLE = 1, WITH_FORMAT = 4, WITH_STRIDES = 0x18, MOST_AXES = 16 };
 
@@ -266,6 +382,12 @@ typedef struct {
     Object *shape_and_type;
 } Result;
 
+/* Memory that a model's calls take in turn. Its address is null while one has it, and when there is none. */
+typedef struct {
+    char *address;
+    Object *owner;
+} Lease;
+
 typedef struct {
     i64 *code, start, threads, *failure, *timers;
     i64 base_count;
@@ -276,7 +398,63 @@ typedef struct {
     Result *results;
     i64 unwraps; /* the one result is returned as it is, and not in a tuple */
     Object *array_type, *make_array, *raise_failure, *mismatch;
+    Object *postponed, *raise_postponed, *postpone; /* as in interrupts.py */
+    Lease *arena, *spare;
+    Paused *paused;
+    i64 log_at, log_size, state_count;
+    const State *states;
 } Entry;
+
+static Lease take(Lease *lease) {
+    Lease taken = *lease;
+    Py_IncRef(taken.owner);
+    lease->address = 0;
+    return taken;
+}
+
+static void give_back(Lease *lease, Lease taken) {
+    if (lease->owner == taken.owner) lease->address = taken.address;
+    Py_DecRef(taken.owner);
+}
+
+/* Calls a function with one argument, or none, and says whether it raised. */
+static int raises(Object *function, Object *argument) {
+    Object *result = PyObject_CallFunctionObjArgs(function, argument, (Object *)0);
+    Py_DecRef(result);
+    return !result;
+}
+
+/* A signal may have come since the commit. What its handler raises must not seem to have stopped the call. */
+static int raises_after_commit(const Entry *entry) {
+    if (!PyErr_CheckSignals()) return 0;
+    Object *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    int raised = raises(entry->postpone, error);
+    Py_DecRef(type), Py_DecRef(error), Py_DecRef(traceback);
+    return raised;
+}
+
+/* Runs the schedule without the GIL. Unless it ends well, the states are put back and an exception is set. */
+static int succeeds(const Entry *entry, char **bases) {
+    char is_copied[entry->state_count + 1];
+    Lease arena = take(entry->arena), spare = entry->state_count ? take(entry->spare) : (Lease){0};
+    char *log = (bases[FRAME] = arena.address) + entry->log_at;
+    Undo undo = {entry->states, entry->state_count, is_copied, spare.address, log, log, log + entry->log_size};
+    for (i64 n = 0; n < undo.count; n++) is_copied[n] = 0;
+    Run run = {entry->code, entry->threads, entry->failure, entry->timers, entry->paused, PyEval_SaveThread(), 0, 0, 0, undo};
+    unsigned mode = FLOAT_MODE();
+    SET_FLOAT_MODE(FLUSHING_MODE);
+    int status = execute(&run, entry->code + entry->start, bases);
+    if (status != DONE) rewind_states(&run.undo);
+    SET_FLOAT_MODE(mode);
+    PyEval_RestoreThread(run.python);
+    give_back(entry->arena, arena);
+    if (spare.owner) give_back(entry->spare, spare);
+    if (status == FAILED) raises(entry->raise_failure, 0);
+    return status == DONE && !(run.is_committed && raises_after_commit(entry));
+}
 
 static int fits(const View *view, const Argument *expected) {
     char kind = view->format[0] == 'q' ? 'l' : view->format[0];
@@ -291,12 +469,13 @@ static int fits(const View *view, const Argument *expected) {
 
 static Object *call(Object *self, Object **given, long count) {
     const Entry *entry = PyLong_AsVoidPtr(self);
+    if (PyList_Size(entry->postponed) && raises(entry->raise_postponed, 0)) return 0;
     char *bases[entry->base_count + 1]; /* the last takes the arguments that go unread */
     View views[count + 1];
     Object *results = 0;
     long viewed = 0;
     __builtin_memcpy(bases, entry->bases, entry->base_count * sizeof *bases);
-    int matches = count == entry->argument_count;
+    int matches = count == entry->argument_count && entry->arena->address && (!entry->state_count || entry->spare->address);
     while (matches && viewed < count) {
         Object *type = PyObject_Type(given[viewed]);
         Py_DecRef(type);
@@ -321,14 +500,7 @@ static Object *call(Object *self, Object **given, long count) {
         bases[entry->results[n].base] = view.data;
         PyBuffer_Release(&view);
     }
-    Run run = {entry->code, entry->threads, entry->failure, entry->timers, PyEval_SaveThread(), 0, 0};
-    unsigned mode = FLOAT_MODE();
-    SET_FLOAT_MODE(FLUSHING_MODE);
-    int status = execute(&run, entry->code + entry->start, bases);
-    SET_FLOAT_MODE(mode);
-    PyEval_RestoreThread(run.python);
-    if (status == DONE) goto release;
-    if (status == FAILED) PyObject_CallObject(entry->raise_failure, 0);
+    if (succeeds(entry, bases)) goto release;
 fail:
     Py_DecRef(results);
     results = 0;

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mlgraph.elements import item_size
 from mlgraph.errors import Place
 from mlgraph.exec.memory import readable_bytes
-from mlgraph.plan import Branch, Call, Copy, Launch, Origin, Plan, Repeat, Step, While, walk
+from mlgraph.plan import Branch, Call, Copy, Launch, Origin, Plan, Record, Repeat, Save, Step, While, walk
 from mlgraph.report.measurement import Measurement
 from mlgraph.report.terminal import counted, readable_seconds
 from mlgraph.signature import RANDOM_POSITION, RANDOM_SEED
@@ -39,7 +39,8 @@ class Subject(NamedTuple):
 
 
 def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> Facts:
-    counts = list(_run_counts(plan))
+    counts: list[tuple[Any, int]] = list(_run_counts(plan))
+    saves = [(step, runs) for step, runs in counts if isinstance(step, Save)]
     launches = _launches(plan)
     steps = [step for function in plan.functions for step in walk(function.steps)]
     is_fixed = not any(
@@ -59,7 +60,10 @@ def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> F
         "launches": launches,
         "launches_exact": is_fixed,
         "transfers": [_copy(*each) for each in copies if each[0].source.device != each[0].target.device],
-        "copies": [_copy(*each) for each in copies if each[0].source.device == each[0].target.device],
+        "copies": [_copy(*each) for each in copies if each[0].source.device == each[0].target.device]
+        + [_whole_copy(step, runs) for step, runs in saves if not step.record],
+        "saves": [_save(step, step.record, runs) for step, runs in saves if step.record],
+        "log_bytes": sum(each.size for each in plan.undo.logs.values()),
         "arena_bytes": sum(plan.arena_bytes.values()),
         "live_peak_bytes": sum(plan.live_peak_bytes.values()),
         "state_bytes": sum(
@@ -116,14 +120,17 @@ def _verdict(facts: Facts) -> str:
     return f"{facts['graph']} runs on {where} {', '.join(parts)}."
 
 
-def _run_counts(plan: Plan) -> Iterator[tuple[Launch | Copy, int]]:
+def _run_counts(plan: Plan) -> Iterator[tuple[Launch | Copy | Save, int]]:
     """How often each step runs in one call. Both sides of a branch count, and a run-time loop counts once."""
     calls = Counter({len(plan.functions) - 1: 1})
 
-    def visit(steps: Sequence[Step], times: int) -> Iterator[tuple[Launch | Copy, int]]:
+    def visit(steps: Sequence[Step], times: int) -> Iterator[tuple[Launch | Copy | Save, int]]:
         for step in steps:
             if isinstance(step, Launch | Copy):
                 yield step, times
+            elif isinstance(step, Save):
+                yield step, times
+                yield from visit(step.body, times)
             elif isinstance(step, Call):
                 calls[step.function] += times
             elif isinstance(step, Branch):
@@ -143,7 +150,7 @@ def _launches(plan: Plan) -> int:
         return sum(map(one, steps))
 
     def one(step: Step) -> int:
-        if isinstance(step, Repeat | While):
+        if isinstance(step, Repeat | While | Save):
             return total(step.body) * _iterations(step)
         if isinstance(step, Branch):
             return max(total(step.then), total(step.otherwise))
@@ -154,7 +161,7 @@ def _launches(plan: Plan) -> int:
     return totals[-1]
 
 
-def _iterations(loop: Repeat | While) -> int:
+def _iterations(loop: Repeat | While | Save) -> int:
     return max(loop.times, 0) if isinstance(loop, Repeat) and isinstance(loop.times, int) else 1
 
 
@@ -200,6 +207,16 @@ def _copy(step: Copy, runs: int) -> Facts:
         "to": step.target.device,
         "times": runs,
     }
+
+
+def _whole_copy(step: Save, runs: int) -> Facts:
+    why = "the state must survive a failure or an interrupt, and much of it is written"
+    return _copy(Copy(step.state, step.state, why, step.origins), min(runs, 1))
+
+
+def _save(step: Save, record: Record, runs: int) -> Facts:
+    place = step.origins[0].place if step.origins else None
+    return {"bytes": record.rows * record.row_bytes, **_located(place), "times": runs}
 
 
 def _is_generator(state: str) -> bool:

@@ -8,7 +8,7 @@ from html import escape
 from typing import NamedTuple
 
 from mlgraph.exec.memory import readable_bytes
-from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Origin, Plan, Repeat, Step, While, walk
+from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Origin, Plan, Repeat, Save, Step, While, walk
 
 _NODE_HEIGHT, _GAP, _ROW_GAP, _PADDING, _TITLE = 24, 8, 22, 10, 22
 _LETTER = 6.7  # the width of one, in the page's monospaced font
@@ -82,6 +82,11 @@ class _Painter:
             return node._replace(reads=_memory([step.source]), writes=_memory([step.target]))
         if isinstance(step, Call):
             return self._call(step)
+        if isinstance(step, Save) and step.body:
+            return self._box("call", "save rows", self.block(step.body), step.origins)
+        if isinstance(step, Save):
+            node = self._node("copy", f"save {readable_bytes(step.state.size)}", step.origins)
+            return node._replace(reads=_memory([step.state]))
         if isinstance(step, Branch):
             sides = [
                 self._box("branch", title, self.block(side), ())
@@ -237,7 +242,9 @@ def _folded(steps: Sequence[Step]) -> Iterator[tuple[Sequence[Step], int]]:
 
 
 def _memory(buffers: Iterable[Buffer]) -> Memory:
-    return frozenset((each.space, each.at, each.device) for each in buffers if each.space != "failure")
+    return frozenset(
+        (each.space, each.at, each.device) for each in buffers if each.space not in ("failure", "record")
+    )
 
 
 def _moved(svg: str, x: float, y: float) -> str:

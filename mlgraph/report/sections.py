@@ -44,6 +44,7 @@ def topics(facts: Facts) -> list[Topic]:
         Topic("Size", _size(facts)),
         Topic("Transfers", _copies(facts["transfers"], main)),
         Topic("Copies", _copies(facts["copies"], main)),
+        Topic("Undo log", _saves(facts)),
         Topic("Calls kept", _calls(facts, inlined=False), inline=True),
         Topic("Inlined", _calls(facts, inlined=True), inline=True),
         Topic(
@@ -157,6 +158,19 @@ def _copies(copies: Iterable[Facts], main: str) -> list[str]:
             (size, f"{_where(group, main)}{amount}{f' in {times:,} copies' * (times > 1)}{direction}: {why}")
         )
     return [text for _, text in sorted(described, key=lambda each: -each[0])]
+
+
+def _saves(facts: Facts) -> list[str]:
+    if not (saves := facts["saves"]):
+        return []
+    size = readable_bytes(sum(each["bytes"] * each["times"] for each in saves))
+    varies = " (or as the data decides)" * (not facts["launches_exact"])
+    return [
+        f"{_where(saves, facts['file'])}{size} of state{varies} is saved before it is overwritten, "
+        f"in a log of {readable_bytes(facts['log_bytes'])}"
+        + "; if that fills, the state is copied once"
+        * bool(varies)
+    ]
 
 
 def _calls(facts: Facts, inlined: bool) -> list[str]:

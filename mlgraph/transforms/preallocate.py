@@ -16,6 +16,7 @@ from xdsl.ir import Block
 from mlgraph.dialects.attributes import Int, Ints
 from mlgraph.dialects.base import Op, erase, ops_of
 from mlgraph.dialects.buffer import (
+    CommitOp,
     DataOp,
     FailureOp,
     InvokeOp,
@@ -111,6 +112,7 @@ class _Lifetimes:
         for op in ops_of(block):
             if isinstance(op, TemporaryOp | DataOp | FailureOp):
                 self._declared.append(op)
+            if op.results or isinstance(op, CommitOp):  # no step of the plan
                 continue
             first = self._steps
             self._steps += 1

@@ -239,9 +239,12 @@ def test_an_interrupt_waits_until_every_state_is_written(monkeypatch):
         return lambda: (launch(), self.synchronize(), signal.raise_signal(signal.SIGINT))
 
     monkeypatch.setattr(Emulator, "prepare", interrupting)
+    returned = False
     with pytest.raises(KeyboardInterrupt):
         model.f()
-    assert model.state["a"][0] == model.state["b"][0] == 1
+        returned = True
+        model.f()
+    assert returned and model.state["a"][0] == model.state["b"][0] == 1
 
 
 def test_too_little_memory_names_the_largest_buffers(gpu):

@@ -5,6 +5,7 @@ builtin.module attributes {mlg.stage = #mlg_tensor.text<"optimized">} {
   mlg_tensor.state {symbol = "b", type = f32[4, 4], fill = f32 "0.0"}
   // a is read where it is written, so it changes in place. b is transposed onto itself, so it cannot.
   // CHECK:      mlg_buffer.procedure{{.*}} do ([[A:%\w+]]: buffer<f32[3, 3] on cpu>, [[B:%\w+]]: buffer<f32[4, 4] on cpu>)
+  // CHECK-NEXT:   mlg_buffer.commit {log = [0, 0]}
   // CHECK-NEXT:   mlg_buffer.launch([[A]])
   // CHECK-NEXT:   [[NEW:%\w+]] = mlg_buffer.temporary
   // CHECK-NEXT:   mlg_buffer.launch([[B]], [[NEW]])

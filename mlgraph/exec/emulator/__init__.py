@@ -28,6 +28,7 @@ from mlgraph.exec.cache import Cache
 from mlgraph.exec.emulator.launcher import Module
 from mlgraph.exec.gpu.interface import Action, EmulatedArray, Gpu, GpuArray, Span, T, Turn
 from mlgraph.exec.host import memory_bytes
+from mlgraph.exec.interrupts import Hold
 from mlgraph.plan import ALIGNMENT, Gemm, Kernel
 
 MODES = ("reverse", "sanitize")
@@ -52,6 +53,7 @@ class Emulator(Gpu):
         self._queue: deque[Action] = deque()
         self._captured: list[Action] | None = None
         self._depth = 0
+        self._memory = memory_bytes()
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -67,14 +69,15 @@ class Emulator(Gpu):
                 self._queue.clear()
 
     def resume(self, function: Callable[[Any], T], argument: Any) -> T:
-        with self.session():
+        """A GPU would have the work queued at once, and Ctrl-C would not stop it."""
+        with Hold(commits=True).start(), self.session():
             return function(argument)
 
     def empty(self, dtype: str, shape: Shape) -> GpuArray:
         self._refuse_capture("allocate memory")
         size, pointer = prod(shape) * item_size(dtype), ctypes.c_void_p()
         words = ctypes.c_size_t(-(-size // 4) * 4)  # an atomic on a byte swaps the whole word
-        if size > memory_bytes() or self._libc.posix_memalign(
+        if size > self._memory or self._libc.posix_memalign(
             ctypes.byref(pointer), ctypes.c_size_t(ALIGNMENT["gpu"]), words
         ):
             raise MemoryError
@@ -87,7 +90,7 @@ class Emulator(Gpu):
         return np.asarray(self.empty("u8", (size,)))
 
     def free_bytes(self) -> int:
-        return memory_bytes()
+        return self._memory
 
     def owns(self, array: object) -> bool:
         return isinstance(array, EmulatedArray)
@@ -136,8 +139,11 @@ class Emulator(Gpu):
 
     def synchronize(self) -> None:
         self._refuse_capture("synchronise")
-        while self._queue:
-            self._queue.popleft()()
+        if not self._queue:
+            return
+        with Hold().start():  # as on a GPU, Ctrl-C does not stop what is queued
+            while self._queue:
+                self._queue.popleft()()
 
     def _enqueue(self, *actions: Action) -> None:
         if not self._depth:

@@ -12,7 +12,7 @@ from mlgraph.exec.gpu.overlap import Access, turns_of
 from mlgraph.exec.gpu.schedule import Batch, Work
 from mlgraph.plan import Copy, Plan
 
-MOST_VERSIONS = 8  # of one batch, each for other addresses of arguments and results
+MOST_VERSIONS = 8  # of one batch, each for other addresses of arguments, results and the arena
 _CUBLAS_WORKSPACE = Access(-2, -1, writes=True)  # all its calls share one
 
 
@@ -50,8 +50,8 @@ class Batches:
         return version
 
     def _key(self, batch: Batch) -> object:
-        addresses, sizes = self._buffers.addresses, self._buffers.sizes
-        return *[addresses[n] for n in batch.parameters], *[sizes[n] for n in batch.varying_parameters]
+        addresses, sizes, arena = self._buffers.addresses, self._buffers.sizes, self._buffers.frames["gpu"]
+        return arena, *[addresses[n] for n in batch.parameters], *[sizes[n] for n in batch.varying_parameters]
 
     def _spans(self, work: Work) -> list[Span]:
         return [self._buffers.span(each) for each in work.buffers]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from mlgraph.elements import NUMPY_TYPES, Array, item_size
 from mlgraph.exec.gpu.interface import VECTOR_ALIGNMENT, Gpu, GpuArray, Resident, Span
-from mlgraph.exec.memory import aligned_copy, aligned_empty
+from mlgraph.exec.gpu.schedule import Item, buffers_in, staging_bytes
+from mlgraph.exec.memory import aligned_copy
 from mlgraph.exec.store import Store, Stored
+from mlgraph.exec.workspace import Arena, Workspace
 from mlgraph.plan import Binding, Buffer, Plan
 
 LARGEST_PINNED = 64 << 20  # bytes. Pinned memory is scarce, so the driver stages anything larger itself.
@@ -53,17 +55,24 @@ class _Port:
 class Buffers:
     """With `replays`, small results are made at fixed addresses and then copied."""
 
-    def __init__(self, plan: Plan, used: Iterable[Buffer], store: Store, gpu: Gpu, replays: bool) -> None:
+    def __init__(
+        self, plan: Plan, items: Sequence[Item], store: Store, gpu: Gpu, workspace: Workspace, replays: bool
+    ) -> None:
         self._plan, self._gpu, self._replays = plan, gpu, replays
         self._kept: list[object] = []
-        self._host_arena = aligned_empty("u8", (plan.arena_bytes["cpu"],))
-        self._arena = self._keep(
-            gpu.empty("u8", (0 if gpu.keeps_buffers_apart else plan.arena_bytes["gpu"],))
-        )
+        used = set(buffers_in(items))
+        self.arena = workspace.on_gpu(gpu)
+        self._arenas: dict[str, Arena] = {}  # those that the plan needs
+        self.frames = dict.fromkeys(plan.arena_bytes, 0)  # where each arena starts, in the present call
+        gpu.synchronize()  # the arena may move, and queued work may be using it
+        for device, arena in (("cpu", workspace.on_host), ("gpu", self.arena)):
+            if size := plan.arena_bytes[device] + staging_bytes(items, device):
+                self._kept.append(arena.reserve(size))
+                self._arenas[device] = arena
+        self._taken: list[tuple[Arena, tuple[object, int]]] = []
         self.host_failure = np.zeros(2, np.int64)
         self.failure = self._keep(gpu.upload(self.host_failure))
-        used = set(used)
-        self._fixed = self._lay_out([each for each in used if each.space != "parameter"])
+        self._fixed = self._lay_out(used)
         self._read = {each.at for each in used if each.space == "parameter"}
         self.addresses, self.sizes = [0] * len(plan.bindings), [_bytes_of(each) for each in plan.bindings]
         self._ports: dict[int, _Port] = {}
@@ -89,7 +98,26 @@ class Buffers:
             return Span(
                 self.addresses[buffer.at], self.sizes[buffer.at], self._plan.bindings[buffer.at].type.dtype
             )
-        return Span(self._fixed[buffer], buffer.size, buffer.dtype)
+        if (address := self._fixed.get(buffer)) is None:
+            base = self.frames[buffer.device] if buffer.space == "arena" else self.staging(buffer.device)
+            address = base + buffer.at
+        return Span(address, buffer.size, buffer.dtype)
+
+    def log(self, device: str) -> int:
+        return self.frames[device] + self._plan.undo.logs[device].at
+
+    def staging(self, device: str) -> int:
+        return self.frames[device] + self._plan.arena_bytes[device]
+
+    def take_arenas(self) -> None:
+        for device, arena in self._arenas.items():
+            self._taken.append((arena, taken := arena.take()))
+            self.frames[device] = taken[1]
+
+    def give_back_arenas(self) -> None:
+        while self._taken:
+            arena, taken = self._taken.pop()
+            arena.give_back(*taken)
 
     def bind(self, arguments: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
         """Give every parameter its memory. Returns the results, which `deliver` completes."""
@@ -140,7 +168,8 @@ class Buffers:
         self._kept.append(array)
         return self._gpu.address(array)
 
-    def _lay_out(self, buffers: list[Buffer]) -> dict[Buffer, int]:
+    def _lay_out(self, buffers: Iterable[Buffer]) -> dict[Buffer, int]:
+        """The addresses that stay the same from call to call."""
         addresses, constants = {}, {}
         for buffer in buffers:
             on_gpu = buffer.device == "gpu"
@@ -152,10 +181,8 @@ class Buffers:
                     self._kept.append(data)
                     constants[key] = self._keep(self._gpu.upload(data)) if on_gpu else data.ctypes.data
                 addresses[buffer] = constants[key]
-            elif on_gpu and self._gpu.keeps_buffers_apart:
+            elif buffer.space == "arena" and on_gpu and self._gpu.keeps_buffers_apart:
                 addresses[buffer] = self._keep(self._gpu.empty("u8", (buffer.size,)))
-            else:
-                addresses[buffer] = buffer.at + (self._arena if on_gpu else self._host_arena.ctypes.data)
         return addresses
 
     def _port(self, number: int, size: int) -> _Port:

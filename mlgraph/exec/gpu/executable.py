@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,11 +17,14 @@ from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.gpu.batches import Batches
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Gpu
-from mlgraph.exec.gpu.schedule import Batch, Choice, Item, Loop, OnHost, Work, buffers_in, schedule_of
+from mlgraph.exec.gpu.journal import Journal
+from mlgraph.exec.gpu.schedule import Batch, Choice, Item, Loop, OnHost, Saving, Work, schedule_of
 from mlgraph.exec.gpu.shortcut import Shortcut
+from mlgraph.exec.interrupts import Hold, postponed, raise_postponed
 from mlgraph.exec.memory import out_of_memory
 from mlgraph.exec.native import Native
 from mlgraph.exec.store import Store
+from mlgraph.exec.workspace import Workspace
 from mlgraph.plan import Buffer, Copy, Launch, Plan, walk
 from mlgraph.signature import Dense
 
@@ -36,7 +37,13 @@ class GpuExecutable(Executable):
     takes_gpu_arrays = True
 
     def __init__(
-        self, plan: Plan, store: Store, gpu: Gpu, native: Callable[[], Native], threads: int
+        self,
+        plan: Plan,
+        store: Store,
+        gpu: Gpu,
+        native: Callable[[], Native],
+        workspace: Workspace,
+        threads: int,
     ) -> None:
         self.plan, self.structure = plan, plan.structure
         self._gpu, self._store, self._threads = gpu, store, threads
@@ -47,9 +54,10 @@ class GpuExecutable(Executable):
             self._host_kernels = native().kernels(plan)
             self._host_launch = _HostLaunch(("mlg_launch", native().runtime))
         with self._session():
-            self._buffers = Buffers(plan, buffers_in(items), store, gpu, replays)
+            self._buffers = Buffers(plan, items, store, gpu, workspace, replays)
             self._batches = Batches(plan, gpu, self._buffers)
             self._mailbox = gpu.pinned(32)  # the failure record, and then a count or a condition
+        self._journal = Journal(plan, store, gpu, self._buffers, workspace)
         self.inputs = self._buffers.inputs
         # A custom kernel may run after a state is written, so where its faults are caught, copies are kept.
         can_fault = gpu.survives_faults and any(each.is_users for each in plan.kernels)
@@ -69,16 +77,25 @@ class GpuExecutable(Executable):
             raise
 
     def _call(self, arguments: Mapping[str, Any], keep_on_device: bool) -> Sequence[Any]:
-        trial, commit = self._schedule
-        with self._session():
-            if self._is_unsettled:  # the last call was interrupted
-                self._clear_failure()
-            results = self._buffers.bind(arguments, keep_on_device)
-            self._run(trial)
-            self._settle()
-            is_safe = not self.plan.written_states or self._is_atomic(commit)
-            with nullcontext() if is_safe else _interrupts_deferred():
-                self._run(commit)
+        if postponed:
+            raise_postponed()
+        with Hold(commits=True) as interrupts, self._session():
+            try:
+                self._buffers.take_arenas()
+                if self._is_unsettled:  # the last call was interrupted
+                    self._clear_failure()
+                results = self._buffers.bind(arguments, keep_on_device)
+                self._run(self._schedule.trial)
+                self._settle()
+                if self.plan.written_states:
+                    interrupts.start()
+                self._run(self._schedule.commit)
+            except BaseException:
+                self._journal.undo()
+                raise
+            finally:
+                self._journal.clear()
+                self._buffers.give_back_arenas()
             return self._buffers.deliver(results, keep_on_device)
 
     def shortcut(self, parameters: Sequence[tuple[str, Dense]], keep_on_device: bool) -> Shortcut | None:
@@ -113,16 +130,16 @@ class GpuExecutable(Executable):
             except MemoryError:
                 raise out_of_memory(self.plan, "gpu", self._gpu.free_bytes()) from None
 
-    def _is_atomic(self, items: Sequence[Item]) -> bool:
-        """Whether Ctrl-C cannot fall between two of the launches."""
-        if len(items) != 1 or not isinstance(batch := items[0], Batch) or self._timings is not None:
-            return not items
-        return self._batches.at_once(batch) is not None
-
     def _run(self, items: Sequence[Item]) -> None:
         for item in items:
-            if isinstance(item, Batch):
+            if isinstance(item, Batch) and item.savings:
+                with self._journal.recording(item.savings):
+                    self._launch(item)
+            elif isinstance(item, Batch):
                 self._launch(item)
+            elif isinstance(item, Saving):
+                with self._journal.recording([item]):
+                    self._run([OnHost(each) for each in item.works])
             elif isinstance(item, Loop):
                 self._loop(item)
             elif isinstance(item, Choice):
@@ -207,20 +224,3 @@ class GpuExecutable(Executable):
         self._gpu.copy(self._buffers.failure, self._mailbox.ctypes.data, 16)
         self._gpu.synchronize()
         self._is_unsettled = False
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect afterwards, so that it cannot leave some states written and others not."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    arrived: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(*arrived[0])

@@ -2,16 +2,16 @@
 
 Calls are expanded and loops of known length are written out, so that a batch is as long as it can be. A GPU
 runs on after a check fails, with 0 for a bad index, so the host looks at the failure record before anything
-that could not be taken back: the first write to a state, and a custom kernel, which an `assert` may protect.
+that could not be taken back: the commit, and a custom kernel, which an `assert` may protect.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Step, While, walk
+from mlgraph.plan import Branch, Buffer, Call, Copy, Launch, Plan, Record, Repeat, Save, Step, While, walk
 
 LONGEST_UNROLLED = 4096  # launches in a loop that is written out in full
 LOOP_BATCH = 256  # launches, of several iterations, in each batch of a longer loop
@@ -24,12 +24,37 @@ class Work(NamedTuple):
     buffers: tuple[Buffer, ...]
 
 
+class Saving(NamedTuple):
+    """Keeps some rows of a state, which `works` write to the staging area, or without a record all of it."""
+
+    state: int  # a parameter of the entry
+    device: str
+    record: Record | None
+    works: Sequence[Work]
+    at: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.at + (self.record.size if self.record else 0)
+
+    def staged_at(self, at: int) -> Saving:
+        def moved(buffer: Buffer) -> Buffer:
+            return buffer._replace(at=buffer.at + at) if buffer.space == "record" else buffer
+
+        return self._replace(works=[Work(x.step, tuple(map(moved, x.buffers))) for x in self.works], at=at)
+
+
 class Batch:
     """Work that the GPU does without the host."""
 
-    def __init__(self, works: Sequence[Work]) -> None:
-        self.works = works
-        buffers = {buffer for work in {id(each): each for each in works}.values() for buffer in work.buffers}
+    def __init__(self, members: Sequence[Work | Saving]) -> None:
+        self.works: list[Work] = []
+        self.savings: list[Saving] = []
+        for member in members:
+            if isinstance(member, Saving):
+                self.savings.append(member.staged_at(self.savings[-1].end if self.savings else 0))
+            self.works += self.savings[-1].works if isinstance(member, Saving) else [member]
+        buffers = {x for work in {id(each): each for each in self.works}.values() for x in work.buffers}
         self.parameters = sorted({each.at for each in buffers if each.space == "parameter"})
         self.varying_parameters = sorted({x.at for x in buffers if x.space == "parameter" and x.size < 0})
         self.can_fail = any(each.space == "failure" for each in buffers)
@@ -59,11 +84,11 @@ class Settle:
     """Wait for the checks that are in flight, and stop if one has failed."""
 
 
-Item: TypeAlias = Batch | OnHost | Loop | Choice | Settle
+Item: TypeAlias = Batch | OnHost | Loop | Choice | Settle | Saving
 
 
 class Schedule(NamedTuple):
-    trial: Sequence[Item]  # may fail or be interrupted, and writes no state
+    trial: Sequence[Item]  # may fail or be interrupted, and saves what it overwrites in a state
     commit: Sequence[Item]
 
 
@@ -80,30 +105,34 @@ class _Frame(NamedTuple):
 
 
 def schedule_of(plan: Plan) -> Schedule:
-    flattener = _Flattener(plan)
-    items = list(
-        flattener.flatten(plan.functions[-1].steps, _Frame(None, dict.fromkeys(plan.arena_bytes, 0)))
-    )
-    first = next((n for n, item in enumerate(items) if flattener.writes_state(item)), len(items))
-    if not flattener.can_fail:  # the batch that the first write falls in need not be cut
-        while first and isinstance(items[first - 1], Work):
-            first -= 1
-    return Schedule(_batched(items[:first]), _batched(items[first:]))
+    flattener, steps = _Flattener(plan), plan.functions[-1].steps
+    entry = _Frame(None, dict.fromkeys(plan.arena_bytes, 0))
+    trial = list(flattener.flatten(steps[: plan.undo.steps], entry))
+    flattener.undone = ()
+    commit = list(flattener.flatten(steps[plan.undo.steps :], entry))
+    # If no check is in flight, the batch that the commit falls in need not be cut, and has nothing to save.
+    cut = len(trial)
+    while cut and not flattener.can_fail and isinstance(trial[cut - 1], Work | Saving):
+        cut -= 1
+    return Schedule(_batched(trial[:cut]), _batched([x for x in trial[cut:] if isinstance(x, Work)] + commit))
+
+
+def _needs_no_host(item: Item | Work) -> bool:
+    return isinstance(item, Work) or (isinstance(item, Saving) and item.device == "gpu" and bool(item.record))
 
 
 def _batched(items: Sequence[Item | Work]) -> list[Item]:
     batched: list[Item] = []
-    for is_work, group in groupby(items, lambda item: isinstance(item, Work)):
-        members = list(group)
-        batched += [each for each in members if not isinstance(each, Work)]
-        if is_work:
-            batched.append(Batch([each for each in members if isinstance(each, Work)]))
+    for is_batch, group in groupby(items, _needs_no_host):
+        members: list[Any] = list(group)
+        batched += [Batch(members)] if is_batch else members
     return batched
 
 
 class _Flattener:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self.undone = plan.undo.states
         self.can_fail = any(
             buffer.space == "failure" and buffer.device == "gpu"
             for function in plan.functions
@@ -120,6 +149,8 @@ class _Flattener:
                 offsets = {device: frame.offsets[device] + at for device, at in step.frame.items()}
                 inner = _Frame([frame.resolve(each) for each in step.buffers], offsets)
                 yield from self.flatten(self._plan.functions[step.function].steps, inner)
+            elif isinstance(step, Save):
+                yield from self._saving(step, frame)
             elif isinstance(step, Branch):
                 then, otherwise = (_batched(list(self.flatten(each, frame))) for each in step[1:3])
                 yield Choice(frame.resolve(step.condition), then, otherwise)
@@ -139,11 +170,18 @@ class _Flattener:
                 yield Settle()
             yield work
 
+    def _saving(self, step: Save, frame: _Frame) -> Iterator[Saving]:
+        state = frame.resolve(step.state)
+        if state.space == "parameter" and state.at in self.undone:
+            body: Iterator[Any] = self.flatten(step.body, frame)
+            works = [each.work if isinstance(each, OnHost) else each for each in body]
+            yield Saving(state.at, state.device, step.record, works)
+
     def _loop(self, step: Repeat | While, frame: _Frame) -> Iterator[Item | Work]:
         control, body = step[0], list(self.flatten(step.body, frame))
         if isinstance(control, Buffer):
             yield Loop(frame.resolve(control), isinstance(step, While), _batched(body))
-        elif not all(isinstance(each, Work) for each in body):
+        elif not all(map(_needs_no_host, body)):
             yield Loop(control, False, _batched(body))
         elif control * len(body) <= LONGEST_UNROLLED:
             yield from body * control if body else ()
@@ -152,22 +190,26 @@ class _Flattener:
             yield Loop(control // together, False, _batched(body * together))
             yield from body * (control % together)
 
-    def writes_state(self, item: Item | Work) -> bool:
-        if isinstance(item, Work):
-            written = self._plan.kernels[item.step.kernel].written if isinstance(item.step, Launch) else (1,)
-            buffers = [item.buffers[number] for number in written]
-            return any(x.space == "parameter" and self._plan.bindings[x.at].role == "state" for x in buffers)
-        return any(map(self.writes_state, _inside(item)))
 
-
-def _inside(item: Item) -> Sequence[Item | Work]:
-    if isinstance(item, Batch):
+def _inside(item: Item | Work) -> Sequence[Item | Work]:
+    if isinstance(item, Batch | Saving):
         return item.works
     if isinstance(item, OnHost):
         return item[:]
     if isinstance(item, Loop):
         return item.body
     return [*item.then, *item.otherwise] if isinstance(item, Choice) else []
+
+
+def staging_bytes(items: Sequence[Item | Work], device: str) -> int:
+    """The most that is written to records at once."""
+
+    def needed_by(item: Item | Work) -> int:
+        if isinstance(item, Saving):
+            return item.end if item.device == device else 0
+        return staging_bytes(item.savings if isinstance(item, Batch) else _inside(item), device)
+
+    return max((needed_by(each) for each in items if not isinstance(each, Work)), default=0)
 
 
 def buffers_in(items: Sequence[Item | Work]) -> Iterator[Buffer]:

@@ -3,7 +3,8 @@
 1. The buffer may be written: it is no argument or constant, and no enclosing block needs it again.
 2. The old value is dead, or its last reader is the kernel that writes the new one and reads each
    element only where, and before, it writes it.
-3. If the buffer is a state's, nothing that can fail or be interrupted is still to come.
+3. If the buffer is a state's, nothing that can fail or be interrupted is still to come. Or else the state is
+   large and the new value starts as the old one: then `undo` saves what is overwritten.
 
 Otherwise the new value gets a temporary, and a copy is made where one is needed.
 """
@@ -20,6 +21,7 @@ from mlgraph.dialects.module import entry_of, functions_of
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.bufferize.alternate import alternate_buffers
 from mlgraph.transforms.bufferize.schedule import Bufferizer
+from mlgraph.transforms.bufferize.undo import save_before_commit
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Bufferize(Pass):
     completes = "buffered"
     switches: ClassVar[dict[str, str]] = {
         "update-in-place": "write a new value over the one that it replaces",
+        "undo-updates": "update a large state in place before a check or a loop, and log what it held",
         "alternate-buffers": "run two iterations at a time where one would have to copy what it carries",
     }
 
@@ -40,6 +43,7 @@ class Bufferize(Pass):
         bufferizer, entry = Bufferizer(run), entry_of(module)
         functions = functions_of(module).values()
         procedures = [bufferizer.procedure(function, function is entry) for function in functions]
+        save_before_commit(procedures, bufferizer.kernels)
         for function in functions:
             erase(function)
         module.body.block.add_ops([*bufferizer.kernels, *procedures])

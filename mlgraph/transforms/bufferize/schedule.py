@@ -14,6 +14,7 @@ from mlgraph.dialects.attributes import Elements, Text, Texts
 from mlgraph.dialects.base import Op, block_of, captures, ops_of
 from mlgraph.dialects.buffer import (
     BranchOp,
+    CommitOp,
     CopyOp,
     DataOp,
     InvokeOp,
@@ -43,6 +44,8 @@ from mlgraph.transforms.base import Run
 from mlgraph.transforms.bufferize.analysis import Summaries, can_overwrite
 from mlgraph.transforms.bufferize.outline import outline_custom, outline_fused
 
+SMALLEST_UNDONE = {"cpu": 1 << 15, "gpu": 1 << 20}  # bytes. To copy less costs no more than to keep a log.
+
 
 class Bufferizer:
     def __init__(self, run: Run) -> None:
@@ -56,9 +59,10 @@ class Bufferizer:
         name, arguments, results = function.symbol.data, function.block.args, yielded(function.block)
         self.summaries.learn(function)
         reused = self.summaries.reused[name]
+        reads = function.read_states
+        written = {state: reads[state] for state in function.written_states} if is_entry else {}
         if is_entry:
-            states = enumerate(function.written_states, len(function.returned))
-            reused = {number: function.read_states[state].index for number, state in states}  # type: ignore[attr-defined]
+            reused = {n: old.index for n, old in enumerate(written.values(), len(function.returned))}  # type: ignore[attr-defined]
         separate = [each for number, each in enumerate(results) if number not in reused]
         block = Block(arg_types=[BufferType(each.type.data) for each in (*arguments, *separate)])
         self.homes.update(zip(arguments, block.args))
@@ -69,10 +73,7 @@ class Bufferizer:
         steps = _Steps(
             self, function.block, block, targets, [arguments[number] for number in reused.values()]
         )
-        if is_entry:
-            steps.states = {
-                self.homes[function.read_states[state]]: state for state in function.written_states
-            }
+        steps.states = {self.homes[old]: state for state, old in written.items()}
         steps.write()
         return ProcedureOp(block, symbol=Text(name), **(_interface(function) if is_entry else {}))
 
@@ -105,6 +106,7 @@ class _Steps:
         self._bufferizer, self._homes, self._summaries = bufferizer, bufferizer.homes, bufferizer.summaries
         self._source, self._out, self._targets = source, out, targets
         self._in_place = bufferizer.run.allows("update-in-place")
+        self._undoes = bufferizer.run.allows("undo-updates")
         self._ops = [op for op in ops_of(source) if not isinstance(op, ReshapeOp)]
         self._uses = [Counter(map(without_reshapes, _used_by(op))) for op in self._ops]
         self._last_use = {value: number for number, uses in enumerate(self._uses) for value in uses}
@@ -125,6 +127,8 @@ class _Steps:
                 (n for n, op in enumerate(self._ops) if self._summaries.can_fail(op)), default=-1
             )
         for self._now, op in enumerate(self._ops):  # noqa: B020
+            if self.states and self._now == self._last_fallible + 1:
+                self._add(CommitOp(list(self.states)))
             if isinstance(op, FusedOp):
                 self._kernel(op)
             elif isinstance(op, CallOp):
@@ -170,9 +174,14 @@ class _Steps:
     def _is_locked(self, buffer: Value) -> bool:
         return buffer in self.states and self._now <= self._last_fallible
 
+    def _is_copied_for_safety(self, value: Value) -> bool:
+        """Whether the value is a state's, must survive, and is not worth saving piece by piece."""
+        is_undone = self._undoes and value.type.bytes >= SMALLEST_UNDONE[value.type.device]
+        return value in self._homes and self._is_locked(self._homes[value]) and not is_undone
+
     def _dies_here(self, value: Value) -> bool:
         """Whether this op is the last that needs a value whose buffer may be written."""
-        writable = value in self._owned and value in self._homes and not self._is_locked(self._homes[value])
+        writable = value in self._owned and value in self._homes and not self._is_copied_for_safety(value)
         return writable and self._in_place and self._last_use.get(value, -1) <= self._now
 
     def _allocate(self, value: Value, readable: Sequence[Value] = ()) -> Value:
@@ -197,7 +206,7 @@ class _Steps:
         return buffer
 
     def _why_copied(self, old: Value) -> str:
-        if old in self._homes and self._homes[old] in self.states and self._is_locked(self._homes[old]):
+        if self._is_copied_for_safety(old):
             return f"the state {self.states[self._homes[old]]} must survive a failure or an interrupt"
         if isinstance(old.owner, ConstantOp):
             return "it starts as a constant"

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+from itertools import takewhile
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from mlgraph import plan
-from mlgraph.dialects.base import Op, nested_ops, ops_of
+from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of
 from mlgraph.dialects.buffer import (
     BranchOp,
     CheckOp,
+    CommitOp,
     CopyOp,
     DataOp,
     FailureOp,
@@ -21,6 +23,7 @@ from mlgraph.dialects.buffer import (
     ProcedureOp,
     RepeatOp,
     RepeatWhileOp,
+    SaveOp,
     TemporaryOp,
 )
 from mlgraph.dialects.gpu import GemmOp
@@ -40,6 +43,7 @@ def plan_of(module: ModuleOp) -> plan.Plan:
     entry: Any = procedures[-1]
     c_prelude, c_kernels = c_source([each for each in kernels if each.device.data == "cpu"])
     functions = tuple(map(writer.function, procedures))
+    undo = _undo(entry)
     return plan.Plan(
         functions=functions,
         bindings=tuple(
@@ -52,12 +56,36 @@ def plan_of(module: ModuleOp) -> plan.Plan:
         kernels=tuple(map(_kernel, kernels)),
         constants=tuple(writer.constants),
         checks=tuple(plan.Check(check.message.data, place_of(check)) for check in members(module, CheckOp)),
-        arena_bytes=dict(zip(DEVICES, entry.frame.data)),
-        live_peak_bytes=dict(zip(DEVICES, entry.peak.data)),
+        undo=undo,
+        arena_bytes={device: log.at + log.size for device, log in undo.logs.items()},
+        live_peak_bytes={x: peak + undo.logs[x].size for x, peak in zip(DEVICES, entry.peak.data)},
         c_prelude=c_prelude,
         c_kernels=c_kernels,
         cuda=cuda_source([each for each in kernels if each.device.data == "gpu"]),
     )
+
+
+def _undo(entry: Any) -> plan.Undo:
+    """The log lies above the entry's frame. A graph that writes no state has no commit."""
+    ops = ops_of(entry.block)
+    commit = next((op for op in ops if isinstance(op, CommitOp)), CommitOp())
+    return plan.Undo(
+        sum(map(_is_step, takewhile(lambda op: op is not commit, ops))),
+        tuple(each.index for each in commit.inputs),  # type: ignore[attr-defined]
+        {
+            device: plan.Buffer("arena", frame, device, "u8", size)
+            for device, frame, size in zip(DEVICES, entry.frame.data, commit.log.data)
+        },
+    )
+
+
+def _is_step(op: Op) -> bool:
+    return not (op.results or isinstance(op, CommitOp))
+
+
+def _record(block: Block) -> plan.Record:
+    starts, rows = arguments_of(block)
+    return plan.record_layout(starts.type.size, rows.type.bytes)
 
 
 def _kernel(op: KernelOp) -> plan.Kernel:
@@ -108,10 +136,12 @@ class _StepWriter:
             )
         if isinstance(op, FailureOp):
             return plan.Buffer("failure", 0, *facts)
+        if isinstance(op.parent_op(), SaveOp):
+            return plan.Buffer("record", 0 if value is op.args[0] else _record(op).rows_at, *facts)
         return plan.Buffer("parameter", value.index, *facts)  # type: ignore[attr-defined]
 
     def _steps(self, block: Block) -> tuple[plan.Step, ...]:
-        return tuple(self._step(op) for op in ops_of(block) if not op.results)
+        return tuple(self._step(op) for op in ops_of(block) if _is_step(op))
 
     def _step(self, op: Op) -> plan.Step:
         buffers, origins = tuple(map(self._buffer, op.inputs)), origins_of(op.location)
@@ -128,5 +158,8 @@ class _StepWriter:
             return plan.Repeat(op.times.data if op.times else buffers[0], self._steps(op.block), origins)
         if isinstance(op, RepeatWhileOp):
             return plan.While(buffers[0], self._steps(op.block), origins)
+        if isinstance(op, SaveOp):
+            record = _record(op.block) if op.block.args else None
+            return plan.Save(buffers[0], record, self._steps(op.block), origins)
         assert isinstance(op, BranchOp)
         return plan.Branch(buffers[0], self._steps(op.blocks[0]), self._steps(op.blocks[1]), origins)

@@ -1,0 +1,118 @@
+"""A call either returns with its state committed, or raises KeyboardInterrupt with the state as it was."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import mlgraph
+from mlgraph.exec.interrupts import came_after_commit
+
+# The kernel sends the signal itself, so that it falls at a known point of the call.
+SIGNALLING = '''
+kernel press(x: i64) -> (y: i64) {
+    c """ int raise(int); for (volatile int i = 0; i < 1000; i++); if (x[0]) raise(x[0]); y[0] = 1; """
+}
+state n = 0
+state table: f32[4096, 64]
+graph late(number: i64) { n := n + 1; table[0] := cast(press(number + n * 0), f32) * n; return n }
+graph looping(number: i64, count: i64) {
+    for t in range(count) { table[t % 200] := t + 1; n := n + press(number * cast(t == 5, i64)) }
+}
+'''
+
+
+@contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def press_soon():
+    threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+def test_ctrl_c_in_a_long_kernel_leaves_the_state_as_it_was():
+    text = "state n = 0\ngraph f(x) { n := n + 1; return sum(sin(x[:, None] * x)) }"
+    model, x = mlgraph.loads(text, device="cpu", threads=1), np.linspace(0, 1, 8500)
+    model.f(x)
+    with pytest.raises(KeyboardInterrupt):
+        press_soon()
+        model.f(x)
+    assert model.state["n"] == 1
+
+
+@pytest.mark.parametrize("then", ["sleep", "call"])
+def test_ctrl_c_after_the_commit_lets_the_call_return(then, compiled_device):
+    model = mlgraph.loads(SIGNALLING, device=compiled_device)
+    results = [model.late(0)]
+    with pytest.raises(KeyboardInterrupt):
+        results.append(model.late(signal.SIGINT))
+        time.sleep(30) if then == "sleep" else model.late(0)
+        results.append("Ctrl-C was lost")
+    assert results == [1, 2][: len(results)]
+    assert model.state["n"] == model.state["table"][0, 0] == len(results)
+    assert model.late(0) == len(results) + 1
+
+
+@pytest.mark.parametrize("keep_on_device", [False, True])
+def test_ctrl_c_ends_a_loop_of_calls_whose_own_update_is_long(keep_on_device, compiled_device):
+    size = 2500 if compiled_device == "cpu" else 400
+    text = f"state s: f64[{size}]\ngraph f(x) {{ s := s + minimum(sum(2 + sin(x[:, None] * x), 1), 1) }}"
+    model = mlgraph.loads(text, device=compiled_device, threads=1)
+    x = mlgraph.to_device(np.linspace(0, 1, size), compiled_device)
+    for _ in range(3):
+        model.f(x, keep_on_device=keep_on_device)
+    returned = 3
+    with pytest.raises(KeyboardInterrupt):
+        press_soon()
+        while returned < 1000:
+            model.f(x, keep_on_device=keep_on_device)
+            returned += 1
+    assert_array_equal(model.state["s"], np.full(size, returned))
+
+
+def test_a_handler_of_the_users_own_runs_once_and_its_error_says_that_the_call_counts():
+    model, runs = mlgraph.loads(SIGNALLING, device="cpu"), []
+
+    def stop(*_):
+        runs.append(1)
+        raise KeyboardInterrupt
+
+    with handling(signal.SIGINT, stop), pytest.raises(KeyboardInterrupt) as caught:
+        model.late(signal.SIGINT)
+    assert came_after_commit(caught.value)
+    assert (model.late(0), runs) == (2, [1])
+
+
+@pytest.mark.parametrize("count", [150, 3_000_000], ids=["rows", "whole"])
+def test_a_handler_that_uses_the_model_mid_call_sees_the_old_state_and_spoils_nothing(count):
+    text = SIGNALLING.replace("1000", "1000000" if count < 1000 else "1")
+    text += "graph other(x) { return sum(cumsum(x[:, None] * x, 0) @ x) }"
+    model, seen = mlgraph.loads(text, device="cpu"), []
+
+    def look(*_):
+        seen.append((int(model.state["n"]), model.state["table"].any(), model.other(np.ones(300, "f4"))))
+
+    with handling(signal.SIGUSR1, look):
+        model.looping(signal.SIGUSR1, count)
+    assert seen == [(0, False, 300 * 300 * 301 // 2)]
+    last = np.arange(count)[-200:]
+    assert_array_equal(model.state["table"][last % 200, 0], last + 1)
+    assert model.state["n"] == count
+
+
+def test_on_a_gpu_a_handler_is_refused_a_half_written_state():
+    model = mlgraph.loads(SIGNALLING, device="emulator")
+    refused = pytest.raises(mlgraph.InputError, match="signal's handler")
+    with handling(signal.SIGUSR1, lambda *_: model.state["table"]), refused:
+        model.looping(signal.SIGUSR1, 20)
+    assert not model.state["table"].any()
