@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -20,18 +21,37 @@ def read_model(path: str, content: bytes) -> tuple[onnx.ModelProto, list[str]]:
         raise InputError(f"cannot read {path}: it is damaged, or is not an ONNX model") from None
     if not model.graph.output:
         raise InputError(f"cannot read {path}: it holds no ONNX graph with outputs")
-    folder, files = os.path.dirname(os.path.abspath(path)), set()
+    files = set()
     bodies = [tensor for function in model.functions for tensor in _tensors_of(function.node)]
     for tensor in [*model.graph.initializer, *_tensors_of(model.graph.node), *bodies]:
         if external_data_helper.uses_external_data(tensor):
             location = next((each.value for each in tensor.external_data if each.key == "location"), "")
-            try:  # this refuses a location outside the model's folder
-                external_data_helper.load_external_data_for_tensor(tensor, folder)
+            try:
+                files.add(str(_load_external(tensor, Path(path).absolute(), location)))
             except (OSError, ValueError, onnx.checker.ValidationError) as error:
                 raise InputError(f"cannot read {location}, the external data of {path}: {error}") from None
-            tensor.data_location = onnx.TensorProto.DEFAULT
-            files.add(os.path.join(folder, location))
     return model, sorted(files)
+
+
+def _load_external(tensor: onnx.TensorProto, model: Path, location: str) -> Path:
+    """Gives the file as the model names it. A model must not be able to read its user's other files.
+
+    In a download cache, the model and its data are both links into one store. So a link may lead into the
+    folder that the model is in, or into the one that the model's own link leads to, and nowhere else.
+    """
+    relative = Path(os.path.normpath(location))
+    if relative.is_absolute() or ".." in relative.parts:
+        raise ValueError("it lies outside the model's folder")
+    named = model.parent / relative
+    target = Path(os.path.realpath(named, strict=True))
+    if not any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise ValueError(f"it is a link to {target}, outside the model's folder; copy it beside the model")
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = target.name  # onnx follows no links
+    external_data_helper.load_external_data_for_tensor(tensor, str(target.parent))
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    return named
 
 
 def _tensors_of(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
