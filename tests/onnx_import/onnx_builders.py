@@ -3,7 +3,11 @@
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
+from onnx.reference import ReferenceEvaluator
 
+import mlgraph
+from mlgraph import onnx_backend
 from mlgraph.frontend.onnx import translate
 
 
@@ -15,6 +19,24 @@ def parsed(graph, opset=21, **weights):
 
 def text_of(model):
     return translate(model, "model.onnx", "model.safetensors").text
+
+
+def check(model, *calls, device="reference"):
+    """One translation must serve every call, and agree with ONNX's reference."""
+    assert "graph main" in text_of(model)
+    prepared = onnx_backend.prepare(model, device)
+    for inputs in calls:
+        feed = {each.name: np.asarray(value) for each, value in zip(model.graph.input, inputs)}
+        for actual, expected in zip(
+            prepared.run(feed), ReferenceEvaluator(model).run(None, feed), strict=True
+        ):
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def refusal(model):
+    with pytest.raises(mlgraph.CompileError) as caught:
+        text_of(model)
+    return str(caught.value)
 
 
 def normal(*shape):

@@ -3,29 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
-from onnx_builders import dense_layer, normal, parsed, text_of
+from onnx_builders import check, dense_layer, normal, parsed, refusal, text_of
 
 import mlgraph
 from mlgraph import onnx_backend
-
-
-def check(model, *calls, device="reference"):
-    """One translation must serve every call, and agree with ONNX's reference."""
-    assert "graph main" in text_of(model)
-    prepared = onnx_backend.prepare(model, device)
-    for inputs in calls:
-        feed = {each.name: np.asarray(value) for each, value in zip(model.graph.input, inputs)}
-        for actual, expected in zip(
-            prepared.run(feed), ReferenceEvaluator(model).run(None, feed), strict=True
-        ):
-            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
-
-
-def refusal(model):
-    with pytest.raises(mlgraph.CompileError) as caught:
-        text_of(model)
-    return str(caught.value)
 
 
 def test_a_layer_reads_as_one_would_write_it():

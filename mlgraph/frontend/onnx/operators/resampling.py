@@ -41,6 +41,8 @@ def _targets(
         if not scales:
             raise node.refuse("neither scales nor sizes")
         factors = node.known(scales, "scales")
+        if any(isinstance(each, float) and not 0 < each < math.inf for each in factors):
+            raise node.refuse("a scale that is not a positive number")
         return [(_scaled(size, scale), scale) for size, scale in zip(old, factors, strict=True)]
     new = node.known(sizes, "sizes")
     if policy == "stretch":
@@ -48,6 +50,21 @@ def _targets(
     before, after = node.fixed(old, "sizes and a kept aspect"), node.fixed(new, "sizes and a kept aspect")
     scale = (min if policy == "not_larger" else max)(b / a for a, b in zip(before, after, strict=True))
     return [(math.floor(scale * size + 0.5), scale) for size in before]
+
+
+def _may_keep_size(scale: Any) -> bool:
+    return isinstance(scale, Symbol) or (scale is not None and 1 <= scale < 2)
+
+
+def _repeated_or_strided(text: str, axis: int, size: Size, scale: Any) -> str | None:
+    """Each element n times for a scale of n, and every nth element for a scale of 1 / n."""
+    if not isinstance(scale, float):
+        return None
+    if scale.is_integer():
+        return f"repeat({text}, {int(scale)}, {axis})"
+    if scale < 1 and np.float32(1 / (step := round(1 / scale))) == np.float32(scale):
+        return f"{text}[{':, ' * axis}:{size * step}:{step}]"
+    return None
 
 
 def resize(
@@ -80,12 +97,16 @@ def resize(
         old, shape[axis] = shape[axis], size
         if size == old and scale in (None, 1) and not how.startswith("tf_"):
             continue
-        whole = isinstance(scale, float) and scale.is_integer()
-        if whole and (mode, how, nearest_mode) == ("nearest", "asymmetric", "floor"):
-            text = f"repeat({text}, {int(scale)}, {axis})"
+        if (mode, how, nearest_mode) == ("nearest", "asymmetric", "floor") and (
+            regular := _repeated_or_strided(text, axis, size, scale)
+        ):
+            text = regular
             continue
-        region = [f"cast({roi}[{n}::{len(chosen)}], f64)"] if cropping else []
-        points = node.let("points", call("source_points", old, size, scale, repr(how), *region))
+        details = [f"{roi}[{n}::{len(chosen)}]"] * cropping
+        # In f64, the error of an f32 scale or region would decide what is nearest, and what lies outside.
+        if (mode == "nearest" and scale is not None) or (cropping and x.dtype != "f64"):
+            details.append("dtype=f32")
+        points = node.let("points", call("source_points", old, size, scale, repr(how), *details))
         if mode == "nearest":
             text = f"take({text}, nearest_indices({points}, {old}, {nearest_mode!r}), {axis})"
         else:
@@ -102,7 +123,28 @@ def resize(
         insides.append(f"((0 <= {points}) & ({points} <= {old - 1}))[:{', None' * (x.rank - 1 - axis)}]")
     if cropping:
         text = f"where({' & '.join(insides)}, {text}, cast({extrapolation_value}, {x.dtype}))"
+    elif text != x.text and not how.startswith("tf_") and all(_may_keep_size(each) for _, each in targets):
+        # PyTorch and ONNX Runtime leave a tensor alone if its scales are too near 1 to change its shape.
+        if tuple(shape) == x.shape:
+            return x
+        if any(isinstance(shape[axis], Symbol) and shape[axis] != x.shape[axis] for axis in chosen):
+            text = f"{x} if {x}.shape == {shape} else {text}"
     return Shaped(text, shape)
+
+
+def upsample(
+    node: Node,
+    x: Value,
+    given_scales: Value | None = None,
+    *,
+    mode: Literal["nearest", "linear"] = "nearest",
+    scales: Sequence[float] = (),
+) -> Result:
+    """What came before Resize."""
+    factors = given_scales or node.translator.constant("scales", np.array(scales), "f32")
+    return resize(
+        node, x, None, factors, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode="floor"
+    )
 
 
 def grid_sample(
@@ -128,4 +170,9 @@ def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: Flag = 
     )
 
 
-RULES: Mapping[str, Rule] = {"AffineGrid": affine_grid, "GridSample": grid_sample, "Resize": resize}
+RULES: Mapping[str, Rule] = {
+    "AffineGrid": affine_grid,
+    "GridSample": grid_sample,
+    "Resize": resize,
+    "Upsample": upsample,
+}
