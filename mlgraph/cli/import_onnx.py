@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlgraph.api.onnx import content_of, write_weights
 from mlgraph.cli import UsageError
+from mlgraph.elements import Array, describe, dtype_of
 from mlgraph.errors import InputError
 from mlgraph.exec.checkpoint import write_atomically
 from mlgraph.report.terminal import notice
@@ -38,3 +40,25 @@ def run(arguments: argparse.Namespace) -> None:
     write_weights(weights, translation.arrays)
     write_atomically(source, translation.text.encode())
     notice(f"wrote {source}" + f" and {weights}" * bool(translation.arrays))
+    print(_inventory(translation.arrays, translation.trained, translation.untrained))
+
+
+def _inventory(arrays: Mapping[str, Array], trained: Sequence[str], untrained: Sequence[str]) -> str:
+    """Only the user can tell that the exporter has left a parameter out, so show them all."""
+    width = max(map(len, [*trained, *untrained]), default=0)
+
+    def rows(names: Sequence[str]) -> list[str]:
+        return [
+            f"  {name:{width}}  {describe(dtype_of(arrays[name].dtype) or '', arrays[name].shape)}"
+            for name in names
+        ]
+
+    count = sum(arrays[name].size for name in trained)
+    amount = f"{count:,} number{'s' * (count != 1)} in {len(trained)} tensor{'s' * (len(trained) != 1)}"
+    lines = [f"weights holds {amount}:", *rows(trained)] if trained else ["the model has no weights to train"]
+    if untrained:
+        lines += ["these states are not in weights:", *rows(untrained)]
+    lines.append(
+        "Check this against your network: exporters drop zero biases and freeze batch norm (docs/onnx.md)."
+    )
+    return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,15 +73,73 @@ def test_external_data_is_read_and_watched(path):
             mlgraph.load(path)
 
 
-def test_external_data_must_lie_in_the_models_folder(path):
+@pytest.mark.parametrize("location", ["../net.data", "a/../../net.data", "{folder}/inner/net.data"])
+def test_external_data_must_be_named_inside_the_models_folder(path, location):
     save_with_external_data(dense_layer(), path)
-    model = onnx.load(path, load_external_data=False)
+    model, inner = onnx.load(path, load_external_data=False), path.parent / "inner"
     for tensor in model.graph.initializer:
-        tensor.external_data[0].value = "../net.data"
-    (path.parent / "inner").mkdir()
-    (path.parent / "inner/net.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(mlgraph.InputError, match="external data"):
-        mlgraph.load(path.parent / "inner/net.onnx")
+        tensor.external_data[0].value = location.format(folder=path.parent)
+    inner.mkdir()
+    shutil.copy(path.with_name("net.data"), inner)
+    (inner / "net.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(mlgraph.InputError, match=r"external data .* outside the model's folder"):
+        mlgraph.load(inner / "net.onnx")
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    """A model and its data as Hugging Face's cache holds them: two links into a store."""
+    blobs, folder = tmp_path / "blobs", tmp_path / "snapshots/main"
+    blobs.mkdir()
+    folder.mkdir(parents=True)
+    save_with_external_data(dense_layer(), folder / "net.onnx")
+    for name, blob in (("net.onnx", "0a"), ("net.data", "0b")):
+        (folder / name).rename(blobs / blob)
+        (folder / name).symlink_to(f"../../blobs/{blob}")
+    return folder / "net.onnx"
+
+
+def relink(link, target):
+    link.unlink()
+    link.symlink_to(target)
+
+
+def test_external_data_is_read_from_a_cache_of_links(snapshot, tmp_path):
+    assert main(["import", str(snapshot), "-o", str(tmp_path / "net.mlg")]) == 0
+    for each in (snapshot, tmp_path / "net.mlg"):
+        np.testing.assert_allclose(
+            mlgraph.load(each, device="reference").main(X), dense_layer_of(X), atol=1e-6
+        )
+    data = snapshot.with_name("net.data")
+    (tmp_path / "blobs/0c").write_bytes(bytes(data.stat().st_size))
+    relink(data, "../../blobs/0c")
+    assert not mlgraph.load(snapshot, device="reference").main(X).any()
+
+
+def test_a_link_may_not_lead_to_the_users_other_files(snapshot, tmp_path):
+    relink(snapshot.with_name("net.data"), shutil.copy(tmp_path / "blobs/0b", tmp_path / "private"))
+    with pytest.raises(mlgraph.InputError, match=r"a link to .*private"):
+        mlgraph.load(snapshot)
+
+
+def test_import_prints_what_there_is_to_train(tmp_path, capsys):
+    graph = (
+        "g (float[N, 3] x) => (float y) { h = MatMul(x, w)  y = BatchNormalization(h, gain, b, mu, spread) }"
+    )
+    vectors = {name: np.ones(2, np.float32) for name in ("gain", "b", "mu", "spread")}
+    onnx.save(parsed(graph, w=normal(3, 2), unused=normal(9), **vectors), tmp_path / "net.onnx")
+    assert main(["import", str(tmp_path / "net.onnx"), "-o", str(tmp_path / "net.mlg")]) == 0
+    *listing, advice = capsys.readouterr().out.splitlines()
+    assert listing == [
+        "weights holds 10 numbers in 3 tensors:",
+        "  w       f32[3, 2]",
+        "  gain    f32[2]",
+        "  b       f32[2]",
+        "these states are not in weights:",
+        "  mu      f32[2]",
+        "  spread  f32[2]",
+    ]
+    assert "zero biases" in advice
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model", dense_layer().SerializeToString()[:-30]])
@@ -127,10 +186,12 @@ def test_the_back_end_takes_lists_names_and_nodes():
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("TPU")
 
 
-def test_the_example_is_what_import_writes(tmp_path):
+def test_the_example_is_what_import_writes(tmp_path, capsys):
     folder = ROOT / "examples/onnx"
     assert main(["import", str(folder / "policy.onnx"), "-o", str(tmp_path / "policy.mlg")]) == 0
     assert (tmp_path / "policy.mlg").read_text() == (folder / "policy.mlg").read_text()
+    listing, _ = capsys.readouterr().out.split("Check")
+    assert listing in (ROOT / "docs/onnx.md").read_text()
 
 
 def test_the_example_learns_to_balance():

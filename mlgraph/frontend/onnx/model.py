@@ -12,6 +12,7 @@ import onnx
 
 from mlgraph.elements import NUMPY_TYPES, Array, describe
 from mlgraph.errors import CompileError, InputError
+from mlgraph.frontend.onnx.cases import Cases
 from mlgraph.frontend.onnx.symbols import Size, Symbol
 from mlgraph.frontend.onnx.translator import Scope, Translator, opsets_of
 from mlgraph.frontend.onnx.values import SMALL, NotKnownError, RefusalError, Value, element_type
@@ -22,6 +23,8 @@ _ANONYMOUS = ("", "?", "None", "-1")  # what exporters call a size that has no n
 class Translation(NamedTuple):
     text: str
     arrays: Mapping[str, Array]  # what the text loads from the file of weights
+    trained: Sequence[str]  # those of them that `weights` lists
+    untrained: Sequence[str]  # the other states
     deciding: frozenset[str]  # the inputs whose values decide a shape
 
 
@@ -44,21 +47,29 @@ def translate(
         for each in inputs_of(model):
             with translator.noting(f"input '{each.name}'", scope, [each.name]):
                 scope.values[each.name] = parameters.add(each)
-        translator.graph(model.graph, scope)
-        outputs = []
-        for each in model.graph.output:
-            with translator.noting(f"output '{each.name}'", scope):
-                outputs.append(scope.output(each.name))
+        translator.initialisers(model.graph, scope)
+        cases = Cases(translator, model.graph).write(list(model.graph.node), scope)
         if translator.wanted <= deciding:
             break
         deciding |= translator.wanted
     if translator.refusals:
         raise _refusal(name, translator)
 
-    translator.script.write(f"return {', '.join(map(str, outputs))}")
-    text, arrays = translator.script.finish(parameters.texts, parameters.result_types(outputs), weights_file)
+    annotations = {parameters.result_types(outputs) for outputs in cases}
+    results = annotations.pop() if len(annotations) == 1 else ""
+    text, stored = translator.script.finish(parameters.texts, results, weights_file)
     title = " ".join(f"# Translated from {os.path.basename(name)} (opset {opset}).".split())
-    return Translation(f"{title}\n\n{text}", arrays, frozenset(deciding & {e.name for e in inputs_of(model)}))
+    return Translation(
+        f"{title}\n\n{text}",
+        {label: each.array for label, each in stored.items()},
+        translator.script.trained(stored),
+        [
+            label
+            for label in stored
+            if label in translator.script.untrained and stored[label].keyword == "state"
+        ],
+        frozenset(deciding & {each.name for each in inputs_of(model)}),
+    )
 
 
 def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

@@ -7,6 +7,7 @@ it returns an expression, a `Shaped` one, a `Value` that passes through, or an a
 
 from __future__ import annotations
 
+import ast
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,15 @@ from onnx import AttributeProto
 from mlgraph.elements import Array
 from mlgraph.frontend.onnx.script import Script
 from mlgraph.frontend.onnx.symbols import Size, Symbol
-from mlgraph.frontend.onnx.values import NotKnownError, RefusalError, Shaped, Value, array_of, shortest
+from mlgraph.frontend.onnx.values import (
+    NotKnownError,
+    OpenCaseError,
+    RefusalError,
+    Shaped,
+    Value,
+    array_of,
+    shortest,
+)
 
 if TYPE_CHECKING:
     from mlgraph.frontend.onnx.translator import Scope, Translator
@@ -72,8 +81,20 @@ class Node:
             raise NotKnownError(f"{self.proto.op_type} with symbolic {role}")
         return list(sizes)
 
+    def assumed(self, condition: str) -> bool | None:
+        """Whether a condition on symbols holds in the case being translated, if that is settled."""
+        return self.scope.assumed.get(_normalised(condition))
+
+    def open_case(self, condition: str, what: str) -> OpenCaseError:
+        """Asks for the rest of the model to be translated with the condition true, and then false."""
+        return OpenCaseError(_normalised(condition), f"{self.proto.op_type} with {what}")
+
     def refuse(self, what: str) -> RefusalError:
         return RefusalError(f"{self.proto.op_type} with {what}")
+
+
+def _normalised(expression: str) -> str:
+    return ast.unparse(ast.parse(expression))
 
 
 def axis_of(axis: int, rank: int) -> int:

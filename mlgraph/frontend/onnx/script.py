@@ -9,7 +9,7 @@ import ast
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -35,7 +35,8 @@ class Script:
         self.statements: list[ast.stmt] = []  # of the block being written
         self.stored: dict[str, Stored] = {}
         self.untrained: set[str] = set()  # states that hold statistics
-        self.names = {"main", "weights", *keyword.kwlist, *_library_names(), *_helpers()}
+        # Those that are taken, oldest first.
+        self.names = dict.fromkeys(["main", "weights", *keyword.kwlist, *_library_names(), *_helpers()])
         self._repeats: dict[str, int] = {}
 
     def fresh(self, original: str) -> str:
@@ -44,7 +45,7 @@ class Script:
         while name in self.names:
             self._repeats[stem] = self._repeats.get(stem, 1) + 1
             name = f"{stem}_{self._repeats[stem]}"
-        self.names.add(name)
+        self.names[name] = None
         return name
 
     def write(self, statement: str) -> None:
@@ -70,10 +71,15 @@ class Script:
         statement.body, statement.orelse = body, list(otherwise)
         self.statements.append(statement)
 
+    def trained(self, stored: Mapping[str, Stored]) -> list[str]:
+        return [
+            name for name, each in stored.items() if each.keyword == "state" and name not in self.untrained
+        ]
+
     def finish(
         self, parameters: Sequence[str], results: str, weights_file: str
-    ) -> tuple[str, dict[str, Array]]:
-        """The text, and the arrays that it loads."""
+    ) -> tuple[str, dict[str, Stored]]:
+        """The text, and what it loads."""
         body, used = tidy.without_dead(self.statements)
         stored = {name: each for name, each in self.stored.items() if name in used}
         states = [name for name, each in stored.items() if each.keyword == "state"]
@@ -87,7 +93,7 @@ class Script:
             for name, each in stored.items()
         ]
         declarations += [f"const {line}" for line in tidy.lines(constants)]
-        trained = [name for name in states if name not in self.untrained]
+        trained = self.trained(stored)
         main = [
             _listed("graph main(", parameters, f"){results} {{"),
             *(f"    {line}" for line in tidy.lines(body)),
@@ -99,7 +105,7 @@ class Script:
             "\n".join(main),
             *_helpers_for(used),
         ]
-        return "\n\n".join(filter(None, sections)) + "\n", {name: each.array for name, each in stored.items()}
+        return "\n\n".join(filter(None, sections)) + "\n", stored
 
 
 def _identifier(original: str) -> str:

@@ -13,21 +13,25 @@ from collections.abc import Iterator, Sequence, Set
 WIDTH = 106  # of a statement, without its indentation
 
 _Compound = ast.If | ast.For | ast.While
+_Effect = ast.Return | ast.Assert
 
 
 def without_dead(statements: Sequence[ast.stmt]) -> tuple[list[ast.stmt], set[str]]:
-    """The statements that the last one needs, and every name that they use."""
+    """The statements that a `return` or an `assert` needs, and every name that they use."""
     needs: defaultdict[str, set[str]] = defaultdict(set)
+    pending: list[str] = []
 
     def note(block: Sequence[ast.stmt], conditions: set[str]) -> None:
         for statement in block:
             if isinstance(statement, _Compound):
                 note([*statement.body, *statement.orelse], conditions | set(_names(_header(statement))))
+            if isinstance(statement, _Effect):
+                pending.extend([*conditions, *_names(statement)])
             for name in _targets(statement):
                 needs[name] |= conditions | set(_names(statement))
 
     note(statements, set())
-    used, pending = set(), list(_names(statements[-1]))
+    used = set()
     while pending:
         if (name := pending.pop()) not in used:
             used.add(name)
@@ -39,7 +43,7 @@ def without_dead(statements: Sequence[ast.stmt]) -> tuple[list[ast.stmt], set[st
                 statement.body, statement.orelse = list(kept(statement.body)), list(kept(statement.orelse))
                 if statement.body or statement.orelse:
                     yield statement
-            elif isinstance(statement, ast.Return) or used.intersection(_targets(statement)):
+            elif isinstance(statement, _Effect) or used.intersection(_targets(statement)):
                 yield statement
 
     return list(kept(statements)), used
@@ -116,7 +120,7 @@ def lines(block: Sequence[ast.stmt]) -> Iterator[str]:
                 yield "} else {"
                 yield from (f"    {line}" for line in lines(statement.orelse))
             yield "}"
-        else:  # every string is a plain word or an einsum formula
+        else:  # every string is plain words or an einsum formula
             yield ast.unparse(statement).replace("'", '"')
 
 

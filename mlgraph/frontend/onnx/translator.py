@@ -20,7 +20,7 @@ from onnx.defs import OpSchema
 from mlgraph.elements import NUMPY_TYPES, Array, describe, dtype_of
 from mlgraph.frontend.onnx import functions
 from mlgraph.frontend.onnx.node import Node, Result, Rule, attribute_value, names_a_type, supports
-from mlgraph.frontend.onnx.operators import FIRST_VERSIONS, RULES
+from mlgraph.frontend.onnx.operators import FIRST_VERSIONS, RULES, TYPED_LIKE
 from mlgraph.frontend.onnx.roles import declared_kinds, role_of
 from mlgraph.frontend.onnx.script import Script, Stored
 from mlgraph.frontend.onnx.symbols import Size, Symbol
@@ -28,6 +28,7 @@ from mlgraph.frontend.onnx.values import (
     SMALL,
     NotKnownError,
     Origin,
+    Pieces,
     RefusalError,
     Shaped,
     Value,
@@ -54,6 +55,7 @@ class Scope:
     undefined: set[str] = field(default_factory=set)
     callers: tuple[NodeProto, ...] = ()  # of the functions that are being written out, outermost first
     labels: Mapping[str, str] = field(default_factory=dict)  # what the caller names a function's outputs
+    assumed: Mapping[str, bool] = field(default_factory=dict)  # the conditions that make up this case
 
     def label(self, name: str) -> str:
         return self.labels.get(name, name)
@@ -68,6 +70,8 @@ class Scope:
     def output(self, name: str) -> Value:
         if (value := self.get(name)) is None:
             raise RefusalError(f"an output '{name}' that is left out")
+        if isinstance(value, Pieces):
+            raise RefusalError("a value of sequence type")
         return value
 
     def inner(self) -> Scope:
@@ -100,7 +104,7 @@ class Translator:
                 self.undecided.add(str(error))
                 self.wanted |= error.sources
 
-    def graph(self, graph: GraphProto, scope: Scope) -> None:
+    def initialisers(self, graph: GraphProto, scope: Scope) -> None:
         kinds = declared_kinds(graph)
         for tensor in graph.initializer:
             with self.noting(f"initialiser '{tensor.name}'", scope, [tensor.name]):
@@ -110,15 +114,13 @@ class Translator:
         for each in graph.sparse_initializer:
             with self.noting(f"initialiser '{each.values.name}'", scope, [each.values.name]):
                 raise RefusalError("a sparse initialiser")
-        for node in graph.node:
-            self._node(node, scope)
 
     def subgraph(self, graph: GraphProto, scope: Scope, arguments: Sequence[Value]) -> list[Value]:
         if len(arguments) != len(graph.input):
             raise RefusalError(f"a subgraph that takes {len(graph.input)} inputs, given {len(arguments)}")
         inner = scope.inner()
         inner.values.update({each.name: value for each, value in zip(graph.input, arguments)})
-        self.graph(graph, inner)
+        self._graph(graph, inner)
         return [inner.output(each.name) for each in graph.output]
 
     def constant(self, name: str, elements: Array, dtype: str) -> Value:
@@ -167,9 +169,13 @@ class Translator:
             self.script.untrained.add(state)
         return Value(state, dtype, array.shape, None, sources)
 
-    def _node(self, node: NodeProto, scope: Scope) -> None:
-        outermost = (*scope.callers, node)[0]
-        place = f"node '{outermost.name or next(iter(outermost.output), outermost.op_type)}'"
+    def _graph(self, graph: GraphProto, scope: Scope) -> None:
+        self.initialisers(graph, scope)
+        for node in graph.node:
+            self.node(node, scope)
+
+    def node(self, node: NodeProto, scope: Scope) -> None:
+        place = place_of((*scope.callers, node)[0])
         with self.noting(place, scope, node.output):
             if body := self._functions.get((node.domain, node.op_type, node.overload)):
                 self._call(body, node, scope)
@@ -184,6 +190,8 @@ class Translator:
             except AfterRefusalError:
                 self._look_inside(node, scope)
                 raise
+            if node.op_type != "SequenceAt" and any(isinstance(each, Pieces) for each in inputs):
+                raise RefusalError(f"{node.op_type} with a value of sequence type")
             if rule:
                 self._apply(rule, node, schema, scope, inputs, attributes)
             else:
@@ -211,7 +219,7 @@ class Translator:
         for graph in (each.g for each in node.attribute if each.HasField("g")):
             inner = scope.inner()
             inner.undefined.update(each.name for each in graph.input)
-            self.graph(graph, inner)
+            self._graph(graph, inner)
 
     def _call(self, body: onnx.FunctionProto, node: NodeProto, scope: Scope) -> None:
         if len(scope.callers) > _DEEPEST_CALL:
@@ -223,6 +231,7 @@ class Translator:
             labels={
                 formal: scope.label(actual) for formal, actual in zip(body.output, node.output) if actual
             },
+            assumed=scope.assumed,
         )
         for formal, actual in zip(body.input, node.input):
             if actual in scope.undefined:
@@ -230,7 +239,7 @@ class Translator:
             else:
                 inner.values[formal] = scope.get(actual)
         for each in functions.instantiated(body, node):
-            self._node(each, inner)
+            self.node(each, inner)
         for formal, actual in zip(body.output, node.output):
             if actual:
                 scope.values[actual] = inner.output(formal)
@@ -274,6 +283,10 @@ class Translator:
         return self.variable(self.script.let(name, result), dtype, shape, sources)
 
 
+def place_of(node: NodeProto) -> str:
+    return f"node '{node.name or next(iter(node.output), node.op_type)}'"
+
+
 def _full_name(node: NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
@@ -281,7 +294,9 @@ def _full_name(node: NodeProto) -> str:
 def _schema(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema:
     domain = "" if node.domain == "ai.onnx" else node.domain
     try:
-        schema = onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
+        schema = onnx.defs.get_schema(
+            TYPED_LIKE.get(node.op_type, node.op_type), opsets.get(domain, 0), domain
+        )
     except onnx.defs.SchemaError:
         raise RefusalError(f"operator {_full_name(node)}") from None
     if schema.since_version < FIRST_VERSIONS.get(node.op_type, 0):
@@ -295,7 +310,9 @@ def _inferred(
     """The type of each output by ONNX's own rules, which also check the node."""
     if any(each.HasField("g") for each in node.attribute):
         return [("", None)] * len(node.output)
-    plain = NodeProto(op_type=node.op_type, attribute=node.attribute, output=node.output)
+    if not schema.has_type_and_shape_inference_function:  # as for LessOrEqual before opset 16
+        schema = onnx.defs.get_schema(schema.name, schema.domain)
+    plain = NodeProto(op_type=schema.name, attribute=node.attribute, output=node.output)
     plain.input.extend(name if value else "" for name, value in zip(node.input, inputs))
     given = {name: value for name, value in zip(plain.input, inputs) if value}
     data = {  # inference refuses the i32 axes that some operators allow

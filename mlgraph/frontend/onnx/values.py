@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -40,6 +41,16 @@ class NotKnownError(RefusalError):
     def __init__(self, message: str, sources: frozenset[str] = frozenset()) -> None:
         super().__init__(message)
         self.sources = sources
+
+
+class OpenCaseError(Exception):
+    """A rule cannot go on until this condition on symbols is assumed to be true or false: see `cases.py`."""
+
+    def __init__(self, condition: str, what: str) -> None:
+        self.condition, self.what = condition, what
+
+    def mentions(self, names: Iterable[str]) -> bool:
+        return not set(re.findall(r"\w+", self.condition)).isdisjoint(names)
 
 
 class Origin(NamedTuple):
@@ -87,6 +98,21 @@ class Value:
     def proto(self) -> onnx.TypeProto:
         sizes = [size.text if isinstance(size, Symbol) else size for size in self.shape]
         return onnx.helper.make_tensor_type_proto(ONNX_TYPES[self.dtype], sizes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pieces(Value):
+    """The sequence from a SplitToSequence, which only SequenceAt reads. Its `Value` is the whole tensor."""
+
+    axis: int = 0
+    lengths: Size | list[Size] = 1  # of each piece, or one length for all but the last
+    keeps_axis: bool = True
+
+    @property
+    def proto(self) -> onnx.TypeProto:
+        return onnx.helper.make_sequence_type_proto(
+            onnx.helper.make_tensor_type_proto(ONNX_TYPES[self.dtype], None)
+        )
 
 
 class Shaped(NamedTuple):

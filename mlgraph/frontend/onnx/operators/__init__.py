@@ -34,6 +34,9 @@ FAMILIES = (
 )
 RULES = MappingProxyType({name: rule for family in FAMILIES for name, rule in family.RULES.items()})
 
+# Keras writes these TensorFlow operators into opsets that lack them. Each is typed like another.
+TYPED_LIKE = MappingProxyType({"Erfc": "Erf", "Expm1": "Exp", "Log1p": "Log"})
+
 # Earlier forms of these differ in ways that their attributes do not show.
 FIRST_VERSIONS = MappingProxyType(
     {
@@ -45,6 +48,14 @@ FIRST_VERSIONS = MappingProxyType(
         "LSTM": 7,
         "OneHot": 11,
         "PRelu": 7,
+        "Pad": 11,
+        "RNN": 7,
+        "Reshape": 5,
+        "Resize": 11,
+        "Scan": 9,
+        "Slice": 10,
+        "Tile": 6,
+        "TopK": 10,
+        "Upsample": 7,
     }
-    | {"Pad": 11, "RNN": 7, "Reshape": 5, "Resize": 11, "Scan": 9, "Slice": 10, "Tile": 6, "TopK": 10}
 )

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 from onnx import GraphProto
 
+from mlgraph.elements import is_float
 from mlgraph.frontend.onnx.node import Node, Result, Rule, axis_of
 from mlgraph.frontend.onnx.symbols import Size, at_least_zero
 from mlgraph.frontend.onnx.values import NotKnownError, Value
@@ -36,8 +37,9 @@ def _scalar(value: Value) -> str:
 
 def if_(node: Node, condition: Value, *, then_branch: GraphProto, else_branch: GraphProto) -> list[Result]:
     translator, script = node.translator, node.script
-    if condition.numbers is not None:
-        return list(translator.subgraph(then_branch if _is_true(condition) else else_branch, node.scope, []))
+    test = _scalar(condition) if condition.elements is None else str(condition.elements.item())
+    if (truth := node.assumed(test) if condition.numbers is None else _is_true(condition)) is not None:
+        return list(translator.subgraph(then_branch if truth else else_branch, node.scope, []))
     blocks: tuple[list[ast.stmt], list[ast.stmt]] = [], []
     sides = []
     for block, branch in zip(blocks, (then_branch, else_branch)):
@@ -47,15 +49,15 @@ def if_(node: Node, condition: Value, *, then_branch: GraphProto, else_branch: G
     for output, (a, b) in enumerate(zip(*sides, strict=True)):
         sizes = list(zip(a.shape, b.shape))
         clash = any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in sizes)
-        if a.rank != b.rank or (clash and condition.elements is None):
+        if condition.elements is None and (clash or a.rank != b.rank):
             raise NotKnownError("If with branches of different shapes", condition.sources)
+        if a.rank != b.rank:
+            raise node.open_case(test, "branches of different ranks")
         results.append(_variable(node, output, a.dtype, [x if x == y else None for x, y in sizes]))
     for block, side in zip(blocks, sides):
         with script.block(block):
             _assign(node, results, side)
-    script.compound(
-        f"if {_scalar(condition) if condition.elements is None else condition.elements.item()}", *blocks
-    )
+    script.compound(f"if {test}", *blocks)
     return list(results)
 
 
@@ -75,6 +77,13 @@ def _collector(node: Node, output: int, item: Value, count: Size, axis: int, out
     return collector
 
 
+def _follows_from(value: Value | None, counters: Set[Value]) -> bool:
+    """Whether it depends on nothing but these and compile-time values."""
+    if value is None or value.elements is not None or value in counters:
+        return True
+    return value.origin is not None and all(_follows_from(each, counters) for each in value.origin.inputs)
+
+
 def loop(
     node: Node, limit: Value | None, condition: Value | None, *starts: Value, body: GraphProto
 ) -> list[Result]:
@@ -88,6 +97,19 @@ def loop(
     finals, items = results[: len(carried)], results[len(carried) :]
     # Without a condition, ONNX ignores the body's.
     counted = not condition or (_is_true(condition) and _is_true(again))
+    steps = {
+        each: final
+        for each, start, final in zip(carried, starts, finals)
+        if start.is_number and not is_float(start.dtype)
+    }
+    only_counts = all(_follows_from(each, {counter, *steps}) for each in (condition, again, *steps.values()))
+    if items and limit and condition and only_counts and not counted:
+        # TensorFlow's loops repeat their limit as a condition, so it is enough to check that the two agree.
+        going = node.let("going", _scalar(condition))
+        with script.block(block):
+            script.write(f"assert {going}, 'a Loop that stacks its outputs stopped early'")
+            script.write(f"{going} = {_scalar(again)}")
+        counted = True
     if not limit and counted:
         raise node.refuse("no end")
     if items and not (limit and counted):

@@ -210,6 +210,7 @@ RULES: Mapping[str, Rule] = {
     "Elu": elu,
     "Equal": _row("{} == {}", np.equal, _equal),
     "Erf": _row("erf({})"),
+    "Erfc": _row("complementary_erf({})"),
     "Exp": _row("exp({})"),
     "Expm1": _row("expm1({})"),
     "Floor": _row("floor({})", np.floor),

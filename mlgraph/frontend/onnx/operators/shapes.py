@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import numpy as np
 from mlgraph.elements import Array, is_float
 from mlgraph.frontend.onnx.node import Flag, Node, Result, Rule, axis_of, call
 from mlgraph.frontend.onnx.symbols import Size, Symbol, at_least_zero, is_natural, product, rounded_up
-from mlgraph.frontend.onnx.values import SMALL, Shaped, Value, literal, shortest
+from mlgraph.frontend.onnx.values import SMALL, Pieces, Shaped, Value, literal, shortest
 
 
 def _is_small(shape: Sequence[Any]) -> bool:
@@ -99,13 +100,20 @@ def flatten(node: Node, x: Value, *, axis: int = 1) -> Result:
     return reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
+def _is_one(node: Node, size: Size) -> bool:
+    truth = size == 1 if isinstance(size, int) else node.assumed(f"{size} == 1")
+    if truth is None:
+        raise node.open_case(f"{size} == 1", "symbolic sizes and no axes")
+    return truth
+
+
 def squeeze(
     node: Node, x: Value, given_axes: Value | None = None, *, axes: Sequence[int] | None = None
 ) -> Result:
     if given_axes:
         axes = node.numbers(given_axes, "axes")
     if axes is None:
-        axes = [n for n, size in enumerate(node.fixed(x.shape, "sizes and no axes")) if size == 1]
+        axes = [n for n, size in enumerate(x.shape) if _is_one(node, size)]
     chosen = sorted({axis_of(n, x.rank) for n in axes})
     shape = [size for n, size in enumerate(x.shape) if n not in chosen]
     if x.elements is not None or not chosen:
@@ -150,16 +158,43 @@ def split(
     if not sizes:
         even = rounded_up(x.shape[axis], count)
         sizes = [*[even] * (count - 1), x.shape[axis] - even * (count - 1)]
-    parts: list[Result] = []
-    start: Size = 0
-    for size in sizes:
-        if x.elements is not None and isinstance(start, int) and isinstance(size, int):
-            parts.append(x.elements.take(range(start, start + size), axis))
-        else:
-            shape = [*x.shape[:axis], size if is_natural(size) else None, *x.shape[axis + 1 :]]
-            parts.append(Shaped(f"{x}[{':, ' * axis}{start or ''}:{start + size}]", shape))
-        start = start + size
-    return parts
+    starts = accumulate(sizes, initial=0)
+    return [_piece(x, axis, start, size) for start, size in zip(starts, sizes)]
+
+
+def _piece(x: Value, axis: int, start: Size, size: Size) -> Result:
+    if x.elements is not None and isinstance(start, int) and isinstance(size, int):
+        return x.elements.take(range(start, start + size), axis)
+    shape = [*x.shape[:axis], size if is_natural(size) else None, *x.shape[axis + 1 :]]
+    return Shaped(f"{x}[{':, ' * axis}{start or ''}:{start + size}]", shape)
+
+
+def split_to_sequence(
+    node: Node, x: Value, given_sizes: Value | None = None, *, axis: int = 0, keepdims: Flag = 1
+) -> Result:
+    """What PyTorch writes for `split` and `chunk`."""
+    sizes = node.known(given_sizes, "sizes") if given_sizes else [1]
+    return Pieces(
+        **vars(x),
+        axis=axis_of(axis, x.rank),
+        lengths=sizes if given_sizes and given_sizes.rank else sizes[0],
+        keeps_axis=bool(given_sizes or keepdims),
+    )
+
+
+def sequence_at(node: Node, x: Pieces, position: Value) -> Result:
+    (n,), axis, total = node.numbers(position, "a position"), x.axis, x.shape[x.axis]
+    if isinstance(x.lengths, list):
+        return _piece(x, axis, sum(x.lengths[:n]), x.lengths[n])
+    if not x.keeps_axis:
+        return Shaped(f"{x}[{':, ' * axis}{n}]", x.shape[:axis] + x.shape[axis + 1 :])
+    start = x.lengths * (n if n >= 0 else rounded_up(total, x.lengths) + n)
+    if isinstance(start, int) and isinstance(total, int) and isinstance(x.lengths, int):
+        if not 0 <= start < total:
+            raise node.refuse(f"position {n}, which is out of range")
+        return _piece(x, axis, start, min(x.lengths, total - start))
+    node.script.write(f"assert 0 <= {start} and {start} < {total}, 'a split has no piece {n}'")
+    return _piece(x, axis, start, Symbol(f"min({x.lengths}, {total - start})"))
 
 
 def expand(node: Node, x: Value, shape: Value) -> Result:
@@ -252,10 +287,12 @@ RULES: Mapping[str, Rule] = {
     "Pad": pad,
     "Range": range_,
     "Reshape": reshape,
+    "SequenceAt": sequence_at,
     "Shape": shape_of,
     "Size": lambda node, x: np.array(product(x.shape), object),
     "SpaceToDepth": space_to_depth,
     "Split": split,
+    "SplitToSequence": split_to_sequence,
     "Squeeze": squeeze,
     "Tile": tile,
     "Transpose": transpose,
