@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from mlgraph.errors import CompileError, DeviceError, Error, Place
 
 INSTALL_HINT = "install a C compiler (apt install gcc g++, or xcode-select --install), or name one in CC"
-_KERNEL_HEADER = re.compile(r'(?:static inline|extern "C" __global__) void .*?\bcustom_(\w+)_\d+(?:_task)?\(')
+_KERNEL_HEADER = r'(?:static inline|extern "C" __global__) void .*?\bcustom_(\w+)_\d+(?:_task)?\('
 
 
 def diagnose(log: str, user_files: Sequence[str], compiler: str) -> Error:
@@ -52,7 +52,7 @@ def _kernel_lines(source: str) -> Iterator[tuple[str, Place, str]]:
     """Each line that `#line` gives to a user's file, with its kernel's name and its place."""
     kernel, place = "", None
     for line in source.split("\n"):
-        if header := _KERNEL_HEADER.match(line):
+        if header := re.match(_KERNEL_HEADER, line):
             kernel, place = header[1], None
         elif directive := re.fullmatch(r'#line (\d+) (".*")', line):
             place = Place(json.loads(directive[2]), int(directive[1]), 1)

@@ -11,7 +11,6 @@ import ctypes
 import hashlib
 import os
 import re
-import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +20,7 @@ from pathlib import Path
 from mlgraph.errors import DeviceError
 
 # In the words of glibc, musl and macOS.
-_UNDEFINED = re.compile(
+_UNDEFINED = (
     r"undefined symbol: (\w+)|: (\w+): symbol not found|[Ss]ymbol not found(?::| in flat namespace) '?_(\w+)"
 )
 
@@ -44,12 +43,12 @@ def load_private(binary: bytes, spare_folder: Path | None, kind: type[ctypes.CDL
     """The library is unmapped once it, and every function taken from it, is garbage."""
     copies = [_in_memory, _on_disk] if hasattr(os, "memfd_create") else [_on_disk]
     for copy in copies:
-        for folder in (None, spare_folder):
+        for folder in filter(None, (Path(os.environ.get("TMPDIR") or "/tmp"), spare_folder)):
             try:
                 with _fresh_path(folder) as path, copy(binary, path):
                     library = kind(str(path))
             except OSError as error:
-                if match := _UNDEFINED.search(str(error)):
+                if match := re.search(_UNDEFINED, str(error)):
                     raise UndefinedSymbolError(match[match.lastindex or 0]) from None
                 fault = error
             else:
@@ -69,9 +68,9 @@ def _unmap(handle: int) -> None:
 
 
 @contextmanager
-def _fresh_path(folder: Path | None) -> Iterator[Path]:
+def _fresh_path(folder: Path) -> Iterator[Path]:
     """Given a path that it has seen before, the dynamic loader would answer with the old library."""
-    path = Path(folder or tempfile.gettempdir(), f"mlgraph-library.{os.urandom(6).hex()}")
+    path = folder / f"mlgraph-library.{os.urandom(6).hex()}"
     try:
         yield path
     finally:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import tempfile
 import time
 import weakref
 from contextlib import suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from mlgraph.exec.locks import try_lock
 
-_SCRATCH = re.compile(r"build-.*|.+\.[0-9a-f]{12}")  # a build folder, or the draft of an entry
+_SCRATCH = r"build-.*|.+\.[0-9a-f]{12}"  # a build folder, or the draft of an entry
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
@@ -21,6 +20,8 @@ class BuildFolder:
     """Locked for as long as it is in use, which tells `sweep` that its process lives."""
 
     def __init__(self, parent: Path | None) -> None:
+        import tempfile  # which a warm start does without
+
         self.path = Path(tempfile.mkdtemp(prefix=_own_prefix() if parent else "mlgraph-", dir=parent))
         descriptor = os.open(self.path, os.O_RDONLY)
         try_lock(descriptor)
@@ -30,7 +31,7 @@ class BuildFolder:
 def sweep(directory: Path) -> None:
     """Remove the build folders and drafts whose processes have ended."""
     with suppress(OSError):
-        for name in filter(_SCRATCH.fullmatch, os.listdir(directory)):
+        for name in filter(re.compile(_SCRATCH).fullmatch, os.listdir(directory)):
             path = directory / name
             with suppress(OSError):  # another process may be sweeping too
                 if not _is_abandoned(path):

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -114,7 +113,7 @@ def refusing(*folders):
 
 def test_code_runs_from_any_place_that_allows_it(cache, tmp_path, monkeypatch):
     (temporary := tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.setenv("TMPDIR", str(temporary))
 
     def load(*noexec):
         return Toolchain(cache).start(ANSWER, []).load(refusing(*noexec))
