@@ -28,7 +28,7 @@ class MlgLexer(RegexLexer):
             (r"#.*", Comment.Single),
             (rf"(graph|kernel)([ \t]+)({_NAME})(?=\s*\()", bygroups(Keyword, Whitespace, Name.Function)),
             (rf"(const|state|ref){_BEFORE_NAME}", Keyword.Declaration),
-            (r"on(?=[ \t]+[cg]pu\b)|unroll(?=[ \t]+for\b)", Keyword),
+            (r"default(?=[ \t]+f(32|64)\b)|on(?=[ \t]+[cg]pu\b)|unroll(?=[ \t]+for\b)", Keyword),
             (rf"sparse{_BEFORE_NAME}", Keyword.Type),
             (words(_CONTROL, suffix=r"\b"), Keyword),
             (words(("and", "in", "is", "not", "or"), suffix=r"\b"), Operator.Word),

@@ -2,6 +2,9 @@
 
 An error under one guess may be the guess's fault. So the numbers in the error suggest other guesses, and
 the error counts only if none of them gets past it, and it is the same error under them all.
+
+A small guess may also leave a loop or a slice empty, as in `range(T // 256)`, and then the error shows no
+number that would help. So an error of that sort must stand with large sizes too.
 """
 
 from __future__ import annotations
@@ -21,6 +24,8 @@ from mlgraph.signature import CountNeededError, Sparse
 _UNIT = 24  # first guesses are its multiples, which most programs can split and pool
 _USUAL_SIZES = (28, 32, 64, 224)  # of images, whose errors seldom show the size that would fit
 _MOST_GUESSES = 80
+_SIGNS_OF_EMPTINESS = re.compile(r"does not depend|not defined|empty|nothing|None|by zero|[\[ ]0[,\]]|of 0")
+_LARGE_SIZES = (_UNIT * 2**6 * 5**3, _UNIT * 2**18)
 _NUMBER = re.compile(r"((?<![\w.])\d{1,18}(?!\w|\.\d))")
 
 Sizes = Mapping[str, int]
@@ -33,6 +38,32 @@ class Finding(NamedTuple):
 
 
 def check_graph(engine: Engine, graph: str, given: Sizes) -> Finding | None:
+    finding = _search(engine, graph, given)
+    if finding is None or not _may_be_from_emptiness(finding.error):
+        return finding
+    guessed = tuple(finding.sizes)
+    for names in dict.fromkeys([*((name,) for name in guessed), guessed]) if guessed else ():
+        found = []
+        for size in _LARGE_SIZES:
+            if (larger := _search(engine, graph, {**given, **dict.fromkeys(names, size)})) is None:
+                return None
+            found.append(larger)
+        if len({each.error.message for each in found}) == 1 and _is_free_of_sizes(found[0]):
+            return found[0]  # it stood in the code that was skipped
+    return finding
+
+
+def _may_be_from_emptiness(error: Error) -> bool:
+    return bool(_SIGNS_OF_EMPTINESS.search(error.message)) and "did you mean" not in (error.hint or "")
+
+
+def _is_free_of_sizes(finding: Finding) -> bool:
+    error = finding.error
+    is_bound = _is_assertion(error) or "over the limit" in error.message
+    return finding.certain and not is_bound and not _may_be_from_emptiness(error)
+
+
+def _search(engine: Engine, graph: str, given: Sizes) -> Finding | None:
     parameters = [each for each in engine.source.outline.graphs[graph] if not each.optional]
 
     def attempt(guess: Sizes) -> Finding | None:

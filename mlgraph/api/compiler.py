@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.module import STAGES, Options, all_ops, print_module, stage_of
 from mlgraph.dialects.tensor import CustomOp
+from mlgraph.frontend.precision import warnings_in
 from mlgraph.plan import Plan, Remark
 from mlgraph.transforms.base import Compilation
 from mlgraph.transforms.bufferize.outline import outline_custom
@@ -32,7 +33,7 @@ def to_plan(
     added: Added | None = None,
     announce: Callable[[str], None] = lambda _: None,
 ) -> Plan:
-    context = Compilation()
+    context = _compilation(module)
     options.record_in(module)
     for number in range(STAGES.index(stage_of(module)) + 1, len(STAGES)):
         announce(f"stage {number} of {len(STAGES) - 1}, {STAGES[number]}")
@@ -52,7 +53,7 @@ def to_text(module: ModuleOp, options: Options, stage: str, added: Added | None 
 
 
 def to_interpretable(module: ModuleOp, options: Options) -> Interpretable:
-    context = Compilation()
+    context = _compilation(module)
     options._replace(target="cpu").record_in(module)
     run_passes(module, FOR_REFERENCE, context)
     sources = {}
@@ -68,7 +69,13 @@ def to_interpretable(module: ModuleOp, options: Options) -> Interpretable:
 
 def check(module: ModuleOp, options: Options) -> list[Remark]:
     """Find the mistakes that the frontend cannot: those in gradients and pins."""
-    context = Compilation()
+    context = _compilation(module)
     options.record_in(module)
     run_passes(module, FOR_REFERENCE, context)
     return context.remarks
+
+
+def _compilation(module: ModuleOp) -> Compilation:
+    context = Compilation()
+    context.remarks += warnings_in(module)
+    return context

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+from mlgraph.dialects.types import Value
 from mlgraph.errors import CompileError
 from mlgraph.frontend import operators, syntax
 from mlgraph.frontend.conversion import as_stored, as_value
 from mlgraph.frontend.expressions import Evaluator, is_list_subscript, list_position
+from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import Selection
+from mlgraph.frontend.promotion import is_weak
 from mlgraph.frontend.values import Cell, Record, Tensor, describe_value, is_state, leaves_of, relisted
 
 Store = Callable[[Any], None]
@@ -102,14 +106,7 @@ def _locate(evaluator: Evaluator, target: syntax.Expression, into_state: bool) -
         items = [evaluator.value(each) for each in target.items]
         evaluator.at(target.place)
         if not (isinstance(base, tuple) and is_list_subscript(base, items)):
-            selection = Selection(function, as_value(function, base), items)
-            return _Location(
-                lambda: Tensor(selection.read()),
-                lambda new: outer.store(Tensor(selection.write(new))),
-                (lambda new: outer.store(Tensor(selection.write(new, add=True))))
-                if selection.may_repeat
-                else None,
-            )
+            return _locate_part(function, outer, as_value(function, base), items, into_state)
         position = list_position(base, items[0])
         if into_state:
             return existing(base[position])
@@ -124,6 +121,21 @@ def _locate(evaluator: Evaluator, target: syntax.Expression, into_state: bool) -
         outer.store(whole)
 
     return _Location(lambda: base[position], store_item)
+
+
+def _locate_part(
+    function: Function, whole: _Location, x: Value, items: list[Any], into_state: bool
+) -> _Location:
+    selection = Selection(function, x, items)
+
+    def write(new: Any, add: bool = False) -> None:
+        is_f64 = isinstance(new, Tensor) and not is_weak(new) and new.dtype == "f64"
+        if is_f64 and x.type.dtype == "f32" and not into_state:
+            new = Tensor(function.implicit_cast(new.value, "f32"))
+        whole.store(Tensor(selection.write(new, add)))
+
+    add = partial(write, add=True) if selection.may_repeat else None
+    return _Location(lambda: Tensor(selection.read(x)), write, add)
 
 
 def _update_states(evaluator: Evaluator, states: Any, value: Any) -> None:

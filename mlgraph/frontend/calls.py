@@ -7,10 +7,11 @@ arguments are the same state. A stand-in takes the place of each state, so that 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mlgraph.dialects.tensor import CallOp
+from mlgraph.dialects.types import Value
 from mlgraph.errors import CompileError
 from mlgraph.frontend import habits, kernels, limits, syntax
 from mlgraph.frontend.expressions import WhichStateError
@@ -24,11 +25,10 @@ from mlgraph.frontend.values import (
     Definition,
     ElementType,
     Range,
-    Record,
-    SparseMatrix,
     Tensor,
     describe_value,
     is_state,
+    key_of,
     leaves_of,
     map_leaves,
 )
@@ -44,7 +44,7 @@ class Elaborator(Executor):
         self.function.read(self.function.unit.slot(owner, node.slot, like))
 
     def call(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        function, place = self.function, self.function.place
+        function, place, default_float = self.function, self.function.place, self.function.default_float
         if not isinstance(callee, Builtin | Definition):
             hint = f"convert with cast(x, {callee.name})" if isinstance(callee, ElementType) else None
             raise CompileError(f"cannot call {describe_value(callee)}", hint=hint)
@@ -55,8 +55,13 @@ class Elaborator(Executor):
                 function.budget.call_depth, limits.CALL_DEPTH, "the depth of calls", _RECURSION_HINT
             )
             if isinstance(callee, Builtin):
-                return _call_builtin(function, callee, arguments, keywords)
+                result = _call_builtin(function, callee, arguments, keywords)
+                if callee.name == "cast" and not self.namespace.is_library:
+                    function.unit.explicit_casts.add(result.value)
+                return result
             inner = Elaborator(function, callee.namespace)
+            if not callee.namespace.is_library:  # its parameters' defaults belong to its own file
+                function.default_float = callee.namespace.default_float
             match_arguments(callee.node, inner, arguments, keywords)
             if isinstance(callee.node, syntax.Kernel):
                 return kernels.call(inner, callee.node, lambda f: Elaborator(f, callee.namespace))
@@ -73,6 +78,7 @@ class Elaborator(Executor):
             raise
         finally:
             function.budget.call_depth -= 1
+            function.default_float = default_float
             if function.place is not place and not isinstance(callee, Builtin):
                 function.at(place)
 
@@ -130,12 +136,12 @@ def _call_graph(function: Function, graph: Definition, names: dict[str, Any]) ->
             return actuals.get(cell, cell)
         return function.unit.slot(actual(cell.owner), cell.name.rpartition(".")[2], cell)
 
-    operands = [leaf.value for leaf in leaves if isinstance(leaf, Tensor)]
+    operands = _values_in(leaves)
     operands += [function.read(actual(cell)) for cell in callee.reads]
     function.budget.walk(callee.result)
     results = iter(function.insert(CallOp(callee.function, operands)))
     result = map_leaves(
-        lambda leaf: Tensor(next(results), leaf.strength) if isinstance(leaf, Tensor) else leaf, callee.result
+        lambda leaf: leaf.form.holding(results) if isinstance(leaf, Tensor) else leaf, callee.result
     )
     for cell, value in zip(callee.writes, results):
         function.write(actual(cell), value)
@@ -148,7 +154,8 @@ def _specialise(
     node, unit = graph.node, caller.unit
     assert isinstance(node, syntax.Graph)
     numbers = {cell: number for number, cell in enumerate(states)}
-    key = (graph, _key(tuple(names.values()), numbers))
+    _refuse_run_time_ranges(tuple(names.values()))
+    key = (graph, key_of(tuple(names.values()), numbers))
     if key in unit.specialisations:
         known = unit.specialisations[key]
         if known is None:
@@ -160,7 +167,7 @@ def _specialise(
 
     def parameter(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return Tensor(function.argument(leaf), leaf.strength)
+            return function.argument(leaf)
         return stand_ins.get(leaf, leaf) if isinstance(leaf, Cell) else leaf
 
     unit.specialisations[key] = None
@@ -171,8 +178,7 @@ def _specialise(
             )
             result = inner.run_graph(node)
             _refuse_run_time_ranges(result)
-            results = [leaf.value for leaf in leaves_of(result) if isinstance(leaf, Tensor)]
-            built = function.finish(unit.fresh_name(node.name), results)
+            built = function.finish(unit.fresh_name(node.name), _values_in(leaves_of(result)))
     except CompileError as error:
         error.calls.append((node.name, caller.place))
         raise
@@ -188,16 +194,5 @@ def _refuse_run_time_ranges(value: Any) -> None:
         raise CompileError("a run-time range cannot pass between graphs", hint="pass its bounds")
 
 
-def _key(value: Any, state_numbers: dict[Cell, int]) -> object:
-    if isinstance(value, Tensor):
-        return "tensor", value.form
-    if isinstance(value, tuple):
-        items = tuple([_key(item, state_numbers) for item in value])
-        return value.names if isinstance(value, Record) else "list", items
-    if isinstance(value, SparseMatrix):
-        return "sparse", value.shape, _key(value.parts, state_numbers)
-    if isinstance(value, Cell) and value in state_numbers:
-        return "state", state_numbers[value], value.dtype, value.shape
-    if isinstance(value, Range):
-        _refuse_run_time_ranges(value)
-    return ("number", repr(value)) if isinstance(value, int | float) else value
+def _values_in(leaves: Iterable[Any]) -> list[Value]:
+    return [value for leaf in leaves if isinstance(leaf, Tensor) for value in leaf.values]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,17 @@ from mlgraph.elements import Shape, describe, integer_range, is_float, is_intege
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.promotion import is_weak, outranks, own_dtype
-from mlgraph.frontend.values import Cell, ElementType, Range, Tensor, describe_value, leaves_of
+from mlgraph.frontend.promotion import combine, form_of, is_weak, outranks, own_dtype
+from mlgraph.frontend.values import (
+    Cell,
+    ElementType,
+    Form,
+    Range,
+    Strength,
+    Tensor,
+    describe_value,
+    leaves_of,
+)
 
 _RUN_TIME_HINT = (
     "a loop's index and a typed parameter are run-time values: write 'unroll for', or leave out the type"
@@ -30,10 +39,13 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
     """The value as a tensor of the given element type, or of its own."""
     value = function.value_of(value) if isinstance(value, Cell) else value
     function.budget.walk(as_list(value) if isinstance(value, range) else value)
-    own = own_dtype(value)
+    own = own_dtype(value, function.default_float)
     dtype = dtype or own
     if isinstance(value, Tensor):
-        return function.cast(value.value, dtype)
+        if value.twin is not None and (dtype if is_float(dtype) else own) == "f32":
+            return function.cast(value.twin, dtype)
+        convert = function.implicit_cast if (value.dtype, dtype) == ("f32", "f64") else function.cast
+        return convert(value.value, dtype)
     if is_float(own) and not is_float(dtype) and np.size(_numbers(value)):
         return function.cast(as_value(function, value, "f64"), dtype)
     numbers = _numbers(value)
@@ -46,6 +58,26 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
         return function.full(TensorType.of(dtype, numbers.shape), numbers)
     except OverflowError:
         raise CompileError(f"this number is too large for {dtype}") from None
+
+
+def own_form(value: Any) -> Form:
+    """That of a tensor, or of the weak one that holds a number or a list of numbers."""
+    if isinstance(value, Tensor):
+        return value.form
+    dtype, shape = own_dtype(value), own_shape(value)
+    return form_of([value], dtype, shape) if is_float(dtype) else Form(dtype, shape, Strength.WEAK)
+
+
+def as_form(function: Function, value: Any, form: Form) -> Tensor:
+    return form.holding(
+        function.broadcast(as_value(function, value, each), form.shape) for each in form.dtypes
+    )
+
+
+def through(function: Function, x: Any, op: Callable[[Value], Value]) -> Tensor:
+    """Apply an op that keeps the element type, and so keeps a number a number."""
+    dtype = own_dtype(x, function.default_float)
+    return combine([x], dtype, lambda dtype: op(as_value(function, x, dtype)))
 
 
 def _numbers(value: Any) -> Any:
@@ -67,7 +99,7 @@ def _numbers(value: Any) -> Any:
 
 def as_stored(function: Function, value: Any, dtype: str, shape: Shape, where: str) -> Value:
     """The value converted and broadcast for storing into `where`."""
-    own = own_dtype(value)
+    own = own_dtype(value, function.default_float)
     if outranks(own, dtype) and not (is_weak(value) and dtype == "bool" and value in (0, 1)):
         message = f"cannot store {own} into {where}, which holds {dtype}"
         raise CompileError(message, hint=f"convert it with cast(x, {dtype})")

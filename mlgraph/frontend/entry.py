@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.dialects.module import functions_used_by
+from mlgraph.dialects.module import functions_used_by, members
 from mlgraph.dialects.tensor import CallOp, FuncOp, StateOp, TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.elements import DTYPES, NUMPY_TYPES
 from mlgraph.errors import CompileError, Place
-from mlgraph.frontend import syntax
+from mlgraph.frontend import limits, syntax
 from mlgraph.frontend.calls import Elaborator
 from mlgraph.frontend.conversion import as_list, as_value
 from mlgraph.frontend.function import Function, Unit
 from mlgraph.frontend.library.sparse import from_parts
 from mlgraph.frontend.parameters import match_arguments
+from mlgraph.frontend.precision import precision_warning, record_warning
 from mlgraph.frontend.program import Program
 from mlgraph.frontend.values import Cell, ElementType, Tensor, describe_value, is_number
 from mlgraph.signature import SPARSE_PARTS, ArgumentType, Dense, Items, Known, Signature
@@ -29,7 +30,12 @@ from mlgraph.signature import SPARSE_PARTS, ArgumentType, Dense, Items, Known, S
 def graph_module(program: Program, graph: str, signature: Signature) -> ModuleOp:
     with program.quoting_errors():
         function, entry = _elaborate(program, graph, signature)
-    return _module(entry, function.reads, function.unit.functions)
+    module = _module(entry, function.reads, function.unit.functions)
+    reads = {value: cell for cell, value in function.scopes[0].arguments.items()}
+    warning = precision_warning(function.unit, members(module, FuncOp), reads)
+    if warning and not program.precision_warning:  # one is enough
+        record_warning(module, warning)
+    return module
 
 
 def initialiser_module(program: Program, call: tuple[str, Signature] | None = None) -> ModuleOp:
@@ -78,9 +84,23 @@ def _module(entry: FuncOp, cells: Iterable[Cell], functions: Mapping[str, FuncOp
 
 
 def _elaborate(program: Program, graph: str, signature: Signature) -> tuple[Function, FuncOp]:
+    """With the paths round early returns merged, unless the program needs them apart. See `returns`."""
+    unit = Unit(merges_paths=True)
+    try:
+        return _elaborate_in(unit, program, graph, signature)
+    except CompileError as error:
+        if not unit.has_merged_paths:
+            raise
+        try:
+            return _elaborate_in(Unit(), program, graph, signature)
+        except CompileError as apart:
+            raise (error if isinstance(apart, limits.LimitError) else apart) from None
+
+
+def _elaborate_in(unit: Unit, program: Program, graph: str, signature: Signature) -> tuple[Function, FuncOp]:
     node = program.main.declarations[graph]
     assert isinstance(node, syntax.Graph)
-    function = Function(Unit(), program.main, node.place)
+    function = Function(unit, program.main, node.place)
     name = function.unit.fresh_name(graph)
     parameters: list[str] = []
     results: list[Value] = []

@@ -9,11 +9,12 @@ from typing import Any
 from mlgraph.dialects.tensor import TransposeOp
 from mlgraph.errors import CompileError, Place, did_you_mean
 from mlgraph.frontend import branches, habits, limits, operators, syntax
-from mlgraph.frontend.conversion import as_bool, as_condition, as_int, as_value
+from mlgraph.frontend.conversion import as_bool, as_condition, as_int, as_value, through
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.indexing import Selection, items_of
+from mlgraph.frontend.indexing import items_of, subscripted
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.products import transposed
+from mlgraph.frontend.promotion import own_dtype
 from mlgraph.frontend.values import (
     Builtin,
     Cell,
@@ -258,7 +259,7 @@ class Evaluator:
             return part
         if isinstance(base, ElementType):
             raise CompileError("a type is not a value", hint=f"make a tensor with zeros([...], {base.name})")
-        return Tensor(Selection(self.function, as_value(self.function, base), items).read())
+        return subscripted(self.function, base, items)
 
     def _attribute(self, node: syntax.Attribute) -> Any:
         base = self.evaluate(node.base)
@@ -283,14 +284,17 @@ class Evaluator:
             if base.parts[0].shape[0] < 0:
                 raise CountNeededError
             return base.parts[0]
-        if name in ("T", "shape", "ndim", "size", "dtype"):
-            if is_number(base) or isinstance(base, tuple) or name == "T":
+        if name == "T":
+            return through(
+                function, base, lambda x: function.add(TransposeOp(x, range(len(x.type.shape))[::-1]))
+            )
+        if name in ("shape", "ndim", "size", "dtype"):
+            if is_number(base) or isinstance(base, tuple):
                 base = Tensor(as_value(function, base))
-            if isinstance(base, Tensor) and name == "T":
-                return function.tensor(TransposeOp(base.value, range(len(base.shape))[::-1]))
             if isinstance(base, Tensor | Cell | SparseMatrix):
+                dtype = own_dtype(base, function.default_float) if isinstance(base, Tensor) else base.dtype
                 facts = {"shape": base.shape, "ndim": len(base.shape), "size": prod(base.shape)}
-                return facts.get(name, ElementType(base.dtype))
+                return facts.get(name, ElementType(dtype))
         message = f"{describe_value(base)} has no '.{name}'"
         if isinstance(base, Record):
             hint = did_you_mean(name, base.names) or f"its items are {', '.join(base.names) or 'none'}"

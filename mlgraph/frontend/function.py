@@ -37,12 +37,15 @@ class Specialisation(NamedTuple):
 class Unit:
     """The functions of one compilation, and what they share."""
 
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", merges_paths: bool = False) -> None:
         self.functions: dict[str, FuncOp] = {}
         self.specialisations: dict[object, Specialisation | None] = {}  # None while it is being built
         self.backward_names: dict[object, str] = {}  # of custom kernels' gradients
         self.slots: dict[tuple[Cell, str], Cell] = {}
         self.budget = Budget()
+        self.merges_paths, self.has_merged_paths = merges_paths, False  # see `returns`
+        self.implicit_casts: set[Value] = set()  # these two are for `precision`
+        self.explicit_casts: set[Value] = set()
         self._prefix = prefix
         self._name_counts: dict[str, int] = {}
 
@@ -106,8 +109,15 @@ class Function(Builder):
         """The same tensor as a variable of its own, which `grad` can tell from the original."""
         return self.add(ReshapeOp(value, value.type.shape))
 
-    def argument(self, like: Tensor | Cell) -> Value:
-        return self.block.insert_arg(like.type, len(self.block.args))
+    def argument(self, like: Tensor) -> Tensor:
+        return like.mapped(lambda value: self.block.insert_arg(value.type, len(self.block.args)))
+
+    def implicit_cast(self, value: Value, dtype: str) -> Value:
+        """A cast between f32 and f64 that the program did not ask for."""
+        result = self.cast(value, dtype)
+        if self.default_float == "f32":
+            self.unit.implicit_casts.add(result)
+        return result
 
     @contextmanager
     def within(self, scope: Scope) -> Iterator[Scope]:
@@ -122,6 +132,24 @@ class Function(Builder):
         finally:
             self.scopes.pop()
             self.block, self.pin = outer, pin
+
+    @contextmanager
+    def resuming(self, scopes: list[Scope]) -> Iterator[None]:
+        """Go on building the last of these scopes, which lies within the others."""
+        outer = self.scopes, self.block
+        self.scopes, self.block = scopes, scopes[-1].block
+        try:
+            yield
+        finally:
+            self.scopes, self.block = outer
+
+    @contextmanager
+    def pinned(self, device: str | None) -> Iterator[None]:
+        outer, self.pin = self.pin, device
+        try:
+            yield
+        finally:
+            self.pin = outer
 
     @contextmanager
     def placing_errors(self) -> Iterator[None]:

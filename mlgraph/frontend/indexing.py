@@ -6,25 +6,21 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor import (
-    CastOp,
     CheckIndexOp,
     GatherOp,
-    MapOp,
     ScatterOp,
     SliceOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.movement import without_reshapes
-from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.elements import is_integer
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
 from mlgraph.frontend.conversion import as_int, as_list, as_stored, as_value, common_shape
+from mlgraph.frontend.differences import constant_difference
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.promotion import own_dtype
+from mlgraph.frontend.promotion import combine, own_dtype
 from mlgraph.frontend.values import Cell, Tensor, describe_value, leaves_of
 
 
@@ -67,8 +63,9 @@ class Selection:
             shape[position:position] = common_shape(list(self._indices.values()))
         self.shape = tuple(shape)
 
-    def read(self) -> Value:
-        value = self._function.add(SliceOp(self._x, self._starts, self._steps, self._sizes, self._offsets))
+    def read(self, x: Value) -> Value:
+        """From the tensor itself, or from the same one in another element type."""
+        value = self._function.add(SliceOp(x, self._starts, self._steps, self._sizes, self._offsets))
         if self._indices:
             value = self._function.add(GatherOp(self._merged(value), self._flat_indices(), self._axis))
         return self._function.reshape(value, self.shape)
@@ -158,7 +155,7 @@ class Selection:
                 if getattr(bound, "shape", ()):
                     raise CompileError(f"a slice's bound must be a scalar, but it is {describe_value(bound)}")
             start, stop = (as_value(function, bound, "i64") for bound in (item.start, item.stop))
-            distance = _constant_difference(stop, start)
+            distance = constant_difference(stop, start)
         if distance is None:
             raise CompileError(
                 "the length of this slice is not known at compile time",
@@ -183,6 +180,14 @@ class Selection:
             self._offsets[axis] = function.add(CheckIndexOp(lowest, 0, size - span, message))
 
 
+def subscripted(function: Function, x: Any, items: Sequence[Any]) -> Tensor:
+    own = as_value(function, x)
+    selection, dtype = Selection(function, own, items), own.type.dtype
+    return combine(
+        [x], dtype, lambda each: selection.read(own if each == dtype else as_value(function, x, each))
+    )
+
+
 def items_of(function: Function, value: Any) -> Sequence[Any]:
     """The items of a list, the letters of a string, or the rows of a tensor."""
     if isinstance(value, str):
@@ -191,8 +196,7 @@ def items_of(function: Function, value: Any) -> Sequence[Any]:
         return as_list(value)
     hint = "go through its rows at run time, with 'for i in range(len(x))'"
     limits.within(value.shape[0], limits.OPERATIONS // 2, "the number of rows to write out", hint)
-    tensor = as_value(function, value)
-    return [Tensor(Selection(function, tensor, [row]).read()) for row in range(value.shape[0])]
+    return [subscripted(function, value, [row]) for row in range(value.shape[0])]
 
 
 def checked_indices(function: Function, indices: Any, x: Value, axis: int) -> Value:
@@ -221,44 +225,3 @@ def _require_integers(item: Any) -> None:
     if not is_integer(dtype) and item != ():
         hint = "convert it with cast(i, i64)" if isinstance(item, Tensor) else "'/' gives a float: use '//'"
         raise CompileError(f"an index must be an integer, but this is {describe_value(item)}", hint=hint)
-
-
-def _constant_difference(first: Value, second: Value) -> int | None:
-    """`first - second`, if the ops that compute the two show it to be constant."""
-    shapes: dict[object, int] = {}
-    numbers: dict[Value, int] = {}
-
-    def number(value: Value) -> int:
-        """The same for two values that the same ops compute."""
-        if value not in numbers:
-            op = value.owner
-            key: object = value
-            if isinstance(op, Op) and len(op.results) == 1 and not op.regions:
-                key = (op.name, value.type, tuple(op.properties.items()), tuple(map(number, op.inputs)))
-            numbers[value] = shapes.setdefault(key, len(shapes))
-        return numbers[value]
-
-    terms: dict[int | None, int] = {}
-    pending = [(first, 1), (second, -1)]
-    while pending:
-        value, factor = pending.pop()
-        value = without_reshapes(value)
-        op, known = value.owner, uniform_value(value)
-        fn = op.fn.data if isinstance(op, MapOp) else None
-        operands = op.inputs if isinstance(op, Op) else ()
-        scales = [uniform_value(each) for each in operands]
-        if known is not None:
-            terms[None] = terms.get(None, 0) + factor * known
-        elif isinstance(op, CastOp) and is_integer(op.x.type.dtype):
-            pending.append((op.x, factor))
-        elif fn in ("add", "subtract"):
-            pending += (operands[0], factor), (operands[1], factor if fn == "add" else -factor)
-        elif fn == "negative":
-            pending.append((operands[0], -factor))
-        elif fn == "multiply" and scales != [None, None]:
-            side = int(scales[0] is None)
-            pending.append((operands[1 - side], factor * scales[side]))
-        else:
-            terms[number(value)] = terms.get(number(value), 0) + factor
-    constant = terms.pop(None, 0)
-    return None if any(terms.values()) else constant

@@ -42,7 +42,7 @@ def declare_const(evaluator: Evaluator, name: str, node: syntax.Const) -> Any:
     numbers = iter(range(1 << 62))
 
     def cell(leaf: Any, make: Callable[[str, Value], Cell]) -> Any:
-        return make(f"{name}:{next(numbers)}", leaf.value) if isinstance(leaf, Tensor) else leaf
+        return make(f"{name}:{next(numbers)}", as_value(function, leaf)) if isinstance(leaf, Tensor) else leaf
 
     return _with_cells(function, name, True, lambda make: map_leaves(lambda leaf: cell(leaf, make), value))
 

@@ -145,7 +145,7 @@ def _backward(
     with function.placing_errors():
         inner = evaluator_for(function)
         graph = inner.evaluate(part.content)
-        inputs = [Tensor(function.argument(each)) if isinstance(each, Tensor) else each for each in inputs]
+        inputs = [function.argument(each) if isinstance(each, Tensor) else each for each in inputs]
         tensors = [each for each in inputs if isinstance(each, Tensor)]
         rest = [
             Tensor(function.block.insert_arg(type_, len(function.block.args))) for type_ in (*types, *types)

@@ -13,6 +13,7 @@ from lark.lark import PostLex
 # Each is a keyword only at the start of a statement, and only before one of these tokens.
 _OPENING_WORDS = MappingProxyType(
     {
+        "default": ("_DEFAULT", ("NAME",)),
         "const": ("_CONST", ("NAME",)),
         "state": ("_STATE", ("NAME",)),
         "ref": ("_REF", ("NAME",)),

@@ -12,6 +12,10 @@ INTEGER_BITS = 4096
 ELEMENTS = 2**48  # in one tensor
 
 
+class LimitError(CompileError):
+    pass
+
+
 def within(amount: int, limit: int, what: str, hint: str | None = None, place: Place | None = None) -> None:
     if amount > limit:
-        raise CompileError(f"{what} is over the limit of {limit:,}", place, hint)
+        raise LimitError(f"{what} is over the limit of {limit:,}", place, hint)

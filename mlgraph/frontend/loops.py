@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from xdsl.ir import Block, BlockArgument
 
 from mlgraph.dialects.tensor import ForOp, TensorType, WhileOp, YieldOp
 from mlgraph.dialects.types import Value
-from mlgraph.elements import describe, wider
+from mlgraph.elements import wider
 from mlgraph.errors import CompileError
 from mlgraph.frontend.branches import is_same
-from mlgraph.frontend.conversion import as_value, own_shape
+from mlgraph.frontend.conversion import as_form, own_form
 from mlgraph.frontend.function import Function, Scope
-from mlgraph.frontend.promotion import is_weak, outranks, own_dtype
+from mlgraph.frontend.promotion import is_weak, outranks
 from mlgraph.frontend.values import (
+    Form,
     Locals,
     Strength,
     Tensor,
@@ -33,12 +35,30 @@ from mlgraph.frontend.values import (
 Body = Callable[[Value | None, Locals], Locals]
 
 
-def loop(function: Function, count: Value | None, initial: Locals, body: Body) -> Locals:
+@dataclass
+class Memory:
+    """How a loop's carries settled. An outer loop builds it again, and then it needs no second try."""
+
+    forms: Sequence[Form] = ()
+    lists_are_tensors: bool = False
+
+
+def loop(function: Function, count: Value | None, initial: Locals, body: Body, memory: Memory) -> Locals:
     """Run `body` `count` times, or while the first local is true, and give the final locals."""
     place, checks = function.place, len(function.final_checks)
     function.budget.walk(tuple(initial.values()))
+
+    def attempt(lists_are_tensors: bool) -> Locals:
+        templates = {
+            name: (_Carry if lists_are_tensors and _is_list_of_numbers(each) else _template)(name, each)
+            for name, each in initial.items()
+        }
+        final = _loop(function, count, templates, body, memory)
+        memory.lists_are_tensors = lists_are_tensors
+        return final
+
     try:
-        return _loop(function, count, {name: _template(name, each) for name, each in initial.items()}, body)
+        return attempt(memory.lists_are_tensors)
     except CompileError as error:
         error.place = error.place or function.place
         if not any(map(_is_list_of_numbers, initial.values())):
@@ -47,11 +67,7 @@ def loop(function: Function, count: Value | None, initial: Locals, body: Body) -
         del function.final_checks[checks:]
         function.at(place)
         try:
-            templates = {
-                name: _Carry(name, each) if _is_list_of_numbers(each) else _template(name, each)
-                for name, each in initial.items()
-            }
-            return _loop(function, count, templates, body)
+            return attempt(lists_are_tensors=True)
         except CompileError:
             raise error from None
 
@@ -65,8 +81,7 @@ class _Carry:
 
     def __init__(self, name: str, initial: Any) -> None:
         self.name, self.initial = name, initial
-        self.weak = is_weak(initial)
-        self.type = TensorType.of(own_dtype(initial), own_shape(initial))
+        self.form = own_form(initial)
         self.constant = is_number(initial)  # so far, the body has only bound it to that number again
 
     def settle(self, final: Any) -> bool:
@@ -74,27 +89,26 @@ class _Carry:
         self.constant = self.constant and is_same(self.initial, final)
         if not (isinstance(final, Tensor) or holds_only_numbers(final)):
             raise self._changes(final)
-        dtype, shape = own_dtype(final), own_shape(final)
-        if is_weak(final) and shape in ((), self.type.shape) and not outranks(dtype, self.type.dtype):
-            return True
-        if self.type == TensorType.of(dtype, shape) and not self.weak:
-            return True
-        if not (is_weak(self.initial) and self.type.shape in ((), shape) and self._may_become(dtype)):
+        old, given = self.form, own_form(final)
+        was_weak = old.strength is Strength.WEAK
+        if is_weak(final) and given.shape in ((), old.shape) and not outranks(given.dtype, old.dtype):
+            self.form = old._replace(has_twin=old.has_twin or (was_weak and given.has_twin))
+        elif (old.dtype, old.shape) == (given.dtype, given.shape) and not was_weak:
+            self.form = old._replace(strength=max(old.strength, given.strength))
+        elif is_weak(self.initial) and old.shape in ((), given.shape) and self._may_become(given.dtype):
+            self.form = given
+        else:
             raise self._changes(final)
-        self.weak, self.type = is_weak(final), TensorType.of(dtype, shape)
-        return False
+        return self.form == old
 
     def _may_become(self, dtype: str) -> bool:
         """The start must survive, and once the type is a tensor's it only widens, so that it settles."""
-        if not self.weak:
-            return wider(self.type.dtype, dtype) == dtype
-        return not outranks(self.type.dtype, dtype) or (is_number(self.initial) and self.initial in (0, 1))
-
-    def converted(self, function: Function, value: Any) -> Value:
-        return function.broadcast(as_value(function, value, self.type.dtype), self.type.shape)
+        if self.form.strength is not Strength.WEAK:
+            return wider(self.form.dtype, dtype) == dtype
+        return not outranks(self.form.dtype, dtype) or (is_number(self.initial) and self.initial in (0, 1))
 
     def _changes(self, final: Any) -> CompileError:
-        return _changed(self.name, describe(self.type.dtype, self.type.shape), final)
+        return _changed(self.name, self.form.describe(), final)
 
 
 class _Fixed:
@@ -110,15 +124,21 @@ def _template(name: str, value: Any) -> Any:
     return _Carry(name, value) if is_number(value) or isinstance(value, Tensor) else _Fixed(value)
 
 
-def _loop(function: Function, count: Value | None, templates: Locals, body: Body) -> Locals:
+def _loop(function: Function, count: Value | None, templates: Locals, body: Body, memory: Memory) -> Locals:
     place, checks = function.place, len(function.final_checks)
     carries = [leaf for leaf in leaves_of(tuple(templates.values())) if isinstance(leaf, _Carry)]
+    for carry, form in zip(carries, memory.forms):
+        carry.form = form
 
-    def filled(values: Sequence[Value], final: bool) -> Locals:
-        tensors = {
-            each: Tensor(value, Strength.WEAK if each.weak else Strength.STRONG)
+    def flattened(values: Sequence[Any]) -> list[Value]:
+        return [
+            part
             for each, value in zip(carries, values)
-        }
+            for part in as_form(function, value, each.form).values
+        ]
+
+    def filled(values: Iterator[Value], final: bool) -> Locals:
+        tensors = {each: each.form.holding(values) for each in carries}
 
         def fill(leaf: _Carry | _Fixed) -> Any:
             if isinstance(leaf, _Fixed):
@@ -129,22 +149,25 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
 
     while True:  # the body is built again until the types of the carries settle
         counter = [] if count is None else [TensorType.of("i64")]
-        scope = Scope(Block(arg_types=[*counter, *(each.type for each in carries)]), takes_states=True)
+        scope = Scope(
+            Block(arg_types=counter + [type_ for each in carries for type_ in each.form.types]),
+            takes_states=True,
+        )
         with function.within(scope):
-            arguments = scope.block.args
-            outcome = body(arguments[0] if counter else None, filled(arguments[len(counter) :], False))
+            arguments = iter(scope.block.args)
+            outcome = body(next(arguments) if counter else None, filled(arguments, False))
             function.at(place)
             finals = [leaf for name in templates for leaf in _matched(name, templates[name], outcome[name])]
             settled = [each.settle(final) for each, final in zip(carries, finals)]
             if all(settled):
                 cells = [cell for cell in scope.arguments if cell in scope.written]
-                values = [each.converted(function, final) for each, final in zip(carries, finals)]
-                function.insert(YieldOp(*values, *(scope.written[cell] for cell in cells)))
+                function.insert(YieldOp(*flattened(finals), *(scope.written[cell] for cell in cells)))
                 break
         scope.block.drop_all_references()
         del function.final_checks[checks:]
 
-    starts = [each.converted(function, each.initial) for each in carries]
+    memory.forms = [each.form for each in carries]
+    starts = flattened([each.initial for each in carries])
     for cell, argument in scope.arguments.items():
         if cell not in scope.written:  # only read, so the body can use the value from outside
             assert isinstance(argument, BlockArgument)
@@ -152,10 +175,11 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
             scope.block.erase_arg(argument)
     starts += map(function.read, cells)
     op = WhileOp(starts, scope.block) if count is None else ForOp(count, starts, scope.block)
-    results = function.insert(op)
-    for cell, value in zip(cells, results[len(carries) :]):
+    results = iter(function.insert(op))
+    final = filled(results, True)
+    for cell, value in zip(cells, results):
         function.write(cell, value)
-    return filled(results, True)
+    return final
 
 
 def _matched(name: str, template: Any, final: Any) -> list[Any]:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 class Namespace:
     is_library = False
-    default_float = "f32"
 
     def __init__(
         self, program: Program, file: str, prefix: str, library: Mapping[str, Any],
@@ -25,12 +24,20 @@ class Namespace:
         self.prefix = prefix  # of its states' names, seen from outside
         self.library = library
         self.declarations: dict[str, syntax.Declaration] = {}
+        self._default: syntax.Default | None = None
         self._resolve = resolve
         self._values: dict[str, Any] = {}
         self._resolving: list[str] = []
 
-    def declare(self, nodes: Iterable[syntax.Declaration]) -> None:
+    def declare(self, nodes: Iterable[syntax.Declaration | syntax.Default]) -> None:
         for node in nodes:
+            if isinstance(node, syntax.Default):
+                if self._default:
+                    raise CompileError(
+                        f"'default' is already declared on line {self._default.place.line}", node.place
+                    )
+                self._default = node
+                continue
             names = (
                 [each.name for each in syntax.names_bound_by(node.target)]
                 if isinstance(node, syntax.Ref)
@@ -41,6 +48,10 @@ class Namespace:
                     line = self.declarations[name].place.line
                     raise CompileError(f"'{name}' is already declared on line {line}", node.place)
                 self.declarations[name] = node
+
+    @property
+    def default_float(self) -> str:
+        return self._default.dtype if self._default else "f32"
 
     def __contains__(self, name: str) -> bool:
         return name in self.declarations or (name in self.library and (self.is_library or name[0] != "_"))

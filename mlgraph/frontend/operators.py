@@ -12,13 +12,14 @@ import numpy as np
 
 from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.tensor import MapOp
+from mlgraph.dialects.types import Value
 from mlgraph.elements import integer_range, is_float, is_integer
 from mlgraph.errors import CompileError
 from mlgraph.frontend import limits
-from mlgraph.frontend.conversion import as_list, as_value, common_shape
+from mlgraph.frontend.conversion import as_form, as_list, as_value, common_shape, own_form
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import matmul
-from mlgraph.frontend.promotion import common_dtype, own_dtype, strength_of
+from mlgraph.frontend.promotion import combine, common_dtype, is_weak, own_dtype
 from mlgraph.frontend.values import SparseMatrix, Strength, Tensor, describe_value, is_number, leaves_of
 
 _BINARY: MappingProxyType[str, tuple[str, Callable[[Any, Any], Any]]] = MappingProxyType(
@@ -79,7 +80,7 @@ def unary(function: Function, symbol: str, operand: Any) -> Any:
         dtype = own_dtype(operand)
         return apply(function, "xor", [operand, {"bool": True, "u8": 255}.get(dtype, -1)])
     if symbol == "+":
-        return Tensor(function.fresh(as_value(function, operand)), strength_of(operand))
+        return as_form(function, operand, own_form(operand)).mapped(function.fresh)
     return apply(function, "negative", [operand])
 
 
@@ -89,7 +90,7 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         return _apply_to_numbers(name, operands)
     row = FUNCTIONS[name]
     mixed = operands[1:] if name == "where" else operands
-    dtype = common_dtype(mixed)
+    dtype = common_dtype(mixed, function.default_float)
     if row.predicate and is_integer(dtype):
         low, high = integer_range(dtype)
         dtype = dtype if all(low <= each <= high for each in operands if is_number(each)) else "i64"
@@ -97,13 +98,18 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         if row.domain == "bits":
             hint = "'&' and '|' bind tighter than a comparison: write (a < b) & (b < c)"
             raise CompileError(f"a bitwise operator takes integers or bool, not {dtype}", hint=hint)
-        dtype = "f32" if row.domain == "float" else "i64"
-    values = [as_value(function, each, dtype) for each in mixed]
-    if name == "where":
-        values.insert(0, as_value(function, operands[0], "bool"))
-    shape = common_shape(values)
-    result = function.add(MapOp(name, *(function.broadcast(each, shape) for each in values)))
-    return Tensor(result, Strength.STRONG if shape or row.predicate else max(map(strength_of, mixed)))
+        dtype = function.default_float if row.domain == "float" else "i64"
+    conditions = [as_value(function, operands[0], "bool")] if name == "where" else []
+
+    def make(dtype: str) -> Value:
+        values = conditions + [as_value(function, each, dtype) for each in mixed]
+        shape = common_shape(values)
+        return function.add(MapOp(name, *(function.broadcast(each, shape) for each in values)))
+
+    result = combine(mixed, dtype, make, integers=Strength.INDEX if row.predicate else Strength.WEAK)
+    if row.predicate and is_weak(result):  # floats were compared, and perhaps their twins too
+        return Tensor(result.values[-1] if dtype == "f32" else result.value, Strength.INDEX)
+    return result
 
 
 def _apply_to_numbers(name: str, numbers: Sequence[Any]) -> Any:

@@ -14,7 +14,7 @@ from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 from mlgraph.errors import CompileError, Place
 from mlgraph.frontend import habits
 from mlgraph.frontend.layout import Layout
-from mlgraph.frontend.syntax import Declaration
+from mlgraph.frontend.syntax import Declaration, Default
 from mlgraph.frontend.tree import TreeBuilder
 
 _TOKEN_NAMES = MappingProxyType(
@@ -81,12 +81,12 @@ class Parser:
             grammar, start="file", parser="lalr", lexer="basic", postlex=Layout(), transformer=self._builder
         )
 
-    def parse(self, text: str, file: str, lines_before: int = 0) -> list[Declaration]:
+    def parse(self, text: str, file: str, lines_before: int = 0) -> list[Declaration | Default]:
         with self._lock:
             self._builder.file_name, self._builder.lines_before = file, lines_before
             return self._parse(text, file)
 
-    def _parse(self, text: str, file: str) -> list[Declaration]:
+    def _parse(self, text: str, file: str) -> list[Declaration | Default]:
         try:
             return self._lark.parse(text)  # type: ignore[return-value]
         except UnexpectedCharacters as error:

@@ -12,7 +12,7 @@ from mlgraph.elements import is_float, wider
 from mlgraph.errors import CompileError
 from mlgraph.frontend.conversion import as_value
 from mlgraph.frontend.function import Function
-from mlgraph.frontend.promotion import common_dtype
+from mlgraph.frontend.promotion import common_dtype, is_weak
 from mlgraph.frontend.values import SparseMatrix, Tensor, describe_value
 
 Labelled = tuple[Value, list[object]]
@@ -21,7 +21,7 @@ Labelled = tuple[Value, list[object]]
 def matmul(function: Function, left: Any, right: Any) -> Tensor:
     if isinstance(left, SparseMatrix) or isinstance(right, SparseMatrix):
         return _sparse_matmul(function, left, right)
-    dtype = common_dtype([left, right])
+    dtype = common_dtype([left, right], function.default_float)
     a, b = (as_value(function, each, "i64" if dtype == "bool" else dtype) for each in (left, right))
     first, second = a.type.shape, b.type.shape
     _require_inner_sizes(Tensor(a), Tensor(b))
@@ -57,7 +57,8 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     on_left = isinstance(left, SparseMatrix)
     matrix: SparseMatrix = left if on_left else transposed(right)
     other = right if on_left else left
-    dtype = wider(matrix.dtype, other.dtype) if isinstance(other, Tensor) else matrix.dtype
+    is_strong = isinstance(other, Tensor) and not is_weak(other)
+    dtype = wider(matrix.dtype, other.dtype) if is_strong else matrix.dtype
     dense = as_value(function, other, dtype)
     _require_inner_sizes(*((left, Tensor(dense)) if on_left else (Tensor(dense), right)))
 
@@ -90,7 +91,7 @@ def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = 
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     if len(inputs.split(",")) != len(operands):
         raise CompileError(f"'{subscripts}' names {len(inputs.split(','))} operands, not {len(operands)}")
-    dtype = common_dtype(operands)
+    dtype = common_dtype(operands, function.default_float)
     values = [as_value(function, each, "i64" if dtype == "bool" else dtype) for each in operands]
     labelled = [
         (value, _labels(text, len(value.type.shape))) for text, value in zip(inputs.split(","), values)

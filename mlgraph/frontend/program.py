@@ -13,6 +13,7 @@ import numpy as np
 
 from mlgraph import elements
 from mlgraph.dialects.tensor import TensorType
+from mlgraph.dialects.types import Value
 from mlgraph.elements import Array
 from mlgraph.errors import CompileError, Error, InputError, Place, did_you_mean
 from mlgraph.file_versions import FileVersions
@@ -26,7 +27,9 @@ from mlgraph.frontend.library import Library, library_slots
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.parameters import dtype_of, is_size, spell_size
 from mlgraph.frontend.parser import decode, normalise, shared_parser
+from mlgraph.frontend.precision import precision_warning
 from mlgraph.frontend.values import Builtin, Cell, Definition, ElementType, Tensor, leaves_of
+from mlgraph.plan import Remark
 from mlgraph.signature import RANDOM_POSITION, RANDOM_SEED, Outline, Parameter
 
 
@@ -57,6 +60,7 @@ class Program:
             values = [each[name] for each in list(self._namespaces.values()) for name in each.declarations]
             cells = dict.fromkeys(leaf for leaf in leaves_of(tuple(values)) if isinstance(leaf, Cell))
             self.cells = [self.seed, self.position, *cells]
+            self.precision_warning = self._precision_warning()
             self.outline = self._outline()
 
     @contextmanager
@@ -145,6 +149,14 @@ class Program:
                 hint = did_you_mean(name, known) or f"its consts are {', '.join(known) or 'none'}"
                 raise InputError(f"{self.main.file} has no const '{name}'", hint=hint)
 
+    def _precision_warning(self) -> Remark | None:
+        """For the consts and the starting values of the states."""
+        initialisers = [cell.computed[0] for cell in self.cells if cell.computed]
+        reads: dict[Value, Cell] = {
+            value: cell for each in initialisers for value, cell in zip(each.function.block.args, each.reads)
+        }
+        return precision_warning(self.unit, list(self.unit.functions.values()), reads)
+
     def _outline(self) -> Outline:
         graphs = {
             name: node for name, node in self.main.declarations.items() if isinstance(node, syntax.Graph)
@@ -156,6 +168,8 @@ class Program:
         }
         parameters = {name: tuple(map(self._parameter, node.parameters)) for name, node in graphs.items()}
         warnings = [warning for each in self._namespaces.values() for warning in _misspelt_sizes(each)]
+        if remark := self.precision_warning:
+            warnings.append(f"{remark.place}: {remark.subject}; {remark.detail}")
         states = tuple(cell.declaration for cell in self.cells)
         entry_points = tuple(name for name in graphs if name not in called)
         namespaces, consts = self._namespaces.values(), list(leaves_of(tuple(self._overrides.values())))

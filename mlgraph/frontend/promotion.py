@@ -80,9 +80,14 @@ def form_of(operands: Sequence[Any], dtype: str, shape: Shape) -> Form:
     return Form("f64", shape, Strength.WEAK, has_twin)
 
 
-def build(form: Form, make: Callable[[str], Value]) -> Tensor:
-    """`make` gives the value in an element type."""
-    return form.holding(map(make, form.dtypes))
+def combine(
+    operands: Sequence[Any], dtype: str, make: Callable[[str], Value], integers: Strength = Strength.INDEX
+) -> Tensor:
+    """The result of an op, which `make` builds in a given type. An integer one is as strong as `integers`."""
+    value = make(form_of(operands, dtype, ()).dtype)
+    form = form_of(operands, dtype, value.type.shape)
+    strength = form.strength if is_float(dtype) else max(form.strength, integers)
+    return Tensor(value, strength, make("f32") if form.has_twin else None)
 
 
 def gradient_by(function: Function, variable: Tensor, partials: Iterable[Value]) -> Tensor:
@@ -92,4 +97,4 @@ def gradient_by(function: Function, variable: Tensor, partials: Iterable[Value])
     def total(dtype: str) -> Value:
         return reduce(lambda a, b: function.map("add", a, b), [function.cast(each, dtype) for each in parts])
 
-    return build(variable.form, total)
+    return variable.form.holding(map(total, variable.form.dtypes))

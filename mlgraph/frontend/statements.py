@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlgraph.dialects.tensor import AssertOp, TensorType
 from mlgraph.dialects.types import Value
@@ -14,15 +15,19 @@ from mlgraph.frontend.assignment import assign, not_a_state
 from mlgraph.frontend.conversion import as_bool, as_condition, as_value, length_of
 from mlgraph.frontend.expressions import Evaluator
 from mlgraph.frontend.indexing import items_of
-from mlgraph.frontend.values import Locals, Range, Tensor, Unusable, is_state, show
+from mlgraph.frontend.returns import (
+    Fork,
+    Outcome,
+    Returned,
+    Side,
+    merged,
+    open_sides,
+    result_of,
+    should_merge,
+)
+from mlgraph.frontend.values import Locals, Range, Strength, Tensor, Unusable, is_state, key_of, show
 
-
-class Returned(NamedTuple):
-    value: Any
-
-
-# Runs the rest of the graph. A run-time `if` with a `return` in it needs this on each of its sides.
-Rest = Callable[[], Returned]
+Step = Callable[[], Outcome]
 
 
 class Executor(Evaluator):
@@ -30,45 +35,74 @@ class Executor(Evaluator):
         super().__init__(*arguments)
         self.rebindable = set(self.names)
         self._loop_depth = self._block_depth = 0
+        self._loop_memories: defaultdict[object, loops.Memory] = defaultdict(loops.Memory)
 
     def declare_slot(self, owner: Any, node: syntax.State) -> None:
         raise NotImplementedError
 
     def run(self, body: Sequence[syntax.Statement]) -> Any:
-        return self._to_the_end(body, lambda: Returned(None)).value
+        outcome = self._in_turn([partial(self._block, body), lambda: Returned(None)])
+        assert outcome is not None
+        return result_of(self.function, outcome)
 
-    def _to_the_end(self, body: Sequence[syntax.Statement], rest: Rest) -> Returned:
-        return self._block(body, rest) or rest()
+    def _in_turn(self, steps: Iterable[Step]) -> Outcome:
+        """Take each step wherever control is still going on."""
+        outcome: Outcome = None
+        sides: list[Side] = []
+        for step in steps:
+            if isinstance(outcome, Fork) and should_merge(self.function, sides):
+                outcome, sides = self._merge(outcome)
+            if outcome is None:
+                outcome = step()
+                sides = open_sides(outcome) if outcome else []
+            else:
+                sides = [each for side in sides for each in self._extend(side, step)]
+            if outcome and not sides:
+                break
+        return outcome
 
-    def _resume(self, body: Sequence[syntax.Statement], first: int, rest: Rest) -> Returned:
-        return self._to_the_end(body[first:], rest)
+    def _merge(self, fork: Fork) -> tuple[Outcome, list[Side]]:
+        if isinstance(after := merged(self.function, fork), Fork):
+            return after, [after.otherwise]
+        self.names = after
+        return None, []
 
-    def _block(self, body: Sequence[syntax.Statement], rest: Rest) -> Returned | None:
+    def _extend(self, side: Side, step: Step) -> list[Side]:
+        """Take a step on one side of a fork, and give the sides that are then open in its place."""
+        with self.function.resuming(side.scopes):
+            self.names = side.names
+            side.outcome = step()
+            side.names = self.names
+        return [side] if side.outcome is None else open_sides(side.outcome)
+
+    def _block(self, body: Sequence[syntax.Statement]) -> Outcome:
         self._block_depth += 1
         try:
             limits.within(self._block_depth, limits.NESTING, "the nesting of blocks")
-            for number, node in enumerate(body, 1):
-                self.at(node.place)
-                self.function.budget.spend()
-                execute = getattr(self, f"_execute_{type(node).__name__.lower()}")
-                outcome: Returned | None = execute(node, partial(self._resume, body, number, rest))
-                if outcome:
-                    return outcome
-            return None
+            return self._in_turn(partial(self._execute, node) for node in body)
         finally:
             self._block_depth -= 1
 
-    def _execute_assign(self, node: syntax.Assign, rest: Rest) -> None:
+    def _execute(self, node: syntax.Statement) -> Outcome:
+        self.at(node.place)
+        self.function.budget.spend()
+        outcome: Outcome = getattr(self, f"_execute_{type(node).__name__.lower()}")(node)
+        return outcome
+
+    def _execute_default(self, node: syntax.Default) -> None:
+        raise CompileError("'default' belongs at the top of the file, and holds for all of it")
+
+    def _execute_assign(self, node: syntax.Assign) -> None:
         assign(self, node, self.rebindable)
 
-    def _execute_ref(self, node: syntax.Ref, rest: Rest) -> None:
+    def _execute_ref(self, node: syntax.Ref) -> None:
         self.bind(node.target, self.evaluate(node.value))
         self.rebindable -= {each.name for each in syntax.names_bound_by(node.target)}
 
-    def _execute_const(self, node: syntax.Const, rest: Rest) -> None:
+    def _execute_const(self, node: syntax.Const) -> None:
         raise CompileError("a const belongs at the top of the file", hint=f"here, write '{node.name} = ...'")
 
-    def _execute_state(self, node: syntax.State, rest: Rest) -> None:
+    def _execute_state(self, node: syntax.State) -> None:
         if node.slot is None:
             hint = "declare it at the top of the file, or as a slot of another state: 'state p.m = ...'"
             raise CompileError("a graph cannot declare a state of its own", hint=hint)
@@ -77,7 +111,7 @@ class Executor(Evaluator):
             raise not_a_state(owner)
         self.declare_slot(owner, node)
 
-    def _execute_evaluate(self, node: syntax.Evaluate, rest: Rest) -> None:
+    def _execute_evaluate(self, node: syntax.Evaluate) -> None:
         if not isinstance(node.value, syntax.Call | syntax.Literal | syntax.Comprehension):
             self.evaluate(node.value)
             self.at(node.place)
@@ -86,13 +120,13 @@ class Executor(Evaluator):
             )
         self.evaluate(node.value)
 
-    def _execute_return(self, node: syntax.Return, rest: Rest) -> Returned:
+    def _execute_return(self, node: syntax.Return) -> Returned:
         if self._loop_depth:
             hint = "keep the result in a variable and return it after the loop, or use 'unroll for'"
             raise CompileError("'return' cannot stand in a run-time loop", hint=hint)
         return Returned(node.value and self.value(node.value))
 
-    def _execute_assert(self, node: syntax.Assert, rest: Rest) -> None:
+    def _execute_assert(self, node: syntax.Assert) -> None:
         condition = as_condition(self.function, self.evaluate(node.condition))
         if condition is True:
             return
@@ -108,43 +142,36 @@ class Executor(Evaluator):
             condition = as_value(self.function, False)  # it fails only if this branch is taken
         self.function.insert(AssertOp(condition, message))
 
-    def _execute_on(self, node: syntax.On, rest: Rest) -> Returned | None:
-        outer, self.function.pin = self.function.pin, node.device
+    def _execute_on(self, node: syntax.On) -> Outcome:
+        with self.function.pinned(node.device):
+            return self._block(node.body)
 
-        def unpinned_rest() -> Returned:
-            self.function.pin = outer
-            return rest()
-
-        try:
-            return self._block(node.body, unpinned_rest)
-        finally:
-            self.function.pin = outer
-
-    def _execute_if(self, node: syntax.If, rest: Rest) -> Returned | None:
+    def _execute_if(self, node: syntax.If) -> Outcome:
         condition = as_condition(self.function, self.evaluate(node.condition))
         if isinstance(condition, bool):
-            return self._block(node.body if condition else node.otherwise, rest)
+            return self._block(node.body if condition else node.otherwise)
         self.at(node.place)
+        if node.may_return and not self._loop_depth:
+            return self._fork(node, condition)
         before = self.names
-
-        def returning(body: Sequence[syntax.Statement]) -> Any:
-            self.names = dict(before)
-            return self._to_the_end(body, rest).value
 
         def binding(body: Sequence[syntax.Statement]) -> Locals:
             self.names = dict(before)
-            self._block(body, rest)
+            self._block(body)
             return self.names
 
-        if not self._loop_depth and node.may_return:
-            sides = lambda: returning(node.body), lambda: returning(node.otherwise)
-            return Returned(branches.choose(self.function, condition, *sides))
         self.names = branches.branch(
             self.function, condition, lambda: binding(node.body), lambda: binding(node.otherwise)
         )
         return None
 
-    def _execute_for(self, node: syntax.For, rest: Rest) -> Returned | None:
+    def _fork(self, node: syntax.If, condition: Value) -> Outcome:
+        fork = Fork(self.function, condition, self.names)
+        self._extend(fork.then, partial(self._block, node.body))
+        self._extend(fork.otherwise, partial(self._block, node.otherwise))
+        return self._merge(fork)[0] if should_merge(self.function, open_sides(fork)) else fork
+
+    def _execute_for(self, node: syntax.For) -> Outcome:
         items = self.evaluate(node.items)
         self.at(node.place)
         if isinstance(items, range | Range) and not node.unrolled:
@@ -155,21 +182,16 @@ class Executor(Evaluator):
         items = items_of(self.function, items)
         targets = {each.name for each in syntax.names_bound_by(node.target)}
 
-        def iterate(first: int) -> Returned | None:
-            for number in range(first, len(items)):
-                self.at(node.place)
-                self.function.budget.spend()
-                self.bind(node.target, items[number])
-                self.rebindable -= targets
-                if outcome := self._block(node.body, partial(resume, number + 1)):
-                    return outcome
-            self.rebindable |= targets
-            return None
+        def iteration(item: Any) -> Outcome:
+            self.at(node.place)
+            self.function.budget.spend()
+            self.bind(node.target, item)
+            self.rebindable -= targets
+            return self._block(node.body)
 
-        def resume(first: int) -> Returned:
-            return iterate(first) or rest()
-
-        return iterate(0)
+        outcome = self._in_turn(partial(iteration, item) for item in items)
+        self.rebindable |= targets
+        return outcome
 
     def _counted_loop(self, node: syntax.For, numbers: range | Range) -> None:
         function = self.function
@@ -194,10 +216,9 @@ class Executor(Evaluator):
 
         def body(counter: Value | None) -> None:
             assert counter is not None
-            self.bind(
-                node.target, calculate(calculate(Tensor(counter), "*", numbers.step), "+", numbers.start)
-            )
-            self._block(node.body, lambda: Returned(None))
+            index = calculate(calculate(Tensor(counter), "*", numbers.step), "+", numbers.start)
+            self.bind(node.target, Tensor(index.value, Strength.INDEX))
+            self._block(node.body)
 
         # As in Python, a name that held an integer before the loop holds the last index after it.
         earlier = self.names.get(index := node.target.name)
@@ -206,12 +227,12 @@ class Executor(Evaluator):
         )
         self._loop(node, as_value(function, count, "i64"), {index: earlier} if is_index else {}, body)
 
-    def _execute_while(self, node: syntax.While, rest: Rest) -> None:
+    def _execute_while(self, node: syntax.While) -> None:
         def condition() -> Tensor:
             return as_bool(self.function, as_condition(self.function, self.evaluate(node.condition)))
 
         def body(_: Value | None) -> None:
-            self._block(node.body, lambda: Returned(None))
+            self._block(node.body)
             self.names[""] = condition()
 
         first = condition()
@@ -243,9 +264,13 @@ class Executor(Evaluator):
             body(counter)
             return {name: self.function.value_of(self.names[name]) for name in carried}
 
+        inputs = tuple(
+            (name, self.names[name]) for name in sorted(syntax.names_used_in(node) & self.names.keys())
+        )
+        memory = self._loop_memories[node.place, key_of(inputs, {})]
         self._loop_depth += 1
         try:
-            final = loops.loop(self.function, count, initial, iteration)
+            final = loops.loop(self.function, count, initial, iteration, memory)
         finally:
             self._loop_depth -= 1
         ended = Unusable(f"was first bound in {loop}, and ended with it", "give it a value before the loop")

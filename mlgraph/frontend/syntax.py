@@ -125,6 +125,11 @@ class Ref(NamedTuple):
     value: Expression
 
 
+class Default(NamedTuple):
+    place: Place
+    dtype: str
+
+
 class Const(NamedTuple):
     place: Place
     name: str
@@ -183,7 +188,9 @@ class On(NamedTuple):
     body: Sequence[Statement]
 
 
-Statement: TypeAlias = Assign | Ref | Const | State | Evaluate | Return | Assert | If | For | While | On
+Statement: TypeAlias = (
+    Assign | Ref | Default | Const | State | Evaluate | Return | Assert | If | For | While | On
+)
 
 
 class Parameter(NamedTuple):

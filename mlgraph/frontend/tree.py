@@ -33,6 +33,11 @@ class TreeBuilder(Transformer[Token, Any]):
     def import_(self, path: syntax.Literal, name: Token) -> syntax.Import:
         return syntax.Import(path.place, name.value, str(path.value))
 
+    def default(self, dtype: Token) -> syntax.Default:
+        if dtype not in ("f32", "f64"):
+            raise CompileError(f"'{dtype}' is not a float type", self.place(dtype), "write 'default f64'")
+        return syntax.Default(self.place(dtype), dtype.value)
+
     def const(self, name: Token, value: Expression) -> syntax.Const:
         return syntax.Const(self.place(name), name.value, value)
 

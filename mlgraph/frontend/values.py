@@ -5,14 +5,14 @@ Besides the classes here, a value may be a Python number, bool, string or None, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlgraph.dialects.tensor import FuncOp, TensorType
 from mlgraph.dialects.types import Value
-from mlgraph.elements import Shape, describe
+from mlgraph.elements import Shape, describe, is_float
 from mlgraph.frontend import syntax
 from mlgraph.signature import FileArray, StateDeclaration
 
@@ -46,6 +46,10 @@ class Form(NamedTuple):
     @property
     def types(self) -> list[TensorType]:
         return [TensorType.of(dtype, self.shape) for dtype in self.dtypes]
+
+    def describe(self) -> str:
+        is_untyped = self.strength is Strength.WEAK and is_float(self.dtype)
+        return describe("float" if is_untyped else self.dtype, self.shape)
 
     def holding(self, values: Iterator[Value]) -> Tensor:
         """Takes as many of the values as it needs."""
@@ -227,9 +231,29 @@ def leaves_of(value: Any) -> Iterator[Any]:
             yield value
 
 
+def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
+    """Equal for values from which the same code is built. Numbered states count by their numbers."""
+    if isinstance(value, Tensor):
+        return "tensor", value.form
+    if isinstance(value, tuple):
+        items = tuple([key_of(item, state_numbers) for item in value])
+        return value.names if isinstance(value, Record) else "list", items
+    if isinstance(value, SparseMatrix):
+        return "sparse", value.shape, key_of(value.parts, state_numbers)
+    if isinstance(value, Range):
+        return "range", key_of((value.start, value.stop, value.step), state_numbers)
+    if isinstance(value, Cell) and value in state_numbers:
+        return "state", state_numbers[value], value.dtype, value.shape
+    if isinstance(value, Unusable):
+        return ("unusable",)
+    return ("number", repr(value)) if isinstance(value, int | float) else value
+
+
 def describe_value(value: object) -> str:
     """What a value is, for an error message."""
-    if isinstance(value, Tensor | Cell):
+    if isinstance(value, Tensor):
+        return value.form.describe()
+    if isinstance(value, Cell):
         return describe(value.dtype, value.shape)
     if isinstance(value, SparseMatrix):
         return f"sparse {describe(value.dtype, value.shape)}"

@@ -89,7 +89,7 @@ def test_mistakes(snippet, expected):
         "return x[i + 1:i + 3]": "a slice of 2 from index 2",
         "return x[i - 2:i]": "a slice of 2 from index -1",
         "return x[-i - 3:-i - 1]": "a slice of 2 from index -4",
-        "return cross_entropy(x, i + 2)": "index 3",
+        "return cross_entropy(x, i + 2)": "label 3",
         "unused = take(x, i + 5)": "index 6",
     }
 )

@@ -42,7 +42,7 @@ def test_one_warning_names_the_argument_that_keeps_changing(argument, remedy):
     step = mlgraph.loads("graph step(x, rate) { return x * sum(array(rate)) }", "reference").step
     with pytest.warns(UserWarning) as caught:
         for n in range(20):
-            step(np.ones(2), argument(n))
+            step(np.ones(2, "f4"), argument(n))
     (warning,) = caught
     assert "step has been compiled 6 times, because its argument 'rate' keeps changing" in str(
         warning.message

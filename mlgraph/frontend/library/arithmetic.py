@@ -9,13 +9,23 @@ from typing import Any
 
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.tensor import ArgsortOp, CastOp, CumsumOp, ReduceOp
+from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend import operators
-from mlgraph.frontend.conversion import as_axes, as_axis, as_dtype, as_flag, as_list, as_value, own_shape
+from mlgraph.frontend.conversion import (
+    as_axes,
+    as_axis,
+    as_dtype,
+    as_flag,
+    as_list,
+    as_value,
+    own_shape,
+    through,
+)
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.products import einsum
-from mlgraph.frontend.promotion import own_dtype
+from mlgraph.frontend.promotion import is_weak, own_dtype
 from mlgraph.frontend.values import Builtin, ElementType, Tensor, is_number
 
 
@@ -40,7 +50,7 @@ def where(function: Function, condition: Any, x: Any, y: Any) -> Any:
 def cast(function: Function, x: Any, dtype: Any) -> Tensor:
     target = as_dtype(dtype)
     if isinstance(x, Tensor):
-        return function.tensor(CastOp(x.value, target))
+        return function.tensor(CastOp(as_value(function, x, target) if is_weak(x) else x.value, target))
     exact = target if is_float(target) else "f64" if is_float(own_dtype(x)) else None
     return function.tensor(CastOp(as_value(function, x, exact), target))
 
@@ -51,16 +61,23 @@ def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> 
         return _reduce_numbers(function, kind, as_list(x))
     if is_number(x) and axis is None:
         return x
-    dtype = own_dtype(x)
-    value = as_value(function, x, "i64" if kind in ("sum", "prod") and not is_float(dtype) else dtype)
-    shape = value.type.shape
-    axes = sorted(as_axes(axis, len(shape)))
-    if kind in ("max", "min") and any(shape[each] == 0 for each in axes):
-        raise CompileError(f"there is no {kind} of an empty axis, as in {value.type.describe()}")
-    result = function.add(ReduceOp(value, kind, axes))
-    if keepdims:
-        result = function.reshape(result, [1 if each in axes else size for each, size in enumerate(shape)])
-    return Tensor(result)
+
+    def reduced(value: Value) -> Value:
+        shape = value.type.shape
+        axes = sorted(as_axes(axis, len(shape)))
+        if kind in ("max", "min") and any(shape[each] == 0 for each in axes):
+            raise CompileError(f"there is no {kind} of an empty axis, as in {value.type.describe()}")
+        result = function.add(
+            ReduceOp(_summable(function, value) if kind in ("sum", "prod") else value, kind, axes)
+        )
+        kept = [1 if each in axes else size for each, size in enumerate(shape)]
+        return function.reshape(result, kept) if keepdims else result
+
+    return through(function, x, reduced)
+
+
+def _summable(function: Function, x: Value) -> Value:
+    return x if is_float(x.type.dtype) else function.cast(x, "i64")
 
 
 def _reduce_from(
@@ -75,7 +92,9 @@ def _reduce_from(
     is_empty = is_extremum and 0 in own_shape(x)  # then only the result's shape and type matter
     total = _reduce(function, "sum" if is_empty else kind, x, axis, keepdims)
     if is_empty:
-        return where(function, True, initial, cast(function, total, ElementType(own_dtype(x))))
+        return where(
+            function, True, initial, cast(function, total, ElementType(own_dtype(x, function.default_float)))
+        )
     return operators.apply(function, REDUCTIONS[kind].function, [total, initial])
 
 
@@ -119,10 +138,14 @@ def _extremum(kind: str) -> Builtin:
 def cumsum(function: Function, x: Any, axis: Any = None, dtype: Any = None) -> Tensor:
     if dtype is not None:
         return cast(function, cumsum(function, cast(function, x, dtype), axis), dtype)
-    value = as_value(function, x, None if is_float(own_dtype(x)) else "i64")
-    if axis is None:
-        value, axis = function.reshape(value, [value.type.size]), 0
-    return function.tensor(CumsumOp(value, as_axis(axis, len(value.type.shape))))
+
+    def summed(value: Value) -> Value:
+        value = _summable(function, value)
+        if axis is None:
+            value = function.reshape(value, [value.type.size])
+        return function.add(CumsumOp(value, as_axis(axis or 0, len(value.type.shape))))
+
+    return through(function, x, summed)
 
 
 def argsort_last(function: Function, x: Any) -> Tensor:

@@ -16,7 +16,7 @@ from mlgraph.frontend.values import Builtin, ElementType, Tensor, is_number
 
 def array(function: Function, values: Any, dtype: Any = None) -> Tensor:
     if isinstance(values, Tensor):
-        return cast(function, values, dtype) if dtype else Tensor(function.fresh(values.value))
+        return cast(function, values, dtype) if dtype else Tensor(function.fresh(as_value(function, values)))
     return Tensor(as_value(function, values, dtype and as_dtype(dtype)))
 
 

@@ -12,6 +12,7 @@ from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend.expressions import WhichStateError
 from mlgraph.frontend.function import Function
+from mlgraph.frontend.promotion import gradient_by
 from mlgraph.frontend.values import (
     Builtin,
     Cell,
@@ -47,11 +48,13 @@ def grad(function: Function, y: Any, x: Any) -> Any:
             raise CompileError(
                 f"grad differentiates by float tensors, not by {describe_value(each)}", hint=hint
             )
-    values = [function.value_of(each).value for each in variables]
+    tensors = [function.value_of(each) for each in variables]
+    values = [value for each in tensors for value in each.values]
     held = _values_of_states(function)
-    states = [number for number, value in enumerate(values) if value in held]
-    op = GradOp(y.value, values, states)
+    states = {number for number, value in enumerate(values) if value in held}
+    op = GradOp(y.value, values, sorted(states))
     results = iter(function.insert(op))
+    gradients = iter([gradient_by(function, each, results) for each in tensors])
     place, target = function.place, f"'{y.name}'" if y.name else "the first argument of grad"
     names = [
         _name_of(each, number if isinstance(x, tuple) else None) for number, each in enumerate(variables)
@@ -61,10 +64,14 @@ def grad(function: Function, y: Any, x: Any) -> Any:
         """Runs when the function is complete, since a loop's states are wired up at its end."""
         dependence = Dependence(function.unit.functions, differentiable=False)
         aliases = Aliases(function.unit.functions, dependence)
-        for number in dependence.not_reaching(op.y, op.inputs[1:]):
-            carriers = aliases.trace(op.inputs[1 + number]).carriers if number in states else ()
-            if op.y in dependence.reached_from(carriers):
-                continue
+        sources = op.inputs[1:]
+        unreached = {
+            values[each]
+            for each in dependence.not_reaching(op.y, sources)
+            if each not in states
+            or op.y not in dependence.reached_from(aliases.trace(sources[each]).carriers)
+        }
+        for number in (number for number, each in enumerate(tensors) if unreached.issuperset(each.values)):
             if op.y in dependence.reached_from(function.earlier_values.get(variables[number], ())):
                 message = (
                     f"{target} does not depend on the present value of {names[number]}: it was updated since"
@@ -76,7 +83,7 @@ def grad(function: Function, y: Any, x: Any) -> Any:
             raise WhichStateError(f"{target} does not depend on {names[number]}", place, hint)
 
     function.final_checks.append(require_dependence)
-    return map_leaves(lambda _: Tensor(next(results)), x)
+    return map_leaves(lambda _: next(gradients), x)
 
 
 def _values_of_states(function: Function) -> set[Value]:
@@ -99,7 +106,9 @@ def stop_gradient(function: Function, x: Any) -> Any:
     """The same values, through which no gradient passes."""
 
     def stop(leaf: Any) -> Any:
-        return function.tensor(IdentityOp(leaf.value, "stop_gradient")) if isinstance(leaf, Tensor) else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.mapped(lambda value: function.add(IdentityOp(value, "stop_gradient")))
 
     return map_leaves(stop, x)
 

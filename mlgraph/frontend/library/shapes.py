@@ -16,50 +16,71 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
-from mlgraph.frontend.conversion import as_axes, as_axis, as_int, as_ints, as_shape, as_stored, as_value
+from mlgraph.frontend.conversion import (
+    as_axes,
+    as_axis,
+    as_int,
+    as_ints,
+    as_shape,
+    as_stored,
+    as_value,
+    through,
+)
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.indexing import checked_indices, items_of
 from mlgraph.frontend.products import transposed
-from mlgraph.frontend.promotion import common_dtype, own_dtype
+from mlgraph.frontend.promotion import combine, common_dtype, own_dtype
 from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor, describe_value
 
 
 def reshape(function: Function, x: Any, shape: Any) -> Tensor:
-    value, sizes = as_value(function, x), as_ints(shape, "a size")
-    known = prod(size for size in sizes if size != -1)
-    filled = tuple(value.type.size // known if size == -1 and known else size for size in sizes)
-    if sizes.count(-1) > 1 or min(filled, default=0) < 0 or prod(filled) != value.type.size:
-        raise CompileError(f"cannot reshape {value.type.describe()} to {list(sizes)}")
-    return function.tensor(ReshapeOp(value, as_shape(filled)))
+    def reshaped(value: Value) -> Value:
+        sizes = as_ints(shape, "a size")
+        known = prod(size for size in sizes if size != -1)
+        filled = tuple(value.type.size // known if size == -1 and known else size for size in sizes)
+        if sizes.count(-1) > 1 or min(filled, default=0) < 0 or prod(filled) != value.type.size:
+            raise CompileError(f"cannot reshape {value.type.describe()} to {list(sizes)}")
+        return function.add(ReshapeOp(value, as_shape(filled)))
+
+    return through(function, x, reshaped)
 
 
 def transpose(function: Function, x: Any, axes: Any = None) -> Any:
-    if isinstance(x, SparseMatrix) and axes is None:
-        return transposed(x)
-    value = as_value(function, x)
-    rank = len(value.type.shape)
-    order = as_axes(axes, rank)[:: -1 if axes is None else 1]
-    if len(order) != rank:
-        raise CompileError(f"{list(order)} does not name every axis of {value.type.describe()}")
-    return function.tensor(TransposeOp(value, order))
+    def reordered(value: Value) -> Value:
+        rank = len(value.type.shape)
+        order = as_axes(axes, rank)[:: -1 if axes is None else 1]
+        if len(order) != rank:
+            raise CompileError(f"{list(order)} does not name every axis of {value.type.describe()}")
+        return function.add(TransposeOp(value, order))
+
+    return transposed(x) if isinstance(x, SparseMatrix) and axes is None else through(function, x, reordered)
 
 
 def broadcast_to(function: Function, x: Any, shape: Any) -> Tensor:
-    value, sizes = as_value(function, x), as_shape(shape)
-    old = value.type.shape
-    if len(old) > len(sizes) or any(size not in (1, new) for size, new in zip(old[::-1], sizes[::-1])):
-        raise CompileError(f"cannot broadcast {value.type.describe()} to {list(sizes)}")
-    return Tensor(function.fresh(function.broadcast(value, sizes)))
+    def broadcast(value: Value) -> Value:
+        old, sizes = value.type.shape, as_shape(shape)
+        if len(old) > len(sizes) or any(size not in (1, new) for size, new in zip(old[::-1], sizes[::-1])):
+            raise CompileError(f"cannot broadcast {value.type.describe()} to {list(sizes)}")
+        return function.fresh(function.broadcast(value, sizes))
+
+    return through(function, x, broadcast)
 
 
 def concatenate(function: Function, tensors: Any, axis: Any = 0) -> Tensor:
     items = items_of(function, tensors)
     if not items:
         raise CompileError("there is nothing to join")
-    dtype = common_dtype(items)
-    pieces = [as_value(function, item, dtype) for item in items]
+    return combine(
+        items,
+        common_dtype(items, function.default_float),
+        lambda dtype: _concatenated(function, [as_value(function, item, dtype) for item in items], axis),
+    )
+
+
+def _concatenated(function: Function, pieces: list[Value], axis: Any) -> Value:
     if axis is None:
         pieces, axis = [function.reshape(piece, [piece.type.size]) for piece in pieces], 0
     first = pieces[0].type
@@ -71,7 +92,7 @@ def concatenate(function: Function, tensors: Any, axis: Any = 0) -> Tensor:
             raise CompileError(
                 f"cannot join {first.describe()} and {piece.type.describe()} along axis {axis}"
             )
-    return function.tensor(ConcatenateOp(pieces, axis))
+    return function.add(ConcatenateOp(pieces, axis))
 
 
 def pad_with(function: Function, x: Any, widths: Any, fill: Any) -> Tensor:
@@ -108,7 +129,8 @@ def check_labels(function: Function, labels: Any, classes: Any) -> None:
 
 def gather(function: Function, x: Any, indices: Any, axis: Any) -> Tensor:
     """`take` for indices that are known to be in range."""
-    return function.tensor(GatherOp(as_value(function, x), as_value(function, indices, "i64"), axis))
+    positions = as_value(function, indices, "i64")
+    return through(function, x, lambda value: function.add(GatherOp(value, positions, axis)))
 
 
 BUILTINS = (

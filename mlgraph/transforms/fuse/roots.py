@@ -275,6 +275,8 @@ class Roots:
             return "fuse-producers is disabled"
         if any(access.root.op.parent is not op.parent for access in accesses):
             return "it is used inside a loop or branch"
+        if op.type.device == "gpu" and _narrows_f64(op) and any(each.repeats >= LARGE for each in accesses):
+            return "each of many threads would compute it in f64"
         inputs = _inputs_of_light(op.value, negligible=op.type.size // 8)
         tiled = any(access.tile for access in accesses)
         if isinstance(op, ConcatenateOp) and len(op.inputs) > MOST_GUARDED_PIECES:
@@ -335,6 +337,11 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = 6) -> set[Value
             return None
         inputs |= found
     return inputs
+
+
+def _narrows_f64(op: Primitive) -> bool:
+    is_cast = isinstance(op, CastOp) and (op.x.type.dtype, op.type.dtype) == ("f64", "f32")
+    return is_cast and isinstance(op.inputs[0].owner, MapOp)
 
 
 def _follows_product(value: Value, depth: int = 4) -> bool:

@@ -1,0 +1,152 @@
+"""Early returns, in an IR whose branches have only one way out.
+
+A run-time `if` that may return is a `Fork`. Its blocks stay open, and each later statement is added to
+every side that has not returned. With one such side, that is all there is to it:
+
+    if a { return x }; REST           =>  if a { x } else { REST }
+
+With several, the rest would be built once for each, and would double with every such `if`. So they are
+merged first, into a branch that says whether it has returned:
+
+    if a { if b { return x } }; REST  =>  done, result = if a { if b { True, x } else { False, _ } }
+                                                         else { False, _ }
+                                          if done { result } else { REST }
+
+A long chain of forks is merged in the same way, which keeps the IR shallow.
+
+The rest may depend on what merging loses: a size that differs by path, say, or which variable a local
+names. That ends in an error, and `entry` then builds the graph again with all paths apart.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from xdsl.ir import Block
+
+from mlgraph.dialects.locations import place_of
+from mlgraph.dialects.tensor import GradOp
+from mlgraph.dialects.types import Value
+from mlgraph.elements import is_float
+from mlgraph.errors import CompileError
+from mlgraph.frontend.branches import UNREAD, as_result, join
+from mlgraph.frontend.function import Function, Scope
+from mlgraph.frontend.promotion import is_weak, own_dtype
+from mlgraph.frontend.values import Cell, Locals, Tensor, is_number, leaves_of
+
+_DONE, _RESULT = "<done>", "<result>"  # joined like locals
+_DEEPEST = 24  # of a chain of forks, since the passes' work on a branch grows with all that it holds
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+@dataclass(eq=False)
+class Side:
+    """One side of a fork. It is open while it has no outcome."""
+
+    scopes: list[Scope]  # its own is the last
+    names: Locals
+    outcome: Outcome = None
+
+
+class Fork:
+    def __init__(self, function: Function, condition: Value, names: Locals) -> None:
+        self.condition, self.place, self.pin = condition, function.place, function.pin
+        self.then, self.otherwise = (
+            Side([*function.scopes, Scope(Block(), takes_states=False)], dict(names)) for _ in range(2)
+        )
+
+
+Outcome = Returned | Fork | None  # of some statements. None if control simply goes on after them.
+
+
+def open_sides(outcome: Returned | Fork) -> list[Side]:
+    """Where control goes on, in a fork and in those within it."""
+    if isinstance(outcome, Returned):
+        return []
+    sides = outcome.then, outcome.otherwise
+    return [each for side in sides for each in ([side] if side.outcome is None else open_sides(side.outcome))]
+
+
+def result_of(function: Function, outcome: Returned | Fork) -> Any:
+    """What a graph returns, once no side is open."""
+    return outcome.value if isinstance(outcome, Returned) else _closed(function, outcome)[_RESULT]
+
+
+def should_merge(function: Function, sides: list[Side]) -> bool:
+    """Whether to make one of the open sides of a fork. Never if that would convert a local."""
+    if not sides or not function.unit.merges_paths:
+        return False
+    is_deep = len(sides[0].scopes) - len(function.scopes) > _DEEPEST
+    return (len(sides) > 1 or is_deep) and all(_have_alike_locals(*pair) for pair in combinations(sides, 2))
+
+
+def merged(function: Function, fork: Fork) -> Fork | Locals:
+    """A fork with the same meaning, whose second side is the only open one. If none returned, the locals."""
+    function.unit.has_merged_paths = True
+    unmerged = open_sides(fork)[0].names
+    names = _closed(function, fork)
+    done, result = names.pop(_DONE), names.pop(_RESULT)
+    _forbid_gradients_by(function, [each for name, each in names.items() if each is not unmerged.get(name)])
+    if done is False:
+        return names
+    fork = Fork(function, done.value, names)
+    fork.then.outcome = Returned(result)
+    return fork
+
+
+def _closed(function: Function, fork: Fork) -> Locals:
+    """Make the branch. Besides the locals of its open sides, it gives whether it returned, and what."""
+
+    def bound_by(side: Side) -> Locals:
+        if isinstance(side.outcome, Fork):
+            with function.resuming(side.scopes):
+                return _closed(function, side.outcome)
+        if side.outcome:
+            return {_DONE: True, _RESULT: side.outcome.value}
+        return side.names | {_DONE: False, _RESULT: UNREAD}
+
+    sides = [bound_by(fork.then), bound_by(fork.otherwise)]
+    unread = dict.fromkeys(sides[0] | sides[1], UNREAD)
+    sides = [unread | each if each[_DONE] is True else each for each in sides]
+    function.at(fork.place)
+    with function.pinned(fork.pin):
+        names = join(function, fork.condition, [fork.then.scopes[-1], fork.otherwise.scopes[-1]], sides)
+    as_result(names[_RESULT])
+    return names
+
+
+def _have_alike_locals(first: Side, second: Side) -> bool:
+    return not any(_is_converted(value, second.names.get(name)) for name, value in first.names.items())
+
+
+def _is_converted(*pair: Any) -> bool:
+    """Whether joining two values would broadcast or promote one, which could change a result unnoticed."""
+    if pair[0] is pair[1] or not all(
+        is_number(each) or isinstance(each, Tensor | Cell | tuple) for each in pair
+    ):
+        return False
+    if lists := [each for each in pair if isinstance(each, tuple)]:
+        return len(lists) == 1 or any(map(_is_converted, *lists))
+    if len({getattr(each, "shape", ()) for each in pair}) > 1:
+        return True
+    if len(strong := [each for each in pair if not is_weak(each)]) == 1 and is_float(strong[0].dtype):
+        return False
+    return bool(strong) and own_dtype(pair[0]) != own_dtype(pair[1])
+
+
+def _forbid_gradients_by(function: Function, joined: list[Any]) -> None:
+    """A joined local is a new variable, on which nothing computed before the join depends."""
+    values = [leaf.value for leaf in leaves_of(tuple(joined)) if isinstance(leaf, Tensor)]
+
+    def check() -> None:
+        for use in (use for value in values for use in value.uses):
+            if isinstance(use.operation, GradOp) and use.index:
+                message = "there are too many early returns between this grad and its variable"
+                raise CompileError(message, place_of(use.operation), "move them into a graph of their own")
+
+    function.final_checks.append(check)
