@@ -1,6 +1,9 @@
 """Checks generated programs on every device. For a long run:
 
 python tests/differential/compare.py FIRST_SEED COUNT [DEVICES]
+
+`reference` shares the gradient pass with the other devices, so derivatives are also checked against finite
+differences, and against PyTorch where it is installed.
 """
 
 import dataclasses
@@ -9,8 +12,10 @@ import random
 import sys
 import traceback
 import warnings
+from collections import Counter
 
 import numpy as np
+from finite_differences import directional_derivatives
 from oracles import numpy_names, torch_names
 from programs import generate
 
@@ -19,23 +24,42 @@ from mlgraph.transforms.pipeline import optional_rewrites
 
 
 def check(chooser, devices, with_torch=False):
+    """Returns what kind of program it was."""
     program = generate(chooser)
     names = sorted(optional_rewrites())
     disable = [chooser.choice(names) for _ in range(chooser.choice([0, 0, 1, 3]))]
     if "graph g" in program.mlg and chooser.randrange(2):
         disable.append("mlg-inline")
+    if program.order > 1:
+        program = _in_doubles(program)  # a second derivative can lose every digit of an f32
     try:
         expected = _on_device(program, "reference", [])
-        _compare(expected, _in_python(program, numpy_names(), np.array), "NumPy", program.has_gradient)
-        if with_torch and program.has_gradient:
-            precise = _in_doubles(program)  # a second derivative can lose every digit of an f32
-            _compare(_on_device(precise, "reference", []), _in_torch(precise), "PyTorch")
+        _compare(expected, _in_python(program, numpy_names(), np.array), "NumPy", program.order > 0)
+        if program.order:
+            _check_derivatives(_in_doubles(program), with_torch)
         for device in devices:
             _compare(_on_device(program, device, disable), expected, device)
     except Exception as error:
-        shapes = [(each.dtype.name, each.shape) for each in program.arguments]
+        if isinstance(error, mlgraph.CompileError) and "grad cannot tell which reads" in error.message:
+            return "refused, as the spec says"
+        shapes = {name: (each.dtype.name, each.shape) for name, each in program.arguments.items()}
         error.add_note(f"{program.mlg}\narguments: {shapes}\ndisabled: {disable}")
         raise
+    updates = any(f"written('{name}'" in program.python for name in program.directions)
+    return f"order {program.order}" + ", by an updated state" * updates
+
+
+def _check_derivatives(program, with_torch):
+    ours = _on_device(program, "reference", [])
+    end = len(ours) // 2 - len(program.states)
+    for order, (actual, expected, error) in enumerate(
+        zip(ours[end - program.order : end], *directional_derivatives(program), strict=True), 1
+    ):
+        what = f"derivative {order}, with finite differences"
+        np.testing.assert_allclose(actual, expected, rtol=1e-8, atol=error, equal_nan=False, err_msg=what)
+    if with_torch:  # which gives NaN for a slope that a `where` did not choose
+        pairs = zip(_in_torch(program), ours, strict=True)
+        _compare(ours, [np.where(np.isnan(theirs), mine, theirs) for theirs, mine in pairs], "PyTorch")
 
 
 def _on_device(program, device, disable):
@@ -44,11 +68,11 @@ def _on_device(program, device, disable):
         model = mlgraph.loads(program.mlg, device=device, disable=disable)
         for name, value in program.states.items():
             model.state[name] = value
-        arguments = [each.copy() for each in program.arguments]
+        arguments = [each.copy() for each in program.arguments.values()]
         outcome = [
             x for _ in range(2) for x in (*model.f(*arguments), *(model.state[n] for n in program.states))
         ]
-    for given, original in zip(arguments, program.arguments):
+    for given, original in zip(arguments, program.arguments.values()):
         np.testing.assert_array_equal(given, original, "an argument was written to")
     return outcome
 
@@ -61,7 +85,7 @@ def _in_doubles(program):
         program,
         mlg=program.mlg.replace("f32", "f64"),
         python=program.python.replace("f32", "f64"),
-        arguments=list(map(widened, program.arguments)),
+        arguments={name: widened(value) for name, value in program.arguments.items()},
         states={name: widened(value) for name, value in program.states.items()},
     )
 
@@ -72,7 +96,10 @@ def _in_python(program, names, convert):
     outcome = []
     for _ in range(2):
         with np.errstate(all="ignore"):
-            outcome += [*names["f"](*map(convert, program.arguments)), *(names[n] for n in program.states)]
+            outcome += [
+                *names["f"](*map(convert, program.arguments.values())),
+                *(names[n] for n in program.states),
+            ]
     return outcome
 
 
@@ -99,13 +126,14 @@ def _compare(actual, expected, who, lacks_gradients=False):
 
 if __name__ == "__main__":
     first, count, devices = int(sys.argv[1]), int(sys.argv[2]), [*sys.argv[3:], "cpu,emulator"][0].split(",")
-    failures = 0
+    kinds = Counter()
     for seed in range(first, first + count):
         try:
-            check(random.Random(seed), devices, with_torch=bool(importlib.util.find_spec("torch")))
+            kinds[check(random.Random(seed), devices, bool(importlib.util.find_spec("torch")))] += 1
         except Exception:
-            failures += 1
+            kinds["failed"] += 1
             print(f"===== seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
         if (done := seed + 1 - first) % 10 == 0 or done == count:
-            print(f"from seed {first}: {done - failures} passed, {failures} failed", flush=True)
-    sys.exit(bool(failures))
+            print(f"from seed {first}: {done - kinds['failed']} passed, {kinds['failed']} failed", flush=True)
+    print("\n".join(f"{number:6} {kind}" for kind, number in sorted(kinds.items())))
+    sys.exit(bool(kinds["failed"]))

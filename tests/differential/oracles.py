@@ -41,12 +41,15 @@ def _reduction(function, widens=False):
 
 
 def numpy_names():
-    same = "maximum minimum clip abs where tanh exp sin sqrt ones pad concatenate argmax array s_"
+    same = "maximum minimum clip abs where tanh exp log sin sqrt ones pad concatenate argmax array s_"
     return TYPES | {name: getattr(np, name) for name in (*MOVEMENTS, *same.split())} | {
         "at": lambda x, subscript: np.asarray(x)[subscript],
         "updated": _updated,
         "cast": _cast,
         "softmax": _softmax,
+        "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "whole": lambda x: x,  # marks an operand of a comparison, for finite differences
+        "written": lambda name, x: x,  # follows each update of a state
         "sum": _reduction(np.sum, widens=True),
         "max": _reduction(np.max),
         "min": _reduction(np.min),
@@ -93,12 +96,18 @@ def torch_names(torch):
     def grad(y, variables):
         return torch.autograd.grad(y, variables, create_graph=True, materialize_grads=True)
 
-    same = "maximum minimum where tanh exp sin sqrt softmax cumsum argmax"
+    def written(name, x):
+        return x + torch.zeros_like(x, requires_grad=True) if x.is_floating_point() else x
+
+    same = "minimum where tanh exp log sin sqrt sigmoid softmax cumsum argmax"
     return types | {name: getattr(torch, name) for name in same.split()} | {
         name: movement(getattr(np, name)) for name in MOVEMENTS
     } | {
         "s_": np.s_,
         "array": lambda x: x,
+        "whole": lambda x: x,
+        "written": written,
+        "maximum": lambda x, y: torch.maximum(x, torch.as_tensor(y, dtype=x.dtype)),
         "abs": lambda x: x if x.dtype == torch.bool else x.abs(),
         "at": lambda x, subscript: picked(x, positions(x)[plain(subscript)]),
         "updated": updated,

@@ -1,7 +1,8 @@
 """Generates well-typed programs, each as .mlg text and as the Python that means the same.
 
 An `exact` value holds small whole numbers, so every device must agree on it to the bit. Only those
-feed comparisons, casts and indices, where a rounding difference would become a large one.
+feed comparisons, casts and indices, where a rounding difference would become a large one. The inputs
+are exact too, so they are full of zeros and ties.
 """
 
 import re
@@ -34,9 +35,10 @@ class Term:
 class Program:
     mlg: str
     python: str
-    arguments: list
+    arguments: dict
     states: dict
-    has_gradient: bool
+    order: int  # the last results are a total, and this many of its derivatives along the directions
+    directions: dict  # for each argument and state that the total is differentiated by
 
 
 def generate(random):
@@ -48,13 +50,13 @@ class _Generator:
         self.random = random
         self.data = np.random.default_rng(random.randrange(1 << 16))
         self.sizes = [random.choice(SMALL) for _ in range(3)]
-        flavour = random.randrange(10)
+        self.specials = random.randrange(6) == 5
+        self.order = 0 if self.specials else random.choice([0, 0, 0, 1, 1, 2, 3, 4])
+        flavour = random.randrange(10 if self.order < 3 else 6)
         if flavour >= 6:
             self.sizes[1:] = random.choice(LARGE), random.choice(LARGE[:5])
         elif flavour == 5:
             self.sizes.append(0)
-        self.specials = random.randrange(6) == 5
-        self.differentiates = not self.specials and random.randrange(2) == 1
         self.float = random.choice(["f32", "f32", "f64"])
         self.lines, self.graphs, self.callees = [], [], []
         self.scope, self.states, self.counters = [], [], []
@@ -64,19 +66,23 @@ class _Generator:
         inputs = [self.named("x") for _ in range(self.random.randint(2, 4))]
         self.states = [self.named("w") for _ in range(self.random.randint(0, 2))]
         self.scope = inputs + self.states
-        with self.block(f"graph f({_listed(inputs)})", depth=0):
-            self.statements(self.random.randint(2, 12))
+        variables = [each for each in self.scope if each.is_float and self.order]
+        directions = {x.text: np.array(self.data.uniform(-1, 1, x.shape), TYPES[x.dtype]) for x in variables}
+        arguments = {x.text: self.values(x) for x in inputs} | {f"d{x}": d for x, d in directions.items()}
+        with self.block(f"graph f({', '.join(arguments)})", depth=0):
+            self.statements(self.random.randint(2, 12 if self.order < 3 else 6))
             returned = [each.text for each in self.scope[-1:] + self.some(self.scope, 3)]
-            returned += self.gradients(inputs) if self.differentiates else []
+            returned += self.derivatives(list(directions)) if directions else []
             self.line(f"return [{', '.join(returned)}]")
         lines = self.graphs + self.lines
         declarations = [f"state {w.text}: {w.dtype}{list(w.shape) if w.shape else ''}" for w in self.states]
         return Program(
             "\n".join(declarations + [_as_mlg(line) for line in lines]),
             "\n".join(_as_python(line, [w.text for w in self.states]) for line in lines),
-            [self.values(each) for each in inputs],
+            arguments,
             {each.text: self.values(each) for each in self.states},
-            any("grad(" in line for line in lines),
+            self.order if directions else 0,
+            directions,
         )
 
     # Choices
@@ -165,6 +171,7 @@ class _Generator:
     def expression(self):
         kinds = [self.arithmetic] * 3 + [
             self.smooth,
+            self.delicate,
             self.choice,
             self.view,
             self.view,
@@ -180,7 +187,7 @@ class _Generator:
         y = self.fitted(x.dtype, x.shape)
         forms = ["({} + {})", "({} - {})", "({} * {})", "({} * 2 + {})"]
         forms += ["maximum({}, {})", "minimum({}, {})"] * (x.exact and y.exact)
-        forms += ["({} // {})", "({} % {})", "({} ^ {})"] * (not x.is_float and not self.differentiates)
+        forms += ["({} // {})", "({} % {})", "({} ^ {})"] * (not x.is_float and not self.order)
         result = self.term(self.random.choice(forms).format(x.text, y.text), x, y)
         return self.bounded(result) if result.exact else self.term(f"({result.text} * 0.25)", result)
 
@@ -191,9 +198,21 @@ class _Generator:
             forms += [f"softmax({{0}}, {self.random.randrange(len(x.shape))})", "softmax({0}, -1)"]
         return self.term(self.random.choice(forms).format(x.text), exact=False)
 
+    def delicate(self, x):
+        """Forms that are rewritten for stability, or that have an infinite slope where it does not count."""
+        if self.specials or not x.exact:
+            return self.smooth(x)
+        x = self.bounded(self.cast(x, x.dtype if x.is_float else self.float))
+        forms = ["({0} ** 3 / 50)", "({0} * exp({0} / 4) / 6)", "abs({0})", "log(1 + exp({0}))"]
+        forms += ["log(sigmoid({0}))", "log(1 - sigmoid({0}))", "sqrt(maximum(2 * {0} - 1, 0))"]
+        forms += ["where(whole({0}) > 0, sqrt({0}), 0)", "where(whole({0}) < 1, {0}, log({0}))"]
+        if x.shape and prod(x.shape):
+            forms += ["log(softmax({0}, -1))", "log(sum(exp({0}), axis=[-1], keepdims=False))"]
+        return self.term(self.random.choice(forms).format(x.text), exact=False)
+
     def choice(self, x):
         left = self.fitted(self.float, x.shape, exact=True)
-        condition = f"({left.text} {self.random.choice(['<', '==', '>=', '!='])} 1)"
+        condition = f"(whole({left.text}) {self.random.choice(['<', '==', '>=', '!='])} 1)"
         if self.random.randrange(4) == 3:
             return self.term(condition)
         y = self.fitted(x.dtype, x.shape)
@@ -287,7 +306,7 @@ class _Generator:
         )
 
     def product(self, x):
-        x = self.cast(x, self.float) if x.dtype in ("bool", "u8", "i8") or self.differentiates else x
+        x = self.cast(x, self.float) if x.dtype in ("bool", "u8", "i8") or self.order else x
         if not x.shape:
             return x
         columns, depth = self.random.choice(self.sizes), x.shape[-1]
@@ -387,7 +406,7 @@ class _Generator:
 
     def loop(self):
         carried, counter, count = self.carried(), self.fresh("t"), self.random.randint(1, 4)
-        if self.differentiates or self.random.randrange(3):
+        if self.order or self.random.randrange(3):
             self.counters.append((counter, count))
             with self.block(f"for {counter} in range({count})"):
                 self.body(carried)
@@ -441,18 +460,20 @@ class _Generator:
             self.line(f"{_listed(named)} = {name}({', '.join(f'array({x})' for x in arguments)})")
             self.scope += named
 
-    def gradients(self, inputs):
-        variables = [each.text for each in inputs if each.is_float]
-        terms = [each for each in self.scope[-2:] + self.some(self.scope, 2) if each.is_float]
-        if not variables:
-            return []
-        total = " + ".join(f"sum(cast(sin({x}), f64))" for x in [*variables, *(each.text for each in terms)])
-        self.line(f"first = grad({total}, [{', '.join(variables)}])")
-        results = [f"first[{number}]" for number in range(len(variables))]
-        if self.random.randrange(3) == 2:
-            self.line(f"second = grad(sum(first[0] * first[0]), [{variables[0]}])")
-            results.append("second[0]")
-        return results
+    def derivatives(self, variables):
+        """Each order's gradients, then the total and its derivatives along the directions."""
+        terms = [each.text for each in self.scope[-2:] + self.some(self.scope, 3) if each.is_float]
+        forms = ["sin({0})", "sin({0})", "{0} * sin({0})", "{0} * tanh({0})"]
+        parts = [f"sin({x})" for x in variables] + [self.random.choice(forms).format(x) for x in terms]
+        self.line(f"along0 = {' + '.join(f'sum(cast({each}, f64))' for each in parts)}")
+        results = []
+        for order in range(1, self.order + 1):
+            self.line(f"slopes{order} = grad(along{order - 1}, [{', '.join(variables)}])")
+            slopes = [f"slopes{order}[{number}]" for number in range(len(variables))]
+            products = [f"sum(cast({slope} * d{x}, f64))" for slope, x in zip(slopes, variables)]
+            self.line(f"along{order} = {' + '.join(products)}")
+            results += slopes
+        return results + [f"along{order}" for order in range(self.order + 1)]
 
 
 def _listed(terms):
@@ -472,7 +493,7 @@ def _python_subscripts(text):
 
 
 def _as_mlg(line):
-    line = line.replace("{", "[").replace("}", "]")
+    line = line.replace("{", "[").replace("}", "]").replace("whole(", "(")
     return re.sub(r"end$", "}", re.sub(r":$", " {", line))
 
 
@@ -483,7 +504,9 @@ def _as_python(line, states):
     if text.startswith("graph "):
         first = "\n" + " " * (4 if text.startswith("graph f") else 8)
         return f"def {text[6:]}" + f"{first}global {', '.join(states)}" * bool(states)
+    written = re.findall(r"(\w+)(?:\{.*\})?,? ", text.partition(":=")[0]) if ":=" in text else []
     if update := re.fullmatch(r"(\w+)\{(.*)\} (\+=|:=|=) (.*)", text):
         name, subscript, operator, value = update.groups()
         text = f"{name} = updated({name}, s_[{subscript}], {value}, {operator == '+='})"
+    text += "".join(f"; {name} = written('{name}', {name})" for name in written)
     return indent + _python_subscripts(re.sub(r"^on \w+:", "if True:", text).replace(":=", "="))
