@@ -27,6 +27,7 @@ def sort_by_merging(rewriter: Rewriter, op: ArgsortOp) -> Value:
         source = (Path(__file__).with_name("emit") / file).read_text(encoding="utf-8")
         properties = rest | {
             "symbol": Text("argsort"),
+            "schedule": Text("sort"),
             "names": Texts(tuple(names.split())),
             "definitions": Texts((f"typedef {C_TYPES[op.x.type.dtype]} key;", *constants)),
             "cuda" if op.type.device == "gpu" else "c": Texts((file, "1", source)),

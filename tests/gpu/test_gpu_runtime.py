@@ -185,11 +185,12 @@ def test_a_failure_ends_an_endless_loop(gpu):
     assert model.state["calls"] == 0
 
 
-def test_an_assert_protects_a_custom_kernel(gpu):
+@pytest.mark.parametrize("name", ["poke", "argsort"])
+def test_an_assert_protects_a_custom_kernel(gpu, name):
     text = '''
         kernel poke(i: i64) -> (y: f32[1]) { cuda(grid=1, block=1) """ y[i[0]] = 1; """ }
         graph f(i: i64) { assert i == 0, "not zero"; return poke(i) }'''
-    f = mlgraph.loads(text, device=gpu).f
+    f = mlgraph.loads(text.replace("poke", name), device=gpu).f
     with pytest.raises(mlgraph.RunError, match="not zero"):
         f(2**40)
     assert f(0) == 1

@@ -394,6 +394,7 @@ class CustomOp(Op):
     `names` has the bodies' name for each operand and result, and `definitions` their constants, as
     declarations. A body is its file, its first line and its text. `launch` is the grid, then the block.
     With `tasks`, the C body runs that many times, in parallel, and finds its number in `mlg_task`.
+    A kernel that a pass wrote names its `schedule`. One without is the user's, and is not trusted.
 
     1. There is at least one body, and a CUDA body has a launch of six sizes within CUDA's limits.
     2. `symbol` is a name, and `names` holds a distinct name for each operand and result.
@@ -412,6 +413,7 @@ class CustomOp(Op):
     launch = opt_prop_def(Ints)
     tasks = opt_prop_def(Int)
     backward = opt_prop_def(Text)
+    schedule = opt_prop_def(Text)
 
     def __init__(self, arguments: Sequence[Value], types: Sequence[TensorType], **properties: Any) -> None:
         self.define(arguments, types, **properties)

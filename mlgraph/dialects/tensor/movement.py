@@ -389,9 +389,10 @@ class ScatterOp(Primitive):
         updates = updates.reshape(resized(self.type, self.axis.data, [indices.size]).shape)
         if self.kind.data == "set":
             result[where] = updates
-        else:
-            REDUCTIONS[self.kind.data].numpy.at(result, where, updates)
-        return result
+            return result
+        totals = result.astype(np.float64) if self.type.dtype == "f32" else result
+        REDUCTIONS[self.kind.data].numpy.at(totals, where, updates.astype(totals.dtype))
+        return totals.astype(result.dtype)
 
     def verify_(self) -> None:
         self.require_axis(self.axis.data, self.x.type.shape)

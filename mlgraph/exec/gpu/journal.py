@@ -73,7 +73,9 @@ class Journal:
 
     def clear(self) -> None:
         if self._workspace.has_unsettled_rows:
-            for each in (*self._records.values(), self._used, self._staged, self._copied):
+            for records in self._records.values():
+                records.clear()
+            for each in (self._used, self._staged, self._copied):
                 each.clear()
             self._workspace.has_unsettled_rows = False
 

@@ -55,7 +55,7 @@ def outline_custom(op: CustomOp, buffers: Sequence[Value]) -> tuple[KernelOp, li
         written=Ints(tuple(range(len(op.inputs), len(tensors)))),
         traffic=Int(sum(each.type.bytes for each in tensors)),
         operations=Int(0),
-        schedule=Text("custom"),
+        schedule=op.schedule or Text("custom"),
         grid=launch and Ints(launch[:3]),
         threads=launch and Ints(launch[3:]),
     )

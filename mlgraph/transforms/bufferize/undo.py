@@ -75,8 +75,7 @@ def _delay(commit: CommitOp, entry: Block, writes: _Writes) -> list[Op]:
     if rest and not (is_on_host and sum(map(writes.operations, rest)) >= enough):
         move_before(commit, rest[0])
         return rest
-    commit.detach()
-    entry.add_op(commit)
+    entry.add_op(entry.detach_op(commit))
     return []
 
 
