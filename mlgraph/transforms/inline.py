@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 
-from mlgraph.dialects.base import nested_ops, ops_of, replace
+from mlgraph.dialects.base import Op, nested_ops, ops_of, replace
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import CallOp, ConstantOp, FuncOp, YieldOp
 from mlgraph.dialects.tensor.builder import PIN
@@ -19,6 +20,8 @@ from mlgraph.transforms.base import Pass, Run
 
 GROWTH_BUDGET = 1000  # operations that copies of one function may add
 TRIVIAL_SIZE = 2  # no larger than the call itself
+MOST_REPETITION = 8  # of a function's text, and that of its callees, once every call is written out
+REPETITIVE = "mlg.repetitive"  # marks a function past that. Its gradient inherits the mark
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Inline(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         functions = functions_of(module)
+        _mark_repetitive(functions)
         sites: dict[str, list[CallOp]] = defaultdict(list)
         for op in all_ops(module):
             if isinstance(op, CallOp):
@@ -39,8 +43,9 @@ class Inline(Pass):
             calls = [call for call in sites[name] if call.parent]
             if not calls:
                 continue
-            size = sum(not isinstance(op, View | ConstantOp | YieldOp) for op in nested_ops(function.block))
-            cheap = size <= TRIVIAL_SIZE or size * (len(calls) - 1) <= GROWTH_BUDGET
+            size = len(_work_of(function))
+            budget = 0 if REPETITIVE in function.attributes else GROWTH_BUDGET
+            cheap = size <= TRIVIAL_SIZE or size * (len(calls) - 1) <= budget
             detail = f"{size} operations, {len(calls)} call site{'s' * (len(calls) != 1)}"
             # A sparse argument's arrays have no size, so they cannot be moved between devices at a call.
             if (cheap and run.allows(self.name)) or any(each.type.size < 0 for each in function.block.args):  # type: ignore[attr-defined]
@@ -50,6 +55,24 @@ class Inline(Pass):
             else:
                 run.remark("kept", name, calls[0], detail)
         keep_used_functions(module, entry_of(module), functions)
+
+
+def _work_of(function: FuncOp) -> list[Op]:
+    return [op for op in nested_ops(function.block) if not isinstance(op, View | ConstantOp | YieldOp)]
+
+
+def _mark_repetitive(functions: Mapping[str, FuncOp]) -> None:
+    """Copies of copies: each level of calls may keep to the budget, and still double the program."""
+    own: dict[str, int] = {}
+    expanded: dict[str, int] = {}
+    reached: dict[str, set[str]] = {}
+    for name, function in functions.items():
+        work = _work_of(function)
+        callees = [op.callee.data for op in work if isinstance(op, CallOp)]
+        own[name], reached[name] = len(work), {name}.union(*(reached[each] for each in set(callees)))
+        expanded[name] = len(work) + sum(expanded[each] - 1 for each in callees)
+        if expanded[name] > MOST_REPETITION * sum(own[each] for each in reached[name]):
+            function.attributes[REPETITIVE] = UnitAttr()
 
 
 def inline_call(call: CallOp, function: FuncOp) -> None:

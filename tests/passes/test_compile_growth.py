@@ -32,6 +32,25 @@ def test_a_chain_of_changes_of_layout_compiles_to_little(name, compiled_device):
     assert_array_equal(f(x), mlgraph.loads(text, device="reference").f(x))
 
 
+def doubling(depth):
+    calls = "".join(f"graph g{n + 1}(x, w) {{ return g{n}(g{n}(x, w), w) }}\n" for n in range(depth))
+    body = f"return grad(sum(g{depth}(x, w)), w)"
+    return f"graph g0(x, w) {{ return sin(x * w) }}\n{calls}graph f(x: f64[2], w: f64[2]) {{ {body} }}"
+
+
+def test_calls_that_double_at_each_level_compile_to_little():
+    sizes = [len(mlgraph.loads(doubling(depth), "cpu").f.emit("optimized")) for depth in (10, 20)]
+    assert sizes[1] < 2 * sizes[0] < 1_000_000
+
+
+def test_a_gradient_that_replays_its_callees_is_right(loads):
+    x, w = np.array([0.5, 1]), np.array([1, 1.01])
+    y, slope = x, 0 * x
+    for _ in range(2**9):
+        y, slope = np.sin(y * w), np.cos(y * w) * (y + w * slope)
+    assert_allclose(loads(doubling(9)).f(x, w), slope, rtol=1e-10)
+
+
 def visible_neighbours(source):
     """The loads in vector loops that gcc would take for one long interleaved group."""
     found = []

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block
 
 from mlgraph.dialects.attributes import Text
-from mlgraph.dialects.base import Op, arguments_of, captures, ops_of, replace
+from mlgraph.dialects.base import Op, arguments_of, captures, erase, ops_of, replace
 from mlgraph.dialects.locations import in_gradient, place_of
 from mlgraph.dialects.tensor import (
     Builder,
@@ -36,7 +36,7 @@ from mlgraph.errors import CompileError
 from mlgraph.transforms.autodiff import rules
 from mlgraph.transforms.autodiff.adjoints import Adjoints
 from mlgraph.transforms.autodiff.residuals import Residuals
-from mlgraph.transforms.base import insert_like, set_yielded, take_block
+from mlgraph.transforms.base import insert_like, move_before, set_yielded, take_block
 
 
 class _Halves(NamedTuple):
@@ -118,7 +118,15 @@ class Differentiator:
         adjoints.pending = dict(zip(sums, block.args))
         self._block(forward.block, dict(zip(live, block.args[len(sums) :])), parameters, adjoints)
 
+        variant = sum(key[0] == name for key in self._halves) or ""
+        backward = FuncOp(f"{name}.gradient{variant}", block)
+        backward.attributes = dict(forward.attributes)
+        self._functions[backward.symbol.data] = backward
         residuals = Residuals(forward.block, block, free=forward.block.args)
+        if residuals.outgrow_their_block:
+            _replay(forward.block, block)
+            return _Halves(self._functions[name], backward, accumulated, list(range(len(forward.block.args))))
+
         results = list(yielded(forward.block))
         results += [value for value in residuals.saved if value not in results]
         set_yielded(forward.block, results)
@@ -126,11 +134,8 @@ class Differentiator:
         residuals.connect(
             {each: block.insert_arg(each.type, len(block.args)) for each in residuals.needed}, block.first_op
         )
-
-        variant = sum(key[0] == name for key in self._halves) or ""
         forward.properties["symbol"] = Text(f"{name}.forward{variant}")
-        backward = FuncOp(f"{name}.gradient{variant}", block)
-        self._functions |= {each.symbol.data: each for each in (forward, backward)}
+        self._functions[forward.symbol.data] = forward
         numbers = {value: number for number, value in enumerate((*forward.block.args, *results))}
         return _Halves(forward, backward, accumulated, [numbers[value] for value in residuals.needed])
 
@@ -232,6 +237,17 @@ class Differentiator:
         )
         for operand, gradient in zip([each for each in op.inputs if is_float(each.type.dtype)], results):
             adjoints.accumulate(operand, gradient)
+
+
+def _replay(forward: Block, backward: Block) -> None:
+    """Make the backward block take the forward one's arguments too, and start with its work."""
+    first = backward.first_op
+    *work, terminator = ops_of(forward)
+    erase(terminator)
+    for op in work:
+        move_before(op, first)
+    for argument in forward.args:
+        argument.replace_all_uses_with(backward.insert_arg(argument.type, len(backward.args)))
 
 
 def _save_each_iteration(loop: ForOp, values: Sequence[Value], count: int) -> Sequence[Value]:

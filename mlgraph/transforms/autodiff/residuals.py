@@ -32,6 +32,7 @@ from mlgraph.dialects.types import Value
 # Their operands are never larger than their results, so it is the operands that are saved.
 _NEVER_SAVED = (ConstantOp, IotaOp, EmptyOp, IdentityOp, ReshapeOp, TransposeOp, BroadcastOp, WindowOp, PadOp)
 RECOMPUTE_DEPTH = 8
+MOST_HANDED_ON = 128  # values that a block may save, besides 16 for each operand in it
 
 
 class Residuals:
@@ -53,6 +54,12 @@ class Residuals:
     @property
     def saved(self) -> list[Value]:
         return [value for value in self.needed if value not in self._free]
+
+    @property
+    def outgrow_their_block(self) -> bool:
+        """Each level of calls hands on all that its callees save, so the count can double with each level."""
+        operands = sum(len(op.operands) for op in self._forward.walk())
+        return len(self.saved) > MOST_HANDED_ON + 16 * operands
 
     def connect(self, substitutes: Mapping[Value, Value], before: Operation) -> None:
         """Give the backward block its own value for each needed one, ahead of its op `before`."""
