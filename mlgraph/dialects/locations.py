@@ -60,3 +60,7 @@ def fuse_locations(locations: Iterable[LocationAttr]) -> LocationAttr:
     if len(distinct) > 1:
         return FusedLoc(ArrayAttr(distinct), NoneAttr())
     return distinct[0] if distinct else UNKNOWN_LOC
+
+
+def is_backward(op: Operation) -> bool:
+    return any(each.backward for each in origins_of(op.location))

@@ -16,37 +16,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlgraph.dialects.base import Op
-from mlgraph.dialects.locations import origins_of, place_of
+from mlgraph.dialects.locations import is_backward, place_of
 from mlgraph.dialects.tensor import (
     CallOp,
     CastOp,
-    ConcatenateOp,
-    ContractOp,
-    CumsumOp,
     CustomOp,
     ForOp,
-    GatherOp,
     MapOp,
     PadOp,
     ReduceOp,
-    ScatterOp,
-    UpdateOp,
 )
-from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.elements import Array
 from mlgraph.errors import Place, RunError
+from mlgraph.exec.labels import Labelled, inherited, labels_of, with_labels
 from mlgraph.exec.reference import ReferenceExecutable
+from mlgraph.exec.slopes import SlopeFinder, swallowed
 
-# A label is a whole number that f32 holds exactly, and 0 marks a finite element. Where labels meet, the
-# largest stays. Each kind counts down from its own top, so that the earliest of the gravest kind wins.
+# 0 marks a finite element. Each kind of label counts down from its own top, so that where labels meet, the
+# earliest of the gravest kind wins.
 _SPAN = 1 << 22
 _INFINITY, _GIVEN_NAN, _MADE_NAN = _SPAN, 2 * _SPAN, 3 * _SPAN
-
-
-class _Labelled(np.ndarray[Any, Any]):
-    labels: Array
 
 
 class _Event(NamedTuple):
@@ -59,11 +50,16 @@ class _Event(NamedTuple):
 
 
 class NanFinder(ReferenceExecutable):
+    def __init__(self, *program: Any) -> None:
+        super().__init__(*program)
+        self._slopes = SlopeFinder(*program)
+
     def outcome(self, arguments: Sequence[Any]) -> list[Array]:
         self._events: dict[int, _Event] = {}
         self._counts = dict.fromkeys((_INFINITY, _GIVEN_NAN, _MADE_NAN), 0)
         self._context: list[tuple[Op, int]] = []  # the calls and loops that are under way, outermost first
         self._swallowed: tuple[int, Op] | None = None  # the first NaN that became a bool or an integer
+        self._may_hide_slopes = False
         entry = self.entry
         names = [f"the argument '{name}'" for name, _ in entry.arguments]
         names += [f"the state '{name}'" for name in entry.read_states]
@@ -76,11 +72,13 @@ class NanFinder(ReferenceExecutable):
         targets = ["the result"] * len(entry.returned) + [
             f"the state '{name}'" for name in entry.written_states
         ]
-        labels = [int(_labels(each).max(initial=0)) for each in outcome]
+        labels = [int(labels_of(each).max(initial=0)) for each in outcome]
         if (worst := max(labels, default=0)) > _INFINITY:
             raise self._error(self._events[worst], targets[labels.index(worst)])
         if self._swallowed:
             warnings.warn(self._swallowing(*self._swallowed), stacklevel=1)
+        if self._may_hide_slopes:
+            self._slopes.warn(arguments)
         return outcome
 
     def iteration(
@@ -95,6 +93,7 @@ class NanFinder(ReferenceExecutable):
                 return super().evaluate(op, operands, values)
         if not isinstance(op, Primitive | CustomOp):
             return super().evaluate(op, operands, values)
+        self._may_hide_slopes |= bool(swallowed(op, operands).any())
         results = super().evaluate(op, [np.asarray(each) for each in operands], values)
         return [self._labelled(op, operands, each) for each in results]
 
@@ -114,20 +113,20 @@ class NanFinder(ReferenceExecutable):
         ):
             if found.any():
                 labels[found] = self._record(kind, _Event(f"{name} already held {word}{_at(_first(found))}"))
-        return _with_labels(array, labels)
+        return with_labels(array, labels)
 
     def _labelled(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
         if result.dtype.kind != "f":
             worst = max(
-                (int(each.labels.max()) for each in operands if isinstance(each, _Labelled)), default=0
+                (int(each.labels.max()) for each in operands if isinstance(each, Labelled)), default=0
             )
             if worst > _GIVEN_NAN and not self._swallowed and not _is_deliberate_test(op, operands):
                 self._swallowed = worst, op
             return result
         if np.isfinite(result).all():
             return result
-        inherited = np.broadcast_to(_inherited(op, operands), result.shape)
-        labels = np.where(np.isfinite(result) | ~np.isfinite(inherited), 0, inherited).astype(np.float32)
+        passed = np.broadcast_to(inherited(op, operands), result.shape)
+        labels = np.where(np.isfinite(result), 0, passed).astype(np.float32)
         nan = _MADE_NAN if operands and not isinstance(op, PadOp) else _GIVEN_NAN
         fresh = (_INFINITY, np.isinf(result) & (labels == 0)), (nan, np.isnan(result) & (labels <= _INFINITY))
         for kind, found in fresh:
@@ -135,7 +134,7 @@ class NanFinder(ReferenceExecutable):
                 index = _first(found)
                 event = self._event(op, operands, result, index)
                 labels[found] = self._record(kind, event._replace(cause=self._events.get(int(labels[index]))))
-        return _with_labels(result, labels)
+        return with_labels(result, labels)
 
     def _record(self, kind: int, event: _Event) -> int:
         label = kind - min(self._counts[kind], _SPAN - 1)
@@ -150,7 +149,7 @@ class NanFinder(ReferenceExecutable):
         made = "a NaN" if np.isnan(result[index]) else f"{result[index]:g}"
         text = (
             f"{what} {'made' if operands else 'is'} {made}{_at(index)}"
-            + ", in the gradient" * _is_backward(op)
+            + ", in the gradient" * is_backward(op)
         )
         calls = []
         for outer, number in reversed(self._context):
@@ -181,39 +180,6 @@ class NanFinder(ReferenceExecutable):
         return f"{start}{event.text}; '{_name_of(op)}'{line} then turned it into an ordinary value"
 
 
-def _inherited(op: Op, operands: Sequence[Array]) -> Any:
-    """For each element of the result, the largest label among the elements that it is made from."""
-    if not any(isinstance(each, _Labelled) for each in operands):
-        return np.float32(0)
-    labels = [_labels(each) if each.dtype.kind == "f" else each for each in operands]
-    if isinstance(op, ScatterOp) and op.kind.data != "set":
-        merged = labels[0].copy()
-        places: Any = (*[slice(None)] * op.axis.data, labels[1])
-        np.maximum.at(merged, places, labels[2])
-        return merged
-    if isinstance(op, View | UpdateOp | PadOp | ConcatenateOp | GatherOp | ScatterOp):
-        return op.evaluate(*labels)
-    if isinstance(op, MapOp | CastOp):
-        return op.evaluate(*labels) if _name_of(op) == "where" else np.maximum.reduce(labels)
-    if isinstance(op, ReduceOp):
-        return labels[0].max(op.axes.data, initial=0)
-    if isinstance(op, CumsumOp):
-        return np.maximum.accumulate(labels[0], op.axis.data)
-    if isinstance(op, ContractOp):
-        return np.maximum(labels[0].max(-1, keepdims=True), labels[1].max(-2, keepdims=True))
-    return max(_labels(each).max(initial=0) for each in operands)
-
-
-def _labels(array: Array) -> Array:
-    return array.labels if isinstance(array, _Labelled) else np.broadcast_to(np.float32(0), array.shape)
-
-
-def _with_labels(array: Array, labels: Array) -> Array:
-    labelled = array.view(_Labelled)
-    labelled.labels = labels
-    return labelled
-
-
 def _first(found: Array) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(found.argmax(), found.shape)))
 
@@ -233,15 +199,11 @@ def _name_of(op: Op) -> str:
     return {"contract": "a matrix product", "constant": "a constant"}.get(name, name.replace("_", " "))
 
 
-def _is_backward(op: Op) -> bool:
-    return any(each.backward for each in origins_of(op.location))
-
-
 def _is_deliberate_test(op: Op, operands: Sequence[Array]) -> bool:
     """`isnan` and its kin compare with the value itself or with inf, and slopes have tests of their own."""
     if not isinstance(op, MapOp):
         return False
-    return _is_backward(op) or op.inputs[0] is op.inputs[-1] or any(np.isinf(each).all() for each in operands)
+    return is_backward(op) or op.inputs[0] is op.inputs[-1] or any(np.isinf(each).all() for each in operands)
 
 
 def _forward_iteration(loop: Op, number: int) -> int:
@@ -252,7 +214,7 @@ def _forward_iteration(loop: Op, number: int) -> int:
     while mirrors := [
         op
         for op in (use.operation for use in counter.uses)
-        if isinstance(op, MapOp) and op.fn.data == "subtract" and _is_backward(op)
+        if isinstance(op, MapOp) and op.fn.data == "subtract" and is_backward(op)
         if uniform_value(op.inputs[0]) == count - 1
     ]:
         counter, number = mirrors[0].value, count - 1 - number

@@ -60,6 +60,44 @@ def test_a_nan_that_is_dropped_is_no_fault(body):
     assert all(type(each) is np.ndarray for each in (checked if isinstance(checked, tuple) else [checked]))
 
 
+def hidden_slopes(body, x=X[:2]):
+    """The lines that two calls warn of."""
+    model = mlgraph.loads(f"graph main(x) {{\n{body}\n}}", check_nan=True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            model.main(x)
+    assert all("the slope here is inf, and a zero gradient hid it" in str(each.message) for each in caught)
+    return sorted(int(str(each.message).split(":")[1]) for each in caught)
+
+
+@pytest.mark.parametrize(
+    ("body", "lines"),
+    [
+        ("y = log(x)\nz = exp(y)", [2]),
+        ("a = sqrt(x) ** 2\nb = exp(log(x))\nz = a + b", [2, 3]),
+        ("z = where(x < 1, sqrt(x) * sqrt(x), 0)", [2]),
+        ("z = x\nfor i in range(3) {\nz = sqrt(z) ** 2 }", [4]),
+        ("z = sqrt(x) @ (x[:, None] * x)", [2]),
+        ("a = where(x > 0, sqrt(x), 0)\nz = a + exp(log(x))", [3]),
+    ],
+)
+def test_a_slope_that_a_zero_gradient_hid_gets_one_warning(body, lines):
+    assert hidden_slopes(f"{body}\nreturn x - 0.1 * grad(sum(z), x)") == lines
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "where(x > 0, exp(log(x)), 0)", "exp(log(where(x > 0, x, 0)))", "exp(log(maximum(x - 1, 0)))",
+        "sqrt(x)[0]", "sqrt(x)[array([0, 0])]", "max(sqrt(x))", "maximum(sqrt(x), 1)", "sqrt(x) * (x > 0)",
+        "(ones([3, 2]) @ (sqrt(x) * ones([2, 1])))[:, 0]", "std(0 * x)",
+        "sqrt(x[0]) if x[0] > 0 else sqrt(x[1])", "pad(sqrt(x), 1, constant_values=7)[:2]",
+    ],
+)  # fmt: skip
+def test_a_slope_that_a_selection_leaves_out_gets_none(formula):
+    assert hidden_slopes(f"return grad(sum({formula}), x)") == []
+
+
 def test_calls_and_iterations():
     graphs = "graph outer(v) { return inner(v) }\ngraph inner(v) { return log(v) }"
     body = "for i in range(4) {\nj = 0\nwhile j < 3 {\nx += 0 * outer(3.5 - 3 * i - j)\nj += 1 } }\nreturn x"
