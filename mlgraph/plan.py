@@ -180,7 +180,7 @@ class Binding(NamedTuple):
 
 
 class Check(NamedTuple):
-    message: str  # "{}" stands for the offending value
+    message: str  # "{}" stands for the offending value, and "{{}}" for the two braces
     place: Place | None
 
 

@@ -34,4 +34,5 @@ def nested(structure: Any, results: Sequence[Any]) -> Any:
 
 
 def failure(check: Check, culprit: int) -> RunError:
-    return RunError(check.message.replace("{}", str(culprit)), check.place)
+    parts = (each.replace("{}", str(culprit)) for each in check.message.split("{{}}"))
+    return RunError("{}".join(parts), check.place)

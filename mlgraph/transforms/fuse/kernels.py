@@ -150,7 +150,7 @@ def _write_check(body: Body, op: CheckIndexOp | AssertOp) -> None:
         wrapped = body.apply("where", body.apply("less", x, zero), body.apply("add", x, size), x)
         # A bad index becomes 0, so that a GPU can run on safely until the host sees the failure.
         body.store(body.apply("where", failed, zero, wrapped), body.output(op.value), position)
-    message = op.message.data.replace("{}", "{ }") if isinstance(op, AssertOp) else op.message.data
+    message = op.message.data.replace("{}", "{{}}") if isinstance(op, AssertOp) else op.message.data
     with body.when(failed):
         body.insert(failure := FailOp(culprit, message))
     failure.location = op.location
