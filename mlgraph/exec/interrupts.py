@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import signal
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 DELAY = 0.1  # seconds
+# Those that stop a job, warn it, or time it out.
+_HELD = [getattr(signal, "SIG" + name) for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2", "XCPU")]
 _AFTER_COMMIT = "the call had finished by then, so its states have their new values"
 
 # A Ctrl-C that is still to be sent again. It belongs to the process, as signals do. Every call looks here
@@ -44,33 +46,54 @@ def came_after_commit(error: BaseException) -> bool:
 
 
 class Hold:
-    """From `start` to the end of its `with`, Ctrl-C waits. Then it raises, or is postponed if `commits`."""
+    """From `start` on, signals' handlers wait for `run_handlers`, or for the end of its `with`.
+
+    What they raise at the end is postponed if `commits`.
+    """
 
     def __init__(self, commits: bool = False) -> None:
+        self.arrived: dict[int, object] = {}  # each signal, and the frame that it came in
         self._commits = commits
-        self._handler: Any = None
-        self._arrived: tuple[Any, ...] = ()
+        self._handlers: dict[int, Any] = {}
+        self._is_holding = False
 
     def start(self) -> Self:
-        if threading.current_thread() is threading.main_thread() and callable(
-            signal.getsignal(signal.SIGINT)
-        ):
-            self._handler = signal.signal(signal.SIGINT, self._note)
+        if threading.current_thread() is threading.main_thread():
+            for number in _HELD:
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._note)
+            self._is_holding = True
         return self
 
-    def _note(self, *arguments: Any) -> None:
-        self._arrived = arguments
+    def run_handlers(self) -> None:
+        """All that wait, even if one raises. Each can be interrupted in its turn."""
+        was_holding = self._is_holding
+        try:
+            with ExitStack() as handlers:
+                while self.arrived:
+                    handlers.callback(self._note, *self.arrived.popitem())
+                self._is_holding = False
+        finally:
+            self._is_holding = was_holding
+
+    def _note(self, number: int, frame: object) -> None:
+        if self._is_holding:
+            self.arrived[number] = frame
+        else:
+            self._handlers[number](number, frame)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if self._handler is None:
-            return
         try:
-            signal.signal(signal.SIGINT, self._handler)
-            if self._arrived:
-                self._handler(*self._arrived)
+            self._is_holding = False
+            for number, handler in self._handlers.items():
+                if signal.getsignal(number) == self._note:  # or else a handler has put another there
+                    signal.signal(number, handler)
+            if self.arrived:
+                self.run_handlers()
         except BaseException as error:
             if failure or not self._commits:
                 raise

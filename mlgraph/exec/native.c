@@ -470,6 +470,7 @@ static int fits(const View *view, const Argument *expected) {
 static Object *call(Object *self, Object **given, long count) {
     const Entry *entry = PyLong_AsVoidPtr(self);
     if (PyList_Size(entry->postponed) && raises(entry->raise_postponed, 0)) return 0;
+    if (entry->paused->undo) rewind_states(entry->paused->undo); /* a signal's handler makes this call */
     char *bases[entry->base_count + 1]; /* the last takes the arguments that go unread */
     View views[count + 1];
     Object *results = 0;

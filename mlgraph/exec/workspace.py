@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from mlgraph.errors import DeviceError, InputError
+from mlgraph.errors import DeviceError
 from mlgraph.exec.memory import aligned_empty, readable_bytes
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Workspace:
         self.spare = Arena(_untouched)  # for copies of states, should a log fill
         self.copies: dict[tuple[str, str], GpuArray] = {}  # the same for a GPU's plans, by state and device
         self.paused = Paused()
-        self.has_unsettled_rows = False  # a call on the GPU has written rows that it may yet take back
+        self.rewind: Callable[[], None] | None = None  # the same for a call on the GPU
         self._on_gpu: Arena | None = None
 
     def on_gpu(self, gpu: Gpu) -> Arena:
@@ -101,11 +101,8 @@ class Workspace:
         """A signal's handler may use the model in the middle of a call, to save a checkpoint, say."""
         if self.paused.undo:
             self.paused.rewind(self.paused.undo)
-        if self.has_unsettled_rows:
-            raise InputError(
-                "a signal's handler used the model while a call was writing its state on the GPU",
-                hint="let the handler set a flag or raise an exception, and use the model after the call",
-            )
+        if self.rewind:
+            self.rewind()
 
 
 def _on_host(size: int) -> tuple[object, int]:

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import mlgraph
+from mlgraph.exec.emulator import Emulator
 from mlgraph.exec.interrupts import came_after_commit
 
 # The kernel sends the signal itself, so that it falls at a known point of the call.
@@ -110,9 +111,80 @@ def test_a_handler_that_uses_the_model_mid_call_sees_the_old_state_and_spoils_no
     assert model.state["n"] == count
 
 
-def test_on_a_gpu_a_handler_is_refused_a_half_written_state():
+REPEATING = '''
+kernel press(x: i64) -> (y: i64) {
+    c """ int raise(int), usleep(unsigned); if (x[0]) raise(x[0]), usleep(60000); y[0] = 0; """
+}
+state table: f32[4096, 64]
+graph f(number: i64, count: i64, ok: bool) {
+    for t in range(count) { table[t % 200] := t + 1 + press(number * cast(t % (count // 3) == 5, i64)) }
+    assert ok
+}
+graph largest(x) { return max(max(table, axis=1) * x) }
+'''
+
+
+@pytest.mark.parametrize("count", [210, 600], ids=["rows", "whole"])
+def test_each_of_several_handlers_in_one_call_sees_the_old_state(count, compiled_device):
+    model, seen = mlgraph.loads(REPEATING, device=compiled_device), []
+    one = mlgraph.to_device(np.ones(4096, "f4"), compiled_device)
+    model.state["table"] = np.full((4096, 64), -1, "f4")
+
+    def look(*_):
+        seen.append(float(model.largest(one, keep_on_device=True)))
+        seen.append(model.state["table"].max())
+
+    for _ in range(3):
+        look()
+    with handling(signal.SIGUSR1, look):
+        with pytest.raises(mlgraph.RunError):
+            model.f(signal.SIGUSR1, count, False)
+        model.f(signal.SIGUSR1, count, True)
+    assert len(seen) > 12 and set(seen) == {-1}
+    last = np.arange(count)[-200:]
+    assert_array_equal(model.state["table"][last % 200, 0], last + 1)
+
+
+def signal_after_each_launch(monkeypatch, numbers):
+    """As if the host had waited in the launch. Returns at once while the list is empty."""
+    enqueue = Emulator._enqueue
+
+    def signalling(self, *actions):
+        enqueue(self, *actions)
+        if numbers and len(actions) > 1:
+            self.synchronize()
+            signal.raise_signal(numbers.pop())
+
+    monkeypatch.setattr(Emulator, "_enqueue", signalling)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_any_signal_that_stops_a_call_on_a_gpu_undoes_its_rows(number, monkeypatch):
+    text = "state table: f32[4096, 64]\ngraph f(i: i64) { table[i] := i; return table[i + 1] }"
+    model, numbers = mlgraph.loads(text, device="emulator"), []
+    signal_after_each_launch(monkeypatch, numbers)
+    model.f(0)
+    numbers.append(number)
+    with handling(number, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        model.f(3)
+    assert not model.state["table"].any()
+
+
+def test_ctrl_c_in_the_launch_of_the_quickest_call_lets_it_return(monkeypatch):
+    text = "state s: f32[3]\ngraph f() { s := s + cumsum(s, 0) * 0 + 1; return sum(s) }"
+    model, numbers, returned = mlgraph.loads(text, device="emulator"), [], 0
+    signal_after_each_launch(monkeypatch, numbers)
+    with pytest.raises(KeyboardInterrupt):
+        while returned < 9:
+            numbers += [signal.SIGINT] * (returned == 4)
+            model.f(keep_on_device=True)
+            returned += 1
+    assert model.state["s"][0] == returned == 5
+
+
+def test_on_a_gpu_a_handler_cannot_repeat_the_call_that_it_interrupted():
     model = mlgraph.loads(SIGNALLING, device="emulator")
     refused = pytest.raises(mlgraph.InputError, match="signal's handler")
-    with handling(signal.SIGUSR1, lambda *_: model.state["table"]), refused:
+    with handling(signal.SIGUSR1, lambda *_: model.looping(0, 1)), refused:
         model.looping(signal.SIGUSR1, 20)
     assert not model.state["table"].any()

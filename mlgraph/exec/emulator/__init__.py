@@ -57,20 +57,18 @@ class Emulator(Gpu):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Nothing runs between sessions, so the outermost finishes the queue, or drops it after an error."""
+        """Nothing runs between sessions, so each finishes the queue. After an error the last drops it."""
         self._depth += 1
         try:
             yield
-            if self._depth == 1:
-                self.synchronize()
+            self.synchronize()
         finally:
             self._depth -= 1
             if not self._depth:
                 self._queue.clear()
 
     def resume(self, function: Callable[[Any], T], argument: Any) -> T:
-        """A GPU would have the work queued at once, and Ctrl-C would not stop it."""
-        with Hold(commits=True).start(), self.session():
+        with self.session():
             return function(argument)
 
     def empty(self, dtype: str, shape: Shape) -> GpuArray:

@@ -61,11 +61,10 @@ class Buffers:
         self._plan, self._gpu, self._replays = plan, gpu, replays
         self._kept: list[object] = []
         used = set(buffers_in(items))
-        self.arena = workspace.on_gpu(gpu)
         self._arenas: dict[str, Arena] = {}  # those that the plan needs
         self.frames = dict.fromkeys(plan.arena_bytes, 0)  # where each arena starts, in the present call
         gpu.synchronize()  # the arena may move, and queued work may be using it
-        for device, arena in (("cpu", workspace.on_host), ("gpu", self.arena)):
+        for device, arena in (("cpu", workspace.on_host), ("gpu", workspace.on_gpu(gpu))):
             if size := plan.arena_bytes[device] + staging_bytes(items, device):
                 self._kept.append(arena.reserve(size))
                 self._arenas[device] = arena
@@ -109,6 +108,10 @@ class Buffers:
     def staging(self, device: str) -> int:
         return self.frames[device] + self._plan.arena_bytes[device]
 
+    def has_same_arenas(self) -> bool:
+        """Whether they are free, and where the last call found them."""
+        return all(arena.lease.address == self.frames[device] for device, arena in self._arenas.items())
+
     def take_arenas(self) -> None:
         for device, arena in self._arenas.items():
             self._taken.append((arena, taken := arena.take()))
@@ -117,6 +120,8 @@ class Buffers:
     def give_back_arenas(self) -> None:
         while self._taken:
             arena, taken = self._taken.pop()
+            if arena.lease.owner is not taken[0]:  # a signal's handler has made another, so this one goes
+                self._gpu.synchronize()
             arena.give_back(*taken)
 
     def bind(self, arguments: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
@@ -127,14 +132,16 @@ class Buffers:
         self._in_use = []
         for number, binding in self._arguments:
             self._bind_argument(number, binding, arguments[binding.name])
+        results = [self._bind_result(number, binding, keep_on_device) for number, binding in self._results]
+        self.bind_states()
+        return results
+
+    def bind_states(self) -> None:
         for number, binding, state in self._states:
             address = state.on_gpu().address if binding.device == "gpu" else state.on_host().ctypes.data
             self.addresses[number] = address
-        results = [self._bind_result(number, binding, keep_on_device) for number, binding in self._results]
-        for _, binding, state in self._states:
             if binding.name in self._plan.written_states:
                 state.current = {binding.device}
-        return results
 
     def deliver(self, results: list[Any], keep_on_device: bool) -> list[Any]:
         gpu, arriving = self._gpu, []

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.elements import NUMPY_TYPES
-from mlgraph.errors import RunError
+from mlgraph.errors import InputError, RunError
 from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.gpu.batches import Batches
 from mlgraph.exec.gpu.buffers import Buffers
@@ -46,7 +46,7 @@ class GpuExecutable(Executable):
         threads: int,
     ) -> None:
         self.plan, self.structure = plan, plan.structure
-        self._gpu, self._store, self._threads = gpu, store, threads
+        self._gpu, self._store, self._workspace, self._threads = gpu, store, workspace, threads
         self._schedule = schedule_of(plan)
         items = self._items = [*self._schedule.trial, *self._schedule.commit]
         replays = any(not isinstance(each, Batch) or len(each.works) > 1 for each in items)
@@ -62,6 +62,7 @@ class GpuExecutable(Executable):
         # A custom kernel may run after a state is written, so where its faults are caught, copies are kept.
         can_fault = gpu.survives_faults and any(each.is_users for each in plan.kernels)
         self._at_risk = [store.states[name] for name in plan.written_states if can_fault]
+        self._signals: Hold | None = None  # while a call may yet be stopped
         self._is_unsettled = False  # checks have been launched since the failure record was last read
         self._timings: list[tuple[Launch | Copy, Callable[[], float]]] | None = None
 
@@ -79,24 +80,40 @@ class GpuExecutable(Executable):
     def _call(self, arguments: Mapping[str, Any], keep_on_device: bool) -> Sequence[Any]:
         if postponed:
             raise_postponed()
-        with Hold(commits=True) as interrupts, self._session():
+        if self._signals:
+            raise InputError(
+                "a signal's handler repeated the call that it had interrupted on the GPU",
+                hint="let the handler set a flag, and make the call afterwards",
+            )
+        with Hold(commits=True) as signals, self._session():
             try:
+                self._signals = signals
                 self._buffers.take_arenas()
                 if self._is_unsettled:  # the last call was interrupted
                     self._clear_failure()
                 results = self._buffers.bind(arguments, keep_on_device)
+                if self.plan.written_states:
+                    signals.start()
                 self._run(self._schedule.trial)
                 self._settle()
-                if self.plan.written_states:
-                    interrupts.start()
+                self._let_handlers_run()
+                self._signals = None
                 self._run(self._schedule.commit)
             except BaseException:
                 self._journal.undo()
                 raise
             finally:
+                self._signals = None
                 self._journal.clear()
                 self._buffers.give_back_arenas()
             return self._buffers.deliver(results, keep_on_device)
+
+    def _let_handlers_run(self) -> None:
+        """Only between two items is the journal true to the states."""
+        if self._signals and self._signals.arrived:
+            with self._journal.paused():
+                self._signals.run_handlers()
+            self._buffers.bind_states()
 
     def shortcut(self, parameters: Sequence[tuple[str, Dense]], keep_on_device: bool) -> Shortcut | None:
         batch = self._items[0] if len(self._items) == 1 else None
@@ -105,7 +122,9 @@ class GpuExecutable(Executable):
         if any(each.device == "cpu" for each in self.plan.bindings):
             return None
         at_once = partial(self._batches.at_once, batch)
-        return Shortcut(self.plan, parameters, self._store, self._gpu, self._buffers, at_once)
+        return Shortcut(
+            self.plan, parameters, self._store, self._gpu, self._buffers, self._workspace, at_once
+        )
 
     def timed(self, arguments: Mapping[str, Any]) -> list[tuple[Launch | Copy, float, int]]:
         """Run once. For each launch and copy: the seconds that it took in all, and how often it ran."""
@@ -131,6 +150,7 @@ class GpuExecutable(Executable):
                 raise out_of_memory(self.plan, "gpu", self._gpu.free_bytes()) from None
 
     def _run(self, items: Sequence[Item]) -> None:
+        self._let_handlers_run()
         for item in items:
             if isinstance(item, Batch) and item.savings:
                 with self._journal.recording(item.savings):
@@ -139,7 +159,8 @@ class GpuExecutable(Executable):
                 self._launch(item)
             elif isinstance(item, Saving):
                 with self._journal.recording([item]):
-                    self._run([OnHost(each) for each in item.works])
+                    for work in item.works:
+                        self._on_host(work)
             elif isinstance(item, Loop):
                 self._loop(item)
             elif isinstance(item, Choice):
@@ -148,6 +169,7 @@ class GpuExecutable(Executable):
                 self._on_host(item.work)
             else:
                 self._settle()
+            self._let_handlers_run()
 
     def _loop(self, loop: Loop) -> None:
         control = loop.control

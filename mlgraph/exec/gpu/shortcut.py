@@ -10,8 +10,9 @@ from mlgraph.exec.executable import nested
 from mlgraph.exec.gpu.batches import MOST_VERSIONS
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Action, Gpu, GpuArray
-from mlgraph.exec.interrupts import postponed
+from mlgraph.exec.interrupts import Hold, postponed
 from mlgraph.exec.store import Store
+from mlgraph.exec.workspace import Workspace
 from mlgraph.plan import Plan
 from mlgraph.signature import Dense
 
@@ -28,6 +29,7 @@ class Shortcut:
         store: Store,
         gpu: Gpu,
         buffers: Buffers,
+        workspace: Workspace,
         prepared: Callable[[], Action | None],
     ) -> None:
         self._structure, self._gpu, self._buffers, self._prepared = plan.structure, gpu, buffers, prepared
@@ -40,15 +42,14 @@ class Shortcut:
         states = {each.name for each in plan.bindings if each.role == "state"}
         self._read = [store.states[name] for name in states.difference(plan.written_states)]
         self._written = [store.states[name] for name in plan.written_states]
-        self._lease = buffers.arena.lease if plan.arena_bytes["gpu"] else None
-        self._frame = -1  # where the arena was when the actions were prepared
+        self._workspace = workspace
         self._actions: dict[tuple[int, ...], Action] = {}
         self._in_use: Sequence[GpuArray] = ()  # by the last call, whose work may still be queued
 
     def __call__(self, *arrays: Any) -> Any:
-        if len(arrays) != len(self._types) or postponed:
+        if len(arrays) != len(self._types) or postponed or self._workspace.rewind:
             return NotImplemented
-        if self._lease is not None and self._lease.address != self._frame and not self._follow_arena():
+        if not self._buffers.has_same_arenas():
             return NotImplemented
         for array, type_ in zip(arrays, self._types):
             if not (
@@ -62,16 +63,12 @@ class Shortcut:
             if state.current != _ON_GPU_ALONE:
                 return NotImplemented
         try:
-            return self._gpu.resume(self._replay, arrays)
+            if not self._written:
+                return self._gpu.resume(self._replay, arrays)
+            with Hold(commits=True).start():  # a launch waits while the queue is full
+                return self._gpu.resume(self._replay, arrays)
         except MemoryError:  # the full call explains it
             return NotImplemented
-
-    def _follow_arena(self) -> bool:
-        """It has moved, or is in use. Returns whether a full call has been made where it is now."""
-        assert self._lease is not None
-        self._actions.clear()
-        self._frame = self._buffers.frames["gpu"] or -1
-        return bool(self._lease.address == self._frame)
 
     def _replay(self, arrays: Sequence[GpuArray]) -> Any:
         gpu, results = self._gpu, []
@@ -79,6 +76,7 @@ class Shortcut:
         for dtype, shape, fixed in self._results:
             results.append(result := gpu.empty(dtype, shape))
             addresses += (fixed or gpu.address(result),)
+        addresses += (self._buffers.frames["gpu"],)
         if (action := self._actions.get(addresses) or self._find(addresses)) is None:
             return NotImplemented
         action()
