@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from mlgraph.errors import InputError
+from mlgraph.signature import Dense, Sparse
 
 _SMALL_BYTES = 16 << 20  # a larger file is hashed only once it is used
 
@@ -28,6 +29,8 @@ class FileVersions:
 
     def __init__(self) -> None:
         self.directory = os.getcwd()
+        # What each `load(path, name, dtype)` gives in those versions, so that compiling reads no file twice.
+        self.types: dict[tuple[str, str, str | None], Dense | Sparse] = {}
         self._seen: dict[str, _Version] = {}
 
     def watch(self, path: str) -> str:

@@ -100,13 +100,16 @@ class TextSource(Source):
     def remembered(self, key: object, make: Callable[[], T]) -> T:
         entry = key_of(self._key, key)
         if (stored := self._cache.get(entry)) is not None:
-            files, value = pickle.loads(stored)  # the cache's own entry, which it has verified
+            files, types, value = pickle.loads(stored)  # the cache's own entry, which it has verified
             if all(self.versions.digest(path) == digest for path, digest in files.items()):
                 self._files_of_entries.update(files)
+                self.versions.types |= types
                 return value  # type: ignore[no-any-return]
         with compiling():
             value = make()
-        self._cache.put(entry, pickle.dumps((self.program.files_read, value)))
+        files = self.program.files_read
+        types = {array: type_ for array, type_ in self.versions.types.items() if array[0] in files}
+        self._cache.put(entry, pickle.dumps((files, types, value)))
         return value
 
 

@@ -12,7 +12,7 @@ from mlgraph.frontend import syntax
 from mlgraph.frontend.library.sparse import from_parts
 from mlgraph.frontend.namespace import Namespace
 from mlgraph.frontend.values import Cell, SparseMatrix
-from mlgraph.signature import SPARSE_PARTS, Dense, FileArray
+from mlgraph.signature import SPARSE_PARTS, Dense, FileArray, Sparse
 from mlgraph.sparse import CompressedMatrix, is_scipy_sparse
 
 if TYPE_CHECKING:
@@ -47,25 +47,35 @@ class DataFiles:
         return os.path.normpath(self._program.path_from(namespace, path))
 
     def _value(self, file: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
-        if (file, name, dtype) not in self._loaded:
-            with self._versions.unchanged(file):
-                content = read_array(file, name, exact=dtype is not None)
-                self._program.files_read[file] = self._versions.digest(file) or ""
-            self._loaded[file, name, dtype] = _cells(content, file, name, dtype)
-        return self._loaded[file, name, dtype]
+        key, versions = (file, name, dtype), self._versions
+        if key not in self._loaded:
+            if key not in versions.types:
+                with versions.unchanged(file):
+                    type_ = _type_of(*key)
+                    versions.digest(file)
+                versions.types[key] = type_
+            self._program.files_read[file] = versions.digest(file) or ""
+            self._loaded[key] = _cells(versions.types[key], *key)
+        return self._loaded[key]
 
 
-def _cells(content: Any, file: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
-    def cell(type_: Dense, key: str) -> Cell:
-        symbol = f"{file}:{key}" if dtype is None else f"{file}:{key}:{dtype}"
-        return Cell(symbol, *type_, constant=True, file=FileArray(file, key))
-
+def _type_of(file: str, name: str, dtype: str | None) -> Dense | Sparse:
+    content = read_array(file, name, exact=dtype is not None)
     if is_scipy_sparse(content):
         type_ = CompressedMatrix(content, file).type
         if dtype is not None:
             require_convertible(content.tocsr().data, dtype, file)
-            type_ = type_._replace(dtype=dtype)
-        return from_parts(type_, {part: cell(type_.part(part), f":{part}") for part in SPARSE_PARTS})
+        return type_._replace(dtype=dtype or type_.dtype)
     if dtype is not None:
         require_convertible(content, dtype, f"{name} in {file}" if name else file)
-    return cell(Dense(dtype or dtype_of(content.dtype) or "", content.shape), name)
+    return Dense(dtype or dtype_of(content.dtype) or "", content.shape)
+
+
+def _cells(type_: Dense | Sparse, file: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
+    def cell(type_: Dense, key: str) -> Cell:
+        symbol = f"{file}:{key}" if dtype is None else f"{file}:{key}:{dtype}"
+        return Cell(symbol, *type_, constant=True, file=FileArray(file, key))
+
+    if isinstance(type_, Sparse):
+        return from_parts(type_, {part: cell(type_.part(part), f":{part}") for part in SPARSE_PARTS})
+    return cell(type_, name)

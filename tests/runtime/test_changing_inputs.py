@@ -103,6 +103,16 @@ def test_a_file_may_be_made_between_loading_and_the_first_call():
     assert model.f().tolist() == [1, 1, 1]
 
 
+def test_a_model_may_save_over_the_file_that_it_started_from():
+    text = 'state a = load("w.safetensors", "a")\ngraph f() { a := a + 1 }\ngraph g(x) { return a * x }'
+    for factor in (1, 2):  # the second model parses its text only after the save
+        write("w.safetensors", 1)
+        model = cpu(text)
+        model.f()
+        model.state.save("w.safetensors")
+        assert model.g(factor).tolist() == [2 * factor] * 3
+
+
 def test_a_slot_that_starts_afresh_does_not_read_a_new_file():
     write("w.npy", 1)
     model = cpu('state w = 0.0\ngraph f() { state w.seen = load("w.npy"); return w.seen }')
