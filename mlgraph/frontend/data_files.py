@@ -26,13 +26,15 @@ class DataFiles:
         self._loaded: dict[tuple[str, str, str | None], Cell | SparseMatrix] = {}
 
     def load(self, namespace: Namespace, path: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
+        if dtype is None and names_no_type(path) and namespace.default_float != "f32":
+            dtype = namespace.default_float
         return self._value(self._absolute(namespace, path), name, dtype)
 
     def as_declared(self, value: Any, dtype: str) -> Any:
         """Where a bare `load` of text goes straight into an f64, it is not rounded to f32 on the way."""
         if dtype == "f64" and isinstance(value, Cell | SparseMatrix):
             for (file, name, given), loaded in self._loaded.items():
-                if loaded is value and given is None and names_no_type(file):
+                if given is None and names_no_type(file) and _is_same(loaded, value):
                     return self._value(file, name, dtype)
         return value
 
@@ -57,6 +59,11 @@ class DataFiles:
             self._program.files_read[file] = versions.digest(file) or ""
             self._loaded[key] = _cells(versions.types[key], *key)
         return self._loaded[key]
+
+
+def _is_same(a: Cell | SparseMatrix, b: Cell | SparseMatrix) -> bool:
+    """A `const` gives a matrix's cells a new wrapper."""
+    return a.parts == b.parts if isinstance(a, SparseMatrix) and isinstance(b, SparseMatrix) else a is b
 
 
 def _type_of(file: str, name: str, dtype: str | None) -> Dense | Sparse:

@@ -32,6 +32,7 @@ def files(tmp_path, monkeypatch):
         ("graph main(A: sparse f64[2, 1]) { return A @ ones([1], f64) }", ["A=a.mtx"], DIGITS),
         ("graph main(A: f64[2, 1]) { return A[:, 0] }", ["A=d.mtx"], DIGITS),
         ("state w: f64[2, 1]\ngraph main() { return w[:, 0] }", ["--set", "w=d.mtx"], DIGITS),
+        ('default f64\ngraph main() { return load("a.mtx").values }', [], DIGITS),
         ("graph main(A) { return A.values }", ["A=a.mtx"], ROUNDED),
     ],
 )
@@ -50,6 +51,7 @@ LOADS = {
     'load("i.mtx", dtype=i64).values': np.int64([2**53 + 1]),
     "w[:, 0]": np.float64(DIGITS),
     'values_of(load("a.mtx"))': np.float64(DIGITS),
+    "values_of(NAMED)": np.float64(DIGITS),
     'load("x.npy")': np.float64(DIGITS),
     'load("x.npy", dtype=f32)': np.float32(DIGITS),
     'load("a.npz", dtype=f32).values': np.float32(DIGITS),
@@ -62,6 +64,7 @@ LOADS = {
 def test_load_takes_a_type(loads):
     results = loads(f"""
         state w: f64[2, 1] = load("d.mtx")
+        const NAMED = load("a.mtx")
         graph values_of(A: sparse f64[2, 1]) {{ return A.values }}
         graph main() {{ return {", ".join(LOADS)} }}""").main()
     for result, (text, expected) in zip(results, LOADS.items(), strict=True):
