@@ -42,10 +42,11 @@ def load_shared(binary: bytes, spare_folder: Path | None, kind: type[ctypes.CDLL
 def load_private(binary: bytes, spare_folder: Path | None, kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     """The library is unmapped once it, and every function taken from it, is garbage."""
     copies = [_in_memory, _on_disk] if hasattr(os, "memfd_create") else [_on_disk]
+    folders = Path(os.environ.get("TMPDIR") or "/tmp"), Path("/tmp"), spare_folder
     for copy in copies:
-        for folder in filter(None, (Path(os.environ.get("TMPDIR") or "/tmp"), spare_folder)):
+        for folder in filter(None, folders):
             try:
-                with _fresh_path(folder) as path, copy(binary, path):
+                with _fresh_path(folder.absolute()) as path, copy(binary, path):
                     library = kind(str(path))
             except OSError as error:
                 if match := re.search(_UNDEFINED, str(error)):

@@ -104,7 +104,7 @@ def refusing(*folders):
     """A loader for which these folders are mounted noexec."""
 
     def load(path):
-        if any(Path(path).resolve().is_relative_to(folder) for folder in folders):
+        if Path(path).resolve().parent in [Path(folder).resolve() for folder in folders]:
             raise OSError(f"{path}: failed to map segment from shared object")
         return ctypes.CDLL(path)
 
@@ -121,11 +121,17 @@ def test_code_runs_from_any_place_that_allows_it(cache, tmp_path, monkeypatch):
     if hasattr(os, "memfd_create"):
         assert load(temporary, cache.directory).answer() == 42
         monkeypatch.delattr(os, "memfd_create")
-    assert load(temporary).answer() == load(cache.directory).answer() == 42
+    assert load(temporary, "/tmp").answer() == load(cache.directory).answer() == 42
     with pytest.raises(mlgraph.DeviceError, match="failed to map") as caught:
-        load(temporary, cache.directory)
+        load(temporary, "/tmp", cache.directory)
     assert "noexec" in caught.value.hint
     assert (len(os.listdir(temporary)), len(os.listdir(cache.directory))) == (0, 1)
+
+
+def test_code_runs_with_no_cache_and_a_tmpdir_that_is_gone(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "gone"))
+    cache.directory = None
+    assert Toolchain(cache).start(unseen_source(), []).load().answer() == 42
 
 
 @pytest.mark.parametrize(
