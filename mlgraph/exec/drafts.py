@@ -55,13 +55,14 @@ def _locked_draft(folder: Path, prefix: str) -> Iterator[IO[bytes]]:
 
 
 def _remove_stale_drafts(folder: Path, prefix: str) -> None:
-    pattern = re.compile(re.escape(prefix) + r"([0-9a-f]{8}-)?[0-9a-f]{8}\.part")
+    """A host's tag marks a draft as ours whatever its target, which may never be saved again."""
+    pattern = re.compile(rf"(\..+\.[0-9a-f]{{8}}-|{re.escape(prefix)})[0-9a-f]{{8}}\.part")
     with suppress(OSError):
         for name in filter(pattern.fullmatch, os.listdir(folder)):
             with suppress(OSError), (folder / name).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 idle_seconds = time.time() - os.fstat(file.fileno()).st_mtime
-                if name.startswith(prefix + _host_tag()) or idle_seconds > _IDLE_SECONDS:
+                if f".{_host_tag()}" in name or idle_seconds > _IDLE_SECONDS:
                     os.unlink(file.name)
 
 

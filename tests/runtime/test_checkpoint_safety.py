@@ -210,6 +210,12 @@ def test_a_dead_writers_draft_is_removed_and_a_live_ones_is_kept():
     assert (os.listdir(), Path("out").read_bytes()) == (["out"], b"theirs")
 
 
+def test_a_dead_writers_draft_is_removed_by_a_save_under_another_name():
+    start_writer(signal.SIGKILL).wait()
+    write_atomically("next", b"")
+    assert os.listdir() == ["next"]
+
+
 def test_a_draft_whose_lock_may_not_show_is_removed_only_when_it_is_old():
     old, fresh = [".out.00000000-0123abcd.part", ".out.0123abcd.part"], [".out.00000000-89abcdef.part"]
     unrelated = [".other.0123abcd.part", ".out.notes.part", "out.part"]
