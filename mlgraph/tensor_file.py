@@ -1,6 +1,7 @@
 """The safetensors format, read and written a block at a time.
 
-The `safetensors` package maps the whole file and copies whole tensors, which triples the memory of a state.
+The `safetensors` package cannot read into an array, and even a slice costs a tensor's size in memory. It
+writes either to memory or to a temporary file of its own, which has no lock and so could never be swept up.
 The format is the length of a JSON header in eight bytes, that header, and each tensor's bytes with no gaps.
 """
 

@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mlgraph.api.source import TextSource, _compiler_version
 from mlgraph.elements import Array
 from mlgraph.errors import InputError
@@ -42,10 +40,8 @@ def content_of(path: str) -> bytes:
 
 
 def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
-    if arrays:  # safetensors reads an array's memory as it lies, whatever its strides
-        write_checkpoint(
-            path, Checkpoint({name: np.asarray(each, order="C") for name, each in arrays.items()})
-        )
+    if arrays:
+        write_checkpoint(path, Checkpoint(arrays))
 
 
 def _translated(path: str, folder: Path, cache: Cache) -> str:

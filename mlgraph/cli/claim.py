@@ -50,9 +50,7 @@ class Claim:
                 with suppress(OSError):
                     os.ftruncate(descriptor, 0)
                     os.write(descriptor, f"process {os.getpid()} on {os.uname().nodename}".encode())
-                    os.fchmod(
-                        descriptor, self._path.parent.stat().st_mode & 0o666
-                    )  # for all who may save here
+                    os.fchmod(descriptor, self._path.parent.stat().st_mode & 0o666)  # for all who may save
                 return bool(is_locked)
             os.close(descriptor)
         return False
