@@ -116,7 +116,7 @@ def _work(
     _run_and_save(call, steps, checkpoint, arguments.save_every)
     if stops.received is not None:
         notice(f"interrupted after {steps.done:,} of {counted(steps.count, 'step')}")
-    if steps.done and output is not None:
+    if steps.latest is not None and output is not None:
         write_results(steps.latest, output)
     return steps.latest, report
 

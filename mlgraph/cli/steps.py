@@ -10,6 +10,7 @@ import numpy as np
 
 from mlgraph.cli.output import leaves
 from mlgraph.cli.stops import Phase, Stops
+from mlgraph.exec.interrupts import came_after_commit
 from mlgraph.report.terminal import readable_seconds, shown_if_slow
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Steps:
                         stops.phase = Phase.SAVING
                         save()
                         stops.phase = Phase.STEPPING
+            except KeyboardInterrupt as stop:
+                self.done += came_after_commit(stop)
             finally:
                 stops.phase = Phase.SAVING
 

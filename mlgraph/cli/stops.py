@@ -62,9 +62,8 @@ class Stops:
 
     def _handle(self, number: int, _: object) -> None:
         is_first, self.received = self.received is None, self.received or number
-        if (self.phase is Phase.PREPARING and is_first) or (
-            self._is_overdue and self.phase is not Phase.SAVING
-        ):
+        abandons = self._is_overdue and number == signal.SIGINT and self.phase is not Phase.SAVING
+        if abandons or (self.phase is Phase.PREPARING and is_first):
             self._is_overdue = False
             raise KeyboardInterrupt
 
@@ -73,8 +72,8 @@ class Stops:
         first = next((each for each in arrivals if each in numbers), None)
         if first is None or self._ended.wait(_PATIENCE):
             return
-        self._is_overdue = True
-        _thread.interrupt_main(signal.Signals(first))
+        self.received, self._is_overdue = self.received or first, True
+        _thread.interrupt_main()  # as SIGINT, which a call holds back while it writes its states
         if self._ended.wait(_PATIENCE):
             return
         # These are no second request: `timeout` and a closing terminal each send one signal twice.

@@ -20,6 +20,8 @@ from mlgraph.cli import run, stops
 from mlgraph.cli.call import Call
 from mlgraph.cli.claim import Claim
 from mlgraph.errors import DeviceError, InputError
+from mlgraph.exec.gpu.executable import GpuExecutable
+from mlgraph.exec.interrupts import Hold
 from mlgraph.exec.toolchain import Toolchain
 
 PROGRAM = """
@@ -137,6 +139,22 @@ def test_no_signal_cuts_a_save_short(monkeypatch):
     monkeypatch.setattr(os, "_exit", lambda _: Path("ended").touch())
     done = mlgraph(f"{ENDLESS} --save-every 3")
     assert (done.status, saved(), files()) == (130, 3, ["s.safetensors"])
+
+
+def test_a_slow_step_that_has_begun_to_commit_ends_and_counts(monkeypatch):
+    def slow_commit(self, items, run=GpuExecutable._run):
+        if items is self._schedule.commit:
+            signal.raise_signal(signal.SIGTERM)
+            wait_until(lambda: held)
+        run(self, items)
+
+    held, note = [], Hold._note
+    monkeypatch.setattr(Hold, "_note", lambda *arguments: held.append(note(*arguments)))
+    monkeypatch.setattr(stops, "_PATIENCE", 0.01)
+    monkeypatch.setattr(GpuExecutable, "_run", slow_commit)
+    done = mlgraph(f"{ENDLESS} -o out.npy".replace("cpu", "emulator"))
+    assert (done.status, saved()) == (143, 1)
+    assert "after 1 step" in done.err
 
 
 def test_a_signal_before_the_first_step_leaves_no_file(monkeypatch):
