@@ -1,11 +1,12 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import mlgraph
 
@@ -75,6 +76,18 @@ def test_format_1_opens(tmp_path):
     model.state.save(tmp_path / "new")
     with safe_open(tmp_path / "new", "numpy") as file:
         assert file.metadata() == metadata | {"mlgraph.random_position": "6"}
+
+
+def test_a_checkpoint_of_the_first_release_opens_whole_and_resumes_to_the_bit(device):
+    folder = Path(__file__).with_name("format_1")
+    model = mlgraph.load(folder / "train.mlg", device=device)
+    assert model.state.load(folder / "after_2.safetensors") == ([], [])
+    np.testing.assert_equal(dict(model.state), load_file(folder / "after_2.safetensors"))
+    for _ in range(4):
+        model.step()
+    found, expected = dict(model.state), load_file(folder / "after_6.safetensors")
+    np.testing.assert_allclose(found.pop("u"), expected.pop("u"), rtol=1e-12)  # Adam takes a logarithm
+    np.testing.assert_equal(found, expected)
 
 
 GOOD = {"w": np.ones((4, 3), np.float32), "steps": np.array(9)}
