@@ -63,7 +63,9 @@ class State(Mapping[str, Array]):
             array = as_array(value, what, stored.declaration.dtype if stored else None)
             if array.ndim:
                 self._require_shape(name, array.shape, what)
-            self._store.place_for(name, dtype_of(array.dtype) or "", array.shape).assign(array)
+            place = self._store.place_for(name, dtype_of(array.dtype) or "", array.shape)
+            place.assign(array)
+            place.fits_any_shape = stored is None and not array.ndim
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every state, slot and the generator's position. The file is replaced whole or not at all."""

@@ -37,6 +37,7 @@ class Stored:
         self.declaration, self._versions = declaration, versions
         self.remote: Remote | None = None
         self.current: set[str] = set()  # the devices that hold its value; none until it is first needed
+        self.fits_any_shape = False  # it is a held slot that was assigned a number
         self._host: Array | None = None
 
     @property
@@ -88,7 +89,8 @@ class Store:
         for each in declarations:
             if stored := self.states.get(each.name) or self.held.get(each.name):
                 _, dtype, shape, *_ = stored.declaration
-                if shape != each.shape or (dtype != each.dtype and each.name in self.states):
+                fits = shape == each.shape or stored.fits_any_shape
+                if not fits or (dtype != each.dtype and each.name in self.states):
                     declared, other = describe(each.dtype, each.shape), describe(dtype, shape)
                     raise InputError(f"{each.name} is declared as {declared}, but is stored as {other}")
                 if dtype != each.dtype:
@@ -102,8 +104,8 @@ class Store:
         """Where a new value of a state goes. A slot that is not declared yet is held with the given type."""
         if name in self.states:
             return self.states[name]
-        declaration = StateDeclaration(name, dtype, shape)
-        if name not in self.held or self.held[name].declaration != declaration:
+        declaration, old = StateDeclaration(name, dtype, shape), self.held.get(name)
+        if old is None or old.declaration != declaration or old.fits_any_shape:
             self.held[name] = Stored(declaration, self._versions)
         return self.held[name]
 
@@ -120,7 +122,9 @@ class Store:
             if stored.declaration.constant:
                 other.states[name] = stored
             elif stored.current:
-                other.place_for(*stored.declaration[:3]).assign(stored.on_host())
+                twin = other.place_for(*stored.declaration[:3])
+                twin.assign(stored.on_host())
+                twin.fits_any_shape = stored.fits_any_shape
         return other
 
     def all_or_none(self, change: Callable[[], None], overwritten: Iterable[str]) -> None:
@@ -148,7 +152,7 @@ class Store:
 
     def _from_held(self, declaration: StateDeclaration) -> Stored:
         held = self.held.get(declaration.name)
-        if held and held.declaration.dtype == declaration.dtype:
+        if held and held.declaration.dtype == declaration.dtype and not held.fits_any_shape:
             held.declaration = declaration
             return held
         stored = Stored(declaration, self._versions)

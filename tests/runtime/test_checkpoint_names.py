@@ -81,6 +81,13 @@ def test_only_a_declared_slot_can_be_assigned_before_its_graph_is_compiled():
         assert model.state["w.t"] == model.state["w.imported"] == 5
 
 
+@pytest.mark.parametrize("number", [3, np.float32(3)])
+def test_a_number_fills_a_slot_before_its_graph_is_compiled_too(number):
+    model = cpu(SLOTS)
+    model.state["w.total"] = number
+    assert model.f().tolist() == [3, 3]
+
+
 def test_a_held_slot_is_not_truncated_to_fit_its_type():
     model = cpu(SLOTS)
     model.state["w.calls"] = 0.5
