@@ -91,10 +91,11 @@ def _in_doubles(program):
 
 
 def _in_python(program, names, convert):
-    names |= {name: convert(value) for name, value in program.states.items()}
+    names |= program.states
     exec(program.python, names)
     outcome = []
     for _ in range(2):
+        names |= {name: convert(names[name]) for name in program.states}
         with np.errstate(all="ignore"):
             outcome += [
                 *names["f"](*map(convert, program.arguments.values())),
@@ -106,10 +107,13 @@ def _in_python(program, names, convert):
 def _in_torch(program):
     import torch
 
+    def leaf(x):
+        """A gradient sees only its own call."""
+        x = torch.as_tensor(x).detach().clone()
+        return x.requires_grad_(x.is_floating_point())
+
     torch.set_num_threads(1)
-    outcome = _in_python(
-        program, torch_names(torch), lambda x: torch.tensor(x, requires_grad=x.dtype.kind == "f")
-    )
+    outcome = _in_python(program, torch_names(torch), leaf)
     return [each.detach().numpy() for each in outcome]
 
 

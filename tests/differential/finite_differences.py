@@ -13,7 +13,7 @@ import numpy as np
 from oracles import numpy_names
 
 POINTS = 16
-RADII = [0.05 / 4**number for number in range(8)]
+RADII = [0.05 / 4**number for number in range(16)]
 
 
 class _TooFar(Exception):
@@ -96,6 +96,9 @@ def _analytic_names():
 
         return reduce
 
+    def total(x, axis=None, keepdims=False):
+        return np.sum(x, axis and tuple(axis), complex if is_moving(x) else np.int64, keepdims=keepdims)
+
     def cast(x, dtype):
         return np.asarray(x, complex) if dtype is complex else real["cast"](_whole(x), dtype)
 
@@ -115,7 +118,7 @@ def _analytic_names():
         "abs": lambda x: x * np.sign(_whole(x)) if is_moving(x) else np.abs(x),
         "max": extreme("max"),
         "min": extreme("min"),
-        "sum": lambda x, axis=None, keepdims=False: np.sum(x, axis and tuple(axis), keepdims=keepdims),
+        "sum": total,
         "cumsum": lambda x, axis: np.cumsum(x, axis) if is_moving(x) else real["cumsum"](x, axis),
         "softmax": softmax,
         "argmax": lambda x, axis: np.argmax(_whole(x), axis),
