@@ -15,7 +15,8 @@ merged first, into a branch that says whether it has returned:
 A long chain of forks is merged in the same way, which keeps the IR shallow.
 
 The rest may depend on what merging loses: a size that differs by path, say, or which variable a local
-names. That ends in an error, and `entry` then builds the graph again with all paths apart.
+names. That ends in an error, and `entry` then builds the graph again with all paths apart. A number that
+differs by path would change unnoticed, as in `2 ** -k`, so such paths stay apart while they are few.
 """
 
 from __future__ import annotations
@@ -31,13 +32,14 @@ from mlgraph.dialects.tensor import GradOp
 from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
-from mlgraph.frontend.branches import UNREAD, as_result, join
+from mlgraph.frontend.branches import UNREAD, as_result, is_same, join
 from mlgraph.frontend.function import Function, Scope
 from mlgraph.frontend.promotion import is_weak, own_dtype
 from mlgraph.frontend.values import Cell, Locals, Tensor, is_number, leaves_of
 
 _DONE, _RESULT = "<done>", "<result>"  # joined like locals
 _DEEPEST = 24  # of a chain of forks, since the passes' work on a branch grows with all that it holds
+_MOST_APART = 16
 
 
 class Returned(NamedTuple):
@@ -82,7 +84,12 @@ def should_merge(function: Function, sides: list[Side]) -> bool:
     if not sides or not function.unit.merges_paths:
         return False
     is_deep = len(sides[0].scopes) - len(function.scopes) > _DEEPEST
-    return (len(sides) > 1 or is_deep) and all(_have_alike_locals(*pair) for pair in combinations(sides, 2))
+    keeps_numbers = len(sides) <= _MOST_APART and not is_deep
+    return (len(sides) > 1 or is_deep) and not any(
+        _is_converted(keeps_numbers, value, second.names.get(name))
+        for first, second in combinations(sides, 2)
+        for name, value in first.names.items()
+    )
 
 
 def merged(function: Function, fork: Fork) -> Fork | Locals:
@@ -120,18 +127,16 @@ def _closed(function: Function, fork: Fork) -> Locals:
     return names
 
 
-def _have_alike_locals(first: Side, second: Side) -> bool:
-    return not any(_is_converted(value, second.names.get(name)) for name, value in first.names.items())
-
-
-def _is_converted(*pair: Any) -> bool:
+def _is_converted(keeps_numbers: bool, *pair: Any) -> bool:
     """Whether joining two values would broadcast or promote one, which could change a result unnoticed."""
     if pair[0] is pair[1] or not all(
         is_number(each) or isinstance(each, Tensor | Cell | tuple) for each in pair
     ):
         return False
     if lists := [each for each in pair if isinstance(each, tuple)]:
-        return len(lists) == 1 or any(map(_is_converted, *lists))
+        return len(lists) == 1 or any(_is_converted(keeps_numbers, *items) for items in zip(*lists))
+    if keeps_numbers and any(map(is_number, pair)):
+        return not is_same(*pair)
     if len({getattr(each, "shape", ()) for each in pair}) > 1:
         return True
     if len(strong := [each for each in pair if not is_weak(each)]) == 1 and is_float(strong[0].dtype):
