@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeGuard
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -12,7 +13,20 @@ from xdsl.ir import Block
 from mlgraph.dialects.attributes import Texts
 from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.tensor import CallOp, CastOp, ConcatenateOp, ConstantOp, FuncOp, GatherOp, IfOp
+from mlgraph.dialects.tensor import (
+    CallOp,
+    CastOp,
+    ConcatenateOp,
+    ConstantOp,
+    FuncOp,
+    GatherOp,
+    IdentityOp,
+    IfOp,
+    MapOp,
+    PadOp,
+    ReduceOp,
+    UpdateOp,
+)
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
@@ -58,7 +72,7 @@ def warnings_in(module: ModuleOp) -> list[Remark]:
 
 
 class _Origins:
-    """Follows an f32 back through whatever only moves it. Data and exact numbers have lost nothing."""
+    """Follows an f32 back through whatever keeps its digits. Data and exact numbers have lost nothing."""
 
     def __init__(self, unit: Unit, ops: Iterable[Op], reads: Mapping[Value, Cell]) -> None:
         self._unit, self._reads = unit, reads
@@ -95,11 +109,21 @@ class _Origins:
         if isinstance(op, Loop):
             number = op.carried.index(value) if isinstance(value.owner, Block) else number
             return op.initial[number], yielded(op.block)[number]
-        if isinstance(op, View | GatherOp | ConcatenateOp):
+        if _keeps_digits(op):
             return [each for each in op.inputs if each.type.dtype == "f32"]
         if isinstance(op, CastOp) and op.x.type.dtype != "f64":
             return [op.x] if op.x.type.dtype == "f32" else ()
         return () if isinstance(op, ConstantOp) and _is_exact(op.elements.array) else None
+
+
+def _keeps_digits(op: object) -> TypeGuard[Op]:
+    if isinstance(op, MapOp):
+        return op.fn.data in ("where", "maximum", "minimum", "negative", "abs")
+    if isinstance(op, ReduceOp):
+        return op.kind.data in ("max", "min")
+    if isinstance(op, PadOp):
+        return _is_exact(op.fill.array)
+    return isinstance(op, View | GatherOp | ConcatenateOp | UpdateOp | IdentityOp)
 
 
 def _is_exact(numbers: Array) -> bool:

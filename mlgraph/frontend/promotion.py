@@ -7,7 +7,8 @@ computed in f64, so that an f64 program loses nothing by it. For a scalar that c
 
 it would give an f32 program f64 work for each element, and the type of `x` is not yet known when the
 `where` is built. So a weak float with a shape is built twice, in f64 and as a `twin` in f32. Whatever it
-meets picks one of the two, and the other is dead code.
+meets picks one of the two, and the other is dead code. A scalar that is taken from many such elements has a
+twin too. One that is taken from a few, such as a step from a table, has none, so that a clock stays exact.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from mlgraph.elements import Shape, is_float, is_integer, wider
 from mlgraph.errors import CompileError
 from mlgraph.frontend.function import Function
 from mlgraph.frontend.values import Cell, Form, SparseMatrix, Strength, Tensor, describe_value, leaves_of
+
+_FEW = 16
 
 
 def strength_of(value: Any) -> Strength:
@@ -76,8 +79,13 @@ def form_of(operands: Sequence[Any], dtype: str, shape: Shape) -> Form:
         return Form(dtype, shape)
     if not is_float(dtype):
         return Form(dtype, shape, max(strength, Strength.INDEX) if shape else strength)
-    has_twin = bool(shape) or any(isinstance(each, Tensor) and each.twin is not None for each in operands)
-    return Form("f64", shape, Strength.WEAK, has_twin)
+    return Form("f64", shape, Strength.WEAK, bool(shape) or any(map(_is_costly_in_f64, operands)))
+
+
+def _is_costly_in_f64(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and value.twin is not None and (not value.shape or value.type.size > _FEW)
+    )
 
 
 def combine(

@@ -36,6 +36,8 @@ NUMBERS = {
     "t = take([0.3, 0.1], [1, 0])": [0.1, 0.3],
     "t = stack([0.1 if i else 0, 0.2])": [0.1, 0.2],
     "t = stack([0.1, 0.2]).T": [0.1, 0.2],
+    "t = roll(flip(stack([0.1, 0.2, 0.3])), i)": [0.1, 0.3, 0.2],
+    "t = mean(rates(x > 1)) + std(stack([0.1, 0.3]))": 0.4 / 3 + 0.1,
     "t = 1 - 3 * where(x > 1, 0.1, 0.2)": [0.4, 0.7, 0.7],
     "t = sum(rates(x > 1)) + rates(x > 1)[i]": 0.5,
     "t = twice(rates(x > 1)) if i else 0": [0.4, 0.2, 0.2],
@@ -68,6 +70,11 @@ def test_a_number_beside_a_tensor_keeps_its_digits():
         "y = array(1, f64); return stack([y, 0.1]), y * where(i > 0, 1e-50, 1.0), cast(0.1 if i else 0, f64)"
     )
     assert plain(run(body)) == [[1, 0.1], 1e-50, 0.1]
+
+
+@pytest.mark.parametrize("step", ["[[1, 1], [1e-9, 1]][i][0]", "min(stack([1e-9, t]))"])
+def test_a_step_from_a_few_numbers_keeps_a_clock_exact(step):
+    assert run(f"t, n = 1.0, 0; while t < 1 + 4.5e-9 and n < 9 {{ t += {step}; n += 1 }}; return n") == 5
 
 
 def test_integers_keep_their_types():
@@ -194,6 +201,8 @@ def test_lost_precision_gets_one_warning(snippet, expected):
     [
         "return wide * x, scaled(x[::-1], wide)",
         "return wide + zeros([3]), eye(3) @ wide, wide * array([0.5])",
+        "return wide * tril(-ones([3, 3])), wide * clip(abs(x), 0, 2)",
+        "y = pad(x, 1); y[0] = max(x); return wide * stop_gradient(y[:3])",
         "return wide * cast(x / 3, f64), wide * cast(wide, f32)",
         "y = zeros([3]); y[0] = cast(wide[0], f32); y[1] = 0.1 if i else 0; return y",
         "state w = random_normal([3])§w := w * wide; w[0] := wide[0]",

@@ -36,6 +36,11 @@ from mlgraph.frontend.promotion import combine, common_dtype, own_dtype
 from mlgraph.frontend.values import Builtin, SparseMatrix, Tensor, describe_value
 
 
+def as_tensor(function: Function, x: Any) -> Tensor:
+    """Unlike `array`, this leaves floats free to take the type that they meet."""
+    return through(function, x, function.fresh)
+
+
 def reshape(function: Function, x: Any, shape: Any) -> Tensor:
     def reshaped(value: Value) -> Value:
         sizes = as_ints(shape, "a size")
@@ -138,6 +143,7 @@ BUILTINS = (
     Builtin("transpose", transpose),
     Builtin("broadcast_to", broadcast_to),
     Builtin("concatenate", concatenate),
+    Builtin("_as_tensor", as_tensor),
     Builtin("_pad", pad_with),
     Builtin("_windows", windows),
     Builtin("_checked", check_indices),
