@@ -44,6 +44,7 @@ def log_sum(z):
 FORMS = {
     "log(sigmoid(z))": log_sigmoid,
     "log(1 / (1 + exp(-z)))": log_sigmoid,
+    "log(-sigmoid(z) + 1)": log_complement,
     "log(exp(z) / (exp(z) + 1))": log_sigmoid,
     "log(same(same(model(z))))": log_sigmoid,
     "log(sigmoid(z) if i[0] == 0 else z)": log_sigmoid,

@@ -26,10 +26,13 @@ class Logarithm(NamedTuple):
     def computed_by(op: Op) -> Logarithm | None:
         if not isinstance(op, MapOp) or op.fn.data not in ("log", "log1p"):
             return None
-        if op.fn.data == "log":
-            return Logarithm(op.inputs[0])
-        negated = operands_of(op.inputs[0], "negative")
-        return Logarithm(negated[0], -1, True) if negated else Logarithm(op.inputs[0], 1, True)
+        x = op.inputs[0]
+        return Logarithm(x) if op.fn.data == "log" else Logarithm.of_one_plus(x, is_log1p=True)
+
+    @staticmethod
+    def of_one_plus(term: Value, is_log1p: bool = False) -> Logarithm:
+        negated = operands_of(term, "negative")
+        return Logarithm(negated[0], -1, is_log1p) if negated else Logarithm(term, 1, is_log1p)
 
     def beside_one(self) -> Logarithm | None:
         """The same logarithm with a sign, if `x` is 1 plus or minus something."""
@@ -38,7 +41,7 @@ class Logarithm(NamedTuple):
         if (terms := operands_of(self.x, "subtract")) and number_in(terms[0]) == 1:
             return Logarithm(terms[1], -1)
         term = _added_to_one(self.x)
-        return None if term is None else Logarithm(term, 1)
+        return None if term is None else Logarithm.of_one_plus(term)
 
     def as_written(self, builder: Builder) -> Value:
         if not self.sign:
