@@ -48,7 +48,8 @@ def check_graph(engine: Engine, graph: str, given: Sizes) -> Finding | None:
             if (larger := _search(engine, graph, {**given, **dict.fromkeys(names, size)})) is None:
                 return None
             found.append(larger)
-        if len({each.error.message for each in found}) == 1 and _is_free_of_sizes(found[0]):
+        is_filled = names == guessed or not _may_be_from_emptiness(found[0].error)
+        if len({each.error.message for each in found}) == 1 and is_filled and _is_free_of_sizes(found[0]):
             return found[0]  # it stood in the code that was skipped
     return finding
 
@@ -60,7 +61,7 @@ def _may_be_from_emptiness(error: Error) -> bool:
 def _is_free_of_sizes(finding: Finding) -> bool:
     error = finding.error
     is_bound = _is_assertion(error) or "over the limit" in error.message
-    return finding.certain and not is_bound and not _may_be_from_emptiness(error)
+    return finding.certain and not is_bound
 
 
 def _search(engine: Engine, graph: str, given: Sizes) -> Finding | None:

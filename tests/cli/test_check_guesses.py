@@ -50,6 +50,7 @@ def test_sound_graphs(check, graph):
     [
         (chunks(by="unused"), "does not depend on the state unused"),
         (chunks(part="sofmax(x)"), "softmax"),
+        (chunks(part="qqq"), "'qqq' is not defined"),
         (
             chunks(part="y @ ones([5])", more=", y: f32[D]", by="unused"),
             "does not depend on the state unused",
