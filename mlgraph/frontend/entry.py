@@ -18,7 +18,7 @@ from mlgraph.errors import CompileError, Place
 from mlgraph.frontend import limits, syntax
 from mlgraph.frontend.calls import Elaborator
 from mlgraph.frontend.conversion import as_list, as_value
-from mlgraph.frontend.function import Function, Unit
+from mlgraph.frontend.function import Function, Merging, Unit
 from mlgraph.frontend.library.sparse import from_parts
 from mlgraph.frontend.parameters import match_arguments
 from mlgraph.frontend.precision import precision_warning, record_warning
@@ -85,16 +85,19 @@ def _module(entry: FuncOp, cells: Iterable[Cell], functions: Mapping[str, FuncOp
 
 def _elaborate(program: Program, graph: str, signature: Signature) -> tuple[Function, FuncOp]:
     """With the paths round early returns merged, unless the program needs them apart. See `returns`."""
-    unit = Unit(merges_paths=True)
-    try:
-        return _elaborate_in(unit, program, graph, signature)
-    except CompileError as error:
-        if not unit.has_merged_paths:
-            raise
+    error = None
+    for merging in Merging:
+        unit = Unit(merging=merging)
         try:
-            return _elaborate_in(Unit(), program, graph, signature)
-        except CompileError as apart:
-            raise (error if isinstance(apart, limits.LimitError) else apart) from None
+            return _elaborate_in(unit, program, graph, signature)
+        except CompileError as latest:
+            if merging is Merging.NONE and isinstance(latest, limits.LimitError):
+                break
+            error = latest
+        if not unit.has_merged_paths:
+            break
+    assert error is not None
+    raise error
 
 
 def _elaborate_in(unit: Unit, program: Program, graph: str, signature: Signature) -> tuple[Function, FuncOp]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -34,16 +35,24 @@ class Specialisation(NamedTuple):
     writes: list[Cell]
 
 
+class Merging(Enum):
+    """Which paths round an early return are made one. See `returns`."""
+
+    ALL = auto()  # a local that this would convert is dropped
+    ALIKE = auto()
+    NONE = auto()
+
+
 class Unit:
     """The functions of one compilation, and what they share."""
 
-    def __init__(self, prefix: str = "", merges_paths: bool = False) -> None:
+    def __init__(self, prefix: str = "", merging: Merging = Merging.NONE) -> None:
         self.functions: dict[str, FuncOp] = {}
         self.specialisations: dict[object, Specialisation | None] = {}  # None while it is being built
         self.backward_names: dict[object, str] = {}  # of custom kernels' gradients
         self.slots: dict[tuple[Cell, str], Cell] = {}
         self.budget = Budget()
-        self.merges_paths, self.has_merged_paths = merges_paths, False  # see `returns`
+        self.merging, self.has_merged_paths = merging, False
         self.implicit_casts: set[Value] = set()  # these two are for `precision`
         self.explicit_casts: set[Value] = set()
         self._prefix = prefix

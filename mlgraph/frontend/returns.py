@@ -15,8 +15,9 @@ merged first, into a branch that says whether it has returned:
 A long chain of forks is merged in the same way, which keeps the IR shallow.
 
 The rest may depend on what merging loses: a size that differs by path, say, or which variable a local
-names. That ends in an error, and `entry` then builds the graph again with all paths apart. A number that
-differs by path would change unnoticed, as in `2 ** -k`, so such paths stay apart while they are few.
+names. That ends in an error, and `entry` then builds the graph again with the next kind of `Merging`. A local
+that merging would convert, such as the `k` of `2 ** -k`, could change unnoticed. So at first it is dropped,
+and if it proves to be needed, its paths stay apart.
 """
 
 from __future__ import annotations
@@ -33,13 +34,13 @@ from mlgraph.dialects.types import Value
 from mlgraph.elements import is_float
 from mlgraph.errors import CompileError
 from mlgraph.frontend.branches import UNREAD, as_result, is_same, join
-from mlgraph.frontend.function import Function, Scope
+from mlgraph.frontend.function import Function, Merging, Scope
 from mlgraph.frontend.promotion import is_weak, own_dtype
-from mlgraph.frontend.values import Cell, Locals, Tensor, is_number, leaves_of
+from mlgraph.frontend.values import Cell, Locals, Tensor, Unusable, is_number, leaves_of
 
 _DONE, _RESULT = "<done>", "<result>"  # joined like locals
 _DEEPEST = 24  # of a chain of forks, since the passes' work on a branch grows with all that it holds
-_MOST_APART = 16
+_MOST_APART = 16  # paths, for the sake of a number that could be a run-time one
 
 
 class Returned(NamedTuple):
@@ -79,23 +80,24 @@ def result_of(function: Function, outcome: Returned | Fork) -> Any:
     return outcome.value if isinstance(outcome, Returned) else _closed(function, outcome)[_RESULT]
 
 
-def should_merge(function: Function, sides: list[Side]) -> bool:
-    """Whether to make one of the open sides of a fork. Never if that would convert a local."""
-    if not sides or not function.unit.merges_paths:
+def should_merge(function: Function, sides: list[Side], copies: int) -> bool:
+    """Whether to make one of the open sides of a fork, in code that is itself built `copies` times."""
+    if not sides or (merging := function.unit.merging) is Merging.NONE:
         return False
     is_deep = len(sides[0].scopes) - len(function.scopes) > _DEEPEST
-    keeps_numbers = len(sides) <= _MOST_APART and not is_deep
-    return (len(sides) > 1 or is_deep) and not any(
-        _is_converted(keeps_numbers, value, second.names.get(name))
-        for first, second in combinations(sides, 2)
-        for name, value in first.names.items()
-    )
+    keeps_numbers = copies * len(sides) <= _MOST_APART and not is_deep
+    return (len(sides) > 1 or is_deep) and (merging is Merging.ALL or not _converted(sides, keeps_numbers))
 
 
 def merged(function: Function, fork: Fork) -> Fork | Locals:
     """A fork with the same meaning, whose second side is the only open one. If none returned, the locals."""
     function.unit.has_merged_paths = True
-    unmerged = open_sides(fork)[0].names
+    sides = open_sides(fork)
+    if function.unit.merging is Merging.ALL:
+        dropped = dict.fromkeys(_converted(sides, True), Unusable("differs on the ways round a 'return'"))
+        for side in sides:
+            side.names = side.names | dropped
+    unmerged = sides[0].names
     names = _closed(function, fork)
     done, result = names.pop(_DONE), names.pop(_RESULT)
     _forbid_gradients_by(function, [each for name, each in names.items() if each is not unmerged.get(name)])
@@ -125,6 +127,15 @@ def _closed(function: Function, fork: Fork) -> Locals:
         names = join(function, fork.condition, [fork.then.scopes[-1], fork.otherwise.scopes[-1]], sides)
     as_result(names[_RESULT])
     return names
+
+
+def _converted(sides: list[Side], keeps_numbers: bool) -> list[str]:
+    return [
+        name
+        for first, second in combinations(sides, 2)
+        for name, value in first.names.items()
+        if _is_converted(keeps_numbers, value, second.names.get(name))
+    ]
 
 
 def _is_converted(keeps_numbers: bool, *pair: Any) -> bool:

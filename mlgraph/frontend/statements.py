@@ -35,6 +35,7 @@ class Executor(Evaluator):
         super().__init__(*arguments)
         self.rebindable = set(self.names)
         self._loop_depth = self._block_depth = 0
+        self._copies = 1  # how many paths round early returns the present statement is built for
         self._loop_memories: defaultdict[object, loops.Memory] = defaultdict(loops.Memory)
 
     def declare_slot(self, owner: Any, node: syntax.State) -> None:
@@ -50,13 +51,16 @@ class Executor(Evaluator):
         outcome: Outcome = None
         sides: list[Side] = []
         for step in steps:
-            if isinstance(outcome, Fork) and should_merge(self.function, sides):
+            if isinstance(outcome, Fork) and should_merge(self.function, sides, self._copies):
                 outcome, sides = self._merge(outcome)
             if outcome is None:
                 outcome = step()
                 sides = open_sides(outcome) if outcome else []
             else:
+                copies = self._copies
+                self._copies *= len(sides)
                 sides = [each for side in sides for each in self._extend(side, step)]
+                self._copies = copies
             if outcome and not sides:
                 break
         return outcome
@@ -169,7 +173,7 @@ class Executor(Evaluator):
         fork = Fork(self.function, condition, self.names)
         self._extend(fork.then, partial(self._block, node.body))
         self._extend(fork.otherwise, partial(self._block, node.otherwise))
-        return self._merge(fork)[0] if should_merge(self.function, open_sides(fork)) else fork
+        return self._merge(fork)[0] if should_merge(self.function, open_sides(fork), self._copies) else fork
 
     def _execute_for(self, node: syntax.For) -> Outcome:
         items = self.evaluate(node.items)

@@ -26,6 +26,9 @@ PROGRAMS = {
     "counting": lambda n: (
         "c = 0\n" + repeated("if k > {0} {{ c += 1; if x[0] > c {{ return x }} }}", n) + "\nreturn c * x"
     ),
+    "temporary": lambda n: (
+        repeated("if k > {0} {{ t = x[0]; if t > {0} {{ return x }} }} else {{ t = x }}", n) + "\nreturn x"
+    ),
     "updating": lambda n: (
         repeated("if k > {0} {{ n := n + 1; if x[0] > {0} {{ return n }} }}", n) + "\nreturn -n"
     ),
@@ -35,13 +38,19 @@ PROGRAMS = {
 }
 
 
+def size(body):
+    text = f"{STATES}graph main(x: f32[2], k: i64) {{\n{body}\n}}"
+    return len(mlgraph.loads(text, "reference").main.emit("tensor").splitlines())
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_code_grows_as_the_text_does(name):
-    def size(count):
-        text = f"{STATES}graph main(x: f32[2], k: i64) {{\n{PROGRAMS[name](count)}\n}}"
-        return len(mlgraph.loads(text, "reference").main.emit("tensor").splitlines())
+    assert size(PROGRAMS[name](24)) < 3.5 * size(PROGRAMS[name](8))
 
-    assert size(24) < 3.5 * size(8)
+
+def test_a_number_keeps_only_so_many_paths_apart_at_any_depth():
+    body = repeated("if k > {0} {{ if x[0] > {0} {{ c += 1; if x[1] > c {{ return x }} }}", 9) + "}" * 9
+    assert size(f"c = 0; {body}; return c * x") < 16 * size(f"c = k; {body}; return c * x")
 
 
 def test_every_path_gives_its_own_result_state_and_gradient(loads):
