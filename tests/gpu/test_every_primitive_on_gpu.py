@@ -13,6 +13,8 @@ from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.elements import DTYPES, NUMPY_TYPES, is_float
 from mlgraph.exec.nvrtc import ptx_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*f32 is widened")  # random numbers meet every type
+
 ANY = [
     "x + y", "x * y", "x / (y + 1)", "x // (y + 1)", "x % (y + 1)", "where(x < y, x, y)", "x == y", "x != y",
     "x <= y", "x >= y", "x > y", "sum(x, axis=0)", "prod(x[:, :3], axis=1)", "max(x)", "min(x, axis=1)",

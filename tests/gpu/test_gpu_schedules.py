@@ -136,3 +136,11 @@ def test_a_few_long_rows_are_sorted_by_many_blocks(gpu, shape):
 def test_a_small_block_holds_whole_teams(gpu):
     sums = [f"sum(x[:{rows}, :{columns}], axis=0)" for rows in (5, 8, 16) for columns in (3, 17, 33, 48)]
     check(f"graph f(x) {{ return {', '.join(sums)} }}", "f", [normal(16, 48)], gpu)
+
+
+def test_a_number_that_meets_f32_is_computed_once_and_not_in_each_thread():
+    text = "graph f(x, n: i64) { t = 0.0; for i in range(n) { x += (3 * t + 1) * x; t += 0.001 }; return x }"
+    kernels = (
+        mlgraph.loads(text, "emulator").f.emit("fused", normal(1 << 20), 3).split("mlg_kernel.fused")[1:]
+    )
+    assert ["f64" in each for each in kernels if f"index<{1 << 20}>" in each] == [False]
