@@ -25,10 +25,12 @@ from mlgraph.dialects.tensor import (
     CumsumOp,
     EmptyOp,
     GatherOp,
+    IotaOp,
     PadOp,
     ReduceOp,
     ScatterOp,
     SparseProductOp,
+    TransposeOp,
     UpdateOp,
 )
 from mlgraph.dialects.tensor.ops import Primitive
@@ -40,6 +42,7 @@ from mlgraph.transforms.dead_code import remove_dead_code
 from mlgraph.transforms.rewriter import Rewriter, Rule
 from mlgraph.transforms.simplify.views import COMPOSING_RULES
 from mlgraph.transforms.sorting import sort_by_merging
+from mlgraph.transforms.write_through import AGREED, write_through_view
 
 GPU_SCAN_LENGTH = 32  # elements that one thread sums in a row
 MOST_F32_REPEATS = 256  # additions to the average element of a scatter's result
@@ -54,6 +57,7 @@ class Decompose(Pass):
     switches: ClassVar[dict[str, str]] = {
         "split-products": "cut the inner dimension of a product whose result is too small to share out",
         "split-scans": "sum a long cumsum in blocks on a GPU",
+        "write-through-views": "write a few elements of a slice or a transpose straight to the whole tensor",
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
@@ -62,6 +66,7 @@ class Decompose(Pass):
             Rule(None, primitives, _remove_empty),
             Rule(None, (CheckIndexOp, AssertOp), _remove_empty_check),
             *COMPOSING_RULES,
+            Rule("write-through-views", (UpdateOp, TransposeOp), write_through_view),
             Rule(None, (ContractOp,), _expand_narrow_product),
             Rule("split-products", (ContractOp,), _split_product),
             Rule(None, (ReduceOp,), _split_reduction),
@@ -204,16 +209,27 @@ def _widen_crowded_scatter(rewriter: Rewriter, op: ScatterOp) -> Value | None:
 def _agree_on_repeats(rewriter: Rewriter, op: ScatterOp) -> Value | None:
     """GPU threads store in any order, so every repeat of an index is given the last one's value."""
     indices, axis = op.indices, op.axis.data
-    if (
-        op.type.device != "gpu"
-        or op.kind.data != "set"
-        or indices.type.size == 1
-        or "mlg.agreed" in op.attributes
-    ):
+    if op.type.device != "gpu" or op.kind.data != "set" or indices.type.size == 1 or AGREED in op.attributes:
         return None
-    _, last = last_repeats(rewriter, indices, op.type.shape[axis])
     shape = op.type.shape
+    is_few = indices.type.size**2 <= shape[axis]
+    last = _last_by_pairs(rewriter, indices) if is_few else last_repeats(rewriter, indices, shape[axis])[1]
     updates = rewriter.reshape(op.updates, (*shape[:axis], indices.type.size, *shape[axis + 1 :]))
     agreed = ScatterOp(op.x, indices, rewriter.add(GatherOp(updates, last, axis)), axis, "set")
-    agreed.attributes["mlg.agreed"] = Int(1)
+    agreed.attributes[AGREED] = Int(1)
     return rewriter.add(agreed)
+
+
+def _last_by_pairs(rewriter: Rewriter, indices: Value) -> Value:
+    """The last position of each index, without a table as long as the axis."""
+    count = indices.type.size
+
+    def spread(x: Value, *shape: int) -> Value:
+        return rewriter.broadcast(rewriter.reshape(x, shape), (count, count))
+
+    is_same = rewriter.cast(
+        rewriter.map("equal", spread(indices, count, 1), spread(indices, 1, count)), "i64"
+    )
+    positions = spread(rewriter.add(IotaOp(count, indices.type.device)), 1, count)
+    last = rewriter.reduce(rewriter.map("multiply", is_same, positions), "max", [1])
+    return rewriter.reshape(last, indices.type.shape)

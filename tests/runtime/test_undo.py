@@ -35,6 +35,11 @@ def explain(body, target):
         ("if i > 0 { buffer[rows] := buffer[rows] + x }; return buffer[i]", 32 * 256),
         ("for t in range(i) { cache[1, :, t] := x; x += sum(cache[1], [0, 1]) }", 8 * 256),
         ("v = reshape(buffer, [-1]); v[i] = 1; buffer := reshape(v, buffer.shape); return buffer[rows]", 4),
+        ("cache[1][:, i] := x; return sum(cache[1], [0, 1])[rows]", 8 * 256),
+        ("cache[i, :, rows] := x; return cache[0, 0, i + 1]", 32 * 8 * 256),
+        ("cache[1, 2:4, rows, 8:16] := x[:8]; return cache[0, 0, i]", 32 * 2 * 32),
+        ("buffer[rows, :32] := x[:32]; return buffer[i]", 32 * 128),
+        ("buffer[rows, 7] := x[:32]; return buffer[i]", 32 * 4),
     ],
 )
 def test_writing_a_few_rows_of_a_state_does_not_copy_it(body, saved, target):
@@ -72,6 +77,32 @@ def test_a_failed_call_undoes_the_rows_that_it_wrote(loads):
         with pytest.raises(mlgraph.RunError):
             model.f(np.array([3, 3, 9, 250000]))
         assert model.state["b"][:10, 0].tolist() == [1, 2, 3, 4, 0, 0, 0, 0, 0, 0]
+
+
+THROUGH_VIEWS = [
+    "c[1][:, i] = y",
+    "c[i % 2][::-1, i] = y[:, ::-1]",
+    "c[1, :, rows] = y * cast(rows + arange(5), f32)[:, None, None]",
+    "c[rows % 2, :, rows] += y",
+    "c[0, 1:3, rows, 2:8:2] = cast(arange(5), f32)[:, None, None]",
+    "c[:, :, rows, ::-1] = y[0]",
+    "v = c[1]; v[2, rows] = y[1]; total += sum(v); c[1] = v; total += sum(v[2] * v[2])",
+    "v = c[1]; v[2, i] = y[1]; c[0] = v",
+    "v = transpose(c, [0, 2, 1, 3]); v[1, i] = y; c = reshape(transpose(v, [2, 1, 0, 3]), c.shape)",
+]
+
+
+def test_writes_through_views_reach_the_right_places(compiled_device):
+    body = "\n".join(f"{each}; total += sum(c[:, :, 3])" for each in THROUGH_VIEWS)
+    text = f"graph f(c, y, i, rows) {{ total = sum(y); {body}\nreturn c, total }}"
+    rng = np.random.default_rng(0)
+    c, y = (rng.integers(0, 5, shape).astype("f4") for shape in [(2, 4, 300, 8), (4, 8)])
+    ours, expected = (
+        mlgraph.loads(text, device).f(c, y, np.array(7), np.array([3, 9, 3, -1, 7]))
+        for device in (compiled_device, "reference")
+    )
+    assert_array_equal(ours[0], expected[0])
+    assert ours[1] == expected[1]
 
 
 class Program:
