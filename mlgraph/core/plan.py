@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     kernel: int
     buffers: tuple[Buffer, ...]
     origins: tuple[Origin, ...]
+    weights: tuple[int, ...] = ()  # the work of each origin, if the kernel holds a loop
 
 
 class Copy(NamedTuple):
@@ -139,9 +140,10 @@ class Kernel(NamedTuple):
     written: tuple[int, ...]  # which of its buffers it writes
     traffic: int  # bytes read and written
     operations: int
-    work_varies: bool = False  # with a sparse matrix's values, so that the two counts are estimates
+    work_varies: bool = False  # with the data, so that the two counts are estimates
     custom_name: str | None = None  # its name in the program, if the program gave its body
     library_call: LibraryCall | None = None  # which stands in for generated code
+    is_chunk: bool = False  # of a loop that is cut up so that it can be interrupted
 
     @property
     def title(self) -> str:
@@ -166,7 +168,7 @@ class Check(NamedTuple):
 class Remark(NamedTuple):
     """Something a pass did or declined to do, for the report."""
 
-    topic: Literal["rewrite", "inlined", "kept", "unfused", "in place", "warning"]
+    topic: Literal["rewrite", "inlined", "kept", "unfused", "in place", "sunk", "not sunk", "warning"]
     subject: str
     detail: str = ""
     place: Place | None = None

@@ -135,12 +135,15 @@ class FailureOp(Op):
 class LaunchOp(Op):
     """Runs a kernel. Buffers that it writes are distinct from all its others.
 
+    If the kernel holds a loop, `weights` estimates the work of each line in the location.
+
     1. The kernel is declared earlier, and takes buffers of these types, sizes and devices.
     """
 
     name = "mlg_buffer.launch"
     buffers = var_operand_def(BufferType)
     kernel = prop_def(Text)
+    weights = opt_prop_def(Ints)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
 
     def __init__(self, kernel: str, buffers: Sequence[Buffer]) -> None:

@@ -34,6 +34,12 @@ from mlgraph.dialects.types import Buffer, BufferType, IndexType, Scalar, Scalar
 
 WARP = 32  # threads
 VECTOR_BYTES = 16  # of the widest access
+BLOCK = 256  # threads: enough to hide a multiprocessor's waits
+
+
+def threads_for(steps: int) -> int:
+    """Of a block that shares out so many steps."""
+    return min(BLOCK, -(-steps // WARP) * WARP)
 
 
 @irdl_op_definition

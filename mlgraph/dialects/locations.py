@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
 from xdsl.dialects.builtin import (
     UNKNOWN_LOC,
@@ -60,6 +61,13 @@ def fuse_locations(locations: Iterable[LocationAttr]) -> LocationAttr:
     if len(distinct) > 1:
         return FusedLoc(ArrayAttr(distinct), NoneAttr())
     return distinct[0] if distinct else UNKNOWN_LOC
+
+
+def split_location(location: LocationAttr) -> list[LocationAttr]:
+    """The locations that were fused into one."""
+    if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
+        return [part for each in location.locations for part in split_location(cast(LocationAttr, each))]
+    return [location] if origins_of(location) else []
 
 
 def is_backward(op: Operation) -> bool:

@@ -31,7 +31,7 @@ MOST_ELEMENTS = 2**56
 _NAMED = tensor.FuncOp | tensor.StateOp | kernel.KernelOp | buffer.ProcedureOp
 _YIELDING = tensor.FuncOp | tensor.IfOp | Loop
 _BETWEEN_KERNELS = tensor.ConstantOp | tensor.EmptyOp | tensor.ReshapeOp | tensor.TransferOp
-_UNSCHEDULED = kernel.ReductionOp | kernel.ProductOp | kernel.ScanStepOp | kernel.FailOp
+_UNSCHEDULED = kernel.ReductionOp | kernel.ProductOp | kernel.ScanStepOp | kernel.FailOp | kernel.OnceOp
 _COMPUTING = Primitive | tensor.CompositeOp | tensor.AssertOp | tensor.CheckIndexOp
 
 

@@ -20,6 +20,7 @@ from mlgraph.transforms.base import Compilation, Pass
 from mlgraph.transforms.derive import AnchorVariables, Differentiate
 from mlgraph.transforms.fuse import Fuse
 from mlgraph.transforms.implement import Implement
+from mlgraph.transforms.loops import SinkLoops
 from mlgraph.transforms.lower.cpu import LowerToCpu
 from mlgraph.transforms.lower.gpu import LowerToGpu
 from mlgraph.transforms.memory.bufferize import Bufferize
@@ -51,7 +52,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
         ),
         "placed": (Place(),),
         "fused": (Decompose(), Implement(), Fuse()),
-        "buffered": (Bufferize(), ShareKernels(), Preallocate()),
+        "buffered": (Bufferize(), SinkLoops(), ShareKernels(), Preallocate()),
         "lowered": (LowerToCpu(), LowerToGpu()),
     }
 )

@@ -11,10 +11,12 @@ from mlgraph.dialects.kernel.control import (
     Combining,
     GuardOp,
     LoopOp,
+    OnceOp,
     ProductOp,
     ReductionOp,
     Scalars,
     ScanStepOp,
+    WhileOp,
     YieldOp,
     work_in,
     yielded,
@@ -40,16 +42,16 @@ from mlgraph.dialects.types import IndexType, ScalarType
 __all__ = [
     "KERNEL", "AddressOp", "ApplyOp", "Body", "Combining", "ConvertOp", "EvaluateOp", "FailOp", "FusedOp",
     "GuardOp", "IndexAttr", "Indexed", "KernelOp", "LibraryCallOp", "LiteralOp", "LoadOp", "LocalOp",
-    "LoopOp", "ProductOp", "ReductionOp", "ReportOp", "RoutineOp", "ScanStepOp", "ScheduledOp", "StoreOp",
-    "VerbatimOp", "WithinOp", "YieldOp", "work_in", "yielded",
+    "LoopOp", "OnceOp", "ProductOp", "ReductionOp", "ReportOp", "RoutineOp", "ScanStepOp", "ScheduledOp",
+    "StoreOp", "VerbatimOp", "WhileOp", "WithinOp", "YieldOp", "work_in", "yielded",
 ]
 
 KERNEL = Dialect(
     "mlg_kernel",
     [
         FusedOp, ScheduledOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, LoadOp,
-        StoreOp, LocalOp, AddressOp, FailOp, ReportOp, YieldOp, GuardOp, LoopOp, ReductionOp, ScanStepOp,
-        ProductOp, RoutineOp, VerbatimOp, LibraryCallOp,
+        StoreOp, LocalOp, AddressOp, FailOp, ReportOp, YieldOp, GuardOp, LoopOp, WhileOp, OnceOp,
+        ReductionOp, ScanStepOp, ProductOp, RoutineOp, VerbatimOp, LibraryCallOp,
     ],
     [ScalarType, IndexType, IndexAttr, Scalars],
 )

@@ -135,6 +135,50 @@ class LoopOp(Op):
         self.require(mode != "vector" or not self.results, "a vector loop cannot carry values")
 
 
+@irdl_op_definition
+class WhileOp(Op):
+    """Runs its block for as long as the first carried value is true. The block yields their next ones.
+
+    1. The first operand is a `bool`.
+    2. The carried values have one type at the start, in the block and as results.
+    """
+
+    name = "mlg_kernel.while"
+    initial = var_operand_def(ScalarType)
+    final = var_result_def(ScalarType)
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def __init__(self, block: Block, initial: Sequence[Scalar]) -> None:
+        self.define(initial, [each.type for each in initial], [block])
+
+    @property
+    def carried(self) -> tuple[Scalar, ...]:
+        return arguments_of(self.block)
+
+    def verify_(self) -> None:
+        self.require(
+            self.inputs and self.inputs[0].type == ScalarType("bool"), "the condition must be a bool"
+        )
+        self.require(
+            _have_one_type(self.inputs, self.carried, yielded(self.block), self.outputs),
+            "each carried value must keep its type",
+        )
+
+
+@irdl_op_definition
+class OnceOp(Op):
+    """Runs its block at the first point only. The block computes what every point would, and stores it."""
+
+    name = "mlg_kernel.once"
+    point = operand_of(IndexType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
+
+    def __init__(self, point: IndexValue, block: Block) -> None:
+        self.define([point], blocks=[block])
+
+
 @irdl_attr_definition
 class Scalars(Short[tuple[Elements, ...]]):
     """Numbers, each of its own type: `[f32 "-inf", i32 "0"]`."""

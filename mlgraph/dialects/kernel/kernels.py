@@ -123,7 +123,9 @@ class KernelOp(Body):
     Its block is that of a `fused` op until lowering names its `schedule`. From then on it is one task's
     work on a CPU, and takes the task's number, or one thread's work in a `grid` of `threads` on a GPU.
 
-    `traffic` and `operations` count its work, and are estimates if `work_varies` with a sparse matrix.
+    A kernel that `holds` a `loop`, or one `chunk` of a long one, has a point for each independent row.
+
+    `traffic` and `operations` count its work, and are estimates if `work_varies` with the data.
     A kernel whose body the program gave has a `custom_name`. Only such a one may be given a buffer twice.
     """
 
@@ -137,6 +139,7 @@ class KernelOp(Body):
     grid = opt_prop_def(Ints)
     threads = opt_prop_def(Ints)
     work_varies = opt_prop_def(Int)
+    holds = opt_prop_def(Text)
     custom_name = opt_prop_def(Text)
     body = region_def("single_block")
     traits = traits_def(IsolatedFromAbove(), NoTerminator())
@@ -147,4 +150,5 @@ class KernelOp(Body):
     def verify_(self) -> None:
         self.require(self.device.data in DEVICES, "the device must be cpu or gpu")
         self.require(set(self.written.data) <= set(range(len(self.buffers))), "'written' must number buffers")
+        self.require(not self.holds or self.holds.data in ("loop", "chunk"), "it holds a loop or a chunk")
         self.require(self.schedule or all(x.type.size > 0 for x in self.domain), "the domain cannot be empty")

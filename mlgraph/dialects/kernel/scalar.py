@@ -180,7 +180,7 @@ class FailOp(Op):
 
 @irdl_op_definition
 class ReportOp(Op):
-    """Puts a check's number and its culprit into the failure record. On a GPU, the first failure stays."""
+    """Puts a check's number and its culprit into the failure record. The first failure stays."""
 
     name = "mlg_kernel.report"
     record = operand_of(BufferType)

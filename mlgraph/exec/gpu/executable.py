@@ -20,7 +20,7 @@ from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.gpu.batches import Batches
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Gpu
-from mlgraph.exec.gpu.schedule import Batch, Conditional, Item, Loop, OnHost, Saving, Work, schedule_of
+from mlgraph.exec.gpu.schedule import Batch, Conditional, Item, Loop, OnHost, Saving, Wait, Work, schedule_of
 from mlgraph.exec.gpu.shortcut import Shortcut
 from mlgraph.exec.gpu.undo_log import UndoLog
 from mlgraph.exec.interrupts import Hold, postponed, raise_postponed
@@ -165,6 +165,8 @@ class GpuExecutable(Executable):
                 self._run(item.then if self._read(item.condition) else item.otherwise)
             elif isinstance(item, OnHost):
                 self._on_host(item.work)
+            elif isinstance(item, Wait) and not self._has_pending_checks:
+                self._gpu.synchronize()
             else:
                 self._check_for_failure()
             self._let_handlers_run()

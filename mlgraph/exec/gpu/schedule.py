@@ -97,7 +97,11 @@ class FailureCheck:
     """Wait for the checks that are in flight, and stop if one has failed."""
 
 
-Item: TypeAlias = Batch | OnHost | Loop | Conditional | FailureCheck | Saving
+class Wait:
+    """Let the GPU catch up, so that no more than one chunk of a long loop stands in Ctrl-C's way."""
+
+
+Item: TypeAlias = Batch | OnHost | Loop | Conditional | FailureCheck | Wait | Saving
 
 
 class Schedule(NamedTuple):
@@ -184,6 +188,8 @@ class _Flattener:
             if self.can_fail and kernel.custom_name:
                 yield FailureCheck()
             yield work
+            if kernel.is_chunk:
+                yield Wait()
 
     def _saving(self, step: Save, frame: _Frame) -> Iterator[Saving]:
         state = frame.resolve(step.state)

@@ -6,7 +6,10 @@ MLG_INLINE i64 mlg_opaque(i64 x) {
     return x;
 }
 
-MLG_INLINE void mlg_report(i64 *record, i64 check, i64 culprit) { record[0] = check, record[1] = culprit; }
+/* A loop runs on after a failure, and what fails then may be a mere consequence. Tasks may fail at once. */
+MLG_INLINE void mlg_report(i64 *record, i64 check, i64 culprit) {
+    if (!*(volatile i64 *)record && __sync_bool_compare_and_swap(record, 0, check)) record[1] = culprit;
+}
 
 /* Products alone may fuse a multiply with an add. */
 #ifdef __clang__

@@ -11,6 +11,7 @@ from xdsl.ir import Block
 
 from mlgraph.core import plan
 from mlgraph.core.signature import Dense
+from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of, position_of
 from mlgraph.dialects.buffer import (
     BranchOp,
@@ -103,6 +104,7 @@ def _kernel(op: KernelOp) -> plan.Kernel:
         bool(op.work_varies),
         op.custom_name.data if op.custom_name else None,
         _library_call(op),
+        op.holds == Text("chunk"),
     )
 
 
@@ -149,7 +151,9 @@ class _StepWriter:
     def _step(self, op: Op) -> plan.Step:
         buffers, origins = tuple(map(self._buffer, op.inputs)), origins_of(op.location)
         if isinstance(op, LaunchOp):
-            return plan.Launch(self._kernels[op.kernel.data], buffers, origins)
+            return plan.Launch(
+                self._kernels[op.kernel.data], buffers, origins, op.weights.data if op.weights else ()
+            )
         if isinstance(op, CopyOp):
             return plan.Copy(buffers[0], buffers[1], op.why.data, origins)
         if isinstance(op, InvokeOp):

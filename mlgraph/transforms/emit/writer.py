@@ -32,6 +32,7 @@ from mlgraph.dialects.kernel import (
     RoutineOp,
     StoreOp,
     VerbatimOp,
+    WhileOp,
     WithinOp,
     YieldOp,
 )
@@ -162,7 +163,6 @@ class Writer:
             self.line(f"{self.name(result)} = {self.name(value)};")
 
     def write_for(self, op: LoopOp) -> None:
-        """Each result holds its carried value between steps. A step works on a copy, so values may swap."""
         for result, initial in zip(op.outputs, op.initial):
             self.define(result, self.name(initial))
         variable, size = self.name(op.variable), op.variable.type.size
@@ -174,9 +174,19 @@ class Writer:
         if op.mode:
             self.line(f"MLG_{op.mode.data.upper()}")
         with self.braces(f"for ({self.index_type} {variable} = {start}; {variable} < {stop}; {variable}++)"):
-            for carried, result in zip(op.carried, op.outputs):
-                self.define(carried, self.name(result))
-            self.block(op.block)
+            self._step(op)
+
+    def write_while(self, op: WhileOp) -> None:
+        for result, initial in zip(op.outputs, op.inputs):
+            self.define(result, self.name(initial))
+        with self.braces(f"while ({self.name(op.value)})"):
+            self._step(op)
+
+    def _step(self, loop: LoopOp | WhileOp) -> None:
+        """Each result holds its carried value between steps. A step works on a copy, so values may swap."""
+        for carried, result in zip(loop.carried, loop.outputs):
+            self.define(carried, self.name(result))
+        self.block(loop.block)
 
     def write_report(self, op: ReportOp) -> None:
         self.line(f"mlg_report({', '.join(map(self.name, op.inputs))});")

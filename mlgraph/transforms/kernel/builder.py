@@ -16,13 +16,16 @@ from mlgraph.dialects.kernel import (
     ApplyOp,
     ConvertOp,
     EvaluateOp,
+    FailOp,
     GuardOp,
     Indexed,
     LiteralOp,
     LoadOp,
     LocalOp,
     LoopOp,
+    OnceOp,
     StoreOp,
+    WhileOp,
     WithinOp,
     YieldOp,
     work_in,
@@ -40,7 +43,7 @@ class KernelBuilder:
         self.block = block
         self.values: dict[AnyValue, AnyValue] = {}  # what `copy` puts in place of each value
         self.indices: dict[Variable, Index] = {}  # and of each index variable
-        self.relocate_locals: Callable[[Index], Index] = lambda index: index  # and of each place in a local
+        self.relocate: Callable[[Buffer, Index], Index] = lambda _, index: index  # and of a place in a local
 
     def insert(self, op: Op) -> Sequence[AnyValue]:
         self.block.add_op(op)
@@ -118,18 +121,40 @@ class KernelBuilder:
         _rebind(carrying, self.insert(LoopOp(block, limits, mode, initial)))
 
     @contextmanager
-    def when(self, condition: Scalar, carrying: Carried = ()) -> Iterator[None]:
-        initial, otherwise = _current(carrying), Block()
-        with self.within(Block()) as then:
+    def loop_while(self, condition: list[Scalar], carrying: Carried = ()) -> Iterator[None]:
+        """The condition is a carried value like the others, so the code inside must renew it."""
+        carrying = [condition, *carrying]
+        initial = _current(carrying)
+        with self.within(Block(arg_types=[each.type for each in initial])) as block:
+            _rebind(carrying, arguments_of(block))
             yield
-        if initial:
-            then.add_op(YieldOp(*_current(carrying)))
-            otherwise.add_op(YieldOp(*initial))
-        _rebind(carrying, self.insert(GuardOp(condition, then, otherwise)))
+            self.insert(YieldOp(*_current(carrying)))
+        _rebind(carrying, self.insert(WhileOp(block, initial)))
+
+    def branch(self, condition: Scalar, carrying: Carried = ()) -> Iterator[bool]:
+        """Gives the condition's truth on each side in turn, while the code for that side is written."""
+        initial, blocks = _current(carrying), [Block(), Block()]
+        for block, truth in zip(blocks, (True, False)):
+            _rebind(carrying, initial)
+            with self.within(block):
+                yield truth
+                if initial:
+                    self.insert(YieldOp(*_current(carrying)))
+        _rebind(carrying, self.insert(GuardOp(condition, *blocks)))
+
+    @contextmanager
+    def when(self, condition: Scalar, carrying: Carried = ()) -> Iterator[None]:
+        for truth in self.branch(condition, carrying):
+            if truth:
+                yield
 
     def copy(self, op: Op) -> None:
         """Copy an op here, through `values` and `indices`. A guard that the new bounds decide is left out."""
         if isinstance(op, WithinOp | ApplyOp | GuardOp) and self._fold(op):
+            return
+        if isinstance(op, OnceOp):
+            with self.when(self.add(WithinOp(self.indices[op.point], 1))):
+                self.copy_all(ops_of(op.block))
             return
         copy = type(op).__new__(type(op))
         types = [each.type for each in op.results]
@@ -139,7 +164,7 @@ class KernelBuilder:
             operands = [self.values[each] for each in op.inputs[: op.LEADING]]
             index = op.index.substitute(self.indices)
             if isinstance(op, LoadOp | StoreOp) and isinstance(op.buffer.owner, LocalOp):
-                index = self.relocate_locals(index)
+                index = self.relocate(op.buffer, index)
             if isinstance(op, EvaluateOp) and isinstance(op.value.type, IndexType):
                 self.indices[op.value] = self.named(index, op.value.type.size)
                 return
@@ -153,6 +178,8 @@ class KernelBuilder:
                     self.copy_all(ops_of(old))
                 blocks.append(block)
             copy.define([self.values[each] for each in op.inputs], types, blocks, **op.properties)
+            if isinstance(op, FailOp):
+                copy.location = op.location
         for old_result, result in zip(op.results, self.insert(copy)):
             self.bind(old_result, result)
 

@@ -33,6 +33,9 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.types import Scalar, ScalarType
 from mlgraph.transforms.kernel.builder import KernelBuilder
 
+LONGEST_DOT = 1024  # additions into one f32, which is what BLAS libraries allow themselves
+LONGEST_SUM = 32  # likewise for any other sum. A pairwise one adds about as many in a row.
+
 Totals = list[Scalar]
 
 
@@ -108,6 +111,11 @@ class Combiner:
         )
         self.factors = _factors(self.terms[0]) if self.is_sum and isinstance(op, ReductionOp) else ()
         self.is_dot = bool(self.factors)
+
+    def running_dtypes(self, additions: int) -> list[str]:
+        """An f32 sum runs in f64, and so is as accurate as a pairwise one, unless it is short."""
+        is_long_sum = self.is_sum and additions > (LONGEST_DOT if self.is_dot else LONGEST_SUM)
+        return ["f64" if is_long_sum and x.type.dtype == "f32" else x.type.dtype for x in self.terms]
 
     def identities(self, builder: KernelBuilder) -> Totals:
         return [builder.add(LiteralOp(each)) for each in self._identities]

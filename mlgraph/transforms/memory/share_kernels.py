@@ -60,17 +60,18 @@ def pass_buffer(launch: LaunchOp, maker: Op) -> None:
 
 
 def _number_checks(kernel: KernelOp, launches: Sequence[LaunchOp], checks: list[CheckOp]) -> None:
-    for op in nested_ops(kernel.block):
-        if isinstance(op, FailOp):
-            checks.append(CheckOp(op.message))
-            checks[-1].location = op.location
-            kernel.properties["written"] = Ints((*kernel.written.data, len(kernel.buffers)))
-            record = add_buffer(kernel, BufferType.of("i64", (2,), kernel.device.data))
-            for launch in launches:
-                pass_buffer(launch, FailureOp(kernel.device.data))
-            (number,) = insert_like(LiteralOp(Elements.of(len(checks), "i64")), op)
-            insert_like(ReportOp(record, number, op.culprit), op)
-            erase(op)
+    if not (failures := [op for op in nested_ops(kernel.block) if isinstance(op, FailOp)]):
+        return
+    kernel.properties["written"] = Ints((*kernel.written.data, len(kernel.buffers)))
+    record = add_buffer(kernel, BufferType.of("i64", (2,), kernel.device.data))
+    for launch in launches:
+        pass_buffer(launch, FailureOp(kernel.device.data))
+    for op in failures:
+        checks.append(CheckOp(op.message))
+        checks[-1].location = op.location
+        (number,) = insert_like(LiteralOp(Elements.of(len(checks), "i64")), op)
+        insert_like(ReportOp(record, number, op.culprit), op)
+        erase(op)
 
 
 def _structure(kernel: KernelOp) -> object:
@@ -93,7 +94,7 @@ def _structure(kernel: KernelOp) -> object:
             numbers.update((each, len(numbers)) for each in op.results)
         return tuple(parts)
 
-    return kernel.device, kernel.written, kernel.grid, kernel.threads, describe(kernel.block)
+    return kernel.device, kernel.written, kernel.holds, kernel.grid, kernel.threads, describe(kernel.block)
 
 
 def _is_divisor(op: LiteralOp) -> bool:

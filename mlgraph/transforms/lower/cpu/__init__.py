@@ -20,6 +20,7 @@ from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.lower.cpu.interleaving import separate_strided_loads
 from mlgraph.transforms.lower.cpu.lanes import lower_across_lanes
+from mlgraph.transforms.lower.cpu.loops import lower_loop
 from mlgraph.transforms.lower.cpu.maps import lower_map
 from mlgraph.transforms.lower.cpu.product import lower_product
 from mlgraph.transforms.lower.cpu.rows import lower_along_rows, suits_rows
@@ -36,7 +37,9 @@ class LowerToCpu(Pass):
         for kernel in members(module, KernelOp):
             if kernel.device.data != "cpu" or kernel.schedule:
                 continue
-            if any(isinstance(op, ProductOp) for op in kernel.block.ops):
+            if kernel.holds:
+                lower_loop(kernel)
+            elif any(isinstance(op, ProductOp) for op in kernel.block.ops):
                 lower_product(kernel, run.options.target)
             elif not any(isinstance(op, ReductionOp) for op in kernel.block.ops):
                 lower_map(kernel)

@@ -13,7 +13,7 @@ from math import prod
 
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import Op, nested_ops, ops_of
+from mlgraph.dialects.base import Op, ops_of
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import (
     Indexed,
@@ -21,13 +21,13 @@ from mlgraph.dialects.kernel import (
     LocalOp,
     ReductionOp,
     ScanStepOp,
-    YieldOp,
 )
-from mlgraph.dialects.types import AnyValue, Buffer, IndexType, IndexValue, Scalar
+from mlgraph.dialects.types import AnyValue, IndexValue
 from mlgraph.transforms.kernel.accesses import joined, split_dimension
 from mlgraph.transforms.kernel.combiners import combiners_of
 from mlgraph.transforms.kernel.costs import steps_of, work_of
 from mlgraph.transforms.lower.cpu.partials import Partials
+from mlgraph.transforms.lower.cpu.strips import Strip
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
 
 WIDEST_BLOCK = 256  # points that go through the reductions together
@@ -67,7 +67,7 @@ def lower_across_lanes(kernel: KernelOp) -> None:
 
             limit = start * -1 + length if length % width else None
             varying = varying_along(kernel.block, position, [lane])
-            _Block(task, width, limit, place, varying).write(ops_of(kernel.block))
+            _Reducer(task, width, limit, place, varying).write(ops_of(kernel.block))
     task.finish("lanes")
 
 
@@ -98,9 +98,7 @@ def varying_along(block: Block, position: dict[IndexValue, Index], lanes: Sequen
     return varying
 
 
-class _Block:
-    """Writes a kernel's body for a block of points. Values pass between its vector loops in arrays."""
-
+class _Reducer(Strip):
     def __init__(
         self,
         task: Task,
@@ -109,8 +107,7 @@ class _Block:
         place: Callable[[Index], None],
         varying: set[AnyValue],
     ) -> None:
-        self._task, self._width, self._limit, self._place, self._varying = task, width, limit, place, varying
-        self._arrays: dict[Scalar, Buffer] = {}
+        super().__init__(task, width, limit, place, varying)
         self._totals: dict[Op, list[Partials]] = {}  # of the scans
 
     def write(self, ops: Sequence[Op], finish: Callable[[Index], None] | None = None) -> None:
@@ -128,59 +125,13 @@ class _Block:
                 straight.append(op)
         self._straight_line(straight, finish)
 
-    def _straight_line(self, ops: Sequence[Op], finish: Callable[[Index], None] | None) -> None:
-        task = self._task
-        self._place(Index())
-        vector = [op for op in ops if not op.results or op.results[0] in self._varying]
-        task.copy_all(op for op in ops if op.results and op.results[0] not in self._varying)
-        if not vector:
-            return
-        inside = {
-            each for op in vector for each in (op, *(x for block in op.blocks for x in nested_ops(block)))
-        }
-        needed = dict.fromkeys(
-            x for op in vector for each in op.walk() for x in each.operands if x in self._arrays
-        )
-        escaping = [
-            value
-            for op in vector
-            for value in op.outputs
-            if any(use.operation not in inside for use in value.uses)
-        ]
-        for value in escaping:
-            self._arrays[value] = task.local(getattr(value.type, "dtype", "i64"), self._width)
-        with task.loop(self._width, "vector", self._limit) as lane:
-            self._place(lane)
-            task.relocate_locals = lambda index: index * self._width + lane
-            for value in needed:
-                self._fetch(value, lane)
-            for op in vector:
-                self._copy(op, lane)
-            for value in escaping:
-                is_index = isinstance(value.type, IndexType)
-                task.store(
-                    task.evaluate(task.indices[value]) if is_index else task.values[value],
-                    self._arrays[value],
-                    lane,
-                )
-            if finish:
-                finish(lane)
-
-    def _fetch(self, value: AnyValue, lane: Index) -> None:
-        task = self._task
-        loaded = task.load(self._arrays[value], lane)
-        if isinstance(value.type, IndexType):
-            task.indices[value] = task.as_index(loaded, value.type.size)
-        else:
-            task.bind(value, task.convert(loaded, value.type.dtype))
-
     def _copy(self, op: Op, lane: Index) -> None:
         task = self._task
         if isinstance(op, ScanStepOp):
             for each in self._totals[op]:
                 task.values.update(zip(each.combiner.results, each.accumulate(lane)))
-        elif not isinstance(op, YieldOp):
-            task.copy(op)
+        else:
+            super()._copy(op, lane)
 
     def _reduction(self, reduction: ReductionOp) -> None:
         task, width = self._task, self._width

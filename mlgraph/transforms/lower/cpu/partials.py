@@ -9,17 +9,11 @@ from mlgraph.dialects.types import Scalar
 from mlgraph.transforms.kernel.combiners import Combiner
 from mlgraph.transforms.lower.cpu.tasks import Task
 
-LONGEST_DOT = 1024  # additions into one f32, which is what BLAS libraries allow themselves
-LONGEST_SUM = 32  # likewise for any other sum. A pairwise one adds about as many in a row.
-
 
 class Partials:
     def __init__(self, task: Task, combiner: Combiner, lanes: int, additions: int) -> None:
-        """An f32 sum runs in f64, and so is as accurate as a pairwise one, unless it is short."""
-        is_long_sum = combiner.is_sum and additions > (LONGEST_DOT if combiner.is_dot else LONGEST_SUM)
-        dtypes = [each.type.dtype for each in combiner.terms]
         self._task, self.combiner = task, combiner
-        self.arrays = [task.local("f64" if is_long_sum and x == "f32" else x, lanes) for x in dtypes]
+        self.arrays = [task.local(dtype, lanes) for dtype in combiner.running_dtypes(additions)]
 
     def load(self, lane: Index) -> list[Scalar]:
         return [self._task.load(array, lane) for array in self.arrays]

@@ -20,6 +20,7 @@ from mlgraph.dialects.base import ops_of
 from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.lower.gpu.loops import lower_loop
 from mlgraph.transforms.lower.gpu.maps import lower_map, lower_scatter
 from mlgraph.transforms.lower.gpu.product import lower_product
 from mlgraph.transforms.lower.gpu.reductions import lower_reductions
@@ -44,7 +45,9 @@ class LowerToGpu(Pass):
 def _lower(kernel: KernelOp, run: Run) -> None:
     ops, target = ops_of(kernel.block), run.options.target
     reductions = [op for op in ops if isinstance(op, ReductionOp)]
-    if product := next((op for op in ops if isinstance(op, ProductOp)), None):
+    if kernel.holds:
+        lower_loop(kernel, target)
+    elif product := next((op for op in ops if isinstance(op, ProductOp)), None):
         lower_product(kernel, product, target)
     elif not reductions:
         lower_map(kernel, target)

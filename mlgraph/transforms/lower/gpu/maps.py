@@ -8,14 +8,13 @@ from math import prod
 from mlgraph.core.elements import is_float
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import ops_of
-from mlgraph.dialects.gpu import WARP
+from mlgraph.dialects.gpu import BLOCK, WARP
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import KernelOp, LoadOp, ReductionOp, StoreOp
 from mlgraph.transforms.kernel.accesses import accesses, joined, split_dimension
 from mlgraph.transforms.lower.gpu.lanes import Lanes, vector_length
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div
 
-BLOCK = 256
 SMALL_BLOCK = 64  # spreads a little work over more multiprocessors
 TILE = 32
 MOST_TILES = 4  # in shared memory at once
@@ -31,7 +30,7 @@ def lower_map(kernel: KernelOp, target: Target) -> None:
             return
     width = vector_length(kernel.block) if point.type.size >= target.busy_threads else 1
     vectors, rest = divmod(point.type.size, width)
-    thread, number = _one_thread_each(kernel, vectors + rest, target)
+    thread, number = one_thread_each(kernel, vectors + rest, target)
     with thread.inside((number, vectors)):
         Lanes.along(thread, point, number * width, width).write(ops)
     if rest:
@@ -48,7 +47,7 @@ def lower_scatter(kernel: KernelOp, reduction: ReductionOp, target: Target) -> N
     last, split = dimensions[-1], {point: joined(dimensions)}
     inner = last.type.size if all(op.index.substitute(split).stride(last) == 1 for op in stores) else 1
     shape = point.type.size // inner, reduction.variable.type.size, inner
-    thread, number = _one_thread_each(kernel, prod(shape), target)
+    thread, number = one_thread_each(kernel, prod(shape), target)
     with thread.inside((number, prod(shape))):
         before, thread.indices[reduction.variable], after = thread.coordinates(number, shape)
         lanes = Lanes.along(thread, point, before * inner + after, 1)
@@ -60,7 +59,7 @@ def lower_scatter(kernel: KernelOp, reduction: ReductionOp, target: Target) -> N
     thread.finish("unordered scatter" if rounds else "scatter")
 
 
-def _one_thread_each(kernel: KernelOp, count: int, target: Target) -> tuple[Thread, Index]:
+def one_thread_each(kernel: KernelOp, count: int, target: Target) -> tuple[Thread, Index]:
     threads = min(BLOCK if count >= target.busy_threads else SMALL_BLOCK, ceil_div(count, WARP) * WARP)
     thread = Thread(kernel, ceil_div(count, threads), threads)
     return thread, thread.named(thread.block_id * threads + thread.id, thread.blocks * threads)

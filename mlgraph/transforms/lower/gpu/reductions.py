@@ -135,7 +135,7 @@ class _Member:
             )
             if group.size > 1:
                 for lane, offset in zip(lanes, offsets):
-                    lane.relocate_locals = partial(_in_slot, trip * group.steps + offset)
+                    lane.relocate = partial(_in_slot, trip * group.steps + offset)
             for op in ops_of(reduction.block):
                 if isinstance(op, ScanStepOp):
                     _accumulate(lanes, scans[op])
@@ -205,5 +205,5 @@ def _accumulate(lanes: Lanes, totals: Mapping[Combiner, Sequence[Totals]]) -> No
             lane.values.update(zip(combiner.results, own))
 
 
-def _in_slot(slot: Index, _: Index) -> Index:
+def _in_slot(slot: Index, _local: Buffer, _: Index) -> Index:
     return slot

@@ -1,0 +1,168 @@
+"""Writes the kernel for a loop, and the steps that launch it in the loop's place."""
+
+from __future__ import annotations
+
+from collections import Counter
+from math import prod
+
+from xdsl.ir import Block
+
+from mlgraph.core.elements import item_size
+from mlgraph.dialects.attributes import Elements, Int, Ints, Text
+from mlgraph.dialects.base import Op, erase, nested_ops
+from mlgraph.dialects.buffer import CopyOp, DataOp, LaunchOp, RepeatOp, RepeatWhileOp, TemporaryOp
+from mlgraph.dialects.index import Index
+from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp, StoreOp
+from mlgraph.dialects.locations import fuse_locations, origins_of, split_location
+from mlgraph.dialects.types import Buffer, BufferType
+from mlgraph.transforms.base import insert_like, move_before
+from mlgraph.transforms.kernel.builder import remove_unused
+from mlgraph.transforms.kernel.costs import steps_of
+from mlgraph.transforms.loops.body import Body
+from mlgraph.transforms.loops.control import Chunk, pausing_loops, write_bounded
+from mlgraph.transforms.loops.layout import Layout
+from mlgraph.transforms.loops.nest import Branch, is_unbounded, trips, walk
+
+
+class Outliner:
+    def __init__(self, op: Op, layout: Layout) -> None:
+        self._op, self._layout, self._body = op, layout, Body(layout)
+        self._snapshots: dict[Buffer, Buffer] = {}
+        loop = layout.loop
+        self._iterations = max(1, layout.chunk_work // layout.work(*loop.body))  # in one launch
+        self.chunks: int | None = None  # if their number is known
+        if isinstance(loop.control, int) and not is_unbounded(loop):
+            self.chunks = -(-loop.control // self._iterations)
+            self._iterations = -(-loop.control // self.chunks)
+
+    def replace_loop(self, symbol: str) -> KernelOp:
+        layout, body, loop = self._layout, self._body, self._layout.loop
+        private = {*layout.registers, *layout.local} - layout.scratch
+        lasting = [each for each in layout.written if each in private]
+        if self.chunks == 1:
+            kept = [each for each in lasting if _is_used_after(each, self._op)]
+        else:
+            loops = [loop, *pausing_loops(*loop.body)]
+            lasting.append(progress := self._variable([0] * (1 + len(loops)), "i64"))
+            kept = lasting
+        for each in lasting:
+            body.copy_in(each, self._snapshot(each) if each in kept else each)
+        repeats: int | Buffer = self.chunks or self._variable([True], "bool")
+        if self.chunks == 1:
+            write_bounded(body, [loop])
+        else:
+            is_unfinished = Chunk(body, loops, progress, self._iterations * layout.work(*loop.body)).write(
+                loop
+            )
+            if not isinstance(repeats, int):
+                body.store_outside(is_unfinished, repeats, Index())
+        for each in kept:
+            body.copy_out(each)
+        kernel = self._kernel(symbol)
+        self._launch(symbol, repeats)
+        erase(self._op)
+        return kernel
+
+    def _variable(self, start: list[int], dtype: str) -> Buffer:
+        (data,) = insert_like(DataOp(Elements.of(start, dtype), self._layout.device), self._op)
+        (variable,) = insert_like(TemporaryOp(data.type), self._op)
+        insert_like(CopyOp(data, variable, "it starts as a constant"), self._op)
+        return variable
+
+    def _snapshot(self, buffer: Buffer) -> Buffer:
+        """The first row may have stored a shared buffer's last value before the last row loads its first."""
+        rows = self._layout.rows
+        if rows.total == 1 or buffer in rows.strides:
+            return buffer
+        self._snapshots[buffer] = TemporaryOp(BufferType.holding(buffer.type)).value
+        return self._snapshots[buffer]
+
+    def _kernel(self, symbol: str) -> KernelOp:
+        body, loop = self._body, self._layout.loop
+        remove_unused(body.entry)
+        for buffer, argument in list(body.arguments.items()):
+            if not argument.uses:
+                body.entry.erase_arg(body.arguments.pop(buffer))
+        stored = {op.buffer for op in nested_ops(body.entry) if isinstance(op, StoreOp)}
+        operations = sum(times * each.points * each.operations for each, times in trips(*loop.body))
+        varies = is_unbounded(loop) or any(isinstance(each, Branch) for each in walk(loop))
+        return KernelOp(
+            body.entry,
+            symbol=Text(symbol),
+            device=Text(self._layout.device),
+            written=Ints(tuple(n for n, each in enumerate(body.arguments.values()) if each in stored)),
+            traffic=Int(self._traffic()),
+            operations=Int(operations * self._times),
+            work_varies=Int(1) if varies else None,
+            holds=Text("loop" if self.chunks == 1 else "chunk"),
+        )
+
+    @property
+    def _times(self) -> int:
+        """That the body counts in a launch's work. As elsewhere, a run-time loop counts once."""
+        control = self._layout.loop.control
+        return self._iterations if self.chunks else control if isinstance(control, int) else 1
+
+    def _traffic(self) -> int:
+        """What stays in memory and is written moves in every iteration, and the rest at most once."""
+        layout, counts = self._layout, Counter[Buffer]()
+        for launch, times in trips(*layout.loop.body, times=self._times):
+            around = [x for x in nested_ops(launch.block) if isinstance(x, ReductionOp | ProductOp)]
+            touched = Counter[tuple[Buffer, type]]()
+            for op, buffer in launch.accesses:
+                touched[buffer, type(op)] += launch.points * prod(
+                    steps_of(x) for x in around if x.is_ancestor(op)
+                )
+            for (buffer, _), count in touched.items():
+                counts[buffer] += times * min(count, buffer.type.size)
+        moving = set(layout.written) - {*layout.registers, *layout.local}
+        return sum(
+            item_size(each.type.dtype)
+            * (counts[each] if each in moving else min(counts[each], each.type.size))
+            for each in self._body.arguments
+        )
+
+    def _launch(self, symbol: str, repeats: int | Buffer) -> None:
+        op, buffers = self._op, list(self._body.arguments)
+        steps: list[Op] = [
+            CopyOp(buffer, snapshot, "each row of a loop starts from what they all share")
+            for buffer, snapshot in self._snapshots.items()
+            if snapshot in buffers
+        ]
+        for each in (*self._snapshots, *buffers):
+            if isinstance(each.owner, Op) and not each.owner.parent:
+                move_before(each.owner, op)
+        for each in steps:
+            each.location = op.location
+        steps.append(self._located(LaunchOp(symbol, buffers)))
+        if self.chunks == 1:
+            for each in steps:
+                move_before(each, op)
+        else:
+            block = Block(steps)
+            insert_like(
+                RepeatOp(repeats, block) if isinstance(repeats, int) else RepeatWhileOp(repeats, block), op
+            )
+
+    def _located(self, launch: LaunchOp) -> LaunchOp:
+        """A loop's own line only keeps the books, so it takes no share of the work that it is fused with."""
+        headers = {x.place for each in self._op.walk() if each.regions for x in origins_of(each.location)}
+        weights, locations = Counter[object](), []
+        for each, times in trips(*self._layout.loop.body):
+            parts = {origins_of(x)[0]: x for x in split_location(each.op.location)}
+            own = [origin for origin in parts if origin.place not in headers] or list(parts)
+            locations += parts.values()
+            for place, backward in own:
+                weights[place.file, place.line, backward] += -(-times * each.points * each.work // len(own))
+        launch.location = fuse_locations([self._op.location, *locations])
+        lines = [(place.file, place.line, backward) for place, backward in origins_of(launch.location)]
+        launch.properties["weights"] = Ints(tuple(weights[each] for each in lines))
+        return launch
+
+
+def _is_used_after(buffer: Buffer, loop: Op) -> bool:
+    block = loop.parent
+    if block is None or not isinstance(buffer.owner, TemporaryOp) or buffer.owner.parent is not block:
+        return True
+    users = (block.find_ancestor_op_in_block(use.operation) for use in buffer.uses)
+    return any(user is not None and loop.is_before_in_block(user) for user in users)

@@ -1,0 +1,81 @@
+"""Straight code for a strip of neighbouring points, as one vector loop. Values pass between loops in arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mlgraph.dialects.base import Op, nested_ops
+from mlgraph.dialects.index import Index
+from mlgraph.dialects.kernel import YieldOp
+from mlgraph.dialects.types import AnyValue, Buffer, IndexType, Scalar
+from mlgraph.transforms.lower.cpu.tasks import Task
+
+
+class Strip:
+    """`place` moves the task's indices to a lane. What is not `varying` is computed once for all lanes."""
+
+    def __init__(
+        self,
+        task: Task,
+        width: int,
+        limit: Index | None,
+        place: Callable[[Index], None],
+        varying: set[AnyValue],
+    ) -> None:
+        self._task, self._width, self._limit, self._place, self._varying = task, width, limit, place, varying
+        self._arrays: dict[Scalar, Buffer] = {}
+
+    def _is_uniform(self, op: Op) -> bool:
+        return bool(op.results) and op.results[0] not in self._varying
+
+    def _straight_line(self, ops: Sequence[Op], finish: Callable[[Index], None] | None) -> None:
+        task = self._task
+        self._place(Index())
+        vector = [op for op in ops if not self._is_uniform(op)]
+        task.copy_all(filter(self._is_uniform, ops))
+        if not vector:
+            return
+        inside = {
+            each for op in vector for each in (op, *(x for block in op.blocks for x in nested_ops(block)))
+        }
+        needed = dict.fromkeys(
+            x for op in vector for each in op.walk() for x in each.operands if x in self._arrays
+        )
+        escaping = [
+            value
+            for op in vector
+            for value in op.outputs
+            if any(use.operation not in inside for use in value.uses)
+        ]
+        for value in escaping:
+            self._arrays[value] = task.local(getattr(value.type, "dtype", "i64"), self._width)
+        with task.loop(self._width, "vector", self._limit) as lane:
+            self._place(lane)
+            task.relocate = lambda local, index: (
+                index * self._width + lane if local in self._varying else index
+            )
+            for value in needed:
+                self._fetch(value, lane)
+            for op in vector:
+                self._copy(op, lane)
+            for value in escaping:
+                is_index = isinstance(value.type, IndexType)
+                task.store(
+                    task.evaluate(task.indices[value]) if is_index else task.values[value],
+                    self._arrays[value],
+                    lane,
+                )
+            if finish:
+                finish(lane)
+
+    def _fetch(self, value: AnyValue, lane: Index) -> None:
+        task = self._task
+        loaded = task.load(self._arrays[value], lane)
+        if isinstance(value.type, IndexType):
+            task.indices[value] = task.as_index(loaded, value.type.size)
+        else:
+            task.bind(value, task.convert(loaded, value.type.dtype))
+
+    def _copy(self, op: Op, lane: Index) -> None:
+        if not isinstance(op, YieldOp):
+            self._task.copy(op)
