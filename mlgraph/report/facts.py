@@ -260,6 +260,12 @@ def _remarks(plan: Plan) -> Facts:
         "unfused": [
             {"what": each.subject, "why": each.detail} | _located(each.place) for each in by_topic["unfused"]
         ],
+        "loops": [
+            {"one_kernel": each.topic == "sunk", "gradient": each.subject == "gradient", "why": each.detail}
+            | _located(each.place)
+            for each in plan.remarks
+            if each.topic in ("sunk", "not sunk")
+        ],
         "states": [
             {"name": name, "in_place": name in in_place}
             for name in plan.written_states
@@ -284,7 +290,7 @@ def _is_too_small_for_gpu(plan: Plan, facts: Facts) -> bool:
 
 
 def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> Facts:
-    """Also gives each kernel its time. A fused kernel's time is shared evenly among its lines."""
+    """Also gives each kernel its time, which its lines share evenly, or in a loop by their work."""
     lines: dict[tuple[str | None, int | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
     by_kernel: dict[int, float] = defaultdict(float)
     # A loop's own line only keeps the books, so it takes no share of the work that it is fused with.
@@ -294,11 +300,11 @@ def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> 
         if isinstance(step, Launch):
             by_kernel[step.kernel] += seconds
         own = [each for each in origins if each.place not in headers] or origins
-        shares: list[tuple[str | None, int | None, bool]] = [*set(map(_line_of, own))] or [
-            (None, None, False)
-        ]
-        for file, line, backward in shares:
-            lines[file, line][backward] += seconds / len(shares)
+        weights: dict[tuple[str | None, int | None, bool], int] = dict.fromkeys(map(_line_of, own), 1)
+        if isinstance(step, Launch) and any(step.weights):
+            weights = dict(zip(map(_line_of, origins), step.weights))
+        for (file, line, backward), weight in (weights or {(None, None, False): 1}).items():
+            lines[file, line][backward] += seconds * weight / max(1, sum(weights.values()))
     for number, seconds in by_kernel.items():
         kernel = kernels[number]
         per_nanosecond = kernel["launches"] / seconds / 1e9 if seconds else 0.0

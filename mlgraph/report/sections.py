@@ -48,6 +48,8 @@ def topics(facts: Facts) -> list[Topic]:
         Topic("Transfers", _copies(facts["transfers"], main), brief_items=4, is_alarming=True),
         Topic("Copies", _copies(facts["copies"], main)),
         Topic("Undo log", _saves(facts)),
+        Topic("Loop kernels", _loops(facts, one_kernel=True), brief_items=4),
+        Topic("Loops kept", _loops(facts, one_kernel=False), brief_items=4),
         Topic("Libraries", _library_calls(facts)),
         Topic("Calls kept", _calls(facts, inlined=False), inline=True),
         Topic("Inlined", _calls(facts, inlined=True), inline=True),
@@ -178,6 +180,16 @@ def _saves(facts: Facts) -> list[str]:
     return [
         f"{where}{size} of state (or as the data decides) is saved before it is overwritten, {log}; "
         "if that fills, the state is copied once"
+    ]
+
+
+def _loops(facts: Facts, one_kernel: bool) -> list[str]:
+    groups = defaultdict(list)
+    for each in facts["loops"]:
+        if each["one_kernel"] == one_kernel:
+            groups[each["gradient"], each["why"]].append(each)
+    return [
+        "grad " * gradient + _where(group, facts["file"]) + why for (gradient, why), group in groups.items()
     ]
 
 

@@ -33,6 +33,7 @@ from mlgraph.transforms.tensor.inline import Inline
 from mlgraph.transforms.tensor.merge_products import MergeProducts
 from mlgraph.transforms.tensor.place import CheckPins, Place
 from mlgraph.transforms.tensor.simplify import Simplify
+from mlgraph.transforms.tensor.split_loops import SplitLoops
 from mlgraph.transforms.tensor.stabilize import Stabilize
 
 Added = Mapping[str, Sequence[ModulePass]]  # a third party's passes, by the stage that they work on
@@ -51,7 +52,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
             MergeProducts(),
         ),
         "placed": (Place(),),
-        "fused": (Decompose(), Implement(), Fuse()),
+        "fused": (SplitLoops(), Decompose(), Implement(), Fuse()),
         "buffered": (Bufferize(), SinkLoops(), ShareKernels(), Preallocate()),
         "lowered": (LowerToCpu(), LowerToGpu()),
     }

@@ -21,6 +21,7 @@ _RUNTIME_GCC_FLAGS = ("-fno-tree-pta", "-fno-tree-dominator-opts")  # an eighth 
 _KERNEL_FLAGS = (
     "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv",
     "-fno-asynchronous-unwind-tables", "-Werror=implicit-function-declaration", "-lm",
+    "-fno-tree-slp-vectorize",  # it pairs up a loop's carries, and the shuffles slow each iteration
 )  # fmt: skip
 _GCC_FLAGS = (
     "-fno-tree-loop-distribute-patterns",

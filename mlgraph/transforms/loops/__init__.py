@@ -20,7 +20,7 @@ The outermost loop is tried first. If it is declined, those inside it are tried.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
@@ -37,49 +37,64 @@ from mlgraph.transforms.loops.outline import Outliner
 
 
 class SinkLoops(Pass):
-    """Turns a loop of small kernels into one kernel, in which each independent row runs all the iterations."""
+    """Turns a loop of small kernels into one kernel, in which each independent row runs every iteration."""
 
     name = "mlg-sink-loops"
     accepts = ("buffered",)
     optional = True
 
     def run(self, module: ModuleOp, run: Run) -> None:
-        kernels = {each.symbol.data: each for each in members(module, KernelOp)}
-        procedures = {each.symbol.data: each for each in members(module, ProcedureOp)}
-        first, *_ = procedures.values()
-        used = {list(procedures)[-1]}
-
-        def sink_in(block: Block) -> Iterator[KernelOp]:
-            for op in ops_of(block):
-                if isinstance(op, RepeatOp | RepeatWhileOp):
-                    subject = "gradient" if is_backward(op) else "loop"
-                    try:
-                        layout = choose_layout(Reader(kernels, procedures).loop(op, {}), run.options.target)
-                    except Declined as reason:
-                        run.remark("not sunk", subject, op, str(reason))
-                    else:
-                        outliner = Outliner(op, layout)
-                        run.remark("sunk", subject, op, _describe(layout, outliner.chunks))
-                        yield outliner.replace_loop(f"loop_{len(kernels)}")
-                        continue
-                for inner in op.blocks:
-                    yield from sink_in(inner)
-
-        for name, procedure in reversed(procedures.items()):  # callers first, since they may take a callee in
-            for kernel in sink_in(procedure.block) if name in used else ():
-                kernels[kernel.symbol.data] = kernel
-                move_before(kernel, first)
+        sinker = _Sinker(module, run)
+        used = {list(sinker.procedures)[-1]}
+        for name, procedure in reversed(
+            sinker.procedures.items()
+        ):  # callers first: they may take a callee in
             if name in used:
+                sinker.sink_in(procedure.block)
                 used.update(op.callee.data for op in nested_ops(procedure.block) if isinstance(op, InvokeOp))
-        for name in procedures.keys() - used:
-            erase(procedures[name])
-        for name in kernels.keys() - {op.kernel.data for op in all_ops(module) if isinstance(op, LaunchOp)}:
-            erase(kernels[name])
+        if sinker.has_sunk:
+            for name in sinker.procedures.keys() - used:
+                erase(sinker.procedures[name])
+            launched = {op.kernel.data for op in all_ops(module) if isinstance(op, LaunchOp)}
+            for name in sinker.kernels.keys() - launched:
+                erase(sinker.kernels[name])
+
+
+class _Sinker:
+    def __init__(self, module: ModuleOp, run: Run) -> None:
+        self.kernels = {each.symbol.data: each for each in members(module, KernelOp)}
+        self.procedures = {each.symbol.data: each for each in members(module, ProcedureOp)}
+        self.has_sunk = False
+        self._run = run
+
+    def sink_in(self, block: Block) -> None:
+        for op in ops_of(block):
+            if not (isinstance(op, RepeatOp | RepeatWhileOp) and self._sink(op)):
+                for inner in op.blocks:
+                    self.sink_in(inner)
+
+    def _sink(self, op: RepeatOp | RepeatWhileOp) -> bool:
+        subject = "gradient" if is_backward(op) else "loop"
+        try:
+            layout = choose_layout(
+                Reader(self.kernels, self.procedures).loop(op, {}), self._run.options.target
+            )
+        except Declined as reason:
+            # The loop over the spans of one that was split is none of the user's.
+            if not any(isinstance(x, RepeatOp) and x.location == op.location for x in ops_of(op.block)):
+                self._run.remark("not sunk", subject, op, str(reason))
+            return False
+        outliner = Outliner(op, layout)
+        self._run.remark("sunk", subject, op, _describe(layout, outliner.chunks))
+        symbol = next(name for n in count(len(self.kernels)) if (name := f"loop_{n}") not in self.kernels)
+        self.kernels[symbol] = outliner.replace_loop(symbol)
+        move_before(self.kernels[symbol], next(iter(self.procedures.values())))
+        self.has_sunk = True
+        return True
 
 
 def _describe(layout: Layout, chunks: int | None) -> str:
-    worker = {"core": "one core", "lane": "a vector lane", "thread": "a thread", "block": "a block"}[
-        layout.worker
-    ]
-    rows = f" for each of {layout.rows.total:,} rows" * (layout.rows.total > 1)
-    return f"on {worker}{rows}" + (f", in {f'{chunks:,} ' if chunks else ''}chunks" if chunks != 1 else "")
+    worker = "a vector lane" if layout.worker == "lane" else f"one {layout.worker}"
+    rows = f" for each of {layout.rows.total:,} rows" if layout.rows.total > 1 else ""
+    launches = "" if chunks == 1 else f", in {chunks:,} chunks" if chunks else ", in chunks"
+    return f"on {worker}{rows}{launches}"

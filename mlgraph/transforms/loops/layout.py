@@ -47,7 +47,7 @@ DECISION_LAUNCHES = 4  # that it costs a GPU to ask the host which way to go
 MOST_LANE_WORK = 1 << 14  # of a row's iteration. Beyond it, tiled products and long rows do better apart.
 MOST_LOOPED_WORK = 1 << 14  # of an iteration without rows. Beyond it, the launches cost next to nothing.
 
-LONGEST_CHUNK, SHORTEST_CHUNK = 1 << 22, 1 << 12  # of one row: about a millisecond, and a microsecond
+LONGEST_CHUNK, SHORTEST_CHUNK = 1 << 22, 1 << 12  # of one worker: about a millisecond, and a microsecond
 CHUNK_OF_ALL_ROWS = {"cpu": 1 << 28, "gpu": 1 << 37}  # tens of milliseconds
 
 Worker = Literal["core", "lane", "thread", "block"]  # what runs one row
@@ -89,7 +89,8 @@ class Layout:
     @property
     def chunk_work(self) -> int:
         """That a row does in one launch."""
-        return min(LONGEST_CHUNK, max(SHORTEST_CHUNK, CHUNK_OF_ALL_ROWS[self.device] // self.rows.total))
+        share = CHUNK_OF_ALL_ROWS[self.device] // self.rows.total
+        return min(LONGEST_CHUNK * self.threads, max(SHORTEST_CHUNK, share))
 
     @property
     def threads(self) -> int:
@@ -131,9 +132,9 @@ class Layout:
         for launch in launches_in(self.loop):
             loops = inner_loops(launch)
             for op, buffer in launch.accesses:
-                if launch not in self.unrolled or any(each.is_ancestor(op) for each in loops):
-                    if isinstance(op, StoreOp) or self.rows.size_of(buffer) > 1:
-                        looped_over.add(buffer)
+                is_in_loop = launch not in self.unrolled or any(each.is_ancestor(op) for each in loops)
+                if is_in_loop and (isinstance(op, StoreOp) or self.rows.size_of(buffer) > 1):
+                    looped_over.add(buffer)
                 if _is_looked_up(op):
                     looked_up.add(buffer)
                 if isinstance(op, LoadOp) or op.combine:

@@ -1,4 +1,4 @@
-"""Straight code for a strip of neighbouring points, as one vector loop. Values pass between loops in arrays."""
+"""Straight code for a strip of neighbouring points, as a vector loop. Values pass between loops in arrays."""
 
 from __future__ import annotations
 

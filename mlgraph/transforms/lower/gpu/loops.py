@@ -1,4 +1,4 @@
-"""The schedules for a kernel that holds a loop: a thread for each row, or a block if the row has `vector` loops.
+"""The schedules for a kernel that holds a loop: a thread for each row, or a block if it has `vector` loops.
 
 A block's threads share out the steps of each `vector` loop, and all compute what stands between those. So all
 take the same way through loops and branches, and can meet at a barrier anywhere. The row's locals become
