@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Everything in docs/performance.md, from one run: `make bench`.
 
-Races every workload, prints the table, redraws the chart, and then runs scaling.py.
+Races every workload, prints the table, redraws the chart, and then runs loops/race.py and scaling.py.
 """
 
 from __future__ import annotations
@@ -70,7 +70,8 @@ def main() -> None:
     draw_chart(results, HERE.parent / "docs" / "images" / "speed.png")
     if not saved:
         race("rollout", "--against", "mlgraph-unrolled", "jax-unrolled")
-        subprocess.run([sys.executable, HERE / "scaling.py"], check=True)
+        for script in (HERE / "loops" / "race.py", HERE / "scaling.py"):
+            subprocess.run([sys.executable, script], check=True)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def line_of(op: Op) -> str:
 class Launch:
     def __init__(self, op: Op, block: Block, buffers: Sequence[Buffer]) -> None:
         self.op, self.block = op, block
-        self.buffers = dict(zip(arguments_of(block), buffers))  # for each of the block's own
+        self.buffers: dict[Buffer, Buffer] = dict(zip(arguments_of(block), buffers))  # by the block's names
         self.domain = arguments_of(block)[len(buffers) :]
         self.points = points_in(self.domain)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from math import prod
 
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block
 
 from mlgraph.core.elements import item_size
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
-from mlgraph.dialects.base import Op, erase, nested_ops
+from mlgraph.dialects.base import Op, erase, nested_ops, position_of
 from mlgraph.dialects.buffer import CopyOp, DataOp, LaunchOp, RepeatOp, RepeatWhileOp, TemporaryOp
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp, StoreOp
@@ -82,7 +83,7 @@ class Outliner:
         remove_unused(body.entry)
         for buffer, argument in list(body.arguments.items()):
             if not argument.uses:
-                body.entry.erase_arg(body.arguments.pop(buffer))
+                body.entry.erase_arg(body.entry.args[position_of(body.arguments.pop(buffer))])
         stored = {op.buffer for op in nested_ops(body.entry) if isinstance(op, StoreOp)}
         operations = sum(times * each.points * each.operations for each, times in trips(*loop.body))
         varies = is_unbounded(loop) or any(isinstance(each, Branch) for each in walk(loop))
@@ -132,12 +133,12 @@ class Outliner:
         for each in (*self._snapshots, *buffers):
             if isinstance(each.owner, Op) and not each.owner.parent:
                 move_before(each.owner, op)
-        for each in steps:
-            each.location = op.location
+        for step in steps:
+            step.location = op.location
         steps.append(self._located(LaunchOp(symbol, buffers)))
         if self.chunks == 1:
-            for each in steps:
-                move_before(each, op)
+            for step in steps:
+                move_before(step, op)
         else:
             block = Block(steps)
             insert_like(
@@ -147,7 +148,7 @@ class Outliner:
     def _located(self, launch: LaunchOp) -> LaunchOp:
         """A loop's own line only keeps the books, so it takes no share of the work that it is fused with."""
         headers = {x.place for each in self._op.walk() if each.regions for x in origins_of(each.location)}
-        weights, locations = Counter[object](), []
+        weights, locations = Counter[object](), list[LocationAttr]()
         for each, times in trips(*self._layout.loop.body):
             parts = {origins_of(x)[0]: x for x in split_location(each.op.location)}
             own = [origin for origin in parts if origin.place not in headers] or list(parts)

@@ -215,7 +215,7 @@ class _Splitter:
         initial = [*(now[each] for each in carries), *fills.values(), builder.full(steps.type, 0)]
         block = Block(arg_types=[steps.type, *(each.type for each in initial)])
         inside, (_, *arguments, layer) = builder.inside(block), arguments_of(block)
-        values = dict(zip(carries, arguments))
+        values: dict[Value, Value] = dict(zip(carries, arguments))
         for value, stack in reads.items():
             rank = len(stack.type.shape)
             row = inside.add(SliceOp(stack, [0] * rank, [1] * rank, (1, *value.type.shape), {0: layer}))
