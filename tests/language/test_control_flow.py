@@ -81,8 +81,6 @@ def test_a_range_stays_a_loop_unless_unrolled():
         "for k in range(3) { y = zeros([k]) }": "compile time ... unroll for",
         "for k in range(2) { y = [x, x][k] }": "unroll for",
         "for k in range(2) { x = [exp, tanh][k](x) }": "index into a list ... unroll for",
-        "for k in range(3) { return k }": "'return' cannot stand in a run-time loop",
-        "while i { if i { return 1 } }": "'return' cannot stand",
         "const N = 3§for k in range(2) { N += 1 }": "'N' is a const",
         "const N = 3§for k in range(2) { N = 4 }\nreturn N": "'N' is a const",
         "v = 1; for k in range(2) { x += v; for v in [2] { } }": "rebound by a 'for' or a 'ref'",

@@ -422,6 +422,9 @@ class Loop(Forwarding):
 class ForOp(Loop):
     """Runs its body `count` times. The body's first argument counts the iterations from 0.
 
+    If the body is one `if` on a carried value, whose other side only yields the carries, the iterations
+    after that value turns false cost nothing.
+
     1. The count and the counter are `i64` scalars. A negative count runs nothing.
     2. The other operands, the other arguments, the yielded values and the results have the same types.
     3. After placement the counter is unused: a loop that needs one carries it.
@@ -440,6 +443,22 @@ class ForOp(Loop):
     @property
     def counter(self) -> Value:
         return arguments_of(self.block)[0]
+
+    @property
+    def guard(self) -> IfOp | None:
+        """The branch on a carried flag that is the whole body, if it only hands the carries on otherwise.
+
+        Once that flag is false no iteration does anything, so the loop can end. A `break` has this form.
+        """
+        branch = self.block.first_op
+        if not isinstance(branch, IfOp) or branch.condition not in self.carried:
+            return None
+        otherwise = branch.otherwise.block
+        if branch.next_op is not self.block.last_op or otherwise.first_op is not otherwise.last_op:
+            return None
+        skipped = dict(zip(branch.outputs, yielded(otherwise)))
+        hands_on = all(skipped.get(new, new) is old for old, new in zip(self.carried, yielded(self.block)))
+        return branch if hands_on else None
 
     def verify_(self) -> None:
         self.verify_carried(1, 1)

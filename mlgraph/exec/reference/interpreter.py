@@ -113,8 +113,11 @@ class ReferenceExecutable(Executable):
         if isinstance(op, IfOp):
             return self.block(op.blocks[0 if operands[0] else 1], [], values)
         if isinstance(op, ForOp):
-            carried = operands[1:]
+            carried, guard = operands[1:], op.guard
+            flag = op.carried.index(guard.condition) if guard else None
             for counter in range(operands[0]):
+                if flag is not None and not carried[flag]:
+                    break
                 carried = self.iteration(op, counter, [np.array(counter), *carried], values)
             return carried
         if isinstance(op, WhileOp):

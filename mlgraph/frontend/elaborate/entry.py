@@ -88,7 +88,7 @@ def _module(entry: FuncOp, cells: Iterable[Cell], functions: Mapping[str, FuncOp
 
 
 def _elaborate(program: Program, graph: str, signature: Signature) -> tuple[Function, FuncOp]:
-    """With the paths round early returns merged, unless the program needs them apart. See `returns`."""
+    """With the paths round early exits merged, unless the program needs them apart. See `exits`."""
     error = None
     for merging in Merging:
         unit = Unit(merging=merging)

@@ -1,4 +1,12 @@
-"""Run-time loops: which values and states go round them, and with what types."""
+"""Run-time loops: which values and states go round them, with what types, and how they end early.
+
+A `while` that exits makes its condition false. A `for` stays a `for`, which `grad` can pass through and whose
+counter has known bounds. Its body goes under a guard, and it ends when that fails (see `ForOp.guard`):
+
+    for i { if c { break }; REST }    =>  for i, going { if going { if c { False } else { REST; True } } }
+
+What a `return` gives leaves the loop in carries of its own, which hold nothing until then.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +19,20 @@ from xdsl.ir import Block, BlockArgument
 from mlgraph.core.elements import wider
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
-from mlgraph.dialects.base import arguments_of
-from mlgraph.dialects.tensor import ForOp, TensorType, WhileOp, YieldOp
+from mlgraph.dialects.base import add_argument, arguments_of, block_of, ops_of
+from mlgraph.dialects.tensor import EmptyOp, ForOp, IfOp, TensorType, WhileOp, YieldOp
+from mlgraph.dialects.tensor.control import Loop
+from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
-from mlgraph.frontend.elaborate.branches import is_same
-from mlgraph.frontend.tensors.conversion import as_form, own_form
+from mlgraph.frontend.elaborate.branches import choose, is_same
+from mlgraph.frontend.elaborate.exits import Ending
+from mlgraph.frontend.tensors.conversion import as_form, as_value, own_form
 from mlgraph.frontend.tensors.function import Function, Scope
 from mlgraph.frontend.tensors.promotion import is_weak, outranks
 from mlgraph.frontend.tensors.values import (
     Form,
     Locals,
+    Range,
     Strength,
     Tensor,
     Unusable,
@@ -33,8 +45,8 @@ from mlgraph.frontend.tensors.values import (
     relisted,
 )
 
-# Takes the counter, if there is one, and the carried locals. Gives what they hold at the end of the body.
-Body = Callable[[Value | None, Locals], Locals]
+# Takes the counter, if there is one, and the carried locals. Its ending has what they then hold.
+Body = Callable[[Value | None, Locals], Ending]
 
 
 @dataclass
@@ -45,12 +57,12 @@ class Memory:
     lists_are_tensors: bool = False
 
 
-def loop(function: Function, count: Value | None, initial: Locals, body: Body, memory: Memory) -> Locals:
-    """Run `body` `count` times, or while the first local is true, and give the final locals."""
+def loop(function: Function, count: Value | None, initial: Locals, body: Body, memory: Memory) -> Ending:
+    """Run `body` `count` times, or while the first local is true. Gives the final locals, and any result."""
     place, checks = function.place, len(function.final_checks)
     function.budget.walk(tuple(initial.values()))
 
-    def attempt(lists_are_tensors: bool) -> Locals:
+    def attempt(lists_are_tensors: bool) -> Ending:
         templates = {
             name: (_Carry if lists_are_tensors and _is_list_of_numbers(each) else _template)(name, each)
             for name, each in initial.items()
@@ -126,7 +138,7 @@ def _template(name: str, value: Any) -> Any:
     return _Carry(name, value) if is_number(value) or isinstance(value, Tensor) else _Fixed(value)
 
 
-def _loop(function: Function, count: Value | None, templates: Locals, body: Body, memory: Memory) -> Locals:
+def _loop(function: Function, count: Value | None, templates: Locals, body: Body, memory: Memory) -> Ending:
     place, checks = function.place, len(function.final_checks)
     carries = [leaf for leaf in leaves_of(tuple(templates.values())) if isinstance(leaf, _Carry)]
     for carry, form in zip(carries, memory.forms):
@@ -157,13 +169,17 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
         )
         with function.within(scope):
             arguments = iter(arguments_of(scope.block))
-            outcome = body(next(arguments) if counter else None, filled(arguments, False))
+            ending = body(next(arguments) if counter else None, filled(arguments, False))
             function.at(place)
-            finals = [leaf for name in templates for leaf in _matched(name, templates[name], outcome[name])]
+            finals = [
+                leaf for name in templates for leaf in _matched(name, templates[name], ending.names[name])
+            ]
             settled = [each.settle(final) for each, final in zip(carries, finals)]
             if all(settled):
                 cells = [cell for cell in scope.arguments if cell in scope.written]
-                function.insert(YieldOp(*flattened(finals), *(scope.written[cell] for cell in cells)))
+                ends = [*flattened(finals), *(scope.written[cell] for cell in cells)]
+                exits = _carried_for_exits(function, ending, is_counted=count is not None)
+                function.insert(YieldOp(*ends, *(end for _, end in exits)))
                 break
         scope.block.drop_all_references()
         del function.final_checks[checks:]
@@ -176,12 +192,80 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
             argument.replace_all_uses_with(function.read(cell))
             scope.block.erase_arg(argument)
     starts += map(function.read, cells)
-    op = WhileOp(starts, scope.block) if count is None else ForOp(count, starts, scope.block)
+    for start, end in exits:
+        starts.append(function.add(EmptyOp(end.type)) if start is None else as_value(function, start))
+        add_argument(scope.block, end.type)
+    if count is None:
+        op: Loop = WhileOp(starts, scope.block)
+    else:
+        op = ForOp(count, starts, _guarded(function, scope.block) if exits else scope.block)
     results = iter(function.insert(op))
     final = filled(results, True)
     for cell, value in zip(cells, results):
         function.write(cell, value)
-    return final
+    if ending.returned is False:
+        return Ending(final)
+    returned = Tensor(next(results))
+    outside = dict(zip((end for _, end in exits[1:]), results))
+    result = _map_values(lambda value: outside.get(value, value), ending.result)
+    is_certain = ending.returned is True and (uniform_value(op.inputs[0]) or 0) > 0
+    return Ending(final, returned=is_certain or returned, result=result)
+
+
+def set_aside(function: Function, result: Any) -> Any:
+    """A result that is made where its `return` stands, so that no other path copies it into its carry."""
+    if any(isinstance(leaf, Range) for leaf in leaves_of(result)):
+        raise CompileError("a run-time range cannot leave a run-time loop", hint="return its bounds")
+    outermost = function.scopes[0].block
+    return _map_values(lambda value: value if block_of(value) is outermost else function.fresh(value), result)
+
+
+def _map_values(move: Callable[[Value], Value], result: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.mapped(move) if isinstance(leaf, Tensor) else leaf, result)
+
+
+def goes_on(function: Function, ending: Ending, condition: Callable[[], Tensor]) -> Tensor:
+    """The condition of a `while`, which is not evaluated after an exit."""
+    stopped = _has_stopped(function, ending)
+    if isinstance(stopped, bool):
+        return Tensor(as_value(function, False)) if stopped else condition()
+    going: Tensor = choose(function, stopped, lambda: False, condition)
+    return going
+
+
+def _has_stopped(function: Function, ending: Ending) -> bool | Value:
+    flags = [each.value for each in (ending.broke, ending.returned) if isinstance(each, Tensor)]
+    if not flags:
+        return bool(ending.broke or ending.returned)
+    return function.map("or", *flags) if len(flags) == 2 else flags[0]
+
+
+def _carried_for_exits(
+    function: Function, ending: Ending, is_counted: bool
+) -> list[tuple[bool | None, Value]]:
+    """How each starts and ends: whether the body has returned, what, and whether a `for` goes on."""
+    carries: list[tuple[bool | None, Value]] = []
+    if ending.returned is not False:
+        tensors = [leaf for leaf in leaves_of(ending.result) if isinstance(leaf, Tensor)]
+        values = dict.fromkeys(value for each in tensors for value in each.values)
+        carries.append((False, as_value(function, ending.returned)))
+        carries += ((None, value) for value in values if block_of(value) is function.block)
+    if is_counted and (stopped := _has_stopped(function, ending)) is not False:
+        going = as_value(function, False) if stopped is True else function.map("equal", stopped, False)
+        carries.append((True, going))
+    return carries
+
+
+def _guarded(function: Function, body: Block) -> Block:
+    """The body of a `for`, changed to do nothing once its last carry is false."""
+    carried, work, rest = arguments_of(body)[1:], Block(), Block()
+    for op in ops_of(body):
+        work.add_op(body.detach_op(op))
+    with function.within(Scope(rest, takes_states=False)):
+        function.insert(YieldOp(*carried))
+    with function.within(Scope(body, takes_states=False)):
+        function.insert(YieldOp(*function.insert(IfOp(carried[-1], work, rest))))
+    return body
 
 
 def _matched(name: str, template: Any, final: Any) -> list[Any]:

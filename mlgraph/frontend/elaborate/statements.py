@@ -14,17 +14,20 @@ from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.elaborate import branches, loops
 from mlgraph.frontend.elaborate.assignment import assign, not_a_state
-from mlgraph.frontend.elaborate.expressions import Evaluator
-from mlgraph.frontend.elaborate.returns import (
+from mlgraph.frontend.elaborate.exits import (
+    Ending,
+    Exit,
     Fork,
     Outcome,
-    Returned,
     Side,
+    ending_of,
+    landed,
     merged,
     open_sides,
     result_of,
     should_merge,
 )
+from mlgraph.frontend.elaborate.expressions import Evaluator
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors import operators
 from mlgraph.frontend.tensors.conversion import as_bool, as_condition, as_value, length_of
@@ -32,6 +35,7 @@ from mlgraph.frontend.tensors.indexing import items_of
 from mlgraph.frontend.tensors.values import Locals, Range, Strength, Tensor, Unusable, is_state, key_of, show
 
 Step = Callable[[], Outcome]
+_GOING = ""  # the condition of a `while`, carried like a local
 
 
 class Executor(Evaluator):
@@ -39,14 +43,14 @@ class Executor(Evaluator):
         super().__init__(*arguments)
         self.rebindable = set(self.names)
         self._loop_depth = self._block_depth = 0
-        self._copies = 1  # how many paths round early returns the present statement is built for
+        self._copies = 1  # how many paths round early exits the present statement is built for
         self._loop_memories: defaultdict[object, loops.Memory] = defaultdict(loops.Memory)
 
     def declare_slot(self, owner: Any, node: syntax.State) -> None:
         raise NotImplementedError
 
     def run(self, body: Sequence[syntax.Statement]) -> Any:
-        outcome = self._in_turn([partial(self._block, body), lambda: Returned(None)])
+        outcome = self._in_turn([partial(self._block, body), lambda: Exit("return", None)])
         assert outcome is not None
         return result_of(self.function, outcome)
 
@@ -56,7 +60,8 @@ class Executor(Evaluator):
         sides: list[Side] = []
         for step in steps:
             if isinstance(outcome, Fork) and should_merge(self.function, sides, self._copies):
-                outcome, sides = self._merge(outcome)
+                outcome = self._go_on(merged(self.function, outcome))
+                sides = open_sides(outcome) if outcome else []
             if outcome is None:
                 outcome = step()
                 sides = open_sides(outcome) if outcome else []
@@ -69,11 +74,11 @@ class Executor(Evaluator):
                 break
         return outcome
 
-    def _merge(self, fork: Fork) -> tuple[Outcome, list[Side]]:
-        if isinstance(after := merged(self.function, fork), Fork):
-            return after, [after.otherwise]
+    def _go_on(self, after: Exit | Fork | Locals) -> Outcome:
+        if isinstance(after, Exit | Fork):
+            return after
         self.names = after
-        return None, []
+        return None
 
     def _extend(self, side: Side, step: Step) -> list[Side]:
         """Take a step on one side of a fork, and give the sides that are then open in its place."""
@@ -128,11 +133,12 @@ class Executor(Evaluator):
             )
         self.evaluate(node.value)
 
-    def _execute_return(self, node: syntax.Return) -> Returned:
-        if self._loop_depth:
-            hint = "keep the result in a variable and return it after the loop, or use 'unroll for'"
-            raise CompileError("'return' cannot stand in a run-time loop", hint=hint)
-        return Returned(self.value(node.value) if node.value else None)
+    def _execute_return(self, node: syntax.Return) -> Exit:
+        result = self.value(node.value) if node.value else None
+        return Exit("return", loops.set_aside(self.function, result) if self._loop_depth else result)
+
+    def _execute_jump(self, node: syntax.Jump) -> Exit:
+        return Exit(node.word)
 
     def _execute_assert(self, node: syntax.Assert) -> None:
         condition = as_condition(self.function, self.evaluate(node.condition))
@@ -161,7 +167,7 @@ class Executor(Evaluator):
         if isinstance(condition, bool):
             return self._block(node.body if condition else node.otherwise)
         self.at(node.place)
-        if node.may_return and not self._loop_depth:
+        if node.exits:
             return self._fork(node, condition)
         before = self.names
 
@@ -179,14 +185,15 @@ class Executor(Evaluator):
         fork = Fork(self.function, condition, self.names)
         self._extend(fork.then, partial(self._block, node.body))
         self._extend(fork.otherwise, partial(self._block, node.otherwise))
-        return self._merge(fork)[0] if should_merge(self.function, open_sides(fork), self._copies) else fork
+        if should_merge(self.function, open_sides(fork), self._copies):
+            return self._go_on(merged(self.function, fork))
+        return fork
 
     def _execute_for(self, node: syntax.For) -> Outcome:
         items = self.evaluate(node.items)
         self.at(node.place)
         if isinstance(items, range | Range) and not node.unrolled:
-            self._counted_loop(node, items)
-            return None
+            return self._counted_loop(node, items)
         if isinstance(items, Range):
             raise CompileError("'unroll for' needs a range that is known at compile time")
         items = items_of(self.function, items)
@@ -197,13 +204,16 @@ class Executor(Evaluator):
             self.function.budget.spend()
             self.bind(node.target, item)
             self.rebindable -= targets
-            return self._block(node.body)
+            return self._land(self._block(node.body), "continue")
 
         outcome = self._in_turn(partial(iteration, item) for item in items)
         self.rebindable |= targets
-        return outcome
+        return self._land(outcome, "break")
 
-    def _counted_loop(self, node: syntax.For, numbers: range | Range) -> None:
+    def _land(self, outcome: Outcome, word: str) -> Outcome:
+        return self._go_on(landed(self.function, outcome, word, self.names))
+
+    def _counted_loop(self, node: syntax.For, numbers: range | Range) -> Outcome:
         function = self.function
         if not isinstance(node.target, syntax.Name):
             raise CompileError("a range gives one number at a time, so it takes one name")
@@ -213,7 +223,7 @@ class Executor(Evaluator):
 
         if isinstance(numbers, range):
             if not numbers:
-                return
+                return None
             count = length_of(numbers)
         else:
             if isinstance(numbers.step, Tensor):
@@ -224,36 +234,32 @@ class Executor(Evaluator):
                 0, "-", calculate(calculate(numbers.start, "-", numbers.stop), "//", numbers.step)
             )
 
-        def body(counter: Value | None) -> None:
+        def body(counter: Value | None) -> Outcome:
             assert counter is not None
             index = calculate(calculate(Tensor(counter), "*", numbers.step), "+", numbers.start)
             self.bind(node.target, Tensor(index.value, Strength.INDEX))
-            self._block(node.body)
+            return self._block(node.body)
 
         # As in Python, a name that held an integer before the loop holds the last index after it.
         earlier = self.names.get(index := node.target.name)
         is_index = type(earlier) is int or (
             isinstance(earlier, Tensor) and earlier.type == TensorType.of("i64")
         )
-        self._loop(node, as_value(function, count, "i64"), {index: earlier} if is_index else {}, body)
+        return self._loop(node, as_value(function, count, "i64"), {index: earlier} if is_index else {}, body)
 
-    def _execute_while(self, node: syntax.While) -> None:
-        def condition() -> Tensor:
-            return as_bool(self.function, as_condition(self.function, self.evaluate(node.condition)))
-
-        def body(_: Value | None) -> None:
-            self._block(node.body)
-            self.names[""] = condition()
-
-        first = condition()
+    def _execute_while(self, node: syntax.While) -> Outcome:
+        first = self._condition_of(node)
         self.at(node.place)
-        self._loop(node, None, {"": first}, body)
-        del self.names[""]
+        outcome = self._loop(node, None, {_GOING: first}, lambda _: self._block(node.body))
+        return outcome.then.outcome if isinstance(outcome, Fork) and _ends_only_by_return(node) else outcome
+
+    def _condition_of(self, loop: syntax.While) -> Tensor:
+        return as_bool(self.function, as_condition(self.function, self.evaluate(loop.condition)))
 
     def _loop(
         self, node: syntax.For | syntax.While, count: Value | None, initial: Locals,
-        body: Callable[[Value | None], None],
-    ) -> None:  # fmt: skip
+        body: Callable[[Value | None], Outcome],
+    ) -> Outcome:  # fmt: skip
         loop = f"the run-time loop on line {node.place.line}"
         before = dict(self.names)
         assigned, named = _names_rebound_in(node)
@@ -269,10 +275,17 @@ class Executor(Evaluator):
                     self.function.value_of(before[name]) if name in self.rebindable else before[name]
                 )
 
-        def iteration(counter: Value | None, carried: Locals) -> Locals:
+        def iteration(counter: Value | None, carried: Locals) -> Ending:
             self.names = before | carried
-            body(counter)
-            return {name: self.function.value_of(self.names[name]) for name in carried}
+            ending = ending_of(self.function, body(counter), self.names)
+            if ending.returned is not True:
+                self.names = ending.names
+            else:  # nothing reads them again
+                self.names |= carried
+            if isinstance(node, syntax.While):
+                self.at(node.place)
+                self.names[_GOING] = loops.goes_on(self.function, ending, lambda: self._condition_of(node))
+            return ending._replace(names={name: self.function.value_of(self.names[name]) for name in carried})
 
         inputs = tuple(
             (name, self.names[name]) for name in sorted(syntax.names_used_in(node) & self.names.keys())
@@ -284,7 +297,13 @@ class Executor(Evaluator):
         finally:
             self._loop_depth -= 1
         ended = Unusable(f"was first bound in {loop}, and ended with it", "give it a value before the loop")
-        self.names = {name: ended for name in self.names if name not in self.namespace} | before | final
+        self.names = {name: ended for name in self.names if name not in self.namespace} | before | final.names
+        self.names.pop(_GOING, None)
+        if isinstance(final.returned, bool):
+            return Exit("return", final.result) if final.returned else None
+        fork = Fork(self.function, final.returned.value, self.names)
+        fork.then.outcome = Exit("return", final.result)
+        return fork
 
 
 def _failed(assertion: syntax.Assert, message: str) -> AssertError:
@@ -299,6 +318,11 @@ def _failed(assertion: syntax.Assert, message: str) -> AssertError:
         *(integers(each.items) for each in nodes if isinstance(each, syntax.List)),
     ]
     return error
+
+
+def _ends_only_by_return(loop: syntax.While) -> bool:
+    is_endless = isinstance(loop.condition, syntax.Literal) and bool(loop.condition.value)
+    return is_endless and "break" not in syntax.exits_from(loop.body)
 
 
 def _names_rebound_in(loop: syntax.For | syntax.While) -> tuple[list[str], list[str]]:

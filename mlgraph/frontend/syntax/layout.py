@@ -21,6 +21,8 @@ _OPENING_WORDS = MappingProxyType(
         "kernel": ("_KERNEL", ("NAME",)),
         "on": ("_ON", ("NAME",)),
         "unroll": ("UNROLL", ("FOR",)),
+        "break": ("JUMP", ("_END",)),
+        "continue": ("JUMP", ("_END",)),
     }
 )
 

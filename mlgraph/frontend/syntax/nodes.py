@@ -154,6 +154,11 @@ class Return(NamedTuple):
     value: Expression | None
 
 
+class Jump(NamedTuple):
+    place: Place
+    word: str  # "break" or "continue"
+
+
 class Assert(NamedTuple):
     place: Place
     condition: Expression
@@ -165,7 +170,7 @@ class If(NamedTuple):
     condition: Expression
     body: Sequence[Statement]
     otherwise: Sequence[Statement]
-    may_return: bool
+    exits: frozenset[str]  # see `exits_from`
 
 
 class For(NamedTuple):
@@ -189,7 +194,7 @@ class On(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Assign | Ref | Default | Const | State | Evaluate | Return | Assert | If | For | While | On
+    Assign | Ref | Default | Const | State | Evaluate | Return | Jump | Assert | If | For | While | On
 )
 
 
@@ -232,18 +237,24 @@ class Import(NamedTuple):
 Declaration: TypeAlias = Const | State | Ref | Graph | Kernel | Import
 
 
-def may_return(body: Sequence[Statement]) -> bool:
-    pending = [*body]
+def exits_from(body: Sequence[Statement]) -> frozenset[str]:
+    """Which of "return", "break" and "continue" may take control out of these statements."""
+    words: set[str] = set()
+    pending = [(statement, False) for statement in body]
     while pending:
-        statement = pending.pop()
-        if isinstance(statement, Return) or (isinstance(statement, If) and statement.may_return):
-            return True
-        if isinstance(statement, For | While | On):
-            pending += statement.body
-    return False
+        statement, is_in_loop = pending.pop()
+        if isinstance(statement, Return):
+            words.add("return")
+        elif isinstance(statement, Jump) and not is_in_loop:
+            words.add(statement.word)
+        elif isinstance(statement, If):
+            words |= statement.exits & {"return"} if is_in_loop else statement.exits
+        elif isinstance(statement, For | While | On):
+            pending += ((each, is_in_loop or not isinstance(statement, On)) for each in statement.body)
+    return frozenset(words)
 
 
-def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
+def statements_in(body: Sequence[Statement], enters_loops: bool = True) -> Iterator[Statement]:
     """Every statement, at any depth."""
     pending = list(reversed(body))
     while pending:
@@ -251,7 +262,7 @@ def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, If):
             pending += reversed(statement.otherwise)
-        if isinstance(statement, If | For | While | On):
+        if isinstance(statement, If | On) or (enters_loops and isinstance(statement, For | While)):
             pending += reversed(statement.body)
 
 

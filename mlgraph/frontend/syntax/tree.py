@@ -55,6 +55,10 @@ class TreeBuilder(Transformer[Token, Any]):
         return syntax.Ref(target.place, _shallow(target), value)
 
     def graph(self, name: Token, parameters: Any, results: Any, body: Any) -> syntax.Graph:
+        for each in syntax.statements_in(body, enters_loops=False):
+            if isinstance(each, syntax.Jump):
+                hint = "leave a graph with 'return'; a graph cannot end its caller's loop"
+                raise CompileError(f"'{each.word}' is not inside a loop", each.place, hint)
         return syntax.Graph(self.place(name), name.value, parameters, results, body)
 
     def kernel(self, name: Token, parameters: Any, results: Any, *parts: Any) -> syntax.Kernel:
@@ -96,6 +100,9 @@ class TreeBuilder(Transformer[Token, Any]):
     def return_(self, word: Token, value: Any) -> syntax.Return:
         return syntax.Return(self.place(word), value)
 
+    def jump(self, word: Token) -> syntax.Jump:
+        return syntax.Jump(self.place(word), word.value)
+
     def assert_(self, word: Token, condition: Expression, message: Any) -> syntax.Assert:
         if isinstance(condition, syntax.List) and len(condition.items) > 1 and message is None:
             # `assert(c, "message")` would test a list, and never fail.
@@ -105,7 +112,7 @@ class TreeBuilder(Transformer[Token, Any]):
 
     def if_(self, word: Token, condition: Expression, body: Any, otherwise: Any) -> syntax.If:
         otherwise = [otherwise] if isinstance(otherwise, syntax.If) else otherwise or ()
-        return syntax.If(self.place(word), condition, body, otherwise, syntax.may_return([*body, *otherwise]))
+        return syntax.If(self.place(word), condition, body, otherwise, syntax.exits_from([*body, *otherwise]))
 
     def for_(self, unroll: Token | None, target: Expression, items: Expression, body: Any) -> syntax.For:
         return syntax.For(target.place, unroll is not None, _shallow(target), items, body)

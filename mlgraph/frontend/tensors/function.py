@@ -35,7 +35,7 @@ class Specialisation(NamedTuple):
 
 
 class Merging(Enum):
-    """Which paths round an early return are made one. See `returns`."""
+    """Which paths round an early exit are made one. See `exits`."""
 
     ALL = auto()  # a local that this would convert is dropped
     ALIKE = auto()

@@ -22,12 +22,11 @@ from xdsl.ir import Block, Operation
 
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.attributes import Text, Texts
-from mlgraph.dialects.base import Op, add_argument, arguments_of, nested_ops, ops_of, replace
+from mlgraph.dialects.base import Op, add_argument, arguments_of, nested_ops, ops_of
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import (
     BroadcastOp,
-    Builder,
     CallLike,
     CompositeOp,
     ConstantOp,
@@ -47,7 +46,8 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import Pass, Run, insert_like, set_yielded, take_block
+from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.tensor.counters import lower_counter
 
 _SOURCES = (ConstantOp, IotaOp, EmptyOp)
 _FREE_VIEWS = (ReshapeOp, TransposeOp, BroadcastOp, WindowOp)  # never smaller than their operands
@@ -62,8 +62,8 @@ class Place(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         for op in list(all_ops(module)):
-            if isinstance(op, ForOp) and op.counter.uses:
-                _carry_counter(op)
+            if isinstance(op, ForOp):
+                lower_counter(op)
         placer = _Placer(functions_of(module), run)
         entry = placer.function(entry_of(module), None, is_entry=True)
         keep_used_functions(module, entry, placer.placed)
@@ -118,17 +118,6 @@ class CheckPins(Pass):
         for op in all_ops(module):
             if (pin_of(op) and not isinstance(op, _SOURCES + _FREE_VIEWS)) or isinstance(op, CustomOp):
                 choose_device(op, pin_of(op), run)
-
-
-def _carry_counter(loop: ForOp) -> None:
-    """As a carried value, the counter lives on a device and is updated by a kernel like any other."""
-    body = loop.block
-    counter = add_argument(body, loop.counter.type)
-    loop.counter.replace_all_uses_with(counter)
-    builder = Builder(body, body.last_op).like(loop)
-    set_yielded(body, [*yielded(body), builder.map("add", counter, 1)])
-    start = Builder.replacing(loop).full(counter.type, 0)
-    replace(loop, insert_like(ForOp(loop.count, [*loop.initial, start], take_block(loop)), loop)[:-1])
 
 
 class _Placer:

@@ -39,11 +39,11 @@ def forward_unchanged_carries(rewriter: Rewriter, op: Loop) -> None:
 
 
 def hoist_invariants(rewriter: Rewriter, op: Loop) -> None:
-    body = op.block
+    body = guard.then.block if isinstance(op, ForOp) and (guard := op.guard) else op.block
     for each in ops_of(body):
         if isinstance(each, BroadcastOp) and feeds_contraction(each.value):
             continue  # or the loop would carry its gradient at the size of all the product's terms
-        if _is_outside(each.inputs, body) and _is_harmless(each):
+        if _is_outside(each.inputs, (body, op.block)) and _is_harmless(each):
             if each.inputs:
                 rewriter.note("hoist-invariants", each)
             _move_out(rewriter, each, op)
@@ -56,8 +56,8 @@ def _is_harmless(op: Op) -> bool:
     return isinstance(op, Primitive) and not is_unique(op)
 
 
-def _is_outside(values: Sequence[Value], body: Block) -> bool:
-    return all(block_of(value) is not body for value in values)
+def _is_outside(values: Sequence[Value], blocks: Sequence[Block]) -> bool:
+    return all(block_of(value) not in blocks for value in values)
 
 
 def _move_out(rewriter: Rewriter, op: Op, parent: Op) -> None:

@@ -1,0 +1,51 @@
+"""Makes the counter of a `for` a carried value, which lives on a device and is updated like any other.
+
+A `for` with a guard becomes a `while`, and so ends early. This waits until placement, since gradients and
+the proofs of indices need the count:
+
+    for n (i, x, going) { if going { BODY } }   =>   while going and i < n { BODY; i += 1 }
+"""
+
+from __future__ import annotations
+
+from mlgraph.dialects.base import add_argument, ops_of, position_of, replace
+from mlgraph.dialects.tensor import Builder, ForOp, IfOp, WhileOp
+from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import also_yield, insert_like, move_before, set_yielded, take_block
+
+
+def lower_counter(loop: ForOp) -> None:
+    if guard := loop.guard:
+        _end_early(loop, guard)
+    elif loop.counter.uses:
+        start, _ = _carry_counter(loop)
+        replace(loop, insert_like(ForOp(loop.count, [*loop.initial, start], take_block(loop)), loop)[:-1])
+
+
+def _carry_counter(loop: ForOp) -> tuple[Value, Value]:
+    """Add a last carry to the body. Gives its start, and its value for the next iteration."""
+    body = loop.block
+    counter = add_argument(body, loop.counter.type)
+    loop.counter.replace_all_uses_with(counter)
+    also_yield(body, following := Builder(body, body.last_op).like(loop).map("add", counter, 1))
+    return Builder.replacing(loop).full(counter.type, 0), following
+
+
+def _end_early(loop: ForOp, guard: IfOp) -> None:
+    flag, body = position_of(guard.condition) - 1, loop.block
+    *work, _ = ops_of(guard.then.block)
+    for op in work:
+        move_before(op, guard)
+    replace(guard, yielded(guard.then.block))
+    start, following = _carry_counter(loop)
+
+    def goes_on(builder: Builder, going: Value, counter: Value) -> Value:
+        return builder.map("and", going, builder.map("less", counter, loop.count))
+
+    first = goes_on(Builder.replacing(loop), loop.initial[flag], start)
+    again = goes_on(Builder(body, body.last_op).like(loop), yielded(body)[flag], following)
+    set_yielded(body, [again, *yielded(body)])
+    body.erase_arg(body.args[0])
+    body.insert_arg(first.type, 0)
+    replace(loop, insert_like(WhileOp([first, *loop.initial, start], take_block(loop)), loop)[1:-1])
