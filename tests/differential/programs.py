@@ -66,7 +66,8 @@ class _Generator:
         self.types = TORCH_TYPES if self.order else tuple(TYPES)
         self.lines, self.graphs, self.callees = [], [], []
         self.scope, self.states, self.counters = [], [], []
-        self.count = self.depth = 0
+        self.count = self.depth = self.loops = 0
+        self.results = None  # of the present graph, if they are known before its end
 
     def program(self):
         inputs = [self.named("x") for _ in range(self.random.randint(2, 4))]
@@ -392,6 +393,7 @@ class _Generator:
             kinds = [self.assignment] * 6 + [self.partial_update, self.state_update]
             if self.depth < 3:
                 kinds += [self.loop, self.branch, self.call, self.pinned]
+            kinds += [self.exit] * 3 * bool(self.loops)
             self.random.choice(kinds)()
 
     def assignment(self):
@@ -447,7 +449,7 @@ class _Generator:
         if self.order or self.random.randrange(3):
             self.counters.append((counter, count))
             with self.block(f"for {counter} in range({count})"):
-                self.body(carried)
+                self.loop_body(carried)
             self.counters.pop()
             return
         self.line(f"{counter} = {self.fitted('i64', ()).text} % 3")
@@ -456,13 +458,32 @@ class _Generator:
             if self.random.randrange(2)
             else f"for {counter}_ in range({counter})"
         ):
-            self.body(carried)
             self.line(f"{counter} = {counter} + 1")
+            self.loop_body(carried)
+
+    def loop_body(self, carried):
+        self.loops += 1
+        self.body(carried)
+        if self.random.randrange(4) == 3:
+            self.exit()
+        self.loops -= 1
+
+    def exit(self):
+        with self.block(f"if {self.condition()}"):
+            if self.random.randrange(2):
+                self.state_update()
+            if self.results and self.random.randrange(3):
+                self.line(f"return {_listed(map(self.like, self.results))}")
+            else:
+                self.line(self.random.choice(["break", "continue"]))
+
+    def condition(self):
+        parity = f" + {self.counters[-1][0]}" if self.counters else ""
+        return f"({self.fitted('i64', ()).text}{parity}) % 2 == 0"
 
     def branch(self):
         carried = self.carried()
-        parity = f" + {self.counters[-1][0]}" if self.counters else ""
-        with self.block(f"if ({self.fitted('i64', ()).text}{parity}) % 2 == 0"):
+        with self.block(f"if {self.condition()}"):
             self.body(carried)
         if self.random.randrange(2):
             with self.block("else"):
@@ -475,22 +496,25 @@ class _Generator:
 
     def call(self):
         if not self.callees or self.random.randrange(2):
-            outer = self.lines, self.scope, self.counters
+            outer = self.lines, self.scope, self.counters, self.loops, self.results
             parameters = [replace(self.pick(), text=self.fresh("p")) for _ in range(2)]
             name = self.fresh("g")
             self.lines, self.scope, self.counters = [], self.states + parameters, []
+            self.loops, self.results = 0, parameters[::-1] if self.random.randrange(3) == 2 else None
             callees, self.callees = self.callees, list(self.callees)
             with self.block(f"graph {name}({', '.join(f'{p.text}_' for p in parameters)})", depth=0):
                 self.depth = 2  # leaves room for one more level of blocks
                 for each in parameters:
                     self.line(f"{each.text} = {each.text}_")
+                if self.results:
+                    self.loop()
                 self.body(parameters[:1])
-                results = [self.scope[-1], parameters[0]]
+                results = self.results or [self.scope[-1], parameters[0]]
                 self.line(f"return {_listed(results)}")
                 self.depth = 1
             self.graphs += self.lines
             self.callees = [*callees, (name, parameters, results)]
-            self.lines, self.scope, self.counters = outer
+            self.lines, self.scope, self.counters, self.loops, self.results = outer
         name, parameters, results = self.random.choice(self.callees)
         for _ in range(self.random.randint(1, 2)):
             arguments = [self.fitted(p.dtype, p.shape, exact=p.exact, whole=True).text for p in parameters]

@@ -137,6 +137,25 @@ def test_indices_stay_proved_and_invariants_leave_the_loop():
     assert text.index('"exp"') < text.index("mlg_tensor.for")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x[j] = 1; if x[j + 1] > 0 { break }",
+        "if x[j + 1] > 0 { x[j] = 2; continue }; x[j] = 1",
+        "x[j] = 1; if x[j + 1] > 0 { return x }",
+        "if x[j + 1] > 0 { return x }; x[j] = 1",
+        "if w[j + 1] > 0 { return w }; w[j] := 1",
+        "if j > 3 { x[j] = 2; if x[0] > 0 { continue } }; x[j] = 1; if j > 5 { return x }",
+        "while x[0] < j { if x[1] > 0 { return x }; x[0] += 1; if x[2] > 0 { break } }",
+    ],
+)
+def test_a_large_tensor_is_copied_only_on_the_way_in_and_out(body):
+    text = f"state w: f32[50000]\ngraph main(x: f32[50000]) {{ for j in range(9) {{\n{body}\n}}; return -x }}"
+    copies = mlgraph.loads(text, "cpu").main.explain().to_dict()["copies"]
+    assert sum(each["bytes"] > 8 and each["line"] == 3 for each in copies) <= body.count("return")
+    assert sum(each["bytes"] > 8 for each in copies) <= 1 + body.count("return")
+
+
 @pytest.mark.parametrize("loop", ["for j in range(3)", "unroll for j in range(2)", "while k > x[0]"])
 def test_the_code_grows_as_the_text_does(loop):
     def size(count):

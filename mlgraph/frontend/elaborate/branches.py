@@ -26,6 +26,7 @@ from mlgraph.frontend.tensors.values import (
     Unusable,
     are_alike,
     describe_value,
+    holds_only_numbers,
     is_number,
     is_state,
     map_leaves,
@@ -76,18 +77,20 @@ def join(function: Function, condition: Value, scopes: Sequence[Scope], sides: S
         except CompileError as error:
             joined[name] = Unusable(Message("{} of the run-time condition on line {}", error.message, line))
 
+    # States come first, since the first result that starts as a tensor is the one that takes its buffer.
     cells = list(scopes[0].written | scopes[1].written)
     for scope, values in zip(scopes, outputs.yielded):
         with function.within(scope):
-            function.insert(YieldOp(*values, *map(function.read, cells)))
+            function.insert(YieldOp(*map(function.read, cells), *values))
     results = function.insert(IfOp(condition, scopes[0].block, scopes[1].block))
-    for cell, value in zip(cells, results[len(outputs.yielded[0]) :]):
+    for cell, value in zip(cells, results):
         function.write(cell, value)
 
     def resolve(leaf: Any) -> Any:
         if not isinstance(leaf, _Output):
             return leaf
-        return leaf.form.holding(iter(results[leaf.first : leaf.first + len(leaf.form.dtypes)]))
+        first = len(cells) + leaf.first
+        return leaf.form.holding(iter(results[first : first + len(leaf.form.dtypes)]))
 
     return both | {
         name: value if value is sides[0].get(name) else map_leaves(resolve, value)
@@ -99,7 +102,7 @@ def join(function: Function, condition: Value, scopes: Sequence[Scope], sides: S
 class _Output:
     """Stands for a tensor until the branch that gives it is made."""
 
-    first: int  # among the branch's results
+    first: int  # among the branch's results for locals
     form: Form
 
 
@@ -135,7 +138,7 @@ class _Outputs:
     def _from_both_sides(self, *pair: Any) -> _Output | None:
         function = self._function
         tensors = [each for each in pair if isinstance(each, Tensor | Cell)]
-        numeric = all(is_number(each) or isinstance(each, Tensor | Cell | tuple) for each in pair)
+        numeric = all(isinstance(each, Tensor | Cell) or _is_numeric(each) for each in pair)
         shapes = {each.shape for each in tensors if each.shape or not is_weak(each)}
         if not numeric or len(shapes) > 1 or not (tensors or all(map(is_number, pair))):
             return None
@@ -163,6 +166,10 @@ class _Outputs:
         for yielded, values in zip(self.yielded, sides):
             yielded += values
         return output
+
+
+def _is_numeric(value: Any) -> bool:
+    return is_number(value) or (isinstance(value, tuple) and all(map(holds_only_numbers, value)))
 
 
 def is_same(first: Any, second: Any) -> bool:

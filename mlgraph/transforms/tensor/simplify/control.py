@@ -27,6 +27,8 @@ def resolve_branch(rewriter: Rewriter, op: IfOp) -> Sequence[Value] | None:
     for result, first, second in zip(op.results, *map(yielded, op.blocks)):
         if first is second:
             result.replace_all_uses_with(first)
+        elif first.type == op.condition.type and (uniform_value(first), uniform_value(second)) == (1, 0):
+            result.replace_all_uses_with(op.condition)  # such as whether a `break` was taken
     return None
 
 
