@@ -99,6 +99,7 @@ def test_locals_pass_through_merged_paths(device):
         "n = 1; if i > 0 { n = 2; if i > 5 { return 0 } }; return 2 ** -n": 0.25,
         "n = [1]; if i > 0 { n = [20]; if i > 5 { return 0 } }; return 1.0 * (10 ** n[0] // 10 ** 19)": 10,
         "b = True; if i > 0 { b = False; if i > 5 { return 0 } }; return 1 if b is False else 2": 1,
+        "n = 1; for j in [2] { if i > 0 { n = j; if j > 5 { return 0 } } }; return sum(ones([n]))": 2,
         "if i > 0 { x = x[1:]; if i > 5 { return 0 } }; return sum(x)": 5,
         "f = exp; if i > 0 { f = square; if i > 5 { return x } }; return f(x)": [1, 4, 9],
         "if i > 0 { h = 2 * x; y = sum(h * h); if i > 5 { return x } } else { h = +x; y = sum(h) }\n"

@@ -30,8 +30,10 @@ def test_exits_from_a_for(loop, device):
         "s = 0; FOR a in range(4) { FOR b in range(4) { if b > a * i { break }; s += 1 } }; return s": 10,
         "FOR a in range(4) { for b in range(4) { if a * b > 3 * i { return a, b } } }; return 0, 0": [2, 2],
         "for a in range(4) { FOR b in range(4) { if a * b > 3 * i { return a, b } } }; return 0, 0": [2, 2],
+        "s = 0; if i { FOR k in range(3) { if k > i { s += 1; if False { break } } } }; return s": 1,
         "s = 0; if i { FOR k in range(3) { if k > i { break }; s += 1 } }; return s": 2,
-        "s = 0; FOR k in range(3) { if i { if k == i { continue }; t = 1 } else { t = 2 }; s += t }; return s": 2,
+        "s = 0; FOR k in range(3) { if i { if k == i { continue }; t = 1 } else { t = 2 }; s += t }\n"
+        "return s": 2,
     }
     check_all({body.replace("FOR", loop): result for body, result in cases.items()}, device)
 
@@ -82,7 +84,10 @@ def test_states_and_draws_stop_at_the_exit(loads):
 @pytest.mark.parametrize("disable", [[], ["mlg-simplify"]])
 def test_a_loop_ends_at_its_exit(device, disable):
     snippet = """state w = 4.0
-        graph find(i) { for a in range(10**12) { for b in range(i * 10**12) { if b > 2 { return b } } }; return 0 }
+        graph find(i) {
+            for a in range(10**12) { for b in range(i * 10**12) { if b > 2 { return b } } }
+            return 0
+        }
         §for k in range(10**12) {
             if w < 1 { break }
             w := w - 0.25 * grad(w * w, w)
@@ -174,7 +179,7 @@ def test_the_code_grows_as_the_text_does(loop):
         "for k in range(3) { if k == i { return x } } #!\nreturn x[1:]": "f32[3] on one side and f32[2]",
         "while i { if i > 1 { return 1 } }": "None on the other",
         "while True { if i { break }; return 1 }": "None on the other",
-        "for k in range(3) {\nif i { return x } #!\nif k { return x, x }\n}": "the result is f32[3] on one side",
+        "for k in range(3) {\nif i { return x } #!\nif k { return x, x }\n}": "a list of 2 on the other",
         "for k in range(3) { if i { x = x[1:]; break } }": "'x' is f32[2] on one side and f32[3]",
         "for k in range(3) { if i { y = 1; break } }\nreturn y": "first bound in the run-time loop",
         "unroll for k in range(3) { if i { break }; y = 1 }\nreturn y": "bound on only one side",

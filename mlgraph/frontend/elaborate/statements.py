@@ -198,20 +198,21 @@ class Executor(Evaluator):
             raise CompileError("'unroll for' needs a range that is known at compile time")
         items = items_of(self.function, items)
         targets = {each.name for each in syntax.names_bound_by(node.target)}
+        exits = syntax.exits_from(node.body)
+
+        def land(outcome: Outcome, word: str) -> Outcome:
+            return self._go_on(landed(self.function, outcome, word, self.names)) if word in exits else outcome
 
         def iteration(item: Any) -> Outcome:
             self.at(node.place)
             self.function.budget.spend()
             self.bind(node.target, item)
             self.rebindable -= targets
-            return self._land(self._block(node.body), "continue")
+            return land(self._block(node.body), "continue")
 
         outcome = self._in_turn(partial(iteration, item) for item in items)
         self.rebindable |= targets
-        return self._land(outcome, "break")
-
-    def _land(self, outcome: Outcome, word: str) -> Outcome:
-        return self._go_on(landed(self.function, outcome, word, self.names))
+        return land(outcome, "break")
 
     def _counted_loop(self, node: syntax.For, numbers: range | Range) -> Outcome:
         function = self.function
