@@ -20,7 +20,8 @@ from mlgraph.transforms.base import Compilation, Pass
 from mlgraph.transforms.derive import AnchorVariables, Differentiate
 from mlgraph.transforms.fuse import Fuse
 from mlgraph.transforms.implement import Implement
-from mlgraph.transforms.loops import SinkLoops
+from mlgraph.transforms.loops.sink import SinkLoops
+from mlgraph.transforms.loops.split import SplitLoops
 from mlgraph.transforms.lower.cpu import LowerToCpu
 from mlgraph.transforms.lower.gpu import LowerToGpu
 from mlgraph.transforms.memory.bufferize import Bufferize
@@ -33,7 +34,6 @@ from mlgraph.transforms.tensor.inline import Inline
 from mlgraph.transforms.tensor.merge_products import MergeProducts
 from mlgraph.transforms.tensor.place import CheckPins, Place
 from mlgraph.transforms.tensor.simplify import Simplify
-from mlgraph.transforms.tensor.split_loops import SplitLoops
 from mlgraph.transforms.tensor.stabilize import Stabilize
 
 Added = Mapping[str, Sequence[ModulePass]]  # a third party's passes, by the stage that they work on

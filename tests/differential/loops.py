@@ -16,8 +16,7 @@ from unittest import mock
 import numpy as np
 
 import mlgraph
-from mlgraph.transforms.loops import layout
-from mlgraph.transforms.tensor import split_loops
+from mlgraph.transforms.loops import layout, split
 
 FUNCTIONS = "sin tanh abs sum mean max argmax cumsum concatenate stack where maximum minimum zeros arange all"
 
@@ -203,7 +202,7 @@ def check(seed, devices):
             expected += found
         with (
             mock.patch.object(layout, "LONGEST_CHUNK", chunk),
-            mock.patch.object(split_loops, "STACK_BYTES", {"cpu": stack, "gpu": stack}),
+            mock.patch.object(split, "STACK_BYTES", stack),
         ):
             for device in devices:
                 main = mlgraph.loads(text, device=device).main

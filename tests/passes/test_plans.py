@@ -100,7 +100,7 @@ def test_a_loop_over_rows_touches_only_those_rows_forward_and_backward(name):
     text = f"""
         graph relax(x, i) {{ x[i] = x[i - 1] * cos(x[i]); return x }}
         graph f(start: f32[N, 8], order) {{ x = start; {LOOPS[name]}; return grad(sum(x), start) }}"""
-    model = mlgraph.loads(text, device="cpu", disable="mlg-inline")
+    model = mlgraph.loads(text, device="cpu", disable=["mlg-inline", "mlg-sink-loops"])
     plan = model._engine.planner.plan(
         Request("f", (("start", f32(10_000, 8)), ("order", Dense("i64", (10_000,)))))
     )

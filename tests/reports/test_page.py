@@ -34,7 +34,7 @@ graph written_out(x: f32[9]) {{
 
 @pytest.fixture(scope="module")
 def model():
-    return mlgraph.loads(PROGRAM, "gpu", disable="mlg-inline")
+    return mlgraph.loads(PROGRAM, "gpu", disable=["mlg-inline", "mlg-sink-loops"])
 
 
 @pytest.fixture(scope="module")

@@ -85,7 +85,8 @@ def test_a_sparse_product_is_timed_but_has_no_made_up_rate(compiled_device):
 
 
 def test_a_profile_counts_the_iterations_that_ran(compiled_device):
-    facts = mlgraph.loads(PROGRAM, compiled_device).doubling.profile(np.ones(1000)).to_dict()
+    model = mlgraph.loads(PROGRAM, compiled_device, disable="mlg-sink-loops")
+    facts = model.doubling.profile(np.ones(1000)).to_dict()
     assert {each["launches"] for each in facts["kernels"] if 13 in each["lines"]} == {7}
     assert facts["launches_exact"]
 

@@ -45,14 +45,16 @@ def work_of(block: Block) -> int:
     return total
 
 
-def operations_in(block: Block) -> int:
-    """The arithmetic at one point, counting each function as one."""
+def operations_in(block: Block, weighted: bool = False) -> int:
+    """The arithmetic at one point, counting each function as one, or `weighted` by its cost."""
     total = 0
     for op in ops_of(block):
         if isinstance(op, ProductOp):
             total += 2 * steps_of(op)
+        elif isinstance(op, ApplyOp):
+            total += FUNCTIONS[op.fn.data].cost if weighted else 1
         else:
-            inner = isinstance(op, ApplyOp) + sum(map(operations_in, op.blocks))
+            inner = sum(operations_in(each, weighted) for each in op.blocks)
             total += inner * steps_of(op) if isinstance(op, _Looping) else inner
     return total
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import product
+from itertools import chain, product
+from math import prod
 
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, add_argument, arguments_of, ops_of
 from mlgraph.dialects.buffer import DataOp
 from mlgraph.dialects.elementwise import REDUCTIONS
+from mlgraph.dialects.gpu import WARP
 from mlgraph.dialects.index import Index, Symbol, unflatten
 from mlgraph.dialects.kernel import (
     ConvertOp,
@@ -135,7 +137,7 @@ class Body(NumberingBuilder):
         """Independent ones. A block's threads share them out, and so do a lone core's vector lanes."""
         sizes = [each.type.size for each in dimensions]
         if self.layout.worker == "block" and not unrolls:
-            with self.loop(joined(dimensions).bounds[1] + 1, "vector") as position:
+            for position in self._loop(prod(sizes), [], "vector", ()):
                 yield joined(dimensions, list(map(self.named, unflatten(position, sizes), sizes)))
         else:
             mode = "vector" if self.layout.worker == "core" and is_flat else None
@@ -200,20 +202,43 @@ class Body(NumberingBuilder):
         return self._nest(dimensions, is_unrolled(op), carrying=carrying)
 
     def _reduction(self, op: ReductionOp) -> None:
-        def start(combiner: Combiner, additions: int) -> tuple[Combiner, Totals]:
-            dtypes = combiner.running_dtypes(additions)
-            return combiner, list(map(self.convert, combiner.identities(self), dtypes))
-
-        running = [start(each, steps_of(op)) for each in combiners_of(op)]
+        running = [self._start(each, steps_of(op)) for each in combiners_of(op)]
         scans = [each for each in ops_of(op.block) if isinstance(each, ScanStepOp)]
-        self._scans = {scan: [start(each, 0) for each in combiners_of(scan)] for scan in scans}
+        self._scans = {scan: [self._start(each, 0) for each in combiners_of(scan)] for scan in scans}
         carrying = [totals for each in (running, *self._scans.values()) for _, totals in each]
-        for self.indices[op.variable] in self._steps(op, carrying):  # noqa: B020
+        is_shared = self.layout.shares_steps(self._launch) and not is_unrolled(op)
+        for step in self._shared_steps(op, running) if is_shared else self._steps(op, carrying):
+            self.indices[op.variable] = step
             self.copy_all(work_in(op.block))
             self._accumulate(running)
         for combiner, totals in running:
             for result, total in zip(combiner.results, totals):
                 self.values[result] = self.convert(total, result.type.dtype)
+
+    def _start(self, combiner: Combiner, additions: int) -> tuple[Combiner, Totals]:
+        return combiner, list(
+            map(self.convert, combiner.identities(self), combiner.running_dtypes(additions))
+        )
+
+    def _shared_steps(self, op: ReductionOp, running: Sequence[tuple[Combiner, Totals]]) -> Iterator[Index]:
+        """A warp's threads each take some steps, and then every thread combines their totals."""
+        steps, carrying = steps_of(op), [totals for _, totals in running]
+        if not running:
+            yield from self._loop(steps, [], "vector", ())
+            return
+        identities = [totals[:] for totals in carrying]
+        partials = [[self.local(each.type.dtype, WARP) for each in totals] for totals in carrying]
+        with self.loop(WARP, "vector") as lane:
+            most = -(-steps // WARP)
+            with self.loop(most, limit=(Index(steps + WARP - 1) - lane) // WARP, carrying=carrying) as trip:
+                yield self.named(trip * WARP + lane, steps)
+            for total, array in zip(chain(*carrying), chain(*partials)):
+                self.store(total, array, lane)
+        for totals, start in zip(carrying, identities):
+            totals[:] = start
+        with self.loop(WARP, carrying=carrying) as lane:
+            for (combiner, totals), arrays in zip(running, partials):
+                totals[:] = combiner.combine(self, totals, [self.load(each, lane) for each in arrays])
 
     def _accumulate(self, running: Sequence[tuple[Combiner, Totals]]) -> None:
         for combiner, totals in running:

@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from mlgraph.dialects import buffer as steps
 from mlgraph.dialects.base import Op, arguments_of, clone, nested_ops, ops_of
 from mlgraph.dialects.index import Index, Variable, unflatten
-from mlgraph.dialects.kernel import KernelOp, LoadOp, LoopOp, StoreOp
+from mlgraph.dialects.kernel import KernelOp, LoadOp, LoopOp, ProductOp, ReductionOp, StoreOp
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.types import Buffer, BufferType, IndexType
 from mlgraph.transforms.kernel.accesses import accesses
@@ -53,6 +53,15 @@ class Launch:
     def operations(self) -> int:
         """At one point."""
         return operations_in(self.block)
+
+    @cached_property
+    def code(self) -> int:
+        """Of one point, written out."""
+        return operations_in(self.block, weighted=True)
+
+    @cached_property
+    def sums(self) -> list[ReductionOp | ProductOp]:
+        return [op for op in nested_ops(self.block) if isinstance(op, ReductionOp | ProductOp)]
 
     def point_at(self, position: Index) -> dict[Variable, Index]:
         return dict(zip(self.domain, unflatten(position, [each.type.size for each in self.domain])))

@@ -13,7 +13,7 @@ from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, erase, nested_ops, position_of
 from mlgraph.dialects.buffer import CopyOp, DataOp, LaunchOp, RepeatOp, RepeatWhileOp, TemporaryOp
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp, StoreOp
+from mlgraph.dialects.kernel import KernelOp, StoreOp
 from mlgraph.dialects.locations import fuse_locations, origins_of, split_location
 from mlgraph.dialects.types import Buffer, BufferType
 from mlgraph.transforms.base import insert_like, move_before
@@ -108,11 +108,10 @@ class Outliner:
         """What stays in memory and is written moves in every iteration, and the rest at most once."""
         layout, counts = self._layout, Counter[Buffer]()
         for launch, times in trips(*layout.loop.body, times=self._times):
-            around = [x for x in nested_ops(launch.block) if isinstance(x, ReductionOp | ProductOp)]
             touched = Counter[tuple[Buffer, type]]()
             for op, buffer in launch.accesses:
                 touched[buffer, type(op)] += launch.points * prod(
-                    steps_of(x) for x in around if x.is_ancestor(op)
+                    steps_of(x) for x in launch.sums if x.is_ancestor(op)
                 )
             for (buffer, _), count in touched.items():
                 counts[buffer] += times * min(count, buffer.type.size)

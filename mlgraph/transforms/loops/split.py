@@ -52,13 +52,13 @@ from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.loops.costs import FEWEST_LANES, MOST_LANE_PRODUCTS
+from mlgraph.transforms.loops.row_axes import RowAxes, follow_rows
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
-from mlgraph.transforms.tensor.row_axes import RowAxes, follow_rows
 
-FEWEST_ROWS = 8
 LEAST_WORK = 512  # elements and multiplications in an iteration. Less is sunk whole, sums and all.
 MOST_ROW_WORK = {"cpu": 1 << 11, "gpu": 1 << 15}  # likewise. A row with more would not be sunk.
-STACK_BYTES = {"cpu": 4 << 20, "gpu": 16 << 20}  # so that the stacks stay in the last cache
+STACK_BYTES = 6 << 20  # so that the stacks stay in the last cache
 SHORTEST_SPAN = 4  # iterations
 
 
@@ -75,9 +75,13 @@ class SplitLoops(Pass):
         )
         has_changed = False
         for loop in reversed(loops):  # inner ones first, since a split copies the body
-            if (parts := _find_parts(loop)) and _Splitter(loop, parts).split():
-                run.remark("rewrite", "split-loops", loop)
-                has_changed = True
+            if parts := _find_parts(loop):
+                splitter = _Splitter(loop, parts)
+                if splitter.split():
+                    run.remark("rewrite", "split-loops", loop)
+                    has_changed = True
+                for op in splitter.row_sums.values():
+                    op.drop_all_references()
         if has_changed:
             remove_dead_code(module)
 
@@ -97,7 +101,7 @@ def _find_parts(loop: ForOp) -> _Parts | None:
         (size, parts)
         for carry in loop.carried
         for axis, size in enumerate(carry.type.shape)
-        if size >= FEWEST_ROWS and (rows := follow_rows(loop, carry, axis)) and (parts := _parts(loop, rows))
+        if size >= FEWEST_LANES and (rows := follow_rows(loop, carry, axis)) and (parts := _parts(loop, rows))
     ]
     if not candidates:
         return None
@@ -106,9 +110,15 @@ def _find_parts(loop: ForOp) -> _Parts | None:
         if other_size == size and other.rows.crossings and parts.rows.axes.keys().isdisjoint(other.rows.axes):
             rows = RowAxes(parts.rows.axes | other.rows.axes, parts.rows.crossings | other.rows.crossings)
             parts = _parts(loop, rows) or parts
-    work = sum(_work_of(op) for op in ops if op not in parts.tail)
-    is_worthwhile = parts.tail and LEAST_WORK <= work <= size * MOST_ROW_WORK[loop.count.type.placement]
-    return parts if is_worthwhile else None
+    head = [op for op in ops if op not in parts.tail]
+    return parts if parts.tail and _would_sink(head, size, loop.count.type.placement) else None
+
+
+def _would_sink(head: Sequence[Op], rows: int, device: str) -> bool:
+    """An estimate of what `costs` will say. If it is wrong, the stacks have cost a little time."""
+    products = sum(_work_of(op) for op in head if isinstance(op, ContractOp) and op.sizes[0] < rows)
+    is_light = device == "gpu" or products <= rows * MOST_LANE_PRODUCTS
+    return is_light and LEAST_WORK <= sum(map(_work_of, head)) <= rows * MOST_ROW_WORK[device]
 
 
 def _can_sink(op: Op) -> bool:
@@ -149,6 +159,14 @@ def _parts(loop: ForOp, rows: RowAxes) -> _Parts | None:
     return None if moves_check or not values.isdisjoint(rows.axes) else _Parts(rows, tail, values)
 
 
+def _within_rows(op: ReduceOp, rows: RowAxes) -> Op:
+    """The part of a reduction that each row can do alone, which shrinks the stack. It is in no block."""
+    others = [axis for axis in op.axes.data if axis != rows.axes[op.x]]
+    part = ReduceOp(op.x, op.kind.data, others) if others else ReshapeOp(op.x, op.x.type.shape)
+    part.location = op.location
+    return part
+
+
 class _Splitter:
     def __init__(self, loop: ForOp, parts: _Parts) -> None:
         self._loop, self._parts = loop, parts
@@ -160,13 +178,16 @@ class _Splitter:
         self._handed_on = [
             x for x in dict.fromkeys(used) if self._is_inside(x) and x not in parts.tail_values
         ]
-        terms = (self._without_views(each) for op in self._sums for each in op.inputs)
-        self._stacked = list(dict.fromkeys([*self._handed_on, *filter(self._is_inside, terms)]))
+        self.row_sums = {op: _within_rows(op, parts.rows) for op in self._sums if isinstance(op, ReduceOp)}
+        self._head += self.row_sums.values()
+        terms = (self._without_views(x) for op in self._sums if op not in self.row_sums for x in op.inputs)
+        row_sums = (each.value for each in self.row_sums.values())
+        self._stacked = list(dict.fromkeys([*self._handed_on, *row_sums, *filter(self._is_inside, terms)]))
 
     def split(self) -> bool:
         loop, count = self._loop, uniform_value(self._loop.count)
         layer = sum(each.type.bytes for each in (*self._stacked, *(op.value for op in self._sums)))
-        longest = min(count, STACK_BYTES[loop.count.type.placement] // max(1, layer))
+        longest = min(count, STACK_BYTES // max(1, layer))
         if longest < SHORTEST_SPAN:
             return False
         exact = (each for each in range(longest, longest // 2, -1) if count % each == 0)
@@ -243,7 +264,9 @@ class _Splitter:
 
         builder.like(op)
         if isinstance(op, ReduceOp):
-            return builder.reduce(stacked(op.x), op.kind.data, [axis + 1 for axis in op.axes.data])
+            axis = self._parts.rows.axes[op.x]
+            earlier = sum(each < axis for each in op.axes.data)
+            return builder.reduce(stacks[self.row_sums[op].value], op.kind.data, [1 + axis - earlier])
         if isinstance(op, ArgReduceOp):
             return builder.add(ArgReduceOp(stacked(op.x), op.kind.data, op.axis.data + 1))
         return builder.add(ContractOp(*map(stacked, op.inputs)))

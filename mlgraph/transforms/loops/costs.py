@@ -1,0 +1,145 @@
+"""Picks the layout for a loop's kernel, or finds that none would beat a launch for each kernel.
+
+Sinking saves launches and trips to memory, and gives small kernels threads. It loses the schedules that make
+a large kernel fast: tiles, and vectors along a long row. Work is counted as `work_of` counts it. The CPU's
+limits are where the two were measured to break even. The GPU's are estimates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain
+
+from mlgraph.core.target import Target
+from mlgraph.dialects.gpu import WARP
+from mlgraph.dialects.kernel import ProductOp
+from mlgraph.transforms.kernel.accesses import index_in_full, joined
+from mlgraph.transforms.kernel.costs import steps_of
+from mlgraph.transforms.loops.layout import Layout, inner_loops
+from mlgraph.transforms.loops.nest import (
+    Declined,
+    Launch,
+    Loop,
+    controls_in,
+    is_unbounded,
+    launches_in,
+    line_of,
+    trips,
+    walk,
+)
+from mlgraph.transforms.loops.rows import Rows, Search
+
+FEWEST_LANES = 8  # rows. Fewer do better side by side in one row's registers.
+LARGEST_PRIVATE = {"core": 1 << 16, "lane": 1 << 13, "thread": 1 << 10, "block": 32 << 10}  # bytes of a row
+MOST_BUFFERS = 200  # each may come twice, and a GPU launch can pass 512
+
+LAUNCH_WORK = {"cpu": 300, "gpu": 2000}  # that one core, or one thread, does in the time that a launch takes
+DECISION_LAUNCHES = 4  # that it costs a GPU to ask the host which way to go
+BARRIER_WORK = 64
+MOST_LOOPED_WORK = 1 << 14  # of an iteration without rows. Beyond it, the launches cost next to nothing.
+MOST_LANE_POINTS = 128  # of a row in one launch, or steps of a reduction. More fill vectors well enough.
+MOST_LANE_WORK = 1 << 13  # of a row, in the launches that stay loops
+MOST_LANE_PRODUCTS = 100  # a row's multiplications by matrices that all rows share. Tiles do more faster.
+
+
+def choose_layout(loop: Loop, target: Target) -> Layout:
+    launches = launches_in(loop)
+    buffers = {*controls_in(loop), *(each for launch in launches for each in launch.buffers.values())}
+    devices = {each.type.device for each in buffers}
+    if not launches or loop.control == 0:
+        raise Declined("it does nothing")
+    if len(devices) > 1:
+        raise Declined("it has work on both devices")
+    search, has_rows = Search(loop), False
+    for layout in _candidates(loop, search, devices == {"gpu"}, target):
+        if not _repeats_much(layout):
+            if _fits(layout) and _pays(layout, target):
+                if len(buffers - layout.scratch) > MOST_BUFFERS:
+                    raise Declined(f"it uses more than {MOST_BUFFERS} tensors")
+                return layout
+            has_rows |= layout.rows.total > 1
+    if has_rows or not search.obstacle:
+        raise Declined("its kernels are large enough to run faster apart")
+    worker = "block" if devices == {"gpu"} else "core"
+    raise Declined(
+        f"it is too large to gain on one {worker}, and {line_of(search.obstacle.op)} mixes its rows"
+    )
+
+
+def _candidates(loop: Loop, search: Search, on_gpu: bool, target: Target) -> Iterator[Layout]:
+    """The most promising first."""
+    for rows in chain(search.rows(2 if on_gpu else FEWEST_LANES), [Rows(1, {})]):
+        if on_gpu:
+            layouts = Layout(loop, rows, "thread"), Layout(loop, rows, "block")
+            yield from sorted(layouts, key=lambda each: _time_on_gpu(each, target))
+        else:
+            yield Layout(loop, rows, "lane" if rows.total > 1 else "core")
+
+
+def _repeats_much(layout: Layout) -> bool:
+    """Each row runs the shared launches for itself."""
+    rows = layout.rows
+    return rows.total > 1 and any(x not in rows.strides and x.points * x.work > 1024 for x in layout.launches)
+
+
+def _fits(layout: Layout) -> bool:
+    """In the worker's memory. And a chunk is whole iterations, so a loop inside must not outlast one."""
+    body = layout.loop.body
+    is_nested = any(isinstance(each, Loop) and not is_unbounded(each) for each in walk(*body))
+    is_too_long = is_nested and layout.work(*body) > layout.chunk_work
+    return layout.private_bytes <= LARGEST_PRIVATE[layout.worker] and not is_too_long
+
+
+def _pays(layout: Layout, target: Target) -> bool:
+    if layout.worker == "lane":
+        return _pays_in_lanes(layout)
+    counts = list(trips(*layout.loop.body))
+    launches = sum(times for _, times in counts)
+    looped = [(x, times) for x, times in counts if x not in layout.unrolled or inner_loops(x)]
+    if layout.rows.total == 1 and sum(times * _depth(layout, x) for x, times in looped) > MOST_LOOPED_WORK:
+        return False
+    if layout.worker == "core":
+        scalar = sum(times * _depth(layout, x) * _scalar_share(layout, x) for x, times in looped)
+        return scalar <= launches * LAUNCH_WORK["cpu"]
+    if layout.worker == "thread" and not looped and layout.rows.total >= target.busy_threads:
+        return True  # the same arithmetic as before, without the memory
+    launches += DECISION_LAUNCHES * len(controls_in(layout.loop))
+    return _time_on_gpu(layout, target) <= launches * LAUNCH_WORK["gpu"]
+
+
+def _pays_in_lanes(layout: Layout) -> bool:
+    products = 0
+    for launch in layout.launches:
+        points = layout.rows.points_of(launch)
+        if max(points, *map(steps_of, launch.sums), 1) > MOST_LANE_POINTS:
+            return False
+        if launch.domain[0].type.size < layout.rows.total:
+            products += sum(points * steps_of(op) for op in launch.sums if isinstance(op, ProductOp))
+    work = sum(
+        layout.rows.points_of(each) * each.work for each in layout.launches if each not in layout.unrolled
+    )
+    return products <= MOST_LANE_PRODUCTS and work <= MOST_LANE_WORK
+
+
+def _scalar_share(layout: Layout, launch: Launch) -> float:
+    """How much of a launch's work a lone core does an element at a time. Gathered vectors save little."""
+    dimensions = layout.rows.dimensions_of(launch)
+    if inner_loops(launch) or not dimensions:
+        return 1
+    point = launch.point_at(joined(dimensions))
+    strides = [index_in_full(op).substitute(point).stride(dimensions[-1]) for op, _ in launch.accesses]
+    return 0 if set(strides) <= {-1, 0, 1} else 0.75
+
+
+def _depth(layout: Layout, launch: Launch) -> int:
+    """The work of the busiest thread."""
+    if layout.shares_steps(launch):
+        return launch.work // WARP + 4 * WARP * len(launch.sums)
+    return -(-layout.rows.points_of(launch) // layout.threads) * launch.work
+
+
+def _time_on_gpu(layout: Layout, target: Target) -> float:
+    """Of one iteration, as the work of one thread."""
+    wait = BARRIER_WORK * (layout.worker == "block")
+    work = sum(times * (_depth(layout, each) + wait) for each, times in trips(*layout.loop.body))
+    return work * max(1, layout.rows.total * layout.threads / target.busy_threads)
