@@ -10,7 +10,7 @@ from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_operand_def
 
 from mlgraph.core.elements import Array, Shape
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
-from mlgraph.dialects.base import operand_of
+from mlgraph.dialects.base import Op, operand_of
 from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.tensor.ops import UNKNOWN, Indexing, IndexLimit, Primitive
 from mlgraph.dialects.tensor.traits import PureUnlessVariable
@@ -225,6 +225,10 @@ class UpdateOp(Sliced):
         self.define([x, part, *offsets.values()], [x.type], **_geometry(starts, steps, offsets))
 
     @property
+    def written(self) -> Value:
+        return self.part
+
+    @property
     def part_shape(self) -> Shape:
         return tuple(self.part.type.shape)
 
@@ -401,6 +405,10 @@ class ScatterOp(Indexing):
     def __init__(self, x: Value, indices: Value, updates: Value, axis: int, kind: str) -> None:
         self.define([x, indices, updates], [x.type], axis=Int(axis), kind=Text(kind))
 
+    @property
+    def written(self) -> Value:
+        return self.updates
+
     def index_limits(self) -> Iterator[IndexLimit]:
         yield IndexLimit(1, self.x.type.shape[self.axis.data], "index")
 
@@ -434,3 +442,12 @@ def without_reshapes(value: Value) -> Value:
     while isinstance(value.owner, ReshapeOp):
         value = value.owner.source
     return value
+
+
+def users_of(value: Value) -> Iterator[Op]:
+    """The ops that take a value, under any shape."""
+    for use in value.uses:
+        if isinstance(op := use.operation, ReshapeOp):
+            yield from users_of(op.value)
+        elif isinstance(op, Op):
+            yield op

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import Block, Operation
 
-from mlgraph.dialects.tensor import Builder, ReshapeOp
+from mlgraph.dialects.tensor import Builder, ReshapeOp, SliceOp, TransposeOp, UpdateOp
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.tensor.write_through import is_sparse_in
+
+_View = ReshapeOp | SliceOp | TransposeOp
 
 
 class Adjoints(Builder):
@@ -30,11 +33,39 @@ class Adjoints(Builder):
         """Remove a value's gradient, which is zero if it has none."""
         return self.pending.pop(value) if value in self.pending else self.full(value.type, 0)
 
-    def modify(self, value: Value, change: Callable[[Value], Value]) -> None:
-        """Add to a part of a value's gradient, without touching the rest."""
-        holder = value
-        while holder not in self.pending and isinstance(holder.owner, ReshapeOp):
-            holder = holder.owner.x
-        holder = holder if holder in self.pending else value
-        changed = change(self.reshape(self.take(holder), value.type.shape))
+    def modify(self, value: Value, part: Value, change: Callable[[Value], Value]) -> None:
+        """Add `part` to some of a value's gradient, without touching the rest.
+
+        A view that has no gradient yet gets none, if the tensor behind it has one to add to.
+        """
+        views = (ReshapeOp, SliceOp, TransposeOp) if is_sparse_in(part, value) else ReshapeOp
+        source, path = value, list[_View]()
+        while (holder := self._holder_for(source)) is None and isinstance(source.owner, views):
+            path.append(source.owner)
+            source = source.owner.x
+        if holder is None:
+            holder, source, path = value, value, []
+        changed = self._changed(self.reshape(self.take(holder), source.type.shape), path, change)
         self.pending[holder] = self.reshape(changed, holder.type.shape)
+
+    def _holder_for(self, value: Value) -> Value | None:
+        """The value or a reshape of it, if one has a gradient."""
+        reshapes = (use.operation.results[0] for use in value.uses if isinstance(use.operation, ReshapeOp))
+        return value if value in self.pending else next((x for x in reshapes if x in self.pending), None)
+
+    def _changed(self, whole: Value, path: Sequence[_View], change: Callable[[Value], Value]) -> Value:
+        """Take the views in `path`, from its last to its first, make the change, and put them back."""
+        if not path:
+            return change(whole)
+        *rest, view = path
+        if isinstance(view, ReshapeOp):
+            return self.reshape(
+                self._changed(self.reshape(whole, view.type.shape), rest, change), whole.type.shape
+            )
+        if isinstance(view, TransposeOp):
+            order = view.order.data
+            changed = self._changed(self.transpose(whole, order), rest, change)
+            return self.transpose(changed, [order.index(axis) for axis in range(len(order))])
+        starts, steps, offsets = view.starts.data, view.steps.data, view.run_time_offsets
+        part = self.add(SliceOp(whole, starts, steps, view.type.shape, offsets))
+        return self.add(UpdateOp(whole, self._changed(part, rest, change), starts, steps, offsets))

@@ -35,7 +35,7 @@ from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.reductions import REDUCE_GRADIENTS, SCAN_GRADIENTS
-from mlgraph.transforms.tensor.decompose import last_repeats
+from mlgraph.transforms.tensor.repeats import last_repeats
 
 
 @singledispatch
@@ -150,7 +150,7 @@ def pull_back_slice(op: SliceOp, g: Value, adjoints: Adjoints) -> None:
         part = adjoints.add(SliceOp(whole, starts, steps, op.type.shape, offsets))
         return adjoints.add(UpdateOp(whole, adjoints.map("add", part, g), starts, steps, offsets))
 
-    adjoints.modify(op.x, add_to_part)
+    adjoints.modify(op.x, g, add_to_part)
 
 
 @pull_back.register
@@ -194,7 +194,8 @@ def pull_back_window(op: WindowOp, g: Value, adjoints: Adjoints) -> None:
 
 @pull_back.register
 def pull_back_gather(op: GatherOp, g: Value, adjoints: Adjoints) -> None:
-    adjoints.modify(op.x, lambda whole: adjoints.add(ScatterOp(whole, op.indices, g, op.axis.data, "sum")))
+    axis = op.axis.data
+    adjoints.modify(op.x, g, lambda whole: adjoints.add(ScatterOp(whole, op.indices, g, axis, "sum")))
 
 
 @pull_back.register

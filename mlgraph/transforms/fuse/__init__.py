@@ -10,6 +10,7 @@ It takes four steps, each with a file of its own.
 1. `prepare` rewrites ops into forms that fuse better.
 2. `roots` picks the values that are computed in their own right. The rest are computed again wherever they
    are read, and views become index arithmetic. This fuses producers into their consumers.
+   `overwrites` adds to them whatever would otherwise read a tensor after it is updated in place.
 3. `groups` picks the roots that share a kernel. This fuses consumers into their producers, and siblings.
 4. `kernels` writes each group's loops, and `body` the scalar ops inside them.
 
@@ -25,7 +26,7 @@ from xdsl.ir import Block
 
 from mlgraph.dialects.base import erase, ops_of
 from mlgraph.dialects.kernel import Body
-from mlgraph.dialects.module import functions_of
+from mlgraph.dialects.module import entry_of, functions_of
 from mlgraph.dialects.tensor import AssertOp, CheckIndexOp, ConstantOp, EmptyOp, FuncOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
@@ -34,6 +35,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.fuse.groups import group_roots
 from mlgraph.transforms.fuse.kernels import build_kernel
+from mlgraph.transforms.fuse.overwrites import roots_around_overwrites
 from mlgraph.transforms.fuse.prepare import prepare
 from mlgraph.transforms.fuse.roots import Roots
 from mlgraph.transforms.implement import Implement, needs_implementing
@@ -49,6 +51,7 @@ class Fuse(Pass):
         "fuse-producers": "compute elementwise values inside the kernel that reads them",
         "fuse-consumers": "put what follows a reduction, a product or a stored value into its kernel",
         "fuse-siblings": "put independent work of one shape into one kernel",
+        "reads-first": "move an update behind the work that still reads the old value",
         "blend-updates": "write a large update that reads its own tensor as one pass into a new one",
         "unroll-reductions": "write a reduction of a few elements as elementwise work",
         "split-sparse-rows": "share the work of a sparse matrix's long rows among threads",
@@ -58,8 +61,9 @@ class Fuse(Pass):
         if needs_implementing(module):
             Implement().run(module, run)  # a list of passes need not name it
         prepare(module, run)
+        entry = entry_of(module)
         for function in functions_of(module).values():
-            roots = Roots(function, run)
+            roots = roots_around_overwrites(function, function is entry, run)
             computed: dict[Value, Value] = {}
             _fuse_block(function.block, roots, computed, run)
             for value, result in computed.items():

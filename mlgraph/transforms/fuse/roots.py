@@ -12,6 +12,7 @@ reason to be stored hands its accesses on to its operands, through the index ari
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import takewhile
 from math import prod
@@ -44,18 +45,17 @@ from mlgraph.dialects.tensor import (
     ReshapeOp,
     Scan,
     ScatterOp,
-    SliceOp,
     SparseProductOp,
     TransferOp,
     TransposeOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.kernel import views
+from mlgraph.transforms.tensor.in_place import overwritten_by
 
 HEAVIEST_ROOT = 96  # ops recomputed inside one root
 MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored
@@ -80,6 +80,7 @@ class Root:
     why: str = ""  # it is not computed inside its readers
     piece: tuple[Value, int] | None = None  # of a concatenation, and where it starts
     reads: list[tuple[Value, Index]] = field(default_factory=list)  # of stored values
+    writes: Index | None = None  # where an update stores the element at `position`
     weight: int = 1
 
     @property
@@ -109,14 +110,16 @@ class Access(NamedTuple):
 
 
 class Roots:
-    def __init__(self, function: FuncOp, run: Run) -> None:
+    def __init__(self, function: FuncOp, run: Run, staged: Collection[Value] = ()) -> None:
+        """`staged` holds values to store in any case, since their source is about to be overwritten."""
         self.by_op: dict[Op, list[Root]] = defaultdict(list)
         self.by_value: dict[Value, list[Root]] = defaultdict(list)
         self.stored: set[Value] = set()  # readers load these, and compute any other value
         self.needed_whole: set[Value] = set()  # by an op that is not fused
         self.readers: dict[Value, list[Root]] = defaultdict(list)
+        self.overwrites: list[tuple[Op, Value]] = []  # each op that would like a value's memory
+        self._staged = staged
         self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
-        self._overwritten: set[Value] = set()  # by an op later in the program
         self._unknowns: dict[tuple[Value | None, Index, int], Index] = {}
         self._divisions_behind: dict[Symbol, int] = {}  # each unknown that only names an index
         self.target = run.options.target
@@ -125,6 +128,7 @@ class Roots:
 
     def _visit_block(self, block: Block) -> None:
         for op in reversed(ops_of(block)):
+            self.overwrites += [(op, old) for old in overwritten_by(op)]
             if isinstance(op, Primitive | CheckIndexOp | AssertOp) and not isinstance(
                 op, TransferOp | EmptyOp
             ):
@@ -133,8 +137,6 @@ class Roots:
             for value in op.outputs:
                 self._store(value)
             self.needed_whole.update(op.inputs)
-            if isinstance(op, Loop):
-                self._overwritten.update(map(without_reshapes, op.initial))
             for inner in () if isinstance(op, Body) else op.blocks:
                 self._visit_block(inner)
         for value in arguments_of(block):
@@ -196,13 +198,11 @@ class Roots:
             self._read(operand, Access(root, index, repeats, tile))
 
     def _visit_overwrite(self, op: UpdateOp | ScatterOp) -> None:
-        part = op.part if isinstance(op, UpdateOp) else op.updates
-        access = self._root(op, "piece" if isinstance(op, UpdateOp) else "scatter", part.type.size)
-        self._read(part, access)
+        access = self._root(op, "piece" if isinstance(op, UpdateOp) else "scatter", op.written.type.size)
+        self._read(op.written, access)
         self.needed_whole.add(op.x)
-        self._overwritten.add(without_reshapes(op.x))
         if isinstance(op, UpdateOp):
-            views.in_whole(op, access.at, self._index_of(access))
+            access.root.writes = views.in_whole(op, access.at, self._index_of(access))
         else:
             views.in_indexed(op.type.shape, op.axis.data, op.indices, access.at, self._index_of(access))
 
@@ -281,7 +281,7 @@ class Roots:
 
     def _reason_to_store(self, op: Primitive, accesses: list[Access]) -> str:
         """Why a value is not computed again by each of its readers, if there is a reason."""
-        if isinstance(op, SliceOp | GatherOp) and self._would_outlive_source(op, accesses):
+        if op.value in self._staged:
             return "its source is overwritten in place before it is used"
         if not isinstance(op, BroadcastOp):
             if any(access.root.weight >= HEAVIEST_ROOT for access in accesses):
@@ -314,20 +314,6 @@ class Roots:
             saves = inputs is not None and len(accesses) * len(inputs) <= len(inputs) + 1 + len(accesses)
             return "" if saves and op.type.size >= LARGE and len(accesses) <= 4 else "it has several readers"
         return ""
-
-    def _would_outlive_source(self, op: SliceOp | GatherOp, accesses: list[Access]) -> bool:
-        """A small part is copied out, since reading it late would force a copy of the whole."""
-        source = without_reshapes(op.x)
-        if source not in self._overwritten or 4 * op.type.size > op.x.type.size:
-            return False
-        return not all(
-            isinstance(update := access.root.op, UpdateOp)
-            and isinstance(op, SliceOp)
-            and without_reshapes(update.x) is source
-            and update.same_part(op)
-            and access.at == Index.of(access.root.position)
-            for access in accesses
-        )
 
 
 def _is_worth_transposing_once(op: TransposeOp, accesses: list[Access], target: Target) -> bool:

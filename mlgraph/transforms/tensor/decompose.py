@@ -27,7 +27,6 @@ from mlgraph.dialects.tensor import (
     TENSOR,
     ArgReduceOp,
     AssertOp,
-    Builder,
     CheckIndexOp,
     ConcatenateOp,
     ContractOp,
@@ -41,17 +40,18 @@ from mlgraph.dialects.tensor import (
     ScanOp,
     ScatterOp,
     SparseProductOp,
-    TransposeOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
+from mlgraph.transforms.tensor.repeats import last_repeats
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 from mlgraph.transforms.tensor.simplify.views import COMPOSING_RULES
-from mlgraph.transforms.tensor.write_through import AGREED, write_through_view
+from mlgraph.transforms.tensor.write_through import WRITE_THROUGH
 
+AGREED = "mlg.agreed"  # on a scatter whose repeats of an index all store the same
 GPU_SCAN_LENGTH = 32  # elements that one thread scans in a row
 MOST_F32_REPEATS = 256  # additions to the average element of a scatter's result
 
@@ -64,7 +64,7 @@ class Decompose(Pass):
     switches: ClassVar[dict[str, str]] = {
         "split-products": "cut the inner dimension of a product whose result is too small to share out",
         "split-scans": "do a long scan, such as cumsum, in blocks on a GPU",
-        "write-through-views": "write a few elements of a slice or a transpose straight to the whole tensor",
+        "write-through-views": "write a part of a slice or a transpose straight to the whole tensor",
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
@@ -73,7 +73,7 @@ class Decompose(Pass):
             Rule(None, primitives, _remove_empty),
             Rule(None, (CheckIndexOp, AssertOp), _remove_empty_check),
             *COMPOSING_RULES,
-            Rule("write-through-views", (UpdateOp, TransposeOp), write_through_view),
+            WRITE_THROUGH,
             Rule(None, (ContractOp,), _expand_narrow_product),
             Rule("split-products", (ContractOp,), _split_product),
             Rule(None, (ReduceOp,), _split_reduction),
@@ -264,34 +264,11 @@ def _agree_on_repeats(rewriter: Rewriter, op: ScatterOp) -> Value | None:
     indices, axis = op.indices, op.axis.data
     if op.type.device != "gpu" or op.kind.data != "set" or indices.type.size == 1 or AGREED in op.attributes:
         return None
+    if uniform_value(op.updates) is not None:
+        return None
     shape = op.type.shape
-    is_few = indices.type.size**2 <= shape[axis]
-    last = _last_by_pairs(rewriter, indices) if is_few else last_repeats(rewriter, indices, shape[axis])[1]
+    _, last = last_repeats(rewriter, indices, shape[axis])
     updates = rewriter.reshape(op.updates, (*shape[:axis], indices.type.size, *shape[axis + 1 :]))
     agreed = ScatterOp(op.x, indices, rewriter.add(GatherOp(updates, last, axis)), axis, "set")
     agreed.attributes[AGREED] = Int(1)
     return rewriter.add(agreed)
-
-
-def last_repeats(builder: Builder, indices: Value, size: int) -> tuple[Value, Value]:
-    """The position of each index, and the last position that holds the same index."""
-    positions = builder.reshape(
-        builder.add(IotaOp(indices.type.size, indices.type.device)), indices.type.shape
-    )
-    last = builder.add(ScatterOp(builder.full(indices.type.shaped((size,)), 0), indices, positions, 0, "max"))
-    return positions, builder.add(GatherOp(last, indices, 0))
-
-
-def _last_by_pairs(rewriter: Rewriter, indices: Value) -> Value:
-    """The last position of each index, without a table as long as the axis."""
-    count = indices.type.size
-
-    def spread(x: Value, *shape: int) -> Value:
-        return rewriter.broadcast(rewriter.reshape(x, shape), (count, count))
-
-    is_same = rewriter.cast(
-        rewriter.map("equal", spread(indices, count, 1), spread(indices, 1, count)), "i64"
-    )
-    positions = spread(rewriter.add(IotaOp(count, indices.type.device)), 1, count)
-    last = rewriter.reduce(rewriter.map("multiply", is_same, positions), "max", [1])
-    return rewriter.reshape(last, indices.type.shape)

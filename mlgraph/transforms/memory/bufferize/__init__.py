@@ -2,7 +2,7 @@
 
 1. The buffer may be written: it is no argument or constant, and no enclosing block needs it again.
 2. The old value is dead, or its last reader is the kernel that writes the new one and reads each
-   element only where, and before, it writes it.
+   element only where, and before, it writes it, or else where it never writes.
 3. If the buffer is a state's, nothing that can fail or be interrupted is still to come. Or else the state is
    large and the new value starts as the old one: then `undo` saves what is overwritten.
 

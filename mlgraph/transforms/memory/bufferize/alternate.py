@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from mlgraph.dialects.base import Op, clone, ops_of, replace
+from mlgraph.dialects.base import Op, captures, clone, ops_of, position_of, replace
 from mlgraph.dialects.kernel import FusedOp
 from mlgraph.dialects.module import all_ops
 from mlgraph.dialects.tensor import Builder, ForOp
@@ -21,7 +21,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run, insert_like, move_before, set_yielded, take_block
 from mlgraph.transforms.memory.bufferize.analysis import can_overwrite
 
-SMALLEST_CARRY = 1 << 16  # bytes
+SMALLEST_CARRY = 1 << 15  # bytes
 LONGEST_BODY = 24  # ops
 
 
@@ -29,18 +29,36 @@ def alternate_buffers(module: ModuleOp, run: Run) -> None:
     for loop in [op for op in all_ops(module) if isinstance(op, ForOp)]:
         count, ops = uniform_value(loop.count), ops_of(loop.block)
         simple = len(ops) <= LONGEST_BODY and not any(isinstance(each, Loop) for each in loop.block.walk())
-        if simple and (count or 0) > 3 and any(map(_must_copy, loop.carried, yielded(loop.block))):
+        if (
+            simple
+            and (count or 0) > 1
+            and any(_must_copy(loop, *each) for each in zip(loop.carried, yielded(loop.block)))
+        ):
             run.remark("rewrite", "alternate-buffers", loop)
             _double(loop, ops[:-1], count)
 
 
-def _must_copy(old: Value, new: Value) -> bool:
-    result = without_reshapes(new)
-    kernel = result.owner
-    if not isinstance(kernel, FusedOp) or old.type.bytes < SMALLEST_CARRY:
+def _must_copy(loop: ForOp, old: Value, new: Value) -> bool:
+    """Whether a carry's next value is another's present one, or is begun while the old one is needed."""
+    if old.type.bytes < SMALLEST_CARRY:
         return False
-    readers = [number for number, operand in enumerate(kernel.inputs) if operand is old]
-    return not all(can_overwrite(kernel, number, kernel.outputs.index(result)) for number in readers)
+    first = _origin(new)
+    kernel = first.owner
+    if not isinstance(kernel, FusedOp) or kernel.parent is not loop.block:
+        return first in loop.carried and first is not old
+    readers = [number for number, operand in enumerate(kernel.inputs) if _origin(operand) is old]
+    if not all(can_overwrite(kernel, number, position_of(first)) for number in readers):
+        return True
+    later = [op for op in ops_of(loop.block) if kernel.is_before_in_block(op)]
+    return any(_origin(each) is old for op in later for each in (*op.inputs, *captures(op.blocks)))
+
+
+def _origin(value: Value) -> Value:
+    """The value that kernels would update in place to give this one."""
+    value = without_reshapes(value)
+    while isinstance(kernel := value.owner, FusedOp) and (tied := kernel.tied.data[position_of(value)]) >= 0:
+        value = without_reshapes(kernel.inputs[tied])
+    return value
 
 
 def _double(loop: ForOp, body: list[Op], count: int) -> None:

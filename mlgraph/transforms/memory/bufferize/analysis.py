@@ -11,6 +11,7 @@ from mlgraph.dialects.tensor import CallOp, FuncOp, IfOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.kernel.overlap import are_disjoint
 
 
 class Summaries:
@@ -78,4 +79,8 @@ def can_overwrite(kernel: FusedOp, operand: int, result: int) -> bool:
     # The GPU threads that share a row all load its one element, so they must have met since.
     first = max(ops.index(op) for op in reductions) if reductions and store.parent is kernel.block else -1
     place = store.index.substitute(same_step)
-    return all(first < n < when and load.index.substitute(same_step) == place for n, load in loads)
+    return all(
+        (first < n < when and load.index.substitute(same_step) == place)
+        or are_disjoint(load.index, store.index)
+        for n, load in loads
+    )

@@ -10,8 +10,11 @@ from mlgraph.dialects.module import all_ops
 from mlgraph.dialects.tensor import GradOp
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
+from mlgraph.transforms.tensor.reads_first import put_reads_first
 from mlgraph.transforms.tensor.rewriter import Rewriter
 from mlgraph.transforms.tensor.simplify import algebra, contractions, control, ranges, views
+from mlgraph.transforms.tensor.simplify.parts import narrow_to_parts
+from mlgraph.transforms.tensor.write_through import WRITE_THROUGH
 
 
 class Simplify(Pass):
@@ -31,12 +34,17 @@ class Simplify(Pass):
         "prove-indices": "drop index checks that cannot fail",
         "simplify-control": "resolve known branches, and stop carrying values that a loop leaves alone",
         "hoist-invariants": "move work that does not depend on the iteration out of its loop",
+        "narrow-to-parts": "ahead of a gradient, compute only the parts of a value that are read",
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
         rules = [*algebra.RULES, *views.RULES, *ranges.RULES, *control.RULES]
+        has_gradients = any(isinstance(op, GradOp) for op in all_ops(module))
         # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
-        if not any(isinstance(op, GradOp) for op in all_ops(module)):
-            rules += contractions.RULES
+        rules += [WRITE_THROUGH] if has_gradients else contractions.RULES
         Rewriter(rules, run).rewrite_module(module)
         remove_dead_code(module)
+        if has_gradients:  # which cost what each op touches, and not what is left of it after fusion
+            put_reads_first(module, run)
+            if narrow_to_parts(module, run):
+                remove_dead_code(module)

@@ -1,0 +1,81 @@
+"""Moves an overwrite behind the work that still reads the old value, which spares a copy of it.
+
+    old = x;  x[i] = 0;  s = sum(old[j])        =>      s = sum(x[j]);  x[i] = 0
+
+What depends on the overwrite moves with it. Ops that may fail keep their order.
+"""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mlgraph.dialects.base import Op, captures, nested_ops
+from mlgraph.dialects.kernel import Body
+from mlgraph.dialects.module import functions_of
+from mlgraph.dialects.tensor import CallLike, CastOp, GatherOp, IfOp, MapOp, WhileOp, YieldOp
+from mlgraph.dialects.tensor.movement import View, without_reshapes
+from mlgraph.dialects.tensor.traits import is_check
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Run, move_before
+from mlgraph.transforms.tensor.in_place import overwritten_by
+
+FARTHEST = 64  # ops that an overwrite is moved past, or that are followed from the old value
+
+
+def put_reads_first(module: ModuleOp, run: Run) -> None:
+    if not run.allows("reads-first"):
+        return
+    for function in functions_of(module).values():
+        ops = list(nested_ops(function.block, Body))
+        order = {op: number for number, op in enumerate(ops)}
+        for op in reversed(ops):
+            readers = _readers_of(_taken_over_by(op))
+            if any(order[each] > order[op] for each in readers) and _sink(op, readers):
+                run.remark("rewrite", "reads-first", op)
+
+
+def _taken_over_by(op: Op) -> list[Value]:
+    if not isinstance(op, IfOp):
+        return overwritten_by(op)
+    inside = {old for block in op.blocks for each in nested_ops(block, Body) for old in overwritten_by(each)}
+    return [value for value in map(without_reshapes, captures(op.blocks)) if value in inside]
+
+
+def _readers_of(values: list[Value]) -> set[Op]:
+    """The ops that read these values, themselves or through those that fusion would compute in them."""
+    readers: set[Op] = set()
+    pending = [value for value in values if value.type.size > 1]
+    while pending and len(readers) < FARTHEST:
+        for use in islice(pending.pop().uses, FARTHEST):
+            if isinstance(op := use.operation, Op) and op not in readers:
+                readers.add(op)
+                pending += op.results if isinstance(op, View | GatherOp | MapOp | CastOp) else ()
+    return readers
+
+
+def _sink(overwrite: Op, readers: set[Op]) -> bool:
+    dependents, changed = [overwrite], set(overwrite.results)
+    may_fail = _may_fail(overwrite)
+    last, count = None, 0  # the last reader that can go first, and how many dependents stand before it
+    op = overwrite.next_op
+    for _ in range(FARTHEST):
+        if not isinstance(op, Op) or isinstance(op, YieldOp):
+            break
+        if not changed.isdisjoint((*op.inputs, *captures(op.blocks))) or (may_fail and _may_fail(op)):
+            dependents.append(op)
+            changed.update(op.results)
+            may_fail = may_fail or _may_fail(op)
+        elif not readers.isdisjoint(op.walk()):
+            last, count = op, len(dependents)
+        op = op.next_op
+    anchor = last and last.next_op
+    for each in dependents[:count]:
+        move_before(each, anchor)
+    return last is not None
+
+
+def _may_fail(op: Op) -> bool:
+    """Or never end."""
+    return any(is_check(each) or isinstance(each, CallLike | WhileOp) for each in op.walk())
