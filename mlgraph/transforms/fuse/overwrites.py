@@ -10,11 +10,12 @@ where it writes, or only where it never writes. There are two cures:
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
 from mlgraph.dialects.base import Op, nested_ops, replace
-from mlgraph.dialects.tensor import Builder, FuncOp, IfOp, MapOp, PadOp, ReshapeOp, UpdateOp
+from mlgraph.dialects.tensor import Builder, FuncOp, IfOp, MapOp, PadOp, ReshapeOp, UpdateOp, WhileOp
 from mlgraph.dialects.tensor.movement import users_of
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
@@ -30,28 +31,23 @@ def roots_around_overwrites(function: FuncOp, is_entry: bool, run: Run) -> Roots
         return roots
     order = {op: number for number, op in enumerate(nested_ops(function.block))}
     borrowed = {value for _, value in function.arguments if is_entry}  # copied in any case
-    staged: set[Value] = set()
-    blended: list[UpdateOp] = []
+    stages: dict[tuple[Op, Value], frozenset[Value] | None] = {}
     for op, old in roots.overwrites:
         overwrite = _Overwrite(op, old, roots, order)
-        if not (late := overwrite.late_readers()):
-            continue
-        stage = None if old in borrowed else overwrite.stage_for(late)
-        # Out of a branch, a new tensor has to be copied back over the old one.
-        must_stay = stage is not None and isinstance(op.parent_op(), IfOp)
-        if (
-            isinstance(op, UpdateOp)
-            and _is_worth_blending(op)
-            and run.allows("blend-updates")
-            and not must_stay
-        ):
-            blended.append(op)
-        elif stage:
-            staged |= stage
-    for update in blended:
-        run.remark("rewrite", "blend-updates", update)
-        _blend(update)
-    return Roots(function, run, staged) if staged or blended else roots
+        if late := overwrite.late_readers():
+            stages[op, old] = None if old in borrowed else overwrite.stage_for(late)
+    large = {op: old for op, old in stages if isinstance(op, UpdateOp) and _is_worth_blending(op)}
+    neighbours = Counter(op.parent for op in large)
+    for op, old in large.items() if run.allows("blend-updates") else ():
+        # A second blend can write back what the first wrote, and a `for` can be doubled to have one.
+        # Elsewhere the new tensor would be copied over the old.
+        is_copied_back = isinstance(op.parent_op(), IfOp | WhileOp) and neighbours[op.parent] == 1
+        if not (is_copied_back and stages[op, old]) or _is_passed_over(op):
+            run.remark("rewrite", "blend-updates", op)
+            _blend(op)
+            stages[op, old] = frozenset()
+    cures = [stage for stage in stages.values() if stage is not None]
+    return Roots(function, run, frozenset().union(*cures)) if cures else roots
 
 
 class _Overwrite:
@@ -88,7 +84,7 @@ class _Overwrite:
         return op.inputs[1:] if op is self._op else op.inputs
 
     def _cheapest_cut(self, value: Value) -> frozenset[Value] | None:
-        """The fewest bytes to store, ahead of the overwrite, after which a value needs the old one no more."""
+        """The fewest bytes to store, ahead of the overwrite, that cut a value off from the old one."""
         op = value.owner
         if value is self._old:
             return None
@@ -126,8 +122,11 @@ def _is_worth_blending(op: UpdateOp) -> bool:
     steps, part, whole = set(map(abs, op.steps.data)), op.part.type.size, op.type.size
     if whole < SMALLEST_WORTHWHILE or op.axes.data:
         return False
-    is_passed_over = all(isinstance(use.operation, MapOp) for use in op.value.uses)
-    return bool((2 * part >= whole and steps == {1}) or (4 * part >= whole and is_passed_over))
+    return bool((2 * part >= whole and steps == {1}) or (4 * part >= whole and _is_passed_over(op)))
+
+
+def _is_passed_over(op: UpdateOp) -> bool:
+    return all(isinstance(use.operation, MapOp) for use in op.value.uses)
 
 
 def _blend(op: UpdateOp) -> None:

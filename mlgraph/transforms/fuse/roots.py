@@ -55,7 +55,7 @@ from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.kernel import views
-from mlgraph.transforms.tensor.in_place import overwritten_by
+from mlgraph.transforms.tensor.effects import overwritten_by
 
 HEAVIEST_ROOT = 96  # ops recomputed inside one root
 MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored

@@ -14,12 +14,11 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.dialects.base import Op, captures, nested_ops
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.module import functions_of
-from mlgraph.dialects.tensor import CallLike, CastOp, GatherOp, IfOp, MapOp, WhileOp, YieldOp
+from mlgraph.dialects.tensor import CastOp, GatherOp, IfOp, MapOp, YieldOp
 from mlgraph.dialects.tensor.movement import View, without_reshapes
-from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run, move_before
-from mlgraph.transforms.tensor.in_place import overwritten_by
+from mlgraph.transforms.tensor.effects import may_fail, overwritten_by
 
 FARTHEST = 64  # ops that an overwrite is moved past, or that are followed from the old value
 
@@ -57,16 +56,16 @@ def _readers_of(values: list[Value]) -> set[Op]:
 
 def _sink(overwrite: Op, readers: set[Op]) -> bool:
     dependents, changed = [overwrite], set(overwrite.results)
-    may_fail = _may_fail(overwrite)
+    holds_check = may_fail(overwrite)
     last, count = None, 0  # the last reader that can go first, and how many dependents stand before it
     op = overwrite.next_op
     for _ in range(FARTHEST):
         if not isinstance(op, Op) or isinstance(op, YieldOp):
             break
-        if not changed.isdisjoint((*op.inputs, *captures(op.blocks))) or (may_fail and _may_fail(op)):
+        if not changed.isdisjoint((*op.inputs, *captures(op.blocks))) or (holds_check and may_fail(op)):
             dependents.append(op)
             changed.update(op.results)
-            may_fail = may_fail or _may_fail(op)
+            holds_check = holds_check or may_fail(op)
         elif not readers.isdisjoint(op.walk()):
             last, count = op, len(dependents)
         op = op.next_op
@@ -74,8 +73,3 @@ def _sink(overwrite: Op, readers: set[Op]) -> bool:
     for each in dependents[:count]:
         move_before(each, anchor)
     return last is not None
-
-
-def _may_fail(op: Op) -> bool:
-    """Or never end."""
-    return any(is_check(each) or isinstance(each, CallLike | WhileOp) for each in op.walk())

@@ -11,6 +11,7 @@ from mlgraph.dialects.tensor import CallOp, FuncOp, IfOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.kernel.accesses import index_in_full
 from mlgraph.transforms.kernel.overlap import are_disjoint
 
 
@@ -78,9 +79,9 @@ def can_overwrite(kernel: FusedOp, operand: int, result: int) -> bool:
     ((when, store),) = stores
     # The GPU threads that share a row all load its one element, so they must have met since.
     first = max(ops.index(op) for op in reductions) if reductions and store.parent is kernel.block else -1
-    place = store.index.substitute(same_step)
+    place = index_in_full(store).substitute(same_step)
     return all(
-        (first < n < when and load.index.substitute(same_step) == place)
+        (first < n < when and index_in_full(load).substitute(same_step) == place)
         or are_disjoint(load.index, store.index)
         for n, load in loads
     )

@@ -38,7 +38,7 @@ class Simplify(Pass):
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
-        rules = [*algebra.RULES, *views.RULES, *ranges.RULES, *control.RULES]
+        rules = [*algebra.RULES, *views.RULES, *control.RULES, *ranges.RULES]
         has_gradients = any(isinstance(op, GradOp) for op in all_ops(module))
         # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
         rules += [WRITE_THROUGH] if has_gradients else contractions.RULES

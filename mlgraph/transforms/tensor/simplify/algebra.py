@@ -67,6 +67,12 @@ def simplify_map(rewriter: Rewriter, op: MapOp) -> Value | None:
         return x
     if fn == "add" and last is not None and not is_float(op.type.dtype):
         return _add_constants(rewriter, x, y)
+    if fn == "floor_divide" and last == 1 and not is_float(op.type.dtype):
+        return x
+    if fn == "subtract" and first == 0 and not is_float(op.type.dtype):  # as in the length of a range
+        inner = y.owner
+        if isinstance(inner, MapOp) and inner.fn.data == "subtract":
+            return rewriter.map("subtract", *reversed(inner.inputs))
     if fn == "chain" and (first or _is_positive(last)):
         return rewriter.map("multiply", x, y)
     if fn == "strong_multiply" and (_is_positive(first) or _is_positive(last)):

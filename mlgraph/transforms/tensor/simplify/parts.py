@@ -9,7 +9,7 @@ have a whole gradient too, so it is taken again inside.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from xdsl.dialects.builtin import ModuleOp
@@ -89,7 +89,7 @@ def _runs_no_more_often(user: Operation, op: Op) -> bool:
     return True
 
 
-def _part_of(source: Value, path: Sequence[Op], narrowed: set[Op], builder: Builder) -> Value:
+def _part_of(source: Value, path: Sequence[Op], narrowed: Collection[Op], builder: Builder) -> Value:
     @cache
     def part_of(value: Value) -> Value:
         op = value.owner

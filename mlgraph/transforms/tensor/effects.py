@@ -1,15 +1,17 @@
-"""Which operands an op would like to overwrite, as far as that shows before bufferization."""
+"""What an op may do besides giving its results, as far as that shows before bufferization."""
 
 from __future__ import annotations
 
 from mlgraph.dialects.base import Op
-from mlgraph.dialects.tensor import CallOp, ScatterOp, UpdateOp
+from mlgraph.dialects.tensor import CallLike, CallOp, ScatterOp, UpdateOp, WhileOp
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 
 
 def overwritten_by(op: Op) -> list[Value]:
+    """The operands whose memory the op would like for its results."""
     if isinstance(op, UpdateOp | ScatterOp):
         return [without_reshapes(op.x)]
     if isinstance(op, Loop):
@@ -18,3 +20,8 @@ def overwritten_by(op: Op) -> list[Value]:
         types = {result.type for result in op.results}
         return [without_reshapes(each) for each in op.inputs if each.type in types]
     return []
+
+
+def may_fail(op: Op) -> bool:
+    """Or never end. Such ops keep their order, which decides the error that a call reports."""
+    return any(is_check(each) or isinstance(each, CallLike | WhileOp) for each in op.walk())
