@@ -23,6 +23,9 @@ from mlgraph.transforms.fuse.prepare import SMALLEST_WORTHWHILE
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.kernel.overlap import are_disjoint
 
+# For each overwrite of a value that is read too late, what to store first. That is nothing if nothing helps.
+_Stages = dict[tuple[Op, Value], frozenset[Value]]
+
 
 def roots_around_overwrites(function: FuncOp, is_entry: bool, run: Run) -> Roots:
     """Picks the roots, and if any of them reads a tensor too late, cures that and picks them again."""
@@ -31,23 +34,17 @@ def roots_around_overwrites(function: FuncOp, is_entry: bool, run: Run) -> Roots
         return roots
     order = {op: number for number, op in enumerate(nested_ops(function.block))}
     borrowed = {value for _, value in function.arguments if is_entry}  # copied in any case
-    stages: dict[tuple[Op, Value], frozenset[Value] | None] = {}
+    stages: _Stages = {}
     for op, old in roots.overwrites:
         overwrite = _Overwrite(op, old, roots, order)
         if late := overwrite.late_readers():
-            stages[op, old] = None if old in borrowed else overwrite.stage_for(late)
-    large = {op: old for op, old in stages if isinstance(op, UpdateOp) and _is_worth_blending(op)}
-    neighbours = Counter(op.parent for op in large)
-    for op, old in large.items() if run.allows("blend-updates") else ():
-        # A second blend can write back what the first wrote, and a `for` can be doubled to have one.
-        # Elsewhere the new tensor would be copied over the old.
-        is_copied_back = isinstance(op.parent_op(), IfOp | WhileOp) and neighbours[op.parent] == 1
-        if not (is_copied_back and stages[op, old]) or _is_passed_over(op):
-            run.remark("rewrite", "blend-updates", op)
-            _blend(op)
-            stages[op, old] = frozenset()
-    cures = [stage for stage in stages.values() if stage is not None]
-    return Roots(function, run, frozenset().union(*cures)) if cures else roots
+            stages[op, old] = frozenset() if old in borrowed else overwrite.stage_for(late)
+    blends = _to_blend(stages) if run.allows("blend-updates") else []
+    staged = {each for (op, _), stage in stages.items() if op not in blends for each in stage}
+    for update in blends:
+        run.remark("rewrite", "blend-updates", update)
+        _blend(update)
+    return Roots(function, run, staged) if staged or blends else roots
 
 
 class _Overwrite:
@@ -62,10 +59,10 @@ class _Overwrite:
         fused = [root.op for root in dict.fromkeys(self._roots.readers[self._old]) if self._is_late(root)]
         return [*fused, *filter(self._follows, users_of(self._old))]
 
-    def stage_for(self, late: Sequence[Op]) -> frozenset[Value] | None:
+    def stage_for(self, late: Sequence[Op]) -> frozenset[Value]:
         """The values to store beforehand so that none of those ops is late, if they are less than a copy."""
         stage = self._cut_of_all([each for op in late for each in self._read_by(op)])
-        return stage if stage is not None and _bytes_in(stage) < self._old.type.bytes else None
+        return stage if stage is not None and _bytes_in(stage) < self._old.type.bytes else frozenset()
 
     def _is_late(self, root: Root) -> bool:
         if root.op is not self._op:
@@ -117,7 +114,20 @@ def _branches_around(op: Op) -> Iterator[IfOp]:
         parent = parent.parent_op()
 
 
-def _is_worth_blending(op: UpdateOp) -> bool:
+def _to_blend(stages: _Stages) -> list[UpdateOp]:
+    """A blend's new tensor must get back to the old one's memory. A second blend can take it there, and a
+    `for` can be doubled to have one. Alone in a branch or a `while` it would be copied, so staging is better.
+    """
+    large = {op: stage for (op, _), stage in stages.items() if isinstance(op, UpdateOp) and _is_large(op)}
+    in_block = Counter(op.parent for op in large)
+
+    def is_copied_back(op: UpdateOp) -> bool:
+        return isinstance(op.parent_op(), IfOp | WhileOp) and in_block[op.parent] == 1
+
+    return [op for op, stage in large.items() if not (stage and is_copied_back(op)) or _is_passed_over(op)]
+
+
+def _is_large(op: UpdateOp) -> bool:
     """The part is most of the tensor, or it is much of one that is about to be passed over anyway."""
     steps, part, whole = set(map(abs, op.steps.data)), op.part.type.size, op.type.size
     if whole < SMALLEST_WORTHWHILE or op.axes.data:

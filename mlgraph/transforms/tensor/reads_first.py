@@ -2,7 +2,7 @@
 
     old = x;  x[i] = 0;  s = sum(old[j])        =>      s = sum(x[j]);  x[i] = 0
 
-What depends on the overwrite moves with it. Ops that may fail keep their order.
+What depends on the overwrite moves with it. Only primitives may overtake an op that can fail.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.module import functions_of
 from mlgraph.dialects.tensor import CastOp, GatherOp, IfOp, MapOp, YieldOp
 from mlgraph.dialects.tensor.movement import View, without_reshapes
+from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run, move_before
 from mlgraph.transforms.tensor.effects import may_fail, overwritten_by
@@ -62,7 +63,8 @@ def _sink(overwrite: Op, readers: set[Op]) -> bool:
     for _ in range(FARTHEST):
         if not isinstance(op, Op) or isinstance(op, YieldOp):
             break
-        if not changed.isdisjoint((*op.inputs, *captures(op.blocks))) or (holds_check and may_fail(op)):
+        is_guarded = holds_check and not isinstance(op, Primitive)
+        if not changed.isdisjoint((*op.inputs, *captures(op.blocks))) or is_guarded:
             dependents.append(op)
             changed.update(op.results)
             holds_check = holds_check or may_fail(op)

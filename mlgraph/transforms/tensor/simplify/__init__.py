@@ -46,5 +46,4 @@ class Simplify(Pass):
         remove_dead_code(module)
         if has_gradients:  # which cost what each op touches, and not what is left of it after fusion
             put_reads_first(module, run)
-            if narrow_to_parts(module, run):
-                remove_dead_code(module)
+            narrow_to_parts(module, run)

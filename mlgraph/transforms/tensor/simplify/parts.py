@@ -21,6 +21,7 @@ from mlgraph.dialects.tensor import Builder, CastOp, GatherOp, MapOp, ReshapeOp,
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.write_through import is_sparse_in
 
 MOST_FOLLOWED = 32  # ops between a value and the parts that are read of it
@@ -28,14 +29,15 @@ MOST_FOLLOWED = 32  # ops between a value and the parts that are read of it
 _Selection = SliceOp | GatherOp | ReshapeOp | TransposeOp
 
 
-def narrow_to_parts(module: ModuleOp, run: Run) -> bool:
-    """Returns whether anything changed, which leaves dead code."""
+def narrow_to_parts(module: ModuleOp, run: Run) -> None:
     if not run.allows("narrow-to-parts"):
-        return False
+        return
     once = entry_of(module).block  # where work on a whole tensor is not repeated
+    for reshape in [op for op in all_ops(module) if isinstance(op, ReshapeOp) and op.parent is not once]:
+        _repeat_inside(reshape)
     ops = [op for op in all_ops(module) if op.parent is not once]
     narrowed = {op for op in ops if isinstance(op, MapOp | CastOp) and _is_read_in_parts(op)}
-    changed = False
+    has_changed = False
     for op in filter(_ends_path, ops):
         path: list[Op] = [op]
         while isinstance(view := path[0].inputs[0].owner, _Selection) and view.parent is not once:
@@ -45,8 +47,16 @@ def narrow_to_parts(module: ModuleOp, run: Run) -> bool:
         if is_remote or source.owner in narrowed:
             run.remark("rewrite", "narrow-to-parts", op)
             replace(op, [_part_of(source, path, narrowed, Builder.replacing(op))])
-            changed = True
-    return changed
+            has_changed = True
+    if has_changed:
+        remove_dead_code(module)
+
+
+def _repeat_inside(reshape: ReshapeOp) -> None:
+    """A loop or a branch that took a tensor under two shapes would give it two gradients to add up."""
+    for use in list(reshape.value.uses):
+        if (user := use.operation).parent is not reshape.parent:
+            user.operands[use.index] = Builder.replacing(user).add(ReshapeOp(reshape.x, reshape.type.shape))
 
 
 def _ends_path(op: Op) -> bool:
