@@ -80,6 +80,7 @@ FEW = {
     "branch": "if x[t, 0] > 0 { x[p[t], 2:5] = sin(x[p[t], 5:8]) }",
     "view outside a branch": "c = x[:, 3]; if c[t] > 0 { x[t] = c[q[t]] }",
     "call": "a = x[t]; x = put(x, p[t]); s = s + sum(a * x[t])",
+    "row kept for a loop": "a = x[q[t]]; x[t] = 0; for j in range(2) { x[t, j] = a[j] }",
     "cells": "for j in range(1, 4) { x[t, j] = tanh(x[t, j - 1] + x[q[t], j]) }",
     "diagonals": "j = arange(1, 5); i = clip(t - j, 1, N - 1); x[i, j] = sin(x[i - 1, j] + x[i, j - 1])",
     "part of a product": "y = x * sin(x); x[t] = y[q[t]] - y[t]",
@@ -113,6 +114,13 @@ def test_small_updates_are_linear_forward_and_backward(name, target):
 def test_short_tensors_are_no_exception(name):
     few, many = (moved(plan_of(loop_over_rows(FEW[name]), "cpu", *rows_arguments(n))) for n in (100, 400))
     assert many < 4.1 * few
+
+
+@pytest.mark.parametrize("name", ["index array and slice", "three rows", "chained"])
+def test_second_derivatives_are_linear_too(name):
+    first = "grad(sum(sin(x)) + s, start)"
+    text = loop_over_rows(FEW[name]).replace(first, f"grad(sum({first} ** 2), start)")
+    assert moved(plan_of(text, "cpu", *rows_arguments(100_000))) < 16_000 * 100_000
 
 
 @both_targets

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.tensor import Builder, ReshapeOp, SliceOp, TransposeOp, UpdateOp
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.tensor.write_through import is_sparse_in
+from mlgraph.transforms.tensor.write_through import is_sparse_in, write_through_view
 
 _View = ReshapeOp | SliceOp | TransposeOp
 
@@ -62,10 +62,14 @@ class Adjoints(Builder):
             return self.reshape(
                 self._changed(self.reshape(whole, view.type.shape), rest, change), whole.type.shape
             )
+        back: TransposeOp | UpdateOp
         if isinstance(view, TransposeOp):
             order = view.order.data
-            changed = self._changed(self.transpose(whole, order), rest, change)
-            return self.transpose(changed, [order.index(axis) for axis in range(len(order))])
-        starts, steps, offsets = view.starts.data, view.steps.data, view.run_time_offsets
-        part = self.add(SliceOp(whole, starts, steps, view.type.shape, offsets))
-        return self.add(UpdateOp(whole, self._changed(part, rest, change), starts, steps, offsets))
+            changed = self._changed(self.add(TransposeOp(whole, order)), rest, change)
+            back = TransposeOp(changed, [order.index(axis) for axis in range(len(order))])
+        else:
+            starts, steps, offsets = view.starts.data, view.steps.data, view.run_time_offsets
+            part = self.add(SliceOp(whole, starts, steps, view.type.shape, offsets))
+            back = UpdateOp(whole, self._changed(part, rest, change), starts, steps, offsets)
+        self.insert(back)
+        return write_through_view(self, back) or back.value  # now, in case a higher derivative follows

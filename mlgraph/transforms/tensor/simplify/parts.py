@@ -22,6 +22,7 @@ from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
+from mlgraph.transforms.tensor.effects import overwritten_by
 from mlgraph.transforms.tensor.write_through import is_sparse_in
 
 MOST_FOLLOWED = 32  # ops between a value and the parts that are read of it
@@ -38,13 +39,17 @@ def narrow_to_parts(module: ModuleOp, run: Run) -> None:
     ops = [op for op in all_ops(module) if op.parent is not once]
     narrowed = {op for op in ops if isinstance(op, MapOp | CastOp) and _is_read_in_parts(op)}
     has_changed = False
-    for op in filter(_ends_path, ops):
+    overwritten: set[Value] = set()  # so far. A view of one of these had better stay where it is.
+    for op in ops:
+        overwritten.update(overwritten_by(op))
+        if not _ends_path(op):
+            continue
         path: list[Op] = [op]
         while isinstance(view := path[0].inputs[0].owner, _Selection) and view.parent is not once:
             path.insert(0, view)
         source = path[0].inputs[0]
         is_remote = path[0].parent is not op.parent and is_sparse_in(op.value, source)
-        if is_remote or source.owner in narrowed:
+        if (is_remote and source not in overwritten) or source.owner in narrowed:
             run.remark("rewrite", "narrow-to-parts", op)
             replace(op, [_part_of(source, path, narrowed, Builder.replacing(op))])
             has_changed = True
