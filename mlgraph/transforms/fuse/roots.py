@@ -127,8 +127,12 @@ class Roots:
         self._visit_block(function.block)
 
     def _visit_block(self, block: Block) -> None:
+        taken: set[Value] = set()  # by a later op, so an earlier one must copy, unless it can be blended
         for op in reversed(ops_of(block)):
-            self.overwrites += [(op, old) for old in overwritten_by(op)]
+            for old in overwritten_by(op):
+                if old not in taken or isinstance(op, UpdateOp):
+                    self.overwrites.append((op, old))
+                taken.add(old)
             if isinstance(op, Primitive | CheckIndexOp | AssertOp) and not isinstance(
                 op, TransferOp | EmptyOp
             ):

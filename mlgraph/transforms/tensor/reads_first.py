@@ -10,6 +10,7 @@ from __future__ import annotations
 from itertools import islice
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, captures, nested_ops
 from mlgraph.dialects.kernel import Body
@@ -30,8 +31,11 @@ def put_reads_first(module: ModuleOp, run: Run) -> None:
     for function in functions_of(module).values():
         ops = list(nested_ops(function.block, Body))
         order = {op: number for number, op in enumerate(ops)}
+        taken: set[tuple[Value, Block | None]] = set()  # only the last op to want a value can have it
         for op in reversed(ops):
-            readers = _readers_of(_taken_over_by(op))
+            wanted = [old for old in _taken_over_by(op) if (old, op.parent) not in taken]
+            taken.update((old, op.parent) for old in wanted)
+            readers = _readers_of(wanted)
             if any(order[each] > order[op] for each in readers) and _sink(op, readers):
                 run.remark("rewrite", "reads-first", op)
 
