@@ -95,8 +95,11 @@ def _write_rows(body: Body, frame: Frame) -> None:
         ):
             body.kept[root.op.value] = body.local(root.op.value.type.dtype, length)
     finished: list[Root] = []
-    for stage in range(max(group.stages.values()) + 2):
-        members = [root for root in group.roots if group.stages[root] == stage]
+    last = max(group.stages.values()) + 1
+    # An update of each row's one element can be made in place only after every reduction.
+    stages = group.stages | {x: last for x in group.roots if x.kind == "piece" and group.is_per_row(x)}
+    for stage in range(last + 1):
+        members = [root for root in group.roots if stages[root] == stage]
         body.write_members(finished + [root for root in members if root.size != group.size], row)
         inner = [root for root in members if root.size == group.size]
         finished = [root for root in inner if root.kind == "reduce"]

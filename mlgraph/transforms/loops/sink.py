@@ -35,6 +35,7 @@ from mlgraph.transforms.loops.costs import choose_layout
 from mlgraph.transforms.loops.layout import Layout
 from mlgraph.transforms.loops.nest import Declined, Reader
 from mlgraph.transforms.loops.outline import Outliner
+from mlgraph.transforms.loops.split import SPANS
 
 
 class SinkLoops(Pass):
@@ -70,7 +71,9 @@ class _Sinker:
 
     def sink_in(self, block: Block) -> None:
         for op in ops_of(block):
-            if not (isinstance(op, RepeatOp | RepeatWhileOp) and self._sink(op)):
+            if not (
+                isinstance(op, RepeatOp | RepeatWhileOp) and SPANS not in op.attributes and self._sink(op)
+            ):
                 for inner in op.blocks:
                     self.sink_in(inner)
 
@@ -81,9 +84,7 @@ class _Sinker:
                 Reader(self.kernels, self.procedures).loop(op, {}), self._run.options.target
             )
         except Declined as reason:
-            # The loop over the spans of one that was split is none of the user's.
-            if not any(isinstance(x, RepeatOp) and x.location == op.location for x in ops_of(op.block)):
-                self._run.remark("not sunk", subject, op, str(reason))
+            self._run.remark("not sunk", subject, op, str(reason))
             return False
         outliner = Outliner(op, layout)
         self._run.remark("sunk", subject, op, _describe(layout, outliner.chunks))

@@ -22,7 +22,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, arguments_of, block_of, captures, clone, nested_ops, ops_of, replace
@@ -56,6 +56,7 @@ from mlgraph.transforms.loops.costs import FEWEST_LANES, MOST_LANE_PRODUCTS
 from mlgraph.transforms.loops.row_axes import RowAxes, follow_rows
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 
+SPANS = "mlg.spans"  # on the loop that repeats the three, which sinking leaves alone
 LEAST_WORK = 512  # elements and multiplications in an iteration. Less is sunk whole, sums and all.
 MOST_ROW_WORK = {"cpu": 1 << 11, "gpu": 1 << 15}  # likewise. A row with more would not be sunk.
 STACK_BYTES = 6 << 20  # so that the stacks stay in the last cache
@@ -204,7 +205,9 @@ class _Splitter:
             YieldOp(*self._one_span(inside, span, steps, carried), inside.map("subtract", left, span))
         )
         spans = builder.full(loop.count.type, -(-count // span))
-        replace(loop, builder.insert(ForOp(spans, [*loop.initial, loop.count], block))[:-1])
+        outer = ForOp(spans, [*loop.initial, loop.count], block)
+        outer.attributes[SPANS] = UnitAttr()
+        replace(loop, builder.insert(outer)[:-1])
         return True
 
     def _is_inside(self, value: Value) -> bool:

@@ -263,7 +263,9 @@ class _Steps:
         _Steps(self._bufferizer, op.block, body, buffers, op.carried).write()
         if isinstance(op, ForOp):
             times = uniform_value(op.count)
-            self._add(RepeatOp(self._home(op.count) if times is None else max(0, times), body))
+            repeat = RepeatOp(self._home(op.count) if times is None else max(0, times), body)
+            repeat.attributes = dict(op.attributes)
+            self._add(repeat)
         else:
             self._add(RepeatWhileOp(buffers[0], body))
 
