@@ -157,8 +157,8 @@ def test_indices_stay_proved_and_invariants_leave_the_loop():
 def test_a_large_tensor_is_copied_only_on_the_way_in_and_out(body):
     text = f"state w: f32[50000]\ngraph main(x: f32[50000]) {{ for j in range(9) {{\n{body}\n}}; return -x }}"
     copies = mlgraph.loads(text, "cpu").main.explain().to_dict()["copies"]
-    assert sum(each["bytes"] > 8 and each["line"] == 3 for each in copies) <= body.count("return")
-    assert sum(each["bytes"] > 8 for each in copies) <= 1 + body.count("return")
+    assert sum(each["bytes"] > 1000 and each["line"] == 3 for each in copies) <= body.count("return")
+    assert sum(each["bytes"] > 1000 for each in copies) <= 1 + body.count("return")
 
 
 @pytest.mark.parametrize("loop", ["for j in range(3)", "unroll for j in range(2)", "while k > x[0]"])

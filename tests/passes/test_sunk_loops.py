@@ -116,6 +116,14 @@ def test_sums_over_the_rows_leave_the_loop(steps, compiled_device):
         assert_allclose(actual, expected, rtol=1e-9)
 
 
+@pytest.mark.parametrize("rows", [1024, 1001, 3])
+def test_interleaved_vectors_leave_no_row_out(rows):
+    model = mlgraph.load(BENCHMARKS / "loops" / "orbit.mlg", device="cpu")
+    apart = mlgraph.load(BENCHMARKS / "loops" / "orbit.mlg", device="cpu", disable="mlg-sink-loops")
+    k = RNG.uniform(0.5, 2, (rows, 4))
+    assert_array_equal(model.ensemble(k), apart.ensemble(k))
+
+
 def test_a_block_shares_the_steps_of_long_sums():
     text = """graph f(v, d) {
         for t in range(6) { v = v * d; v = v / sqrt(sum(v * v)); v[argmax(v)] *= 0.5; v = cumsum(v, 0) / 9 }

@@ -38,7 +38,7 @@ DECISION_LAUNCHES = 4  # that it costs a GPU to ask the host which way to go
 BARRIER_WORK = 64
 MOST_LOOPED_WORK = 1 << 14  # of an iteration without rows. Beyond it, the launches cost next to nothing.
 MOST_LANE_POINTS = 128  # of a row in one launch, or steps of a reduction. More fill vectors well enough.
-MOST_LANE_WORK = 1 << 13  # of a row, in the launches that stay loops
+MOST_LANE_WORK = 1 << 11  # of a row, in the launches that stay loops
 MOST_LANE_PRODUCTS = 100  # a row's multiplications by matrices that all rows share. Tiles do more faster.
 
 

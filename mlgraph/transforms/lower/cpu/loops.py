@@ -33,12 +33,14 @@ from mlgraph.dialects.kernel import (
     yielded,
 )
 from mlgraph.dialects.types import AnyValue, Buffer, IndexValue, Scalar
+from mlgraph.transforms.lower.cpu.jamming import JAMMED_LANES, jam_long_chains
 from mlgraph.transforms.lower.cpu.strips import Strip
 from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div
 
 NARROWEST, WIDEST = 32, 512  # rows in a strip
 STRIP_BYTES = 16 << 10  # of what a strip carries and keeps: half of a first-level cache
 ENOUGH_TASKS = 16
+LEAST_JAMMED_WORK = 1 << 22  # operations in a launch. Less is not worth the time to compile.
 
 
 def lower_loop(kernel: KernelOp) -> None:
@@ -58,6 +60,8 @@ def lower_loop(kernel: KernelOp) -> None:
     limit = number * -width + rows if rows % width else None
     _LoopStrip(task, width, limit, place, varying).write(ops_of(kernel.block))
     task.finish("loop in lanes")
+    if kernel.work_varies or kernel.operations.data >= LEAST_JAMMED_WORK:
+        jam_long_chains(kernel.block)
 
 
 def _strip_width(kernel: KernelOp, varying: set[AnyValue]) -> int:
@@ -70,7 +74,9 @@ def _strip_width(kernel: KernelOp, varying: set[AnyValue]) -> int:
         ENOUGH_TASKS if kernel.work_varies else min(ENOUGH_TASKS, ceil_div(1 + kernel.operations.data, GRAIN))
     )
     width = max(NARROWEST, min(WIDEST, STRIP_BYTES // max(1, size), ceil_div(rows, tasks)))
-    return min(rows, 16 * ceil_div(ceil_div(rows, ceil_div(rows, width)), 16))
+    even = ceil_div(rows, ceil_div(rows, width))
+    step = JAMMED_LANES if even > 3 * JAMMED_LANES // 4 else 16
+    return min(rows, step * ceil_div(even, step))
 
 
 def _is_local(value: AnyValue) -> bool:
