@@ -233,6 +233,17 @@ def test_the_first_failure_is_reported_and_the_state_stays_whole(size, compiled_
     assert model.state["counts"][1] == 20_000
 
 
+def test_a_state_that_a_run_time_loop_rewrites_is_saved_ahead_of_its_kernel(compiled_device):
+    text = """state y: f32[150000, 2]
+    graph f(n: i64) { for t in range(n) { y[:, 0] := y[:, 0] + y[:, 1] + 1; assert t < 3 } }"""
+    model = mlgraph.loads(text, device=compiled_device)
+    assert all(each["one_kernel"] for each in model.f.explain(1).to_dict()["loops"])
+    model.f(2)
+    with pytest.raises(mlgraph.RunError):
+        model.f(5)
+    assert (model.state["y"] == [2, 0]).all()
+
+
 def test_a_failure_ends_a_loop_that_would_never_end_after_it(compiled_device):
     text = "graph f(next: i64[N], i: i64) { while i != 2 { i = next[i] }; return i }"
     with pytest.raises(mlgraph.RunError, match="77"):

@@ -233,7 +233,7 @@ class Differentiator:
             place = place_of(op)
             raise CompileError(
                 f"grad cannot pass through {kind}" + (f", on line {place.line}" if place else ""),
-                hint="use 'for' over the most iterations there can be, with an 'if' inside",
+                hint="use 'for' over the most iterations there can be, with a 'break' inside",
             )
         carries = self._carries_with_gradients(op, gradients, adjoints.active)
         outer = [value for value in captures([op.block]) if value in adjoints.active]

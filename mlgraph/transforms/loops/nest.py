@@ -141,6 +141,7 @@ class Reader:
     def __init__(self, kernels: Mapping[str, KernelOp], procedures: Mapping[str, steps.ProcedureOp]) -> None:
         self._kernels, self._procedures = kernels, procedures
         self._launches = 0
+        self.copied_states: dict[Buffer, None] = {}  # whose saves must go ahead of the kernel
 
     def loop(self, op: steps.RepeatOp | steps.RepeatWhileOp, names: dict[Buffer, Buffer]) -> Loop:
         times = op.times if isinstance(op, steps.RepeatOp) else None
@@ -175,8 +176,11 @@ class Reader:
         if isinstance(op, steps.InvokeOp):
             callee = self._procedures[op.callee.data].block
             return self._block(callee, dict(zip(arguments_of(callee), buffers)))
+        if isinstance(op, steps.SaveOp) and not op.block.args:
+            self.copied_states[buffers[0]] = None
+            return []
         if isinstance(op, steps.SaveOp):
-            raise Declined(f"{line_of(op)} changes so little of a state that a log is cheaper than a copy")
+            raise Declined(f"{line_of(op)} logs the rows that it changes in a large state")
         self._launches += 1
         if self._launches > MOST_LAUNCHES:
             raise Declined(f"its body has more than {MOST_LAUNCHES} kernels")

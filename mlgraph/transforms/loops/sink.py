@@ -26,11 +26,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import erase, nested_ops, ops_of
-from mlgraph.dialects.buffer import InvokeOp, LaunchOp, ProcedureOp, RepeatOp, RepeatWhileOp
+from mlgraph.dialects.buffer import InvokeOp, LaunchOp, ProcedureOp, RepeatOp, RepeatWhileOp, SaveOp
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.dialects.locations import is_backward
 from mlgraph.dialects.module import all_ops, members
-from mlgraph.transforms.base import Pass, Run, move_before
+from mlgraph.transforms.base import Pass, Run, insert_like, move_before
 from mlgraph.transforms.loops.costs import choose_layout
 from mlgraph.transforms.loops.layout import Layout
 from mlgraph.transforms.loops.nest import Declined, Reader
@@ -79,13 +79,15 @@ class _Sinker:
 
     def _sink(self, op: RepeatOp | RepeatWhileOp) -> bool:
         subject = "gradient" if is_backward(op) else "loop"
+        reader = Reader(self.kernels, self.procedures)
         try:
-            layout = choose_layout(
-                Reader(self.kernels, self.procedures).loop(op, {}), self._run.options.target
-            )
+            layout = choose_layout(reader.loop(op, {}), self._run.options.target)
         except Declined as reason:
             self._run.remark("not sunk", subject, op, str(reason))
             return False
+        for state in reader.copied_states:
+            if isinstance(state.owner, Block):  # a callee may have been given a temporary
+                insert_like(SaveOp(state, Block()), op)
         outliner = Outliner(op, layout)
         self._run.remark("sunk", subject, op, _describe(layout, outliner.chunks))
         symbol = next(name for n in count(len(self.kernels)) if (name := f"loop_{n}") not in self.kernels)
