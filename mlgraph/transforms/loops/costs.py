@@ -7,10 +7,11 @@ limits are where the two were measured to break even. The GPU's are estimates.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from mlgraph.core.target import Target
+from mlgraph.dialects.base import Op
 from mlgraph.dialects.gpu import WARP
 from mlgraph.dialects.kernel import ProductOp
 from mlgraph.transforms.kernel.accesses import index_in_full, joined
@@ -27,9 +28,8 @@ from mlgraph.transforms.loops.nest import (
     trips,
     walk,
 )
-from mlgraph.transforms.loops.rows import Rows, Search
+from mlgraph.transforms.loops.rows import FEWEST_LANES, Rows, Search
 
-FEWEST_LANES = 8  # rows. Fewer do better side by side in one row's registers.
 LARGEST_PRIVATE = {"core": 1 << 16, "lane": 1 << 13, "thread": 1 << 10, "block": 32 << 10}  # bytes of a row
 MOST_BUFFERS = 200  # each may come twice, and a GPU launch can pass 512
 
@@ -52,12 +52,11 @@ def choose_layout(loop: Loop, target: Target) -> Layout:
         raise Declined("it has work on both devices")
     search, has_rows = Search(loop), False
     for layout in _candidates(loop, search, devices == {"gpu"}, target):
-        if not _repeats_much(layout):
-            if _fits(layout) and _pays(layout, target):
-                if len(buffers - layout.scratch) > MOST_BUFFERS:
-                    raise Declined(f"it uses more than {MOST_BUFFERS} tensors")
-                return layout
-            has_rows |= layout.rows.total > 1
+        if _fits(layout) and _pays(layout, target):
+            if len(buffers - layout.scratch) > MOST_BUFFERS:
+                raise Declined(f"it uses more than {MOST_BUFFERS} tensors")
+            return layout
+        has_rows |= layout.rows.total > 1
     if has_rows or not search.obstacle:
         raise Declined("its kernels are large enough to run faster apart")
     worker = "block" if devices == {"gpu"} else "core"
@@ -68,7 +67,7 @@ def choose_layout(loop: Loop, target: Target) -> Layout:
 
 def _candidates(loop: Loop, search: Search, on_gpu: bool, target: Target) -> Iterator[Layout]:
     """The most promising first."""
-    for rows in chain(search.rows(2 if on_gpu else FEWEST_LANES), [Rows(1, {})]):
+    for rows in chain(search.rows(2 if on_gpu else _fewest_lanes(launches_in(loop))), [Rows(1, {})]):
         if on_gpu:
             layouts = Layout(loop, rows, "thread"), Layout(loop, rows, "block")
             yield from sorted(layouts, key=lambda each: _time_on_gpu(each, target))
@@ -76,10 +75,15 @@ def _candidates(loop: Loop, search: Search, on_gpu: bool, target: Target) -> Ite
             yield Layout(loop, rows, "lane" if rows.total > 1 else "core")
 
 
-def _repeats_much(layout: Layout) -> bool:
-    """Each row runs the shared launches for itself."""
-    rows = layout.rows
-    return rows.total > 1 and any(x not in rows.strides and x.points * x.work > 1024 for x in layout.launches)
+def _fewest_lanes(launches: Sequence[Launch]) -> int:
+    """With fewer rows, each would hold so much that the launches do better apart."""
+    products = (x.points * steps_of(op) for x in launches for op in x.sums if _shares_a_matrix(x, op))
+    largest = max(each.points for each in launches)
+    return max(FEWEST_LANES, -(-largest // MOST_LANE_POINTS), -(-sum(products) // MOST_LANE_PRODUCTS))
+
+
+def _shares_a_matrix(launch: Launch, op: Op) -> bool:
+    return isinstance(op, ProductOp) and launch.domain[0].type.size < FEWEST_LANES
 
 
 def _fits(layout: Layout) -> bool:
@@ -108,17 +112,9 @@ def _pays(layout: Layout, target: Target) -> bool:
 
 
 def _pays_in_lanes(layout: Layout) -> bool:
-    products = 0
-    for launch in layout.launches:
-        points = layout.rows.points_of(launch)
-        if max(points, *map(steps_of, launch.sums), 1) > MOST_LANE_POINTS:
-            return False
-        if launch.domain[0].type.size < layout.rows.total:
-            products += sum(points * steps_of(op) for op in launch.sums if isinstance(op, ProductOp))
-    work = sum(
-        layout.rows.points_of(each) * each.work for each in layout.launches if each not in layout.unrolled
-    )
-    return products <= MOST_LANE_PRODUCTS and work <= MOST_LANE_WORK
+    looped = (layout.rows.points_of(x) * x.work for x in layout.launches if x not in layout.unrolled)
+    steps = (steps_of(op) for each in layout.launches for op in each.sums)
+    return sum(looped) <= MOST_LANE_WORK and max(steps, default=0) <= MOST_LANE_POINTS
 
 
 def _scalar_share(layout: Layout, launch: Launch) -> float:

@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import combinations
-from math import isqrt, prod
+from math import gcd, isqrt, prod
 from typing import NamedTuple
 
 from mlgraph.dialects.base import arguments_of, nested_ops
@@ -27,6 +27,9 @@ from mlgraph.dialects.types import Buffer, IndexType
 from mlgraph.transforms.kernel.accesses import joined, split_dimension
 from mlgraph.transforms.kernel.views import is_within
 from mlgraph.transforms.loops.nest import Launch, Loop, launches_in, written_by
+
+FEWEST_LANES = 8  # rows. Fewer do better side by side in one row's registers.
+HEAVIEST_SHARED = 1024  # cheap operations
 
 
 class Rows(NamedTuple):
@@ -77,15 +80,26 @@ class Search:
         self.obstacle: Launch | None = None  # at which the most promising guess failed
 
     def rows(self, fewest: int) -> Iterator[Rows]:
-        """The most numerous first."""
-        guesses = [(*guess, launch) for launch in self._launches for guess in _guesses(launch)]
+        """The most numerous first. No launch that is left shared is heavy, since each row repeats those."""
+        heavy = [each for each in self._launches if each.points * each.work > HEAVIEST_SHARED]
+        most = gcd(*(each.points for each in heavy))  # 0 if there are none
+        if 0 < most < fewest:
+            self.obstacle = min(heavy, key=lambda each: each.points) if most < FEWEST_LANES else None
+            return
+        guesses = [
+            (total, stride * size // total, launch)
+            for launch in heavy or self._launches
+            for size, stride in _guesses(launch)
+            if (total := gcd(size, most)) >= fewest
+        ]
         tried: set[tuple[int, int, object]] = set()
         for total, stride, launch in sorted(guesses, key=lambda guess: (-guess[0], -guess[2].points)):
-            if total >= fewest and (total, stride, launch) not in tried:
+            if (total, stride, launch) not in tried:
                 strides: dict[Launch | Buffer, int] = {}
                 if self._spread(total, strides, launch, stride):
                     strides = self._with_other_families(total, strides)
-                    yield Rows(total, {part: each for part, each in strides.items() if each})
+                    if all(each in strides for each in heavy):
+                        yield Rows(total, {part: each for part, each in strides.items() if each})
                 tried.update((total, each, part) for part, each in strides.items())
 
     def _with_other_families(

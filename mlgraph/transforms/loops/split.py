@@ -52,8 +52,9 @@ from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.loops.costs import FEWEST_LANES, MOST_LANE_PRODUCTS
+from mlgraph.transforms.loops.costs import MOST_LANE_PRODUCTS
 from mlgraph.transforms.loops.row_axes import RowAxes, follow_rows
+from mlgraph.transforms.loops.rows import FEWEST_LANES
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 
 SPANS = "mlg.spans"  # on the loop that repeats the three, which sinking leaves alone
@@ -98,6 +99,12 @@ def _find_parts(loop: ForOp) -> _Parts | None:
     devices = {each.type.device for op in ops for each in (*op.inputs, *op.outputs)}
     if (uniform_value(loop.count) or 0) < SHORTEST_SPAN or len(devices) != 1 or not all(map(_can_sink, ops)):
         return None
+    device, widest = (
+        loop.count.type.placement,
+        max((max(x.type.shape, default=1) for x in loop.carried), default=1),
+    )
+    if _work_of(max(ops, key=_work_of)) > widest * MOST_ROW_WORK[device]:
+        return None  # whichever the rows are
     candidates = [
         (size, parts)
         for carry in loop.carried
@@ -112,7 +119,7 @@ def _find_parts(loop: ForOp) -> _Parts | None:
             rows = RowAxes(parts.rows.axes | other.rows.axes, parts.rows.crossings | other.rows.crossings)
             parts = _parts(loop, rows) or parts
     head = [op for op in ops if op not in parts.tail]
-    return parts if parts.tail and _would_sink(head, size, loop.count.type.placement) else None
+    return parts if parts.tail and _would_sink(head, size, device) else None
 
 
 def _would_sink(head: Sequence[Op], rows: int, device: str) -> bool:
