@@ -31,6 +31,13 @@ graph scatters(x: f32[R, C], y: f32[R, C]) {
 graph products(x: f32[R, C], y: f32[R, C]) {
     return x.T @ y, relu((2 * x) @ y[:40].T + 1), cast(x[:36], f64) @ cast(y[:20], f64).T
 }
+graph loops(x: f32[R, C], y: f32[R, C]) {
+    pair, row, wide = x[:, :2], y[0], x[:9]
+    for t in range(5) { pair = pair + 0.1 * tanh(pair[:, ::-1] + t) }
+    while sum(row * row) > 1 { row = 0.5 * roll(row, 1) }
+    for t in range(3) { wide = softmax(wide + wide[:, ::-1]) }
+    return pair, row, wide
+}
 graph sparse_products(a: sparse f32[M, K], x: f32[K, C]) {
     return tanh(a @ x), a @ x[:, 0], a.T @ (a @ x[:, :4])
 }

@@ -153,7 +153,7 @@ def sanitized(script):
 def test_each_schedule_is_clean_under_the_sanitizers():
     done = sanitized("""if True:
         from gpu_cases import *
-        text = program_of(DENSE)
+        text = program_of([*DENSE, "loops"])
         text += "\\ngraph f(x, y, a) { return main(x, y) + [sort(x)] + sparse_products(a, x) }"
         arguments = normal(33, 1004), normal(33, 1004, seed=1), lopsided(1100, 33)
         ours, right = (mlgraph.loads(text, device=each).f for each in ("emulator", "reference"))

@@ -17,6 +17,14 @@ def test_dense_schedules(gpu, shape):
         assert ("product" in used) == ("products" in graphs)
 
 
+@pytest.mark.parametrize("shape", [(31, 33), (1326, 300)], ids=str)
+def test_loop_schedules(gpu, shape):
+    assert check(SCHEDULES, "loops", [normal(*shape), normal(*shape, seed=1)], gpu) >= {
+        "loop",
+        "loop in blocks",
+    }
+
+
 @pytest.mark.parametrize("shape", [(0, 33), (31, 0)], ids=str)
 def test_empty_tensors(gpu, shape):
     text = """graph main(x) {

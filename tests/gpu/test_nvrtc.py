@@ -56,6 +56,7 @@ def test_workloads_compile_without_spills_or_f64(name):
 def test_every_schedule_compiles_without_spills():
     x = normal(260, 1000)
     assert ".f64" in assert_lean(cuda_of(program_of(DENSE), x, x, graph="main"), "sm_80")
+    assert_lean(cuda_of(SCHEDULES, x, x, graph="loops"), "sm_80")
     assert_lean(cuda_of(SCHEDULES, lopsided(1100, 1100), normal(1100, 33), graph="sparse_products"), "sm_80")
     text = """graph f(a, b) {
         return gelu((a + 1) @ b), softmax(reshape(a, [-1, 32768])), layer_norm(reshape(b, [-1, 8192]))

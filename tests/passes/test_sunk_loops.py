@@ -1,6 +1,7 @@
 """Which loops become one kernel, and that they still compute, fail and stop as loops of launches do."""
 
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -133,6 +134,15 @@ def test_a_block_shares_the_steps_of_long_sums():
     f = mlgraph.loads(text, device="emulator").f
     assert loop_kinds(f.explain(v, d).to_dict()) == ["loop in blocks"]
     assert_allclose(f(v, d), mlgraph.loads(text, device="reference").f(v, d), rtol=1e-12)
+
+
+def test_what_a_blocks_threads_exchange_is_not_restricted():
+    text = """graph f(v: f32[2000], w: f32[99]) {
+        for t in range(50) { v[t + 1 : t + 100] = v[t : t + 99] * w }
+        return v
+    }"""
+    (header,) = (x for x in mlgraph.loads(text, device="gpu").f.emit("cuda").splitlines() if " loop_" in x)
+    assert "const f32 *__restrict__" in header and not re.search(r"[(,] ?f32 \*__restrict__", header)
 
 
 def test_small_carries_and_products_need_no_memory_in_the_loop():

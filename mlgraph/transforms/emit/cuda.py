@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from math import prod
 
 from mlgraph.core.elements import C_TYPES, ELEMENTS, is_integer, item_size, unsigned_like
+from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.gpu import (
     BarrierOp,
@@ -38,6 +39,11 @@ class _CudaWriter(Writer):
         with self.braces(f'extern "C" __global__ void {bounds} {self.kernel.symbol.data}({parameters})'):
             self.block(self.kernel.block)
         return "\n".join(self.lines) + "\n"
+
+    def is_exclusive(self, buffer: int) -> bool:
+        """A block in a loop reads what its other threads wrote, and no barrier renews a restricted value."""
+        is_exchanged = self.kernel.schedule == Text("loop in blocks") and buffer in self.kernel.written.data
+        return super().is_exclusive(buffer) and not is_exchanged
 
     def type_of(self, value: AnyValue) -> str:
         if isinstance(value.type, IndexType):

@@ -82,12 +82,14 @@ class Writer:
         return "int" if value.type.dtype == "bool" else C_TYPES[value.type.dtype]
 
     def parameters(self, restrict: str) -> list[str]:
-        """A custom kernel may be given one buffer twice, so its pointers promise nothing."""
-        promise = "" if self.kernel.custom_name else restrict
         return [
-            f"{self._pointer_type(number)}{promise} {self.name(each)}"
+            f"{self._pointer_type(number)}{restrict * self.is_exclusive(number)} {self.name(each)}"
             for number, each in enumerate(self.kernel.buffers)
         ]
+
+    def is_exclusive(self, buffer: int) -> bool:
+        """A custom kernel may be given one buffer twice, so its pointers promise nothing."""
+        return not self.kernel.custom_name
 
     def _pointer_type(self, buffer: int) -> str:
         return "const " * (buffer not in self.kernel.written.data) + self.type_of(self.kernel.buffers[buffer])

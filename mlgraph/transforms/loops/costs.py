@@ -131,7 +131,9 @@ def _depth(layout: Layout, launch: Launch) -> int:
     """The work of the busiest thread."""
     if layout.shares_steps(launch):
         return launch.work // WARP + 4 * WARP * len(launch.sums)
-    return -(-layout.rows.points_of(launch) // layout.threads) * launch.work
+    is_in_registers = launch in layout.unrolled and not inner_loops(launch)
+    each = 1 + launch.code if is_in_registers else launch.work
+    return -(-layout.rows.points_of(launch) // layout.threads) * each
 
 
 def _time_on_gpu(layout: Layout, target: Target) -> float:

@@ -9,7 +9,8 @@ For `y: f64[B, 2]` the stride is 2, and for `y: f64[2, B]` it is 1. The rows are
 The other launches and written buffers are *shared*. They are the same for all rows, such as a counter, and
 each row computes them for itself. Buffers that the loop only reads may be read anywhere.
 
-A search starts from a guess at one launch, and spreads through the buffers. Index arithmetic is the proof.
+For each likely count, a search guesses one launch's stride, and spreads through the buffers. Index
+arithmetic is the proof.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from mlgraph.transforms.kernel.views import is_within
 from mlgraph.transforms.loops.nest import Launch, Loop, launches_in, written_by
 
 FEWEST_LANES = 8  # rows. Fewer do better side by side in one row's registers.
-HEAVIEST_SHARED = 1024  # cheap operations
+HEAVIEST_SHARED = 1024  # cheap operations in a launch that every row may repeat
 
 
 class Rows(NamedTuple):
@@ -75,42 +76,35 @@ class Search:
         for launch in self._launches:
             for _, buffer in launch.accesses:
                 self._users.get(buffer, {})[launch] = None
+        heavy = (each for each in self._launches if each.points * each.work > HEAVIEST_SHARED)
+        self._heavy = sorted(
+            heavy, key=lambda each: each.points
+        )  # the smallest has the fewest strides to try
         self._touched = cache(self._strides_touched)
         self._reached = 0
         self.obstacle: Launch | None = None  # at which the most promising guess failed
 
     def rows(self, fewest: int) -> Iterator[Rows]:
-        """The most numerous first. No launch that is left shared is heavy, since each row repeats those."""
-        heavy = [each for each in self._launches if each.points * each.work > HEAVIEST_SHARED]
-        most = gcd(*(each.points for each in heavy))  # 0 if there are none
+        """The most numerous first."""
+        most = gcd(*(each.points for each in self._heavy))  # 0 if there are none
         if 0 < most < fewest:
-            self.obstacle = min(heavy, key=lambda each: each.points) if most < FEWEST_LANES else None
+            self.obstacle = self._heavy[0] if most < FEWEST_LANES else None
             return
-        guesses = [
-            (total, stride * size // total, launch)
-            for launch in heavy or self._launches
-            for size, stride in _guesses(launch)
-            if (total := gcd(size, most)) >= fewest
-        ]
-        tried: set[tuple[int, int, object]] = set()
-        for total, stride, launch in sorted(guesses, key=lambda guess: (-guess[0], -guess[2].points)):
-            if (total, stride, launch) not in tried:
-                strides: dict[Launch | Buffer, int] = {}
-                if self._spread(total, strides, launch, stride):
-                    strides = self._with_other_families(total, strides)
-                    if all(each in strides for each in heavy):
-                        yield Rows(total, {part: each for part, each in strides.items() if each})
-                tried.update((total, each, part) for part, each in strides.items())
+        totals = {gcd(size, most) for launch in self._heavy or self._launches for size in _runs_of(launch)}
+        for total in sorted(totals, reverse=True):
+            if total >= fewest and (strides := self._strides_for(total)):
+                yield Rows(total, {part: each for part, each in strides.items() if each})
 
-    def _with_other_families(
-        self, total: int, strides: dict[Launch | Buffer, int]
-    ) -> dict[Launch | Buffer, int]:
-        """Two tensors may have the same rows, and never meet."""
-        for launch in self._launches:
+    def _strides_for(self, total: int) -> dict[Launch | Buffer, int]:
+        """Two tensors may have the same rows and never meet, so a launch not yet reached is a new start."""
+        strides: dict[Launch | Buffer, int] = {}
+        for launch in (*self._heavy, *self._launches):
             for stride in () if launch in strides else _possible_strides(launch, total):
                 if self._spread(total, extended := dict(strides), launch, stride):
                     strides = extended
                     break
+            if launch not in strides and launch in self._heavy:
+                return {}
         return strides
 
     def _spread(self, total: int, strides: dict[Launch | Buffer, int], start: Launch, stride: int) -> bool:
@@ -139,12 +133,15 @@ class Search:
     def _strides_touched(self, launch: Launch, total: int, stride: int) -> dict[Buffer, int] | None:
         """Of the written buffers, if the launch keeps to its own row in each."""
         rows, row = Rows(total, {launch: stride}), Symbol(total)
+        accesses = [(op, buffer) for op, buffer in launch.accesses if buffer in self._written]
+        halves = [Symbol(launch.points // total // stride), Symbol(stride)]
+        known = launch.point_at(rows.in_whole(launch, Index.of(row), joined(halves)))
+        if any(op.index.substitute(known).stride(row) is None for op, _ in accesses):
+            return None  # as most guesses do, before the costly part
         known = launch.point_at(rows.in_whole(launch, Index.of(row), joined(rows.dimensions_of(launch))))
         _name_inner_indices(launch, known)
         strides: dict[Buffer, int] = {}
-        for op, buffer in launch.accesses:
-            if buffer not in self._written:
-                continue
+        for op, buffer in accesses:
             index = op.index.substitute(known)
             own = index.stride(row)
             if own is None or own < 0 or strides.setdefault(buffer, own) != own:
@@ -169,11 +166,10 @@ def _name_inner_indices(launch: Launch, known: dict[Variable, Index]) -> None:
                 known[op.value] = index
 
 
-def _guesses(launch: Launch) -> Iterator[tuple[int, int]]:
-    """The number of rows and their stride, for each run of the dimensions that the launch's indices show."""
+def _runs_of(launch: Launch) -> Iterator[int]:
+    """The size of each run of the dimensions that the launch's indices show."""
     sizes = [part.type.size for each in launch.domain for part in split_dimension(each, launch.block)]
-    for first, end in combinations(range(len(sizes) + 1), 2):
-        yield prod(sizes[first:end]), prod(sizes[end:])
+    return (prod(sizes[first:end]) for first, end in combinations(range(len(sizes) + 1), 2))
 
 
 def _possible_strides(launch: Launch, total: int) -> Sequence[int]:
