@@ -44,8 +44,8 @@ for device in ("reference", "cpu", "emulator"):
         model = mlgraph.loads(TEXT, device=device, disable=disable)
         np.testing.assert_allclose(model.f(x), expected, rtol=1e-10)
         if device != "reference":
-            launches = model.plain.explain(x).to_dict()["launches"]
-            assert launches >= 29 if disable else launches == 1, (device, disable, launches)
+            report = model.plain.explain(x).to_dict()
+            assert len(report["loops"]) == len(disable) and (disable or report["launches"] == 1), report
 """
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 
 from xdsl.dialects.builtin import LocationAttr
@@ -37,32 +39,39 @@ class Outliner:
             self._iterations = -(-loop.control // self.chunks)
 
     def replace_loop(self, symbol: str) -> KernelOp:
-        layout, body, loop = self._layout, self._body, self._layout.loop
-        private = {*layout.registers, *layout.local} - layout.scratch
-        lasting = [each for each in layout.written if each in private]
-        if self.chunks == 1:
-            kept = [each for each in lasting if _is_used_after(each, self._op)]
-        else:
-            loops = [loop, *pausing_loops(*loop.body)]
-            lasting.append(progress := self._variable([0] * (1 + len(loops)), "i64"))
-            kept = lasting
-        for each in lasting:
-            body.copy_in(each, self._snapshot(each) if each in kept else each)
-        repeats: int | Buffer = self.chunks or self._variable([True], "bool")
-        if self.chunks == 1:
-            write_bounded(body, [loop])
-        else:
-            is_unfinished = Chunk(body, loops, progress, self._iterations * layout.work(*loop.body)).write(
-                loop
-            )
-            if not isinstance(repeats, int):
-                body.store_outside(is_unfinished, repeats, Index())
-        for each in kept:
-            body.copy_out(each)
+        private = {*self._layout.registers, *self._layout.local} - self._layout.scratch
+        carries = [each for each in self._layout.written if each in private]
+        repeats = self._write_whole(carries) if self.chunks == 1 else self._write_chunk(carries)
         kernel = self._kernel(symbol)
         self._launch(symbol, repeats)
         erase(self._op)
         return kernel
+
+    def _write_whole(self, carries: list[Buffer]) -> int:
+        with self._holding(carries, kept=[each for each in carries if _is_used_after(each, self._op)]):
+            write_bounded(self._body, [self._layout.loop])
+        return 1
+
+    def _write_chunk(self, carries: list[Buffer]) -> int | Buffer:
+        """Gives the number of launches, or else the flag that asks for another."""
+        body, loop = self._body, self._layout.loop
+        loops, fuel = [loop, *pausing_loops(*loop.body)], self._iterations * self._layout.work(*loop.body)
+        progress = self._variable([0] * (1 + len(loops)), "i64")
+        with self._holding([*carries, progress], kept=[*carries, progress]):
+            is_unfinished = Chunk(body, loops, progress, fuel).write(loop)
+        if self.chunks:
+            return self.chunks
+        body.store_outside(is_unfinished, flag := self._variable([True], "bool"), Index())
+        return flag
+
+    @contextmanager
+    def _holding(self, buffers: list[Buffer], kept: list[Buffer]) -> Iterator[None]:
+        """Each row works on its own copy of the buffers, and puts back those that are kept."""
+        for each in buffers:
+            self._body.copy_in(each, self._snapshot(each) if each in kept else each)
+        yield
+        for each in kept:
+            self._body.copy_out(each)
 
     def _variable(self, start: list[int], dtype: str) -> Buffer:
         (data,) = insert_like(DataOp(Elements.of(start, dtype), self._layout.device), self._op)
@@ -110,9 +119,8 @@ class Outliner:
         for launch, times in trips(*layout.loop.body, times=self._times):
             touched = Counter[tuple[Buffer, type]]()
             for op, buffer in launch.accesses:
-                touched[buffer, type(op)] += launch.points * prod(
-                    steps_of(x) for x in launch.sums if x.is_ancestor(op)
-                )
+                steps = prod(steps_of(each) for each in launch.sums if each.is_ancestor(op))
+                touched[buffer, type(op)] += launch.points * steps
             for (buffer, _), count in touched.items():
                 counts[buffer] += times * min(count, buffer.type.size)
         moving = set(layout.written) - {*layout.registers, *layout.local}
@@ -138,11 +146,10 @@ class Outliner:
         if self.chunks == 1:
             for step in steps:
                 move_before(step, op)
+        elif isinstance(repeats, int):
+            insert_like(RepeatOp(repeats, Block(steps)), op)
         else:
-            block = Block(steps)
-            insert_like(
-                RepeatOp(repeats, block) if isinstance(repeats, int) else RepeatWhileOp(repeats, block), op
-            )
+            insert_like(RepeatWhileOp(repeats, Block(steps)), op)
 
     def _located(self, launch: LaunchOp) -> LaunchOp:
         """A loop's own line only keeps the books, so it takes no share of the work that it is fused with."""

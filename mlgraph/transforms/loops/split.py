@@ -9,59 +9,41 @@ a second loop does what followed the sums:
       total += sum(y * y)           for t { total += sums[t] }
     }
 
-If the stacks would be large, the three repeat for one span of iterations at a time. A loop is split if
-
-1. its count is known, and all of it is primitives on one device;
-2. the rows meet only in reductions and products that stand directly in its body;
-3. nothing with rows depends on those, in the same iteration or a later one; and
-4. no check moves past another, or past a loop that might never end.
+If the stacks would be large, the three repeat for one span of iterations at a time. `tails` says when a loop
+can be split.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import Op, arguments_of, block_of, captures, clone, nested_ops, ops_of, replace
+from mlgraph.dialects.base import Op, arguments_of, block_of, captures, clone, ops_of, replace
 from mlgraph.dialects.module import all_ops
 from mlgraph.dialects.tensor import (
     ArgReduceOp,
-    ArgsortOp,
     Builder,
-    ConstantOp,
     ContractOp,
     EmptyOp,
     ForOp,
-    IfOp,
     ReduceOp,
     ReshapeOp,
     SliceOp,
-    SparseProductOp,
-    TransferOp,
     TransposeOp,
     UpdateOp,
-    WhileOp,
     YieldOp,
 )
-from mlgraph.dialects.tensor.control import Loop, yielded
-from mlgraph.dialects.tensor.movement import View
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
-from mlgraph.dialects.tensor.traits import is_check
+from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.loops.costs import MOST_LANE_PRODUCTS
-from mlgraph.transforms.loops.row_axes import RowAxes, follow_rows
-from mlgraph.transforms.loops.rows import FEWEST_LANES
+from mlgraph.transforms.base import Pass, Run, insert_like
+from mlgraph.transforms.loops.tails import SHORTEST_SPAN, Tail, find_tail
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 
 SPANS = "mlg.spans"  # on the loop that repeats the three, which sinking leaves alone
-LEAST_WORK = 512  # elements and multiplications in an iteration. Less is sunk whole, sums and all.
-MOST_ROW_WORK = {"cpu": 1 << 11, "gpu": 1 << 15}  # likewise. A row with more would not be sunk.
 STACK_BYTES = 6 << 20  # so that the stacks stay in the last cache
-SHORTEST_SPAN = 4  # iterations
 
 
 class SplitLoops(Pass):
@@ -72,125 +54,38 @@ class SplitLoops(Pass):
     optional = True
 
     def run(self, module: ModuleOp, run: Run) -> None:
-        loops = (
-            [op for op in all_ops(module) if isinstance(op, ForOp)] if run.allows("mlg-sink-loops") else []
-        )
+        if not run.allows("mlg-sink-loops"):
+            return
         has_changed = False
-        for loop in reversed(loops):  # inner ones first, since a split copies the body
-            if parts := _find_parts(loop):
-                splitter = _Splitter(loop, parts)
-                if splitter.split():
-                    run.remark("rewrite", "split-loops", loop)
-                    has_changed = True
-                for op in splitter.row_sums.values():
-                    op.drop_all_references()
+        for op in reversed(list(all_ops(module))):  # inner loops first, since a split copies the body
+            if isinstance(op, ForOp) and (tail := find_tail(op)):
+                has_changed = True
+                if _Splitter(op, tail).split():
+                    run.remark("rewrite", "split-loops", op)
         if has_changed:
             remove_dead_code(module)
 
 
-class _Parts(NamedTuple):
-    rows: RowAxes
-    tail: set[Op]  # the sums, and the ops that depend on them
-    tail_values: set[Value]  # their results, and the carries that those become
-
-
-def _find_parts(loop: ForOp) -> _Parts | None:
-    ops = list(nested_ops(loop.block))
-    devices = {each.type.device for op in ops for each in (*op.inputs, *op.outputs)}
-    if (uniform_value(loop.count) or 0) < SHORTEST_SPAN or len(devices) != 1 or not all(map(_can_sink, ops)):
-        return None
-    device, widest = (
-        loop.count.type.placement,
-        max((max(x.type.shape, default=1) for x in loop.carried), default=1),
-    )
-    if _work_of(max(ops, key=_work_of)) > widest * MOST_ROW_WORK[device]:
-        return None  # whichever the rows are
-    candidates = [
-        (size, parts)
-        for carry in loop.carried
-        for axis, size in enumerate(carry.type.shape)
-        if size >= FEWEST_LANES and (rows := follow_rows(loop, carry, axis)) and (parts := _parts(loop, rows))
-    ]
-    if not candidates:
-        return None
-    size, parts = max(candidates, key=lambda x: (len(x[1].rows.axes), not x[1].rows.crossings, x[0]))
-    for other_size, other in candidates:  # tensors with the same rows, which never meet the first
-        if other_size == size and other.rows.crossings and parts.rows.axes.keys().isdisjoint(other.rows.axes):
-            rows = RowAxes(parts.rows.axes | other.rows.axes, parts.rows.crossings | other.rows.crossings)
-            parts = _parts(loop, rows) or parts
-    head = [op for op in ops if op not in parts.tail]
-    return parts if parts.tail and _would_sink(head, size, device) else None
-
-
-def _would_sink(head: Sequence[Op], rows: int, device: str) -> bool:
-    """An estimate of what `costs` will say. If it is wrong, the stacks have cost a little time."""
-    products = sum(_work_of(op) for op in head if isinstance(op, ContractOp) and op.sizes[0] < rows)
-    is_light = device == "gpu" or products <= rows * MOST_LANE_PRODUCTS
-    return is_light and LEAST_WORK <= sum(map(_work_of, head)) <= rows * MOST_ROW_WORK[device]
-
-
-def _can_sink(op: Op) -> bool:
-    is_known = isinstance(op, Primitive | Loop | IfOp | YieldOp) or is_check(op)
-    return is_known and not isinstance(op, TransferOp | SparseProductOp | ArgsortOp)
-
-
-def _work_of(op: Op) -> int:
-    if isinstance(op, ContractOp):
-        return op.type.size * op.sizes[-1]
-    if isinstance(op, View | ConstantOp | EmptyOp) or not isinstance(op, Primitive):
-        return 0
-    return (op.x if isinstance(op, ReduceOp) else op.part if isinstance(op, UpdateOp) else op.value).type.size
-
-
-def _parts(loop: ForOp, rows: RowAxes) -> _Parts | None:
-    body = loop.block
-    if not all(
-        isinstance(op, ReduceOp | ArgReduceOp | ContractOp) and op.parent is body for op in rows.crossings
-    ):
-        return None
-    tail, values = set(rows.crossings), {op.value for op in rows.crossings}
-    pending = list(values)
-    for value in pending:
-        for use in value.uses:
-            user = body.find_ancestor_op_in_block(use.operation)
-            assert isinstance(user, Op)
-            if user in rows.crossings:
-                return None
-            found = [loop.carried[use.index]] if user is body.last_op else user.outputs
-            tail.update([user] * (user is not body.last_op))
-            pending += (each for each in found if each not in values)
-            values.update(found)
-    sides = [[x for op in ops_of(body) if (op in tail) == side for x in op.walk()] for side in (True, False)]
-    moves_check = any(map(is_check, sides[0])) and any(
-        is_check(x) or isinstance(x, WhileOp) for x in sides[1]
-    )
-    return None if moves_check or not values.isdisjoint(rows.axes) else _Parts(rows, tail, values)
-
-
-def _within_rows(op: ReduceOp, rows: RowAxes) -> Op:
-    """The part of a reduction that each row can do alone, which shrinks the stack. It is in no block."""
-    others = [axis for axis in op.axes.data if axis != rows.axes[op.x]]
-    part = ReduceOp(op.x, op.kind.data, others) if others else ReshapeOp(op.x, op.x.type.shape)
-    part.location = op.location
-    return part
-
-
 class _Splitter:
-    def __init__(self, loop: ForOp, parts: _Parts) -> None:
-        self._loop, self._parts = loop, parts
+    def __init__(self, loop: ForOp, tail: Tail) -> None:
+        self._loop, self._tail = loop, tail
         *ops, _ = ops_of(loop.block)
-        self._sums = [op for op in ops if op in parts.rows.crossings]
-        self._head = [op for op in ops if op not in parts.tail]
-        self._tail = [op for op in ops if op in parts.tail and op not in self._sums]
-        used = (each for op in self._tail for each in (*op.inputs, *captures(op.blocks)))
-        self._handed_on = [
-            x for x in dict.fromkeys(used) if self._is_inside(x) and x not in parts.tail_values
-        ]
-        self.row_sums = {op: _within_rows(op, parts.rows) for op in self._sums if isinstance(op, ReduceOp)}
-        self._head += self.row_sums.values()
-        terms = (self._without_views(x) for op in self._sums if op not in self.row_sums for x in op.inputs)
-        row_sums = (each.value for each in self.row_sums.values())
-        self._stacked = list(dict.fromkeys([*self._handed_on, *row_sums, *filter(self._is_inside, terms)]))
+        self._sums = [op for op in ops if op in tail.rows.crossings]
+        self._before = [op for op in ops if op not in tail.ops]
+        self._after = [op for op in ops if op in tail.ops and op not in self._sums]
+        self._row_sums = {op: self._within_rows(op) for op in self._sums if isinstance(op, ReduceOp)}
+        used = [x for op in self._after for x in (*op.inputs, *captures(op.blocks)) if x not in tail.values]
+        for op in self._sums:
+            used += [self._row_sums[op]] if op in self._row_sums else map(self._without_views, op.inputs)
+        self._stacked = [each for each in dict.fromkeys(used) if self._is_inside(each)]
+
+    def _within_rows(self, op: ReduceOp) -> Value:
+        """The part of a reduction that each row can do alone, which shrinks the stack."""
+        others = [axis for axis in op.axes.data if axis != self._tail.rows.axes[op.x]]
+        if not others:
+            return op.x
+        self._before.append(part := ReduceOp(op.x, op.kind.data, others))
+        return insert_like(part, op)[0]
 
     def split(self) -> bool:
         loop, count = self._loop, uniform_value(self._loop.count)
@@ -208,11 +103,9 @@ class _Splitter:
         _, *carried, left = arguments_of(block)
         inside = builder.inside(block)
         steps = inside.map("minimum", left, span) if count % span else inside.full(left.type, span)
-        inside.insert(
-            YieldOp(*self._one_span(inside, span, steps, carried), inside.map("subtract", left, span))
-        )
-        spans = builder.full(loop.count.type, -(-count // span))
-        outer = ForOp(spans, [*loop.initial, loop.count], block)
+        following = self._one_span(inside, span, steps, carried)
+        inside.insert(YieldOp(*following, inside.map("subtract", left, span)))
+        outer = ForOp(builder.full(loop.count.type, -(-count // span)), [*loop.initial, loop.count], block)
         outer.attributes[SPANS] = UnitAttr()
         replace(loop, builder.insert(outer)[:-1])
         return True
@@ -229,13 +122,13 @@ class _Splitter:
     def _one_span(self, builder: Builder, span: int, steps: Value, initial: Sequence[Value]) -> list[Value]:
         """A last span that is short leaves some layers unwritten. Their sums are never read."""
         now = dict(zip(self._loop.carried, initial))
-        in_tail = [each for each in now if each in self._parts.tail_values]
+        in_tail = [each for each in now if each in self._tail.values]
         in_head = [each for each in now if each not in in_tail]
         empty = {x: builder.add(EmptyOp(x.type.shaped((span, *x.type.shape)))) for x in self._stacked}
-        stacks = self._part(builder, steps, self._head, now, in_head, reads={}, fills=empty)
+        stacks = self._part(builder, steps, self._before, now, in_head, reads={}, fills=empty)
         sums = {op.value: self._for_all_layers(builder, op, stacks, span) for op in self._sums}
         builder.like(self._loop)
-        self._part(builder, steps, self._tail, now, in_tail, reads=stacks | sums, fills={})
+        self._part(builder, steps, self._after, now, in_tail, reads=stacks | sums, fills={})
         return list(now.values())
 
     def _part(
@@ -274,9 +167,9 @@ class _Splitter:
 
         builder.like(op)
         if isinstance(op, ReduceOp):
-            axis = self._parts.rows.axes[op.x]
+            axis = self._tail.rows.axes[op.x]
             earlier = sum(each < axis for each in op.axes.data)
-            return builder.reduce(stacks[self.row_sums[op].value], op.kind.data, [1 + axis - earlier])
+            return builder.reduce(stacks[self._row_sums[op]], op.kind.data, [1 + axis - earlier])
         if isinstance(op, ArgReduceOp):
             return builder.add(ArgReduceOp(stacked(op.x), op.kind.data, op.axis.data + 1))
         return builder.add(ContractOp(*map(stacked, op.inputs)))

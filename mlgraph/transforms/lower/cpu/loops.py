@@ -176,8 +176,7 @@ class _LoopStrip(Strip):
         task, arrays, uniform = self._task, self._arrays_for(op), list[Scalar]()
         self._write_yielding(straight, op.inputs[len(op.inputs) - len(op.results) :], arrays, uniform)
         straight.clear()
-        carried = iter([uniform[:1], uniform[1:]] if isinstance(op, WhileOp) else [[], uniform[:]])
-        condition, rest = carried
+        condition, rest = (uniform[:1], uniform[1:]) if isinstance(op, WhileOp) else ([], uniform[:])
         loop: AbstractContextManager[Index | None]
         if isinstance(op, WhileOp):
             loop = task.loop_while(condition, [rest])
