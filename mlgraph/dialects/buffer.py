@@ -135,7 +135,7 @@ class FailureOp(Op):
 class LaunchOp(Op):
     """Runs a kernel. Buffers that it writes are distinct from all its others.
 
-    If the kernel holds a loop, `weights` estimates the work of each line in the location.
+    If the kernel holds a loop, `weights` estimates the millionths of its work for each line in the location.
 
     1. The kernel is declared earlier, and takes buffers of these types, sizes and devices.
     """

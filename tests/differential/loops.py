@@ -40,6 +40,11 @@ class _Generator:
     def spread(self, rows):
         return f"({rows})[:, None]" if self.axis else rows
 
+    def chosen(self):
+        """One element of each row."""
+        at, rows = f"(argmax(x + ramp, axis={self.axis}) + k) % {self.width}", f"arange({self.rows})"
+        return f"[{rows}, {at}]" if self.axis else f"[{at}, {rows}]"
+
     def position(self):
         moving = f"({self.pick(self.counters)} + k) % {self.width}"
         return self.pick([0, self.width - 1, moving, "p[t]"])
@@ -54,6 +59,7 @@ class _Generator:
                 "u",
                 f"{x}{self.along(self.position())}",
                 f"{self.pick(['sum', 'mean', 'max'])}({x}, axis={self.axis})",
+                f"{x}{self.chosen()}",
                 f"sum(x * y, axis={self.axis})",
                 f"0.1 * (argmax({x} + ramp, axis={self.axis}) == 1) * u",
                 f"table[(arange({self.rows}) + k) % 5]",
@@ -106,6 +112,7 @@ class _Generator:
                 f"u = 0.5 * u + 0.3 * sin({self.narrow()} + {self.scalar()})",
                 f"{x}{at} = 0.5 * sin({self.narrow()})",
                 f"{x}{self.along('pairs[t]')} *= 0.9",
+                f"y{self.chosen()} {self.pick(['=', '+='])} 0.1 * sin({self.narrow()})",
                 f"c = 0.5 * c + 0.3 * sin({self.scalar()})",
                 f"v[{self.pick(['0', 'k % 3'])}] = 0.5 * sin({self.scalar()})",
                 "v = 0.9 * v[::-1]",

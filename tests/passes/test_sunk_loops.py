@@ -28,7 +28,7 @@ def loop_kinds(report):
 
 @pytest.fixture
 def short_chunks(monkeypatch, tmp_path):
-    monkeypatch.setattr(layout, "LONGEST_CHUNK", 100)
+    monkeypatch.setattr(layout, "LONGEST_CHUNK", 50)
     monkeypatch.setenv("MLGRAPH_CACHE_DIR", str(tmp_path))
 
 
@@ -72,6 +72,14 @@ PENDULUMS = {
     "updated in turn": ((300, 2), "y[:, 0] += 0.1 * y[:, 1]; y[:, 1] -= 0.1 * sin(y[:, 0])"),
     "a product": ((300, 2), "y = y + 0.1 * sin(y) @ array([[0.0, -1], [1, 0]])"),
     "a norm": ((300, 2), "y = y / sqrt(1 + sum(y * y, axis=1, keepdims=True))"),
+    "an element of each": (
+        (300, 5),
+        "a = argmax(y, 1); y[arange(300), a] -= 0.3 * y[arange(300), (a + t) % 5]",
+    ),
+    "one of each column": (
+        (5, 300),
+        "y[argmax(y, 0), arange(300)] += take_along_axis(-y, argmin(y, 0)[None], 0)[0]",
+    ),
     "a clock": ((300, 2), "y = y + sin(y[:, ::-1] + 0.1 * t)"),
     "substeps": ((300, 2), "for s in range(t % 3) { y = y + 0.1 * sin(y[:, ::-1]) }"),
     "a branch": ((300, 2), "if t % 2 == 0 { y = y + sin(y[:, ::-1]) } else { y = 0.5 * y }"),
@@ -203,6 +211,7 @@ def test_nested_loops_pause_anywhere_and_go_on(rows, compiled_device):
 ENDLESS = {
     "while": "while x[0] < 2 { x = sin(x) }",
     "counted": "for t in range(10 ** 15) { x = sin(x) }",
+    "in the middle": "for t in range(3) { for u in range(10**11) { while x[0] > 2 { x /= 2 }; x = sin(x) } }",
     "inner": "for t in range(3) { x = cos(x); while x[0] < 2 { x = sin(x) } }",
 }
 
@@ -258,6 +267,65 @@ def test_a_failure_ends_a_loop_that_would_never_end_after_it(compiled_device):
     text = "graph f(next: i64[N], i: i64) { while i != 2 { i = next[i] }; return i }"
     with pytest.raises(mlgraph.RunError, match="77"):
         mlgraph.loads(text, device=compiled_device).f(np.array([1, 77, 0]), 0)
+
+
+def test_a_failure_ends_a_nest_of_more_iterations_than_an_i64_counts(compiled_device):
+    text = """graph f(x: f64, n: i64) {
+        for e in range(3) { for t in range(10 ** 10) { for u in range(10 ** 10) {
+            for s in range(n) { x += 1 }
+            assert x < 5, "too far"
+        } } }
+        return x
+    }"""
+    with pytest.raises(mlgraph.RunError, match="too far"):
+        mlgraph.loads(text, device=compiled_device).f(0, 2)
+
+
+@both_targets
+def test_a_long_inner_loop_is_cut_into_chunks_of_its_own(target):
+    text = (
+        "graph f(x: f64) { for e in range(30) { for t in range(2000000) { x = x * 0.5 + 0.1 } }; return x }"
+    )
+    outer, inner = explain(text, target, 0.0)["loops"]
+    assert "long enough" in outer["why"] and "chunks" in inner["why"] and "block" not in inner["why"]
+
+
+def test_partial_results_count_against_a_blocks_shared_memory():
+    text = """graph f(x: f64[16, 1900]) {
+        for t in range(3) {
+            unroll for k in range(80) { x[:, k] = max(x[:, k:k + 40], axis=1) + argmax(x[:, k + 1:k + 41], 1) }
+        }
+        return x
+    }"""
+    source = mlgraph.loads(text, device="gpu").f.emit("cuda")
+    for kernel in source.split("__global__"):
+        arrays = re.findall(r"__shared__ \S+ [a-z](\d+) \w+\[(\d+)\]", kernel)
+        assert sum(int(bits) // 8 * int(size) for bits, size in arrays) <= 48 << 10
+
+
+def test_a_branch_carries_only_the_elements_that_it_changes():
+    text = """graph f(h: f64[32], n: i64) {
+        for t in range(n) { unroll for k in range(30) { if h[k] > t { h[k + 1] += 1 } } }
+        return h
+    }"""
+    guards = re.findall(
+        r"mlg_kernel.guard\(%\w+\) : (.*) do", mlgraph.loads(text, device="cpu").f.emit("lowered")
+    )
+    assert guards == ["f64"] * 30
+
+
+@pytest.mark.parametrize("size", [2, 6, 40])
+def test_a_sampler_is_one_kernel(size, compiled_device):
+    text = """graph f(x) {
+        for t in range(200) {
+            y = x + 0.3 * random_normal(x.shape, f64)
+            if log(random_uniform([], dtype=f64)) < sum(x * x - y * y) / 2 { x = y }
+        }
+        return x
+    }"""
+    ours, right = (mlgraph.loads(text, device=each, seed=1).f for each in (compiled_device, "reference"))
+    assert ours.explain(np.ones(size)).to_dict()["launches"] < 5
+    assert_allclose(ours(np.ones(size)), right(np.ones(size)), rtol=1e-9)
 
 
 def test_a_failure_in_one_lane_is_reported(compiled_device):

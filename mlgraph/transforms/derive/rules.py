@@ -35,6 +35,7 @@ from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.reductions import REDUCE_GRADIENTS, SCAN_GRADIENTS
+from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.repeats import last_repeats
 
 
@@ -206,7 +207,7 @@ def pull_back_scatter(op: ScatterOp, g: Value, adjoints: Adjoints) -> None:
         raise CompileError("a scatter of maxima has no gradient")
     if op.kind.data == "set":
         g = adjoints.add(ScatterOp(g, indices, adjoints.full(op.updates.type, 0), axis, "set"))
-        if indices.type.size > 1:
+        if not are_distinct(indices, op.type.shape[axis]):
             positions, last = last_repeats(adjoints, indices, op.type.shape[axis])
             trailing = (1,) * (len(op.type.shape) - axis - 1)
             survives = adjoints.reshape(adjoints.map("equal", positions, last), indices.type.shape + trailing)

@@ -34,6 +34,7 @@ from mlgraph.transforms.fuse.groups import Group
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
+from mlgraph.transforms.tensor.affine import taking_apart
 
 
 class Body(KernelBuilder):
@@ -88,6 +89,9 @@ class Body(KernelBuilder):
         return self.known[key]
 
     def index_of(self, integers: Value, position: Index, size: int) -> Index:
+        return taking_apart(self._index_from_data)(integers, position, size)
+
+    def _index_from_data(self, integers: Value, position: Index, size: int) -> Index:
         key = (integers, position, size)
         if key not in self._indices:
             self._indices[key] = self.as_index(self.element(integers, position), size)

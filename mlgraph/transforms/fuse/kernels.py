@@ -41,6 +41,7 @@ from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.combiners import Monoid, first_extreme, reduction_by, region_of
+from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.decompose import frame_of
 
 LONGEST_F32_SCAN = 64  # steps. A longer sum keeps its total in f64, or its error would grow with each.
@@ -163,12 +164,18 @@ def _write_scan(body: Body, op: Scan) -> None:
 def _write_scatter(body: Body, op: ScatterOp) -> None:
     shape, axis = op.type.shape, op.axis.data
     frame = prod(shape[:axis]), op.indices.type.size, prod(shape[axis + 1 :])
-    (row,) = body.point(frame[0] * frame[2])
-    with body.nested(frame[1]) as block:
-        position = _in_frame(frame, row, Index.of(block.args[0]))
+
+    def write(position: Index) -> None:
         update = body.element(op.updates, position)
         index = views.in_indexed(shape, axis, op.indices, position, body.index_of)
         body.store(update, body.output(op.value), index, None if op.kind.data == "set" else op.kind.data)
+
+    if frame[1] > 1 and are_distinct(op.indices, shape[axis]):
+        write(*body.point(op.updates.type.size))
+        return
+    (row,) = body.point(frame[0] * frame[2])
+    with body.nested(frame[1]) as block:
+        write(_in_frame(frame, row, Index.of(block.args[0])))
     body.insert(ReductionOp(block, *region_of(), order="scatter"))
 
 

@@ -55,6 +55,7 @@ from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.kernel import views
+from mlgraph.transforms.tensor.affine import taking_apart
 from mlgraph.transforms.tensor.effects import overwritten_by
 
 HEAVIEST_ROOT = 96  # ops recomputed inside one root
@@ -263,7 +264,7 @@ class Roots:
             self._read(integers, Access(access.root, position, repeats))
             return self._unknown(integers, position, size)
 
-        return index_of
+        return taking_apart(index_of)
 
     def _unknown(self, integers: Value | None, position: Index, size: int) -> Index:
         """Stands for an index that the kernel will compute."""

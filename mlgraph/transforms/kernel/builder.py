@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice, permutations
+from types import MappingProxyType
 
 from xdsl.ir import Block
 from xdsl.traits import MemoryEffectKind, has_effects
@@ -116,9 +117,9 @@ class KernelBuilder:
         with self.within(Block(arg_types=[IndexType(size), *(each.type for each in initial)])) as block:
             _rebind(carrying, arguments_of(block)[1:])
             yield Index.of(block.args[0])
-            if initial:
-                self.insert(YieldOp(*_current(carrying)))
-        _rebind(carrying, self.insert(LoopOp(block, limits, mode, initial)))
+        changed = _end_iteration(block, 1, initial, _current(carrying))
+        loop = LoopOp(block, limits, mode, [initial[n] for n in changed])
+        _rebind(carrying, initial, dict(zip(changed, self.insert(loop))))
 
     @contextmanager
     def loop_while(self, condition: list[Scalar], carrying: Carried = ()) -> Iterator[None]:
@@ -128,19 +129,23 @@ class KernelBuilder:
         with self.within(Block(arg_types=[each.type for each in initial])) as block:
             _rebind(carrying, arguments_of(block))
             yield
-            self.insert(YieldOp(*_current(carrying)))
-        _rebind(carrying, self.insert(WhileOp(block, initial)))
+        changed = _end_iteration(block, 0, initial, _current(carrying))
+        loop = WhileOp(block, [initial[n] for n in changed])
+        _rebind(carrying, initial, dict(zip(changed, self.insert(loop))))
 
     def branch(self, condition: Scalar, carrying: Carried = ()) -> Iterator[bool]:
         """Gives the condition's truth on each side in turn, while the code for that side is written."""
-        initial, blocks = _current(carrying), [Block(), Block()]
-        for block, truth in zip(blocks, (True, False)):
+        initial, sides = _current(carrying), {}
+        for truth in (True, False):
             _rebind(carrying, initial)
-            with self.within(block):
+            with self.within(Block()) as block:
                 yield truth
-                if initial:
-                    self.insert(YieldOp(*_current(carrying)))
-        _rebind(carrying, self.insert(GuardOp(condition, *blocks)))
+            sides[block] = _current(carrying)
+        first, second = sides.values()
+        changed = [n for n in range(len(initial)) if first[n] is not second[n]]
+        for block, values in sides.items() if changed else ():
+            block.add_op(YieldOp(*(values[n] for n in changed)))
+        _rebind(carrying, first, dict(zip(changed, self.insert(GuardOp(condition, *sides)))))
 
     @contextmanager
     def when(self, condition: Scalar, carrying: Carried = ()) -> Iterator[None]:
@@ -219,10 +224,27 @@ def _current(carrying: Carried) -> list[Scalar]:
     return [value for values in carrying for value in values]
 
 
-def _rebind(carrying: Carried, new: Sequence[Scalar]) -> None:
-    remaining = iter(new)
+def _rebind(
+    carrying: Carried, new: Sequence[Scalar], newer: Mapping[int, Scalar] = MappingProxyType({})
+) -> None:
+    remaining = (newer.get(number, each) for number, each in enumerate(new))
     for values in carrying:
         values[:] = islice(remaining, len(values))
+
+
+def _end_iteration(block: Block, first: int, initial: Sequence[Scalar], final: Sequence[Scalar]) -> list[int]:
+    """Yield the values that a loop changes, and give their numbers. The others need no argument.
+
+    The arguments for all of them start at `first`. A block's very first argument always stays.
+    """
+    carried = arguments_of(block)[first:]
+    changed = [n for n, each in enumerate(carried) if final[n] is not each or first + n == 0]
+    if changed:
+        block.add_op(YieldOp(*(final[n] for n in changed)))
+    for n in sorted(set(range(len(carried))).difference(changed), reverse=True):
+        carried[n].replace_all_uses_with(initial[n])
+        block.erase_arg(carried[n])
+    return changed
 
 
 def _truth_of(value: Scalar) -> bool | None:

@@ -16,7 +16,6 @@ from xdsl.ir import Block
 from mlgraph.dialects.base import Op, add_argument, arguments_of, ops_of
 from mlgraph.dialects.buffer import DataOp
 from mlgraph.dialects.elementwise import REDUCTIONS
-from mlgraph.dialects.gpu import WARP
 from mlgraph.dialects.index import Index, Symbol, unflatten
 from mlgraph.dialects.kernel import (
     ConvertOp,
@@ -221,22 +220,41 @@ class Body(NumberingBuilder):
         )
 
     def _shared_steps(self, op: ReductionOp, running: Sequence[tuple[Combiner, Totals]]) -> Iterator[Index]:
-        """A warp's threads each take some steps, and then every thread combines their totals."""
-        steps, carrying = steps_of(op), [totals for _, totals in running]
+        """Each thread or lane takes some steps, and then their totals are combined."""
+        steps, carrying, lanes = steps_of(op), [totals for _, totals in running], self.layout.step_sharers
         if not running:
             yield from self._loop(steps, [], "vector", ())
             return
         identities = [totals[:] for totals in carrying]
-        partials = [[self.local(each.type.dtype, WARP) for each in totals] for totals in carrying]
-        with self.loop(WARP, "vector") as lane:
-            most = -(-steps // WARP)
-            with self.loop(most, limit=(Index(steps + WARP - 1) - lane) // WARP, carrying=carrying) as trip:
-                yield self.named(trip * WARP + lane, steps)
+        partials = [[self.local(each.type.dtype, lanes) for each in totals] for totals in carrying]
+
+        def keep(lane: Index) -> None:
             for total, array in zip(chain(*carrying), chain(*partials)):
                 self.store(total, array, lane)
+
+        if self.layout.worker == "block":
+            with self.loop(lanes, "vector") as lane:
+                with self.loop(
+                    -(-steps // lanes), None, (Index(steps + lanes - 1) - lane) // lanes, carrying
+                ) as trip:
+                    yield self.named(trip * lanes + lane, steps)
+                keep(lane)
+        else:
+            with self.loop(lanes, "vector") as lane:
+                keep(lane)
+            for trips, width, first in (
+                (steps // lanes, lanes, 0),
+                (1, steps % lanes, steps - steps % lanes),
+            ):
+                if trips and width:
+                    with self.loop(trips) as trip, self.loop(width, "vector") as lane:
+                        for totals, arrays in zip(carrying, partials):
+                            totals[:] = [self.load(each, lane) for each in arrays]
+                        yield trip * lanes + lane + first
+                        keep(lane)
         for totals, start in zip(carrying, identities):
             totals[:] = start
-        with self.loop(WARP, carrying=carrying) as lane:
+        with self.loop(lanes, carrying=carrying) as lane:
             for (combiner, totals), arrays in zip(running, partials):
                 totals[:] = combiner.combine(self, totals, [self.load(each, lane) for each in arrays])
 

@@ -17,7 +17,7 @@ Counts and conditions are shared, so all rows pause at one place.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from mlgraph.dialects.index import Index
@@ -54,6 +54,15 @@ def pausing_loops(*steps: Step) -> list[Loop]:
     return [each for each in walk(*steps) if isinstance(each, Loop) and is_unbounded(each)]
 
 
+def _outside_loops(steps: Sequence[Step]) -> Iterator[Step]:
+    """The bounded steps that no loop among these pays for."""
+    for step in steps:
+        if not is_unbounded(step):
+            yield step
+        elif isinstance(step, Branch):
+            yield from _outside_loops(step.body)
+
+
 class Chunk:
     """`progress` holds `paused`, and then for each loop the iterations that it has left."""
 
@@ -88,8 +97,7 @@ class Chunk:
         return self._apply("where", self._is_running(), condition, is_inside)
 
     def _carried_through(self, *steps: Step) -> Carried:
-        left = [self._left[each] for each in pausing_loops(*steps)]
-        return [*_changed_by(self._body, *steps), *left, self._fuel, *[self._paused][: len(left)]]
+        return [*_changed_by(self._body, *steps), *self._left.values(), self._fuel, self._paused]
 
     def _steps(self, steps: Sequence[Step], is_running: bool = False) -> None:
         body = self._body
@@ -150,8 +158,8 @@ class Chunk:
             budget[0] = self._apply("subtract", *budget, due)
 
         condition = [goes_on(False)]
-        with body.loop_while(condition, [*self._carried_through(*loop.body), *[left][loop.is_while :]]):
-            spend(fuel, body.layout.work(*(each for each in loop.body if not is_unbounded(each))))
+        with body.loop_while(condition, self._carried_through(*loop.body)):
+            spend(fuel, body.layout.work(*_outside_loops(loop.body)))
             if not loop.is_while:
                 spend(left, 1)
             self._steps(loop.body, is_innermost)

@@ -12,7 +12,6 @@ from itertools import chain
 
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import Op
-from mlgraph.dialects.gpu import WARP
 from mlgraph.dialects.kernel import ProductOp
 from mlgraph.transforms.kernel.accesses import index_in_full, joined
 from mlgraph.transforms.kernel.costs import steps_of
@@ -21,8 +20,8 @@ from mlgraph.transforms.loops.nest import (
     Declined,
     Launch,
     Loop,
+    Scope,
     controls_in,
-    is_unbounded,
     launches_in,
     line_of,
     trips,
@@ -35,7 +34,6 @@ MOST_BUFFERS = 200  # each may come twice, and a GPU launch can pass 512
 
 LAUNCH_WORK = {"cpu": 300, "gpu": 2000}  # that one core, or one thread, does in the time that a launch takes
 DECISION_LAUNCHES = 4  # that it costs a GPU to ask the host which way to go
-BARRIER_WORK = 64
 MOST_LOOPED_WORK = 1 << 14  # of an iteration without rows. Beyond it, the launches cost next to nothing.
 MOST_LANE_POINTS = 128  # of a row in one launch, or steps of a reduction. More fill vectors well enough.
 MOST_LANE_WORK = 1 << 11  # of a row, in the launches that stay loops
@@ -52,7 +50,9 @@ def choose_layout(loop: Loop, target: Target) -> Layout:
         raise Declined("it has work on both devices")
     search, has_rows = Search(loop), False
     for layout in _candidates(loop, search, devices == {"gpu"}, target):
-        if _fits(layout) and _pays(layout, target):
+        if layout.private_bytes <= LARGEST_PRIVATE[layout.worker] and _pays(layout, target):
+            if _outlasts_a_chunk(layout):
+                raise Declined("the loop inside it is long enough to be launched alone")
             if len(buffers - layout.scratch) > MOST_BUFFERS:
                 raise Declined(f"it uses more than {MOST_BUFFERS} tensors")
             return layout
@@ -77,21 +77,29 @@ def _candidates(loop: Loop, search: Search, on_gpu: bool, target: Target) -> Ite
 
 def _fewest_lanes(launches: Sequence[Launch]) -> int:
     """With fewer rows, each would hold so much that the launches do better apart."""
-    products = (x.points * steps_of(op) for x in launches for op in x.sums if _shares_a_matrix(x, op))
+    products = (x.points * steps_of(op) for x in launches for op in x.sums if _is_tiled(x, op))
     largest = max(each.points for each in launches)
     return max(FEWEST_LANES, -(-largest // MOST_LANE_POINTS), -(-sum(products) // MOST_LANE_PRODUCTS))
 
 
-def _shares_a_matrix(launch: Launch, op: Op) -> bool:
-    return isinstance(op, ProductOp) and launch.domain[0].type.size < FEWEST_LANES
+def _is_tiled(launch: Launch, op: Op) -> bool:
+    if not isinstance(op, ProductOp):
+        return False
+    batch, rows, columns = (each.type.size for each in launch.domain)
+    return tiles_well(batch, rows, columns, steps_of(op))
 
 
-def _fits(layout: Layout) -> bool:
-    """In the worker's memory. And a chunk is whole iterations, so a loop inside must not outlast one."""
-    body = layout.loop.body
-    is_nested = any(isinstance(each, Loop) and not is_unbounded(each) for each in walk(*body))
-    is_too_long = is_nested and layout.work(*body) > layout.chunk_work
-    return layout.private_bytes <= LARGEST_PRIVATE[layout.worker] and not is_too_long
+def tiles_well(batch: int, rows: int, columns: int, depth: int) -> bool:
+    """Whether a product is by one matrix that all rows share, and not a tiny one."""
+    return batch < FEWEST_LANES < max(min(rows, columns), depth)
+
+
+def _outlasts_a_chunk(layout: Layout) -> bool:
+    """A kernel cannot pause in an inner loop of known length."""
+    scopes = (
+        x for x in walk(layout.loop) if isinstance(x, Scope) and any(isinstance(y, Loop) for y in walk(x))
+    )
+    return any(layout.work(each) > layout.chunk_work for each in scopes)
 
 
 def _pays(layout: Layout, target: Target) -> bool:
@@ -100,10 +108,10 @@ def _pays(layout: Layout, target: Target) -> bool:
     counts = list(trips(*layout.loop.body))
     launches = sum(times for _, times in counts)
     looped = [(x, times) for x, times in counts if x not in layout.unrolled or inner_loops(x)]
-    if layout.rows.total == 1 and sum(times * _depth(layout, x) for x, times in looped) > MOST_LOOPED_WORK:
+    if layout.rows.total == 1 and sum(times * layout.depth(x) for x, times in looped) > MOST_LOOPED_WORK:
         return False
     if layout.worker == "core":
-        scalar = sum(times * _depth(layout, x) * _scalar_share(layout, x) for x, times in looped)
+        scalar = sum(times * layout.depth(x) * _scalar_share(layout, x) for x, times in looped)
         return scalar <= launches * LAUNCH_WORK["cpu"]
     if layout.worker == "thread" and not looped and layout.rows.total >= target.busy_threads:
         return True  # the same arithmetic as before, without the memory
@@ -118,8 +126,10 @@ def _pays_in_lanes(layout: Layout) -> bool:
 
 
 def _scalar_share(layout: Layout, launch: Launch) -> float:
-    """How much of a launch's work a lone core does an element at a time. Gathered vectors save little."""
+    """How much of a launch's work a lone core does for lack of vectors. Gathered ones save little."""
     dimensions = layout.rows.dimensions_of(launch)
+    if layout.shares_steps(launch):
+        return 0.25  # one vector of partial results, where its own schedule has several
     if inner_loops(launch) or not dimensions:
         return 1
     point = launch.point_at(joined(dimensions))
@@ -127,17 +137,7 @@ def _scalar_share(layout: Layout, launch: Launch) -> float:
     return 0 if set(strides) <= {-1, 0, 1} else 0.75
 
 
-def _depth(layout: Layout, launch: Launch) -> int:
-    """The work of the busiest thread."""
-    if layout.shares_steps(launch):
-        return launch.work // WARP + 4 * WARP * len(launch.sums)
-    is_in_registers = launch in layout.unrolled and not inner_loops(launch)
-    each = 1 + launch.code if is_in_registers else launch.work
-    return -(-layout.rows.points_of(launch) // layout.threads) * each
-
-
 def _time_on_gpu(layout: Layout, target: Target) -> float:
     """Of one iteration, as the work of one thread."""
-    wait = BARRIER_WORK * (layout.worker == "block")
-    work = sum(times * (_depth(layout, each) + wait) for each, times in trips(*layout.loop.body))
-    return work * max(1, layout.rows.total * layout.threads / target.busy_threads)
+    waves = max(1, layout.rows.total * layout.threads / target.busy_threads)
+    return layout.work(*layout.loop.body) * waves

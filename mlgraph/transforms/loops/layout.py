@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlgraph.core.elements import item_size
 from mlgraph.dialects.base import Op, nested_ops
-from mlgraph.dialects.gpu import threads_for
+from mlgraph.dialects.gpu import WARP, threads_for
 from mlgraph.dialects.kernel import ConvertOp, Indexed, LoadOp, LocalOp, ProductOp, ReductionOp, StoreOp
 from mlgraph.dialects.types import Buffer
 from mlgraph.transforms.kernel.costs import operations_in, steps_of
@@ -25,15 +25,16 @@ from mlgraph.transforms.loops.nest import (
 from mlgraph.transforms.loops.rows import Rows
 
 # What is written out. Code is counted in cheap operations, each of which costs the compilers about 0.3 ms.
-MOST_UNROLLED_POINTS = 64
+MOST_UNROLLED_POINTS = 36
 MOST_UNROLLED_STEPS, LARGEST_UNROLLED_SUM = 32, 192  # of a reduction or a product, and its code
 LARGEST_UNROLLED = 1600  # the code of the whole body
 LONGEST_SELECTION = 4  # registers among which a run-time index chooses
 LARGEST_COPIED = 256  # elements of a row that are worth copying into the kernel's own memory
 
-# Work is counted as `work_of` counts it.
-LONGEST_CHUNK, SHORTEST_CHUNK = 1 << 22, 1 << 12  # of one worker: about a millisecond, and a microsecond
-CHUNK_OF_ALL_ROWS = {"cpu": 1 << 28, "gpu": 1 << 37}  # tens of milliseconds
+# Work is counted in cheap operations.
+BARRIER_WORK = 64
+LONGEST_CHUNK, SHORTEST_CHUNK = 1 << 21, 1 << 11  # of one worker: about a millisecond, and a microsecond
+CHUNK_OF_ALL_ROWS = {"cpu": 1 << 27, "gpu": 1 << 36}  # tens of milliseconds
 
 Worker = Literal["core", "lane", "thread", "block"]  # what runs one row
 
@@ -65,14 +66,23 @@ class Layout:
         self._choose_homes()
 
     def work(self, *body: Step) -> int:
-        """Of one row."""
-        return 1 + sum(times * self.rows.points_of(each) * each.work for each, times in trips(*body))
+        """Of a row's busiest worker."""
+        return 1 + sum(times * self.depth(each) for each, times in trips(*body))
+
+    def depth(self, launch: Launch) -> int:
+        """The same for one launch. A block also waits at a barrier."""
+        wait = BARRIER_WORK * (self.worker == "block")
+        if self.shares_steps(launch):
+            return wait + launch.work // self.step_sharers + 4 * self.step_sharers * len(launch.sums)
+        is_in_registers = launch in self.unrolled and not inner_loops(launch)
+        each = 2 + launch.code if is_in_registers else launch.work
+        return wait * (not is_in_registers) + -(-self.rows.points_of(launch) // self.threads) * each
 
     @property
     def chunk_work(self) -> int:
-        """That a row does in one launch."""
-        share = CHUNK_OF_ALL_ROWS[self.device] // self.rows.total
-        return min(LONGEST_CHUNK * self.threads, max(SHORTEST_CHUNK, share))
+        """That a worker does in one launch."""
+        share = CHUNK_OF_ALL_ROWS[self.device] // (self.rows.total * self.threads)
+        return min(LONGEST_CHUNK, max(SHORTEST_CHUNK, share))
 
     @cached_property
     def threads(self) -> int:
@@ -80,14 +90,22 @@ class Layout:
         return threads_for(max(map(self.rows.points_of, self.launches))) if self.worker == "block" else 1
 
     @property
+    def step_sharers(self) -> int:
+        """The threads or the vector lanes that keep a partial result each."""
+        return WARP if self.worker == "block" else 8
+
+    @property
     def private_bytes(self) -> int:
-        """Of one row's arrays, those that its launches had already among them."""
+        """Of one row's arrays: its locals, those that its launches had already, and partial results."""
         kept = [op.value for x in self.launches for op in nested_ops(x.block) if isinstance(op, LocalOp)]
-        return sum(self.rows.size_of(each) * item_size(each.type.dtype) for each in (*self.local, *kept))
+        partials = sum(len(op.results) for x in filter(self.shares_steps, self.launches) for op in x.sums)
+        arrays = (self.rows.size_of(each) * item_size(each.type.dtype) for each in (*self.local, *kept))
+        return sum(arrays) + 8 * self.step_sharers * partials
 
     def shares_steps(self, launch: Launch) -> bool:
-        """Whether a block's threads share the steps of a launch's long reductions, for lack of points."""
-        loops = inner_loops(launch) if self.worker == "block" and self.rows.points_of(launch) == 1 else []
+        """Whether a block's threads or a core's lanes share a launch's long reductions, lacking points."""
+        is_alone = self.worker in ("block", "core") and self.rows.points_of(launch) == 1
+        loops = inner_loops(launch) if is_alone else []
         return bool(loops) and all(isinstance(op, ReductionOp) and not op.order for op in loops)
 
     def _choose_unrolled(self) -> set[Launch]:

@@ -32,11 +32,16 @@ class Outliner:
         self._op, self._layout, self._body = op, layout, Body(layout)
         self._snapshots: dict[Buffer, Buffer] = {}
         loop = layout.loop
-        self._iterations = max(1, layout.chunk_work // layout.work(*loop.body))  # in one launch
         self.chunks: int | None = None  # if their number is known
+        self._fuel = layout.chunk_work
+        self._counted = (
+            loop.control if isinstance(loop.control, int) else 1
+        )  # iterations in a launch's figures
         if isinstance(loop.control, int) and not is_unbounded(loop):
-            self.chunks = -(-loop.control // self._iterations)
-            self._iterations = -(-loop.control // self.chunks)
+            work = layout.work(*loop.body)
+            self.chunks = -(-loop.control // max(1, self._fuel // work))
+            self._counted = -(-loop.control // self.chunks)
+            self._fuel = self._counted * work
 
     def replace_loop(self, symbol: str) -> KernelOp:
         private = {*self._layout.registers, *self._layout.local} - self._layout.scratch
@@ -55,10 +60,10 @@ class Outliner:
     def _write_chunk(self, carries: list[Buffer]) -> int | Buffer:
         """Gives the number of launches, or else the flag that asks for another."""
         body, loop = self._body, self._layout.loop
-        loops, fuel = [loop, *pausing_loops(*loop.body)], self._iterations * self._layout.work(*loop.body)
+        loops = [loop, *pausing_loops(*loop.body)]
         progress = self._variable([0] * (1 + len(loops)), "i64")
         with self._holding([*carries, progress], kept=[*carries, progress]):
-            is_unfinished = Chunk(body, loops, progress, fuel).write(loop)
+            is_unfinished = Chunk(body, loops, progress, self._fuel).write(loop)
         if self.chunks:
             return self.chunks
         body.store_outside(is_unfinished, flag := self._variable([True], "bool"), Index())
@@ -102,21 +107,15 @@ class Outliner:
             device=Text(self._layout.device),
             written=Ints(tuple(n for n, each in enumerate(body.arguments.values()) if each in stored)),
             traffic=Int(self._traffic()),
-            operations=Int(operations * self._times),
+            operations=Int(operations * self._counted),
             work_varies=Int(1) if varies else None,
             holds=Text("loop" if self.chunks == 1 else "chunk"),
         )
 
-    @property
-    def _times(self) -> int:
-        """That the body counts in a launch's work. As elsewhere, a run-time loop counts once."""
-        control = self._layout.loop.control
-        return self._iterations if self.chunks else control if isinstance(control, int) else 1
-
     def _traffic(self) -> int:
         """What stays in memory and is written moves in every iteration, and the rest at most once."""
         layout, counts = self._layout, Counter[Buffer]()
-        for launch, times in trips(*layout.loop.body, times=self._times):
+        for launch, times in trips(*layout.loop.body, times=self._counted):
             touched = Counter[tuple[Buffer, type]]()
             for op, buffer in launch.accesses:
                 steps = prod(steps_of(each) for each in launch.sums if each.is_ancestor(op))
@@ -163,7 +162,8 @@ class Outliner:
                 weights[place.file, place.line, backward] += -(-times * each.points * each.work // len(own))
         launch.location = fuse_locations([self._op.location, *locations])
         lines = [(place.file, place.line, backward) for place, backward in origins_of(launch.location)]
-        launch.properties["weights"] = Ints(tuple(weights[each] for each in lines))
+        total = max(1, weights.total())
+        launch.properties["weights"] = Ints(tuple(-(-weights[each] * 10**6 // total) for each in lines))
         return launch
 
 

@@ -73,7 +73,9 @@ class _Splitter:
         self._sums = [op for op in ops if op in tail.rows.crossings]
         self._before = [op for op in ops if op not in tail.ops]
         self._after = [op for op in ops if op in tail.ops and op not in self._sums]
-        self._row_sums = {op: self._within_rows(op) for op in self._sums if isinstance(op, ReduceOp)}
+        self._row_sums: dict[Op, Value] = {
+            x: self._within_rows(x) for x in self._sums if isinstance(x, ReduceOp)
+        }
         used = [x for op in self._after for x in (*op.inputs, *captures(op.blocks)) if x not in tail.values]
         for op in self._sums:
             used += [self._row_sums[op]] if op in self._row_sums else map(self._without_views, op.inputs)

@@ -33,7 +33,7 @@ from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.loops.costs import MOST_LANE_PRODUCTS
+from mlgraph.transforms.loops.costs import MOST_LANE_PRODUCTS, tiles_well
 from mlgraph.transforms.loops.row_axes import RowAxes, follow_rows
 from mlgraph.transforms.loops.rows import FEWEST_LANES
 
@@ -80,7 +80,7 @@ def _can_sink(op: Op, device: str) -> bool:
 
 def _would_sink(head: Sequence[Op], rows: int, device: str) -> bool:
     """An estimate of what `costs` will say. If it is wrong, the stacks have cost a little time."""
-    products = sum(_work_of(op) for op in head if isinstance(op, ContractOp) and op.sizes[0] < rows)
+    products = sum(_work_of(op) for op in head if isinstance(op, ContractOp) and tiles_well(*op.sizes))
     is_light = device == "gpu" or products <= rows * MOST_LANE_PRODUCTS
     return is_light and LEAST_WORK <= sum(map(_work_of, head)) <= rows * MOST_ROW_WORK[device]
 

@@ -45,6 +45,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.repeats import last_repeats
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
@@ -262,11 +263,11 @@ def _widen_crowded_scatter(rewriter: Rewriter, op: ScatterOp) -> Value | None:
 def _agree_on_repeats(rewriter: Rewriter, op: ScatterOp) -> Value | None:
     """GPU threads store in any order, so every repeat of an index is given the last one's value."""
     indices, axis = op.indices, op.axis.data
-    if op.type.device != "gpu" or op.kind.data != "set" or indices.type.size == 1 or AGREED in op.attributes:
-        return None
-    if uniform_value(op.updates) is not None:
+    if op.type.device != "gpu" or op.kind.data != "set" or AGREED in op.attributes:
         return None
     shape = op.type.shape
+    if uniform_value(op.updates) is not None or are_distinct(indices, shape[axis]):
+        return None
     _, last = last_repeats(rewriter, indices, shape[axis])
     updates = rewriter.reshape(op.updates, (*shape[:axis], indices.type.size, *shape[axis + 1 :]))
     agreed = ScatterOp(op.x, indices, rewriter.add(GatherOp(updates, last, axis)), axis, "set")
