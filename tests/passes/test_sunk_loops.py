@@ -293,7 +293,9 @@ def test_a_long_inner_loop_is_cut_into_chunks_of_its_own(target):
 def test_partial_results_count_against_a_blocks_shared_memory():
     text = """graph f(x: f64[16, 1900]) {
         for t in range(3) {
-            unroll for k in range(80) { x[:, k] = max(x[:, k:k + 40], axis=1) + argmax(x[:, k + 1:k + 41], 1) }
+            unroll for k in range(80) {
+                x[:, k] = max(x[:, k:k + 40], axis=1) + argmax(x[:, k + 1:k + 41], 1)
+            }
         }
         return x
     }"""
