@@ -161,6 +161,42 @@ def test_a_large_tensor_is_copied_only_on_the_way_in_and_out(body):
     assert sum(each["bytes"] > 1000 for each in copies) <= 1 + body.count("return")
 
 
+@pytest.mark.parametrize(("ends", "good", "bad"), [("2**63 - 1", 1, -1), ("-2**63, -1", -1, 0)])
+def test_a_range_whose_length_would_wrap_is_refused(ends, good, bad, loads):
+    text = f"""graph main(n: i64) {{
+        s = 0
+        for i in range(n, {ends}) {{ s += 1; if s == 3 {{ break }} }}
+        return s
+    }}"""
+    assert loads(text).main(good) == 3
+    with pytest.raises(mlgraph.RunError, match="too long"):
+        loads(text).main(bad)
+
+
+INSERTING = """graph insert(table, key) {
+    for j in range(8) {
+        slot = (key + j) % len(table)
+        if table[slot] == 0 { table[slot] = key; return table }
+    }
+    return table
+}
+graph main(table, keys) { for t in range(len(keys)) { table = insert(table, keys[t]) }; return table }
+graph sweep(y) { for t in range(100) { y[t] = sin(y[t + 1]); if y[t] > 0.9 { return y } }; return 2 * y }
+graph slope(y) { return grad(sum(sweep(y)), y) }"""
+
+
+def test_a_tensor_that_a_loop_carries_is_returned_without_a_copy(loads):
+    table, keys = np.zeros(50_000, int), np.array([7, 50_007, 8, 100_007])
+    assert loads(INSERTING).main(table, keys)[6:12].tolist() == [0, 7, 50_007, 8, 100_007, 0]
+    y = np.zeros(50_000)
+    y[3] = 1.5
+    assert loads(INSERTING).slope(y)[:5].tolist() == pytest.approx([0, 1, 1, 1 + np.cos(1.5), 1])
+    model = mlgraph.loads(INSERTING, "cpu", disable="mlg-sink-loops")
+    for report in (model.main.explain(table, keys).to_dict(), model.slope.explain(y).to_dict()):
+        assert all(each["times"] == 1 for each in report["copies"] if each["bytes"] > 1000)
+        assert sum(each["bytes"] * each["launches"] for each in report["kernels"]) < 3 * y.nbytes
+
+
 @pytest.mark.parametrize("loop", ["for j in range(3)", "unroll for j in range(2)", "while k > x[0]"])
 def test_the_code_grows_as_the_text_does(loop):
     def size(count):

@@ -382,6 +382,12 @@ def test_explain_says_why_a_loop_is_kept(reason):
     assert "Loops kept    line 3: " in report.to_text() and "Loop kernels  line 4: on one" in report.to_text()
 
 
+def test_explain_names_a_copy_inside_a_loop_kernel():
+    text = "graph f(y) { for t in range(50) { z = y; z[t] = sin(y[t]); y = z if z[t] > 0 else y }; return y }"
+    (loop,) = explain(text, "gpu", np.ones(2000, "f4"))["loops"]
+    assert loop["one_kernel"] and "line 1 copies 2,000 elements" in loop["why"]
+
+
 def test_a_loop_inside_one_that_is_kept_is_sunk():
     text = """graph f(x) {
         for t in range(10) {

@@ -328,3 +328,15 @@ def test_parts_that_are_found_disjoint_share_no_element():
         assert not are_disjoint(*indices) or marks.max() == 1
         proved, apart = proved + are_disjoint(*indices), apart + (marks.max() == 1)
     assert proved > 0.8 * apart
+
+
+@pytest.mark.parametrize("step", ["y[t] = 1; if c[t] { best = y }", "if c[t] { y[t] = 1; kept := y }"])
+def test_a_tensor_that_is_kept_now_and_then_is_copied_only_then(step):
+    text = f"""state kept: f32[50000]
+    graph main(y, c) {{ best = y; for t in range(100) {{ {step} }}; return y, best }}"""
+    main = mlgraph.loads(text, "cpu").main
+    y, c = np.zeros(50_000, "f4"), np.arange(100) == 40
+    copies = main.profile(y, c).to_dict()["copies"]
+    assert max(each["times"] for each in copies if each["bytes"] > 1000) == 1
+    final, best = main(y, c)
+    assert (final.sum(), best.sum()) == ((100, 41) if "best" in step else (1, 0))

@@ -34,8 +34,10 @@ from xdsl.ir import Block
 
 from mlgraph.core.elements import is_float
 from mlgraph.core.errors import CompileError
+from mlgraph.dialects.base import position_of
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.tensor import GradOp
+from mlgraph.dialects.tensor import EmptyOp, GradOp, IfOp, ReshapeOp
+from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.elaborate.branches import UNREAD, as_result, is_same, join
 from mlgraph.frontend.tensors.function import Function, Merging, Scope
@@ -51,6 +53,7 @@ _MOST_APART = 16  # paths, for the sake of a number that could be a run-time one
 class Exit(NamedTuple):
     word: str
     result: Any = UNREAD
+    kept: tuple[str, ...] = ()  # the locals that keep their values past a `return`, since it gives them
 
 
 @dataclass(eq=False)
@@ -103,11 +106,42 @@ def ending_of(function: Function, outcome: Outcome, names: Locals) -> Ending:
     """Close the body of a run-time loop. A local is `UNREAD` if every path returns."""
     if isinstance(outcome, Fork):
         _reopen(outcome, "continue")
+        _keep_returned_locals(outcome)
         names = _closed(function, outcome)
     else:
         names = _bound_at(outcome, names, (), dict.fromkeys(names, UNREAD))
     broke, returned, _, result = map(names.pop, ("break", "return", "continue", _RESULT))
     return Ending(names, broke, returned, result)
+
+
+def _keep_returned_locals(fork: Fork) -> None:
+    """A tensor that a loop carries and returns can then leave in one carry, and is never copied."""
+    sides = list(_last_sides(fork))
+    others = [side for side in sides if not _has_returned(side.outcome)]
+    for side in sides:
+        if isinstance(side.outcome, Exit) and side not in others:
+            results = [each for each in leaves_of(side.outcome.result) if isinstance(each, Tensor)]
+            kept = (
+                name
+                for name, local in side.names.items()
+                if isinstance(local, Tensor) and any(is_held_by(each.value, local.value) for each in results)
+                if others and all(getattr(x.names.get(name), "form", None) == local.form for x in others)
+            )
+            side.outcome = side.outcome._replace(kept=tuple(kept))
+
+
+def is_held_by(result: Value, local: Value) -> bool:
+    """Whether a local has a result's value on every path that gives the result one."""
+    op = result.owner
+    if result.type != local.type or result is local or isinstance(op, EmptyOp):
+        return result.type == local.type
+    if isinstance(op, IfOp):
+        sides = (yielded(block) for block in op.blocks)
+        return all(
+            is_held_by(side[position_of(result)], side[position_of(local)] if local.owner is op else local)
+            for side in sides
+        )
+    return isinstance(op, ReshapeOp) and is_held_by(op.x, local)
 
 
 def landed(function: Function, outcome: Outcome, word: str, names: Locals) -> Exit | Fork | Locals:
@@ -164,19 +198,19 @@ def merged(function: Function, fork: Fork) -> Fork | Locals:
     return chain(taken) if taken else names
 
 
-def _unlike_at_jumps(fork: Fork) -> dict[str, None]:
+def _unlike_at_jumps(fork: Fork) -> list[str]:
     """The locals that must not be joined with their values at a jump, since that would convert them.
 
     The others are, which lets a tensor be updated in place on either path.
     """
     sides = [side for side in _last_sides(fork) if not _has_returned(side.outcome)]
     if not any(side.outcome for side in sides):
-        return {}
-    return {
-        name: None
+        return []
+    return [
+        name
         for name in dict.fromkeys(name for side in sides for name in side.names)
         if len({key_of(side.names.get(name, UNREAD), {}) for side in sides}) > 1
-    }
+    ]
 
 
 def _has_returned(outcome: Outcome) -> bool:
@@ -222,11 +256,11 @@ def _bound_at(exit_: Exit | None, names: Locals, apart: Collection[str], unread:
     if exit_ is None:
         names = names | {key: UNREAD for key in map(_at_jump, apart) if key in unread}
     elif exit_.word == "return":
-        names = unread
+        names = unread | {name: names[name] for name in exit_.kept}
     else:
         names = {_at_jump(name) if name in apart else name: each for name, each in names.items()}
         names |= {name: UNREAD for name in apart if name in unread}
-    word, result = exit_ or (None, UNREAD)
+    word, result = exit_[:2] if exit_ else (None, UNREAD)
     return names | {each: each == word for each in _WORDS} | {_RESULT: result}
 
 

@@ -5,12 +5,13 @@ counter has known bounds. Its body goes under a guard, and it ends when that fai
 
     for i { if c { break }; REST }    =>  for i, going { if going { if c { False } else { REST; True } } }
 
-What a `return` gives leaves the loop in carries of its own, which hold nothing until then.
+What a `return` gives leaves the loop in the carry that holds it already, or else in one of its own, which
+holds nothing until then.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.elaborate.branches import choose, is_same
-from mlgraph.frontend.elaborate.exits import Ending
+from mlgraph.frontend.elaborate.exits import Ending, is_held_by
 from mlgraph.frontend.tensors.conversion import as_form, as_value, own_form
 from mlgraph.frontend.tensors.function import Function, Scope
 from mlgraph.frontend.tensors.promotion import is_weak, outranks
@@ -178,7 +179,8 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
             if all(settled):
                 cells = [cell for cell in scope.arguments if cell in scope.written]
                 ends = [*flattened(finals), *(scope.written[cell] for cell in cells)]
-                exits = _carried_for_exits(function, ending, is_counted=count is not None)
+                held = _held_by_carries(function, ending.result, ends)
+                exits = _carried_for_exits(function, ending, held, is_counted=count is not None)
                 function.insert(YieldOp(*ends, *(end for _, end in exits)))
                 break
         scope.block.drop_all_references()
@@ -207,6 +209,7 @@ def _loop(function: Function, count: Value | None, templates: Locals, body: Body
         return Ending(final)
     returned = Tensor(next(results))
     outside = dict(zip((end for _, end in exits[1:]), results))
+    outside |= {value: op.outputs[number] for value, number in held.items()}
     result = _map_values(lambda value: outside.get(value, value), ending.result)
     is_certain = ending.returned is True and (uniform_value(op.inputs[0]) or 0) > 0
     return Ending(final, returned=is_certain or returned, result=result)
@@ -240,16 +243,25 @@ def _has_stopped(function: Function, ending: Ending) -> bool | Value:
     return function.map("or", *flags) if len(flags) == 2 else flags[0]
 
 
+def _made_here(function: Function, result: Any) -> list[Value]:
+    values = (value for leaf in leaves_of(result) if isinstance(leaf, Tensor) for value in leaf.values)
+    return [value for value in dict.fromkeys(values) if block_of(value) is function.block]
+
+
+def _held_by_carries(function: Function, result: Any, ends: Sequence[Value]) -> dict[Value, int]:
+    """The parts of a result that a carry has whenever the body returns, each with that carry's number."""
+    parts = _made_here(function, result)
+    return {value: number for value in parts for number, end in enumerate(ends) if is_held_by(value, end)}
+
+
 def _carried_for_exits(
-    function: Function, ending: Ending, is_counted: bool
+    function: Function, ending: Ending, held: Collection[Value], is_counted: bool
 ) -> list[tuple[bool | None, Value]]:
     """How each starts and ends: whether the body has returned, what, and whether a `for` goes on."""
     carries: list[tuple[bool | None, Value]] = []
     if ending.returned is not False:
-        tensors = [leaf for leaf in leaves_of(ending.result) if isinstance(leaf, Tensor)]
-        values = dict.fromkeys(value for each in tensors for value in each.values)
         carries.append((False, as_value(function, ending.returned)))
-        carries += ((None, value) for value in values if block_of(value) is function.block)
+        carries += ((None, value) for value in _made_here(function, ending.result) if value not in held)
     if is_counted and (stopped := _has_stopped(function, ending)) is not False:
         going = as_value(function, False) if stopped is True else function.map("equal", stopped, False)
         carries.append((True, going))

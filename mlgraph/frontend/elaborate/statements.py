@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from mlgraph.core.errors import AssertError, CompileError
@@ -231,6 +232,15 @@ class Executor(Evaluator):
                 function.insert(
                     AssertOp(calculate(numbers.step, "!=", 0).value, "the step of a range cannot be 0")
                 )
+            bounds = numbers.start, numbers.stop
+            if any(type(each) is int and abs(each) >= 2**62 for each in bounds):  # as an endless range has
+                for low, high in permutations(bounds):
+                    fits = calculate(
+                        calculate(low, "<", high), "==", calculate(calculate(high, "-", low), ">", 0)
+                    )
+                    function.insert(
+                        AssertOp(as_value(function, fits), "this range is too long for an i64 to count")
+                    )
             count = calculate(
                 0, "-", calculate(calculate(numbers.start, "-", numbers.stop), "//", numbers.step)
             )
@@ -243,10 +253,12 @@ class Executor(Evaluator):
 
         # As in Python, a name that held an integer before the loop holds the last index after it.
         earlier = self.names.get(index := node.target.name)
-        is_index = type(earlier) is int or (
+        held_integer = type(earlier) is int or (
             isinstance(earlier, Tensor) and earlier.type == TensorType.of("i64")
         )
-        return self._loop(node, as_value(function, count, "i64"), {index: earlier} if is_index else {}, body)
+        return self._loop(
+            node, as_value(function, count, "i64"), {index: earlier} if held_integer else {}, body
+        )
 
     def _execute_while(self, node: syntax.While) -> Outcome:
         first = self._condition_of(node)

@@ -28,7 +28,7 @@ def accesses(block: Block) -> list[LoadOp | StoreOp]:
 
 
 def index_in_full(op: Indexed) -> Index:
-    """An op's index, with each variable that merely names an expression replaced by it. For estimates."""
+    """An op's index, with each variable that merely names an expression replaced by it."""
     owners = [each.owner for each in op.inputs[op.LEADING :]]
     named = {each.value: index_in_full(each) for each in owners if isinstance(each, EvaluateOp)}
     return op.index.substitute(named) if named else op.index

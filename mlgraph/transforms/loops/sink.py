@@ -26,14 +26,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import erase, nested_ops, ops_of
-from mlgraph.dialects.buffer import InvokeOp, LaunchOp, ProcedureOp, RepeatOp, RepeatWhileOp, SaveOp
+from mlgraph.dialects.buffer import CopyOp, InvokeOp, LaunchOp, ProcedureOp, RepeatOp, RepeatWhileOp, SaveOp
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.dialects.locations import is_backward
 from mlgraph.dialects.module import all_ops, members
 from mlgraph.transforms.base import Pass, Run, insert_like, move_before
 from mlgraph.transforms.loops.costs import choose_layout
 from mlgraph.transforms.loops.layout import Layout
-from mlgraph.transforms.loops.nest import Declined, Reader
+from mlgraph.transforms.loops.nest import Declined, Reader, line_of
 from mlgraph.transforms.loops.outline import Outliner
 from mlgraph.transforms.loops.split import SPANS
 
@@ -101,4 +101,7 @@ def _describe(layout: Layout, chunks: int | None) -> str:
     worker = "a vector lane" if layout.worker == "lane" else f"one {layout.worker}"
     rows = f" for each of {layout.rows.total:,} rows" if layout.rows.total > 1 else ""
     launches = "" if chunks == 1 else f", in {chunks:,} chunks" if chunks else ", in chunks"
-    return f"on {worker}{rows}{launches}"
+    copies = [each for each in layout.launches if isinstance(each.op, CopyOp) and each not in layout.unrolled]
+    largest = max(copies, key=layout.rows.points_of, default=None)
+    copying = f"; {line_of(largest.op)} copies {largest.points:,} elements in it" if largest else ""
+    return f"on {worker}{rows}{launches}{copying}"

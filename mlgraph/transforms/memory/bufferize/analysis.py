@@ -7,7 +7,7 @@ from xdsl.ir import Block
 from mlgraph.dialects.base import Op, block_of, nested_ops, ops_of, position_of
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import FailOp, FusedOp, LoadOp, LoopOp, ReductionOp, StoreOp
-from mlgraph.dialects.tensor import CallOp, FuncOp, IfOp
+from mlgraph.dialects.tensor import CallOp, FuncOp, IfOp, YieldOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.types import Value
@@ -52,7 +52,10 @@ class Summaries:
             start = op.inputs[self.reused[op.callee.data][number]]
         elif isinstance(op, IfOp):
             origins = [self.origin(yielded(block)[number], block) for block in op.blocks]
-            start = next((each for each in origins if block_of(each) not in op.blocks), None)
+            outer = [each for each in dict.fromkeys(origins) if block_of(each) not in op.blocks]
+            if len(outer) > 1:  # as in `if c { best = y }`, where `y` goes on and the old `best` ends
+                outer.sort(key=lambda each: _is_needed_besides(each, op, number))
+            start = outer[0] if outer else None
         return start and without_reshapes(start)
 
     def origin(self, value: Value, home: Block) -> Value:
@@ -61,6 +64,17 @@ class Summaries:
         while block_of(value) is home and (earlier := self.overwritten(value)):
             value = earlier
         return value
+
+
+def _is_needed_besides(value: Value, branch: IfOp, result: int) -> bool:
+    """After the branch, or as another of its results."""
+    assert branch.parent is not None
+    for use in value.uses:
+        user = branch.parent.find_ancestor_op_in_block(use.operation)
+        is_other_result = isinstance(use.operation, YieldOp) and user is branch and use.index != result
+        if is_other_result or (user is not None and branch.is_before_in_block(user)):
+            return True
+    return False
 
 
 def can_overwrite(kernel: FusedOp, operand: int, result: int) -> bool:
