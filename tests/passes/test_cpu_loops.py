@@ -56,3 +56,15 @@ def test_a_large_transposed_operand_is_not_copied_for_a_few_rows(rows):
     loops = compiled("tanh(a @ b.T / 20) + b[:, 0]", (rows, 301), (403, 301))
     (copy,) = [size for size, body in loops if "load" in body and "tanh" not in body]
     assert copy <= 64
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+def test_a_truth_value_as_an_index_reads_element_1_and_not_the_last(dtype):
+    text = """graph f(x, is_set, table) {
+        y = x
+        for t in range(3) { y = table[cast(y > 10, i64)] - x }
+        return table[cast(is_set, i64)], table[where(x > 0, 1, 0) + 2], table[2 * cast(x > 0, i64)], y
+    }"""
+    x, table = np.resize([2, 0, -3, 1, 0], 64).astype(dtype), np.arange(10, 26).astype(dtype)
+    ours, right = (mlgraph.loads(text, device=each).f(x, x > 0, table) for each in ("cpu", "reference"))
+    assert np.array(ours).tolist() == np.array(right).tolist()

@@ -18,12 +18,12 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.lower.cpu.interleaving import separate_strided_loads
 from mlgraph.transforms.lower.cpu.lanes import lower_across_lanes
 from mlgraph.transforms.lower.cpu.loops import lower_loop
 from mlgraph.transforms.lower.cpu.maps import lower_map
 from mlgraph.transforms.lower.cpu.product import lower_product
 from mlgraph.transforms.lower.cpu.rows import lower_along_rows, suits_rows
+from mlgraph.transforms.lower.cpu.workarounds import work_around_gcc
 
 
 class LowerToCpu(Pass):
@@ -47,4 +47,4 @@ class LowerToCpu(Pass):
                 lower_along_rows(kernel)
             else:
                 lower_across_lanes(kernel)
-            separate_strided_loads(kernel.block)
+            work_around_gcc(kernel.block)
