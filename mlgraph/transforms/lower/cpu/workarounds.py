@@ -1,10 +1,10 @@
 """Hides two things from the C compiler in a vector loop, each behind a number whose value it does not know.
 
-1. Given `x[2048 * i]` and `x[2048 * i + 1]`, gcc loads 2048 whole vectors and shuffles them apart, which takes
-   it a minute to compile. It does so for any stride that is a power of two. Once it cannot see that the two
-   are neighbours, it loads each lane on its own.
-2. If gcc 12 finds that a gathered index is a truth value, as in `table[x > 0]`, it takes the vector's mask for
-   the index, and reads `table[-1]`.
+1. Given `x[2048 * i]` and `x[2048 * i + 1]`, gcc loads 2048 whole vectors and shuffles them apart, which
+   takes it a minute to compile. It does so for any stride that is a power of two. Once it cannot see that
+   the two are neighbours, it loads each lane on its own.
+2. If gcc 12 finds that a gathered index is a truth value, as in `table[x > 0]`, it takes the vector's mask
+   for the index, and reads `table[-1]`.
 """
 
 from __future__ import annotations
