@@ -89,7 +89,8 @@ class _Verifier:
             if self._alone:
                 raise VerifyException("this op is of another dialect: lower it to mlg_tensor first")
             return
-        op.get_irdl_definition().verify(op)
+        if op.regions:  # `verify_` does this too, but the blocks come first
+            op.get_irdl_definition().verify(op)
         self._position(op)
         _verify_attributes(op)
         for block in op.blocks:
