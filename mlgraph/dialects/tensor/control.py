@@ -470,7 +470,10 @@ class ForOp(Loop):
 class WhileOp(Loop):
     """Runs its body for as long as the first carried value is true.
 
-    1. The first operand is a `bool` scalar.
+    If that value has axes, it holds a flag for each row of a batch, and the body runs while any is true. The
+    body must then leave alone each row whose flag is false, the flag included, so a row may stop on its own.
+
+    1. The first operand is `bool`. Its axes, if it has any, are the first axes of every carry that changes.
     2. The operands, the arguments, the yielded values and the results have the same types.
     """
 
@@ -483,10 +486,12 @@ class WhileOp(Loop):
         self.define(initial, types_of(initial), [block])
 
     def verify_(self) -> None:
-        self.require(
-            self.inputs and _is_scalar(self.inputs[0], "bool"), "the condition must be a bool scalar"
-        )
+        self.require(self.inputs and self.inputs[0].type.dtype == "bool", "the condition must be bool")
         self.verify_carried(0, 0)
+        rows = self.inputs[0].type.shape
+        for old, new in zip(self.carried, yielded(self.block)):
+            has_rows = old.type.shape[: len(rows)] == rows
+            self.require(has_rows or new is old, "a carry that changes must start with the condition's axes")
 
 
 @irdl_op_definition

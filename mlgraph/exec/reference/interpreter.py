@@ -122,7 +122,7 @@ class ReferenceExecutable(Executable):
             return carried
         if isinstance(op, WhileOp):
             numbers = itertools.count()
-            while operands[0]:
+            while operands[0].any():
                 operands = self.iteration(op, next(numbers), operands, values)
             return operands
         if isinstance(op, CustomOp):
