@@ -256,6 +256,9 @@ _TABLE = (
     Function("strong_multiply", 2, "float", lambda x, y: np.where(x == 0, x, np.where(y == 0, y, x * y)),
              "{0} == 0 ? {0} : {1} == 0 ? {1} : {0} * {1}", lambda f, x, y, r: (y, x), public=False,
              masks=(0, 1)),
+    # A product that is differentiated by its first operand alone. The gradient of its sum is a `vjp`.
+    Function("weigh", 2, "float", np.multiply, "{0} * {1}", lambda f, y, weight, r: (weight, None),
+             public=False),
     Function("fma", 3, "float", lambda x, y, z: x * y + z, "mlg_fma_{t}({0}, {1}, {2})",
              lambda f, x, y, z, r: (y, x, 1.0), cuda="fma{f}({0}, {1}, {2})", public=False),
     Function("philox", 3, "bits", _philox, "mlg_philox({0}, {1}, {2})", only="i64", cost=4 * COSTLY,

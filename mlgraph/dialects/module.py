@@ -11,7 +11,7 @@ from xdsl.ir import Attribute
 from xdsl.printer import Printer
 
 from mlgraph.core.recursion import deep_stack
-from mlgraph.core.target import Target
+from mlgraph.core.target import TAPE_BYTES, Target
 from mlgraph.dialects.attributes import Int, Text, Texts
 from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.tensor import CallLike, FuncOp
@@ -27,6 +27,7 @@ class Options(NamedTuple):
     target: Target = Target()
     strict_placement: bool = False
     disabled: tuple[str, ...] = ()
+    tape_bytes: int = TAPE_BYTES
 
     @staticmethod
     def of(module: ModuleOp) -> Options:
@@ -34,13 +35,14 @@ class Options(NamedTuple):
             found = {field: module.attributes.get(_key_of(field)) for field in fields}
             return {field: x.data for field, x in found.items() if isinstance(x, Int | Text | Texts)}
 
-        return Options(Target(**recorded(*Target._fields)), **recorded("strict_placement", "disabled"))
+        return Options(Target(**recorded(*Target._fields)), **recorded(*Options._fields[1:]))
 
     def attributes(self) -> dict[str, Attribute]:
         fields: dict[str, Attribute] = {
             **{x: Text(y) if x == "device" else Int(y) for x, y in self.target._asdict().items()},
             "strict_placement": Int(int(self.strict_placement)),
             "disabled": Texts(self.disabled),
+            "tape_bytes": Int(self.tape_bytes),
         }
         return {_key_of(field): value for field, value in fields.items()}
 

@@ -20,6 +20,7 @@ from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.tensor.builder import PIN, pin_of
 from mlgraph.dialects.tensor.control import Loop
+from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import DEVICES, AnyValue, Buffer, TensorType
 
@@ -126,7 +127,7 @@ class _Verifier:
     def _allows(self, op: Op) -> bool:
         if isinstance(op, tensor.StateOp):
             return True
-        if isinstance(op, tensor.GradOp | tensor.IdentityOp):
+        if isinstance(op, Derivative | tensor.VmapOp | tensor.IdentityOp):
             return self._stage == "tensor"
         if isinstance(op, tensor.TransferOp):
             return self._stage in ("placed", "fused")
@@ -220,7 +221,7 @@ def _verify_type(op: Op, type_: Attribute) -> None:
 def _verify_counts(op: Op) -> None:
     """A vector of unknown length is an array of a sparse argument. Only a sparse product can read it."""
     if isinstance(op, tensor.TransferOp | tensor.IdentityOp) or not isinstance(
-        op, _COMPUTING | tensor.GradOp | tensor.CustomOp
+        op, _COMPUTING | Derivative | tensor.CustomOp
     ):
         return
     values = op.outputs if isinstance(op, tensor.SparseProductOp) else (*op.inputs, *op.outputs)

@@ -4,21 +4,20 @@ from xdsl.ir import Dialect
 
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
 from mlgraph.dialects.tensor.builder import Builder
+from mlgraph.dialects.tensor.checks import AssertOp, CheckIndexOp
 from mlgraph.dialects.tensor.control import (
-    AssertOp,
     CallLike,
     CallOp,
-    CheckIndexOp,
     CompositeOp,
-    CustomOp,
     ForOp,
     FuncOp,
-    GradOp,
     IfOp,
-    StateOp,
+    VmapOp,
     WhileOp,
     YieldOp,
 )
+from mlgraph.dialects.tensor.custom import CustomOp
+from mlgraph.dialects.tensor.derivatives import GradOp, JacobianOp, JvpOp
 from mlgraph.dialects.tensor.movement import (
     BroadcastOp,
     ConcatenateOp,
@@ -49,6 +48,7 @@ from mlgraph.dialects.tensor.ops import (
     TransferOp,
 )
 from mlgraph.dialects.tensor.settings import Settings
+from mlgraph.dialects.tensor.state import StateOp
 from mlgraph.dialects.types import TensorType
 
 # fmt: off
@@ -56,18 +56,19 @@ __all__ = [
     "TENSOR", "ArgReduceOp", "ArgsortOp", "AssertOp", "BroadcastOp", "Builder", "CallLike", "CallOp",
     "CastOp", "CheckIndexOp", "CompositeOp", "ConcatenateOp", "ConstantOp", "ContractOp", "CumsumOp",
     "CustomOp", "Elements", "EmptyOp", "ForOp", "FuncOp", "GatherOp", "GradOp", "IdentityOp", "IfOp", "Int",
-    "Ints", "IotaOp", "MapOp", "PadOp", "ReduceOp", "ReshapeOp", "Scan", "ScanOp", "ScatterOp", "Settings",
-    "SliceOp", "SparseProductOp", "StateOp", "TensorType", "Text", "Texts", "TransferOp", "TransposeOp",
-    "UpdateOp", "WhileOp", "WindowOp", "YieldOp",
+    "Ints", "IotaOp", "JacobianOp", "JvpOp", "MapOp", "PadOp", "ReduceOp", "ReshapeOp", "Scan", "ScanOp",
+    "ScatterOp", "Settings", "SliceOp", "SparseProductOp", "StateOp", "TensorType", "Text", "Texts",
+    "TransferOp", "TransposeOp", "UpdateOp", "VmapOp", "WhileOp", "WindowOp", "YieldOp",
 ]
 
 TENSOR = Dialect(
     "mlg_tensor",
     [
         StateOp, FuncOp, YieldOp, CallOp, CompositeOp, ForOp, WhileOp, IfOp, AssertOp, CheckIndexOp, GradOp,
-        CustomOp, ConstantOp, EmptyOp, IotaOp, MapOp, CastOp, ReduceOp, ArgReduceOp, ScanOp, CumsumOp,
-        ArgsortOp, ContractOp, SparseProductOp, ReshapeOp, BroadcastOp, TransposeOp, SliceOp, UpdateOp,
-        WindowOp, PadOp, ConcatenateOp, GatherOp, ScatterOp, IdentityOp, TransferOp,
+        JvpOp, JacobianOp, VmapOp, CustomOp, ConstantOp, EmptyOp, IotaOp, MapOp, CastOp, ReduceOp,
+        ArgReduceOp, ScanOp, CumsumOp, ArgsortOp, ContractOp, SparseProductOp, ReshapeOp, BroadcastOp,
+        TransposeOp, SliceOp, UpdateOp, WindowOp, PadOp, ConcatenateOp, GatherOp, ScatterOp, IdentityOp,
+        TransferOp,
     ],
     [TensorType, Text, Texts, Int, Ints, Elements, Settings],
 )

@@ -4,13 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Self
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.attributes import Text
-from mlgraph.dialects.tensor.movement import BroadcastOp, PadOp, ReshapeOp, SliceOp, TransposeOp, resized
-from mlgraph.dialects.tensor.ops import CastOp, ConstantOp, ContractOp, CumsumOp, MapOp, ReduceOp, ScanOp
+from mlgraph.dialects.tensor.movement import (
+    BroadcastOp,
+    PadOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    UpdateOp,
+    resized,
+)
+from mlgraph.dialects.tensor.ops import (
+    CastOp,
+    ConstantOp,
+    ContractOp,
+    CumsumOp,
+    EmptyOp,
+    MapOp,
+    ReduceOp,
+    ScanOp,
+)
 from mlgraph.dialects.types import AnyValue, TensorType, Value
 
 PIN = "mlg.pin"  # on any op: the device that an `on` block asked for
@@ -35,7 +53,7 @@ class Builder:
         assert op.parent is not None
         return cls(op.parent, op).like(op)
 
-    def like(self, op: Operation) -> Builder:
+    def like(self, op: Operation) -> Self:
         self.location, self.pin = op.location, pin_of(op)
         return self
 
@@ -99,6 +117,22 @@ class Builder:
         if size == x.type.shape[axis]:
             return x
         return self.add(PadOp(x, *_along(x, axis, start, step), resized(x.type, axis, [size]).shape, fill))
+
+    def layer(self, stack: Value, index: Value) -> Value:
+        """`stack[index]`, for an index that is trusted."""
+        _, *shape = stack.type.shape
+        return self.reshape(self.add(SliceOp(stack, *_along(stack, 0, 0, 1), (1, *shape), {0: index})), shape)
+
+    def with_layer(self, stack: Value, index: Value, layer: Value) -> Value:
+        layer = self.reshape(layer, (1, *layer.type.shape))
+        return self.add(UpdateOp(stack, layer, *_along(stack, 0, 0, 1), {0: index}))
+
+    def empty_stack(self, count: int, like: Value) -> Value:
+        return self.add(EmptyOp(like.type.shaped((count, *like.type.shape))))
+
+    def move_axis(self, x: Value, source: int, destination: int) -> Value:
+        order = [axis for axis in range(len(x.type.shape)) if axis != source]
+        return self.transpose(x, [*order[:destination], source, *order[destination:]])
 
     def flip(self, x: Value, axis: int) -> Value:
         size = x.type.shape[axis]

@@ -1,10 +1,9 @@
-"""Functions, state, control flow, checks and gradients. Regions may use the values around them."""
+"""Functions, calls, loops and branches. Regions may use the values around them."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from math import prod
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,7 +13,6 @@ from xdsl.irdl import (
     opt_prop_def,
     prop_def,
     region_def,
-    result_def,
     traits_def,
     var_operand_def,
     var_result_def,
@@ -26,7 +24,6 @@ from xdsl.traits import (
     IsTerminator,
     MemoryEffect,
     MemoryEffectKind,
-    MemoryWriteEffect,
     Pure,
     RecursivelySpeculatable,
     RecursiveMemoryEffect,
@@ -37,14 +34,17 @@ from xdsl.traits import (
 from xdsl.utils.exceptions import VerifyException
 
 from mlgraph.core.elements import is_float
-from mlgraph.core.signature import FileArray, StateDeclaration
-from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
+from mlgraph.dialects.attributes import Int, Text, Texts
 from mlgraph.dialects.base import Op, Symbol, arguments_of, operand_of
 from mlgraph.dialects.tensor.settings import Settings
-from mlgraph.dialects.tensor.traits import AllocatesVariables, Differentiating, Forwarding, PureUnlessVariable
+from mlgraph.dialects.tensor.traits import AllocatesVariables, Forwarding
 from mlgraph.dialects.types import TensorType, Value, short_type
 
-_LAUNCH_LIMITS = (2**31 - 1, 65_535, 65_535, 1024, 1024, 64)
+RECOMPUTE = "mlg.recompute"  # on a function whose gradient is to save only its arguments
+REPLAYS = "mlg.replays"  # on the backward half of such a function
+# A composite that is there only for its rule. Its setting `covers` has a "-" for each operand that the rule
+# gives no true gradient for.
+OWN_GRADIENT = "custom_gradient"
 
 
 def types_of(values: Sequence[Value]) -> list[Attribute]:
@@ -58,57 +58,6 @@ def yielded(block: Block) -> tuple[Value, ...]:
 
 def _is_scalar(value: Value, dtype: str) -> bool:
     return isinstance(value.type, TensorType) and value.type.data[:2] == (dtype, ())
-
-
-@irdl_op_definition
-class StateOp(Op):
-    """Declares a tensor that persists between calls.
-
-    It starts as `fill`, as an array in a `file` (path and key), or else as its initialiser computes.
-
-    1. Its name is unique in the module, and a `constant` one is never written.
-    2. Its type has no device. `fill` has its element type, and holds one number or all of them.
-    3. It has at most one of `fill` and `file`.
-    """
-
-    name = "mlg_tensor.state"
-    traits = traits_def(Symbol())
-    symbol = prop_def(Text)
-    type = prop_def(TensorType)
-    fill = opt_prop_def(Elements)
-    file = opt_prop_def(Texts)
-    constant = opt_prop_def(Int)
-
-    def __init__(self, state: StateDeclaration) -> None:
-        self.define(
-            symbol=Text(state.name),
-            type=TensorType.of(state.dtype, state.shape),
-            fill=None if state.fill is None else Elements((state.dtype, state.fill)),
-            file=Texts(tuple(state.file)) if state.file else None,
-            constant=Int(1) if state.constant else None,
-        )
-
-    @staticmethod
-    def of(name: str, type_: TensorType, values: object = 0) -> StateOp:
-        """A state that starts as one number everywhere, or as an array."""
-        fill = Elements.of(values, type_.dtype).data[1]
-        return StateOp(StateDeclaration(name, type_.dtype, type_.shape, fill))
-
-    def verify_(self) -> None:
-        self.require(self.type.device is None, "a state's type has no device")
-        self.require(not (self.fill and self.file), "give 'fill' or 'file', not both")
-        self.require(not self.file or len(self.file.data) in (1, 2), "'file' is a path and a key")
-        if self.fill:
-            self.require(self.fill.dtype == self.type.dtype, "'fill' must have the state's element type")
-            self.require(self.fill.array.size in (1, self.type.size), "give one element or all of them")
-
-    @property
-    def declaration(self) -> StateDeclaration:
-        fill = self.fill.data[1] if self.fill else None
-        file = FileArray(*self.file.data) if self.file else None
-        return StateDeclaration(
-            self.symbol.data, self.type.dtype, self.type.shape, fill, file, bool(self.constant)
-        )
 
 
 @irdl_op_definition
@@ -258,10 +207,11 @@ def find_function(user: Operation, name: str) -> FuncOp | None:
 
 def backward_of(op: Operation) -> str | None:
     """The function that an op names as its derivative rule."""
-    return op.backward.data if isinstance(op, CustomOp | CompositeOp) and op.backward else None
+    rule = op.properties.get("backward")
+    return rule.data if isinstance(rule, Text) else None
 
 
-class _UsesFunctions(SymbolUserOpInterface):
+class UsesFunctions(SymbolUserOpInterface):
     """The callee and the derivative rule exist, and have the signatures that the op needs."""
 
     def verify(self, op: Operation) -> None:
@@ -269,7 +219,7 @@ class _UsesFunctions(SymbolUserOpInterface):
             return
         operands, results = list(op.operand_types), list(op.result_types)
         if isinstance(op, CallLike):
-            _require_signature(op, op.callee.data, operands, results)
+            _require_signature(op, op.callee.data, *op.callee_signature())
         if rule := backward_of(op):
             floats = [each for each in operands if isinstance(each, TensorType) and is_float(each.dtype)]
             _require_signature(op, rule, operands + results + results, floats)
@@ -311,7 +261,7 @@ class CallLike(Forwarding):
     arguments = var_operand_def(TensorType)
     callee = prop_def(Text)
     returned = var_result_def(TensorType)
-    traits = traits_def(AllocatesVariables(), _CalleeEffects(), _UsesFunctions())
+    traits = traits_def(AllocatesVariables(), _CalleeEffects(), UsesFunctions())
 
     @property
     def function(self) -> FuncOp:
@@ -319,6 +269,10 @@ class CallLike(Forwarding):
         if function is None:
             raise VerifyException(f"'{self.callee.data}' is not declared before this op")
         return function
+
+    def callee_signature(self) -> tuple[Sequence[Attribute], Sequence[Attribute]]:
+        """The types that the callee must take and give."""
+        return self.operand_types, self.result_types
 
     def new_names(self, operand: int) -> Iterable[Value]:
         return [arguments_of(self.function.block)[operand]]
@@ -346,6 +300,38 @@ class CallOp(CallLike):
 
     def __init__(self, callee: FuncOp, arguments: Sequence[Value]) -> None:
         self.define(arguments, types_of(yielded(callee.block)), callee=callee.symbol)
+
+
+@irdl_op_definition
+class VmapOp(CallLike):
+    """Calls a function for each of `rows` rows, and stacks its results along a new first axis.
+
+    An operand of the callee's own type is shared by all rows.
+
+    1. Each other operand, and each result, has the callee's type with a first axis of `rows` added.
+    """
+
+    name = "mlg_tensor.vmap"
+    rows = prop_def(Int)
+
+    def __init__(self, callee: FuncOp, arguments: Sequence[Value], rows: int) -> None:
+        types = [each.type.shaped((rows, *each.type.shape)) for each in yielded(callee.block)]
+        self.define(arguments, types, callee=callee.symbol, rows=Int(rows))
+
+    def callee_signature(self) -> tuple[Sequence[Attribute], Sequence[Attribute]]:
+        def row_of(value: Value) -> TensorType:
+            shape = value.type.shape
+            self.require(
+                shape[:1] == (self.rows.data,), f"{value.type.short()} has not {self.rows.data} rows"
+            )
+            return value.type.shaped(shape[1:])
+
+        parameters = types_of(arguments_of(self.function.block))
+        takes = [x.type if x.type in parameters[n : n + 1] else row_of(x) for n, x in enumerate(self.inputs)]
+        return takes, [row_of(each) for each in self.outputs]
+
+    def verify_(self) -> None:
+        self.require(self.rows.data >= 0, "'rows' cannot be negative")
 
 
 @irdl_op_definition
@@ -516,137 +502,3 @@ class IfOp(Op):
         for block in self.blocks:
             agrees = not block.args and types_of(yielded(block)) == types_of(self.results)
             self.require(agrees, "both branches must yield the results' types")
-
-
-@irdl_op_definition
-class AssertOp(Op):
-    """Fails the call with `message` unless every element of the operand is true.
-
-    1. The operand is `bool`.
-    """
-
-    name = "mlg_tensor.assert"
-    traits = traits_def(MemoryWriteEffect())
-    condition = operand_of(TensorType)
-    message = prop_def(Text)
-
-    def __init__(self, condition: Value, message: str) -> None:
-        self.define([condition], message=Text(message))
-
-    def verify_(self) -> None:
-        self.require(self.condition.type.dtype == "bool", "the condition must be bool")
-
-
-@irdl_op_definition
-class CheckIndexOp(Op):
-    """Fails the call unless every index lies in `range(low, size)`. Negative ones have `size` added.
-
-    In `message`, `{}` stands for the offending index.
-
-    1. The operand and the result are `i64`, of one shape. `size` is not negative, and `low` is 0 or `-size`.
-    """
-
-    name = "mlg_tensor.check_index"
-    traits = traits_def(MemoryWriteEffect())
-    indices = operand_of(TensorType)
-    low = prop_def(Int)
-    size = prop_def(Int)
-    message = prop_def(Text)
-    result = result_def(TensorType)
-
-    def __init__(self, indices: Value, low: int, size: int, message: str) -> None:
-        self.define([indices], [indices.type], low=Int(low), size=Int(size), message=Text(message))
-
-    def verify_(self) -> None:
-        self.require(self.indices.type.dtype == "i64", "the indices must be i64")
-        self.require(self.indices.type == self.value.type, "the result must have the operand's type")
-        self.require(0 <= self.size.data < 2**63, "the size must be an i64, and not negative")
-        self.require(self.low.data in (0, -self.size.data), "low must be 0 or -size")
-
-
-@irdl_op_definition
-class GradOp(Differentiating):
-    """The gradient of `y` with respect to each of the other operands; zero where it does not depend on one.
-
-    `states` numbers the variables that are a state's present value. Each counts too under the names that
-    it had in and before the calls, loops and branches that handed it on.
-
-    1. `y` is a float scalar, the variables are floats, and the results have their types.
-    2. `states` names no variable twice.
-    """
-
-    name = "mlg_tensor.grad"
-    traits = traits_def(PureUnlessVariable())
-    y = operand_of(TensorType)
-    variables = var_operand_def(TensorType)
-    states = opt_prop_def(Ints)
-    gradients = var_result_def(TensorType)
-
-    def __init__(self, y: Value, variables: Sequence[Value], states: Sequence[int] = ()) -> None:
-        self.define([y, *variables], types_of(variables), states=Ints(tuple(states)) if states else None)
-
-    def is_variable(self, operand: int) -> bool:
-        return operand > 0
-
-    def is_state(self, operand: int) -> bool:
-        return self.states is not None and operand - 1 in self.states.data
-
-    def verify_(self) -> None:
-        self.require(not self.y.type.shape, "y must be a scalar")
-        self.require(all(is_float(each.type.dtype) for each in self.inputs), "every operand must be a float")
-        self.require(types_of(self.inputs[1:]) == types_of(self.results), "one gradient for each variable")
-        states = self.states.data if self.states else ()
-        named = set(states) & set(range(len(self.results)))
-        self.require(len(named) == len(states), "'states' must number variables, each once")
-
-
-@irdl_op_definition
-class CustomOp(Op):
-    """A kernel whose bodies are written in C or CUDA.
-
-    `names` has the bodies' name for each operand and result, and `definitions` their constants, as
-    declarations. A body is its file, its first line and its text. `launch` is the grid, then the block.
-    With `tasks`, the C body runs that many times, in parallel, and finds its number in `mlg_task`.
-    A kernel that a pass wrote names its `schedule`. One without is the user's, and is not trusted.
-
-    1. There is at least one body, and a CUDA body has a launch of six sizes within CUDA's limits.
-    2. `symbol` is a name, and `names` holds a distinct name for each operand and result.
-    3. `backward` is a function of the module. It takes the operands, the results and their gradients,
-       and gives a gradient for each float operand.
-    """
-
-    name = "mlg_tensor.custom"
-    traits = traits_def(AllocatesVariables(), _UsesFunctions())
-    arguments = var_operand_def(TensorType)
-    returned = var_result_def(TensorType)
-    symbol = prop_def(Text)
-    names = prop_def(Texts)
-    definitions = prop_def(Texts)
-    c = opt_prop_def(Texts)
-    cuda = opt_prop_def(Texts)
-    launch = opt_prop_def(Ints)
-    tasks = opt_prop_def(Int)
-    backward = opt_prop_def(Text)
-    schedule = opt_prop_def(Text)
-
-    def __init__(self, arguments: Sequence[Value], types: Sequence[TensorType], **properties: Any) -> None:
-        self.define(arguments, types, **properties)
-
-    def verify_(self) -> None:
-        names = self.names.data
-        self.require(
-            len(names) == len(set(names)) == len(self.inputs) + len(self.results), "name each tensor once"
-        )
-        for name in (self.symbol.data, *names):
-            self.require(name.isidentifier(), f"'{name}' is not a name")
-        self.require(not self.tasks or 0 <= self.tasks.data < 2**63, "'tasks' must be a count")
-        bodies = [body.data for body in (self.c, self.cuda) if body]
-        self.require(bodies, "there must be a body")
-        self.require(
-            all(len(body) == 3 and body[1].isdecimal() for body in bodies), "a body is file, line, text"
-        )
-        if self.cuda:
-            launch = self.launch.data if self.launch else ()
-            self.require(len(launch) == 6, "'launch' is three sizes for the grid and three for the block")
-            inside = all(0 <= size <= limit for size, limit in zip(launch, _LAUNCH_LIMITS))
-            self.require(inside and 0 < prod(launch[3:]) <= 1024, "the launch is beyond CUDA's limits")

@@ -15,13 +15,13 @@ from mlgraph.dialects.tensor.control import (
     CallLike,
     ForOp,
     FuncOp,
-    GradOp,
     Loop,
     WhileOp,
     YieldOp,
     backward_of,
     yielded,
 )
+from mlgraph.dialects.tensor.derivatives import Derivative, is_named_as_variable
 from mlgraph.dialects.tensor.ops import IdentityOp, MapOp
 from mlgraph.dialects.types import AnyValue, Value
 
@@ -36,10 +36,10 @@ class Dependence:
         self._differentiable, self._through_grad = differentiable, through_grad
         self._summaries: dict[str, list[list[int]]] = {}
 
-    def not_reaching(self, target: Value, sources: Sequence[Value]) -> list[int]:
-        """The positions of the sources that the target does not depend on."""
+    def not_reaching(self, targets: Sequence[Value], sources: Sequence[Value]) -> list[int]:
+        """The positions of the sources that no target depends on."""
         return [
-            number for number, reached in enumerate(self.targets_reached(sources, [target])) if not reached
+            number for number, reached in enumerate(self.targets_reached(sources, targets)) if not reached
         ]
 
     def reached_from(self, sources: Iterable[Value]) -> set[Value]:
@@ -63,8 +63,8 @@ class Dependence:
             reached |= {source: bits[source] for source in group}
         return [_set_bits(reached[source]) for source in sources]
 
-    def uses_reaching(self, value: Value, grad: GradOp, is_avoided: Callable[[Value], bool]) -> list[Use]:
-        """The uses that lead from a value to a gradient's `y`, without going round a loop that holds it."""
+    def uses_reaching(self, value: Value, grad: Derivative, is_avoided: Callable[[Value], bool]) -> list[Use]:
+        """The uses that lead from a value to the targets, without going round a loop that holds `grad`."""
 
         def following(use: Use) -> list[Value]:
             user = use.operation
@@ -79,7 +79,7 @@ class Dependence:
             for each in (each for use in source.uses for each in following(use)):
                 pending += [each] * (each not in feeders)
                 feeders.setdefault(each, []).append(source)
-        useful, pending = set[Value](), [grad.y]
+        useful, pending = set[Value](), list(grad.targets)
         while pending:
             if (each := pending.pop()) not in useful:
                 useful.add(each)
@@ -87,7 +87,7 @@ class Dependence:
         return [
             use
             for use in value.uses
-            if not (isinstance(use.operation, GradOp) and use.index)  # a variable, which is not read
+            if not is_named_as_variable(use)  # which does not read it
             if use.operation is grad or not useful.isdisjoint(following(use))
         ]
 
@@ -124,8 +124,8 @@ class Dependence:
         elif isinstance(op, Loop):
             yield from self._carry(op, operand - isinstance(op, ForOp))
         elif isinstance(op, CallLike) and not backward_of(op):
-            yield from (op.results[number] for number in self._summary(op.callee.data)[operand])
-        elif isinstance(op, GradOp):
+            yield from (op.results[number] for number in self.summary(op.callee.data)[operand])
+        elif isinstance(op, Derivative):
             yield from op.results if self._through_grad else ()
         elif not (self._differentiable and _blocks_gradients(op)):
             yield from op.results
@@ -136,7 +136,7 @@ class Dependence:
             return loop.results
         return loop.carried[number], loop.results[number]
 
-    def _summary(self, callee: str) -> list[list[int]]:
+    def summary(self, callee: str) -> list[list[int]]:
         """The results that each parameter reaches."""
         if callee not in self._summaries:
             block = self._functions[callee].block

@@ -24,7 +24,8 @@ from mlgraph.core.signature import ANY_COUNT
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, operand_of
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS, Function
-from mlgraph.dialects.tensor.control import CheckIndexOp, CompositeOp
+from mlgraph.dialects.tensor.checks import CheckIndexOp
+from mlgraph.dialects.tensor.control import CompositeOp
 from mlgraph.dialects.tensor.traits import (
     AllocatesResults,
     AllocatesVariables,
