@@ -15,6 +15,7 @@ from mlgraph.api.source import Request, Source, TextSource
 from mlgraph.api.state import State
 from mlgraph.core.errors import Error, InputError, did_you_mean
 from mlgraph.core.signature import Dense, Signature, Sparse
+from mlgraph.core.target import TAPE_BYTES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import default_threads
 from mlgraph.exec.storage.cache import Cache
@@ -175,7 +176,8 @@ def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> 
 def loads(text: str, device: str = "auto", **options: Any) -> Model:
     """Load a program from its text. Its imports are relative to the working directory.
 
-    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `check_nan` and `passes`.
+    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `tape_bytes`, `check_nan`
+    and `passes`.
     """
     return _from_text("<string>", text, device, **options)
 
@@ -194,6 +196,7 @@ def model_of(
     threads: int | None = None,
     strict_placement: bool = False,
     disable: str | Iterable[str] = (),
+    tape_bytes: int = TAPE_BYTES,
     check_nan: bool = False,
     passes: Mapping[str, Any] | None = None,
 ) -> Model:
@@ -201,6 +204,8 @@ def model_of(
         raise InputError(f"the seed must be an integer, not {seed!r}")
     if threads is not None and not (hasattr(threads, "__index__") and threads > 0):
         raise InputError(f"the number of threads must be a positive integer, not {threads!r}")
+    if not (hasattr(tape_bytes, "__index__") and 0 <= tape_bytes < 2**63):
+        raise InputError(f"tape_bytes must be a whole number of bytes, not {tape_bytes!r}")
     disabled = tuple(sorted({disable} if isinstance(disable, str) else set(disable)))
     if disabled:
         from mlgraph.transforms.pipeline import check_disabled
@@ -216,6 +221,7 @@ def model_of(
         int(threads or default_threads()),
         bool(strict_placement),
         disabled,
+        int(tape_bytes),
         bool(check_nan),
         verify,
         passes,

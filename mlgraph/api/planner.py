@@ -34,9 +34,14 @@ class Settings(NamedTuple):
     threads: int
     strict_placement: bool
     disabled: tuple[str, ...]
+    tape_bytes: int
     check_nan: bool
     verify: bool  # the IR after every pass
     passes: Added | None = None  # of third parties
+
+    @property
+    def for_compiler(self) -> tuple[bool, tuple[str, ...], int]:
+        return self.strict_placement, self.disabled, self.tape_bytes
 
 
 class Planner:
@@ -64,7 +69,7 @@ class Planner:
         """For the device in use, unless another target is named."""
         target, settings = target or self._device.target, self._settings
         if (request, target) not in self._plans:
-            key = request, self._device.describe(target), settings.strict_placement, settings.disabled
+            key = request, self._device.describe(target), *settings.for_compiler
             with self.waiting_for(request):
                 if settings.passes:  # the cache cannot tell whether their code has changed
                     with compiling():
@@ -121,6 +126,4 @@ class Planner:
     def _options(self, target: str | None = None) -> Options:
         from mlgraph.dialects.module import Options
 
-        return Options(
-            self._device.describe(target), self._settings.strict_placement, self._settings.disabled
-        )
+        return Options(self._device.describe(target), *self._settings.for_compiler)

@@ -19,12 +19,12 @@ from mlgraph.api.devices import has_nvidia_driver
 from mlgraph.api.model import engine_of, loads
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import DeviceError, Error
+from mlgraph.core.messages import readable_bytes
 from mlgraph.exec.cgroups import cpu_limits, memory_limits
 from mlgraph.exec.cpu.toolchain import Toolchain
 from mlgraph.exec.gpu.nvrtc import ptx_of
 from mlgraph.exec.gpu.toolkit import OLDEST_FOR_CUDA_13, import_cupy, install_command
 from mlgraph.exec.host import core_count, default_threads, memory_bytes, processor
-from mlgraph.exec.memory import readable_bytes
 from mlgraph.exec.storage.cache import Cache, cache_directory
 from mlgraph.report.terminal import console_for, counted, is_terminal
 

@@ -11,6 +11,7 @@ from mlgraph.api.model import Model, load
 from mlgraph.cli import UsageError
 from mlgraph.cli.values import plain_value
 from mlgraph.core.errors import did_you_mean
+from mlgraph.core.target import TAPE_BYTES
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,13 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0, metavar="N", help="of every random value (default: 0)")
     group.add_argument("--threads", type=at_least(1), metavar="N", help="CPU threads (default: every core)")
     group.add_argument("--strict-placement", action="store_true", help="refuse a pin that cannot be met")
+    group.add_argument(
+        "--tape-bytes",
+        type=at_least(0),
+        default=TAPE_BYTES,
+        metavar="N",
+        help=f"that a loop may save for its gradient before it replays (default: {TAPE_BYTES:_})",
+    )
     add_disable_option(group)
 
 
@@ -46,6 +54,7 @@ def load_model(path: str, arguments: argparse.Namespace, check_nan: bool = False
         threads=arguments.threads,
         strict_placement=arguments.strict_placement,
         disable=arguments.disable,
+        tape_bytes=arguments.tape_bytes,
         check_nan=check_nan,
     )
 

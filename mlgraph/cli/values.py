@@ -13,9 +13,9 @@ import numpy as np
 from mlgraph.api.arguments import MOST_AXES
 from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_float, item_size
 from mlgraph.core.errors import InputError, did_you_mean
+from mlgraph.core.messages import readable_bytes
 from mlgraph.core.signature import Dense, Sparse
 from mlgraph.exec.host import memory_bytes
-from mlgraph.exec.memory import readable_bytes
 from mlgraph.exec.storage.files import SUFFIXES, read_array
 
 _FILE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))}))(?::(.+))?", re.IGNORECASE | re.DOTALL)

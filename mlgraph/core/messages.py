@@ -74,3 +74,11 @@ def _spelt(fact: Fact) -> str | int | None:
         shape.shapes = (tuple(fact),)
         return shape
     return Message("{}{}", fact.dtype, list(fact.shape)) if fact.shape else fact.dtype
+
+
+def readable_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -168,7 +168,9 @@ class Check(NamedTuple):
 class Remark(NamedTuple):
     """Something a pass did or declined to do, for the report."""
 
-    topic: Literal["rewrite", "inlined", "kept", "unfused", "in place", "sunk", "not sunk", "warning"]
+    topic: Literal[
+        "rewrite", "inlined", "kept", "unfused", "in place", "sunk", "not sunk", "derivative", "warning"
+    ]
     subject: str
     detail: str = ""
     place: Place | None = None

@@ -5,20 +5,22 @@ from __future__ import annotations
 import re
 from typing import Literal
 
+Derived = Literal["forward", "gradient", "tangent", "rows"]
+
 INITIALISER_PREFIX = "initial."
-_HALF = r"\.(forward|gradient)\d*"
+_DERIVED = r"\.(forward|gradient|tangent|rows)\d*"
 
 
-def half_symbol(function: str, half: Literal["forward", "gradient"], variant: int) -> str:
-    """Differentiation splits a function in two, once for each set of active arguments and live results."""
-    return f"{function}.{half}{variant or ''}"
+def derived_symbol(function: str, kind: Derived, variant: int) -> str:
+    """Derivatives and `vmap` make a variant of a function for each pattern of arguments that they meet."""
+    return f"{function}.{kind}{variant or ''}"
 
 
-def is_half(symbol: str) -> bool:
-    return re.search(_HALF, symbol) is not None
+def is_derived(symbol: str) -> bool:
+    return re.search(_DERIVED, symbol) is not None
 
 
 def graph_of(symbol: str) -> str:
-    """The graph that a function is a specialisation, a half or a pinned copy of."""
-    stem = re.sub(rf"({_HALF}|\.\d+|\.on_[cg]pu)+$", "", symbol)
+    """The graph that a function is a specialisation, a derived or a pinned copy of."""
+    stem = re.sub(rf"({_DERIVED}|\.\d+|\.on_[cg]pu)+$", "", symbol)
     return stem.removeprefix(INITIALISER_PREFIX)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+TAPE_BYTES = 256_000_000  # that one loop may save for its gradient, unless the user says otherwise
+
 
 class Target(NamedTuple):
     """A program may use the CPU and the GPU, so there are facts of both. The default GPU is an H100."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, item_size
 from mlgraph.core.errors import DeviceError
+from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import ALIGNMENT, Plan, Save
 
 
@@ -26,14 +27,6 @@ def aligned_copy(array: Array, dtype: str) -> Array:
     copy = aligned_empty(dtype, array.shape)
     copy[...] = array
     return copy
-
-
-def readable_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
 
 
 def bytes_needed(plan: Plan, device: str) -> int:

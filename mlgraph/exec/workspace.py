@@ -11,7 +11,8 @@ from weakref import WeakSet
 import numpy as np
 
 from mlgraph.core.errors import DeviceError
-from mlgraph.exec.memory import aligned_empty, readable_bytes
+from mlgraph.core.messages import readable_bytes
+from mlgraph.exec.memory import aligned_empty
 
 if TYPE_CHECKING:
     from mlgraph.exec.gpu.interface import Gpu, GpuArray

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from html import escape
 from typing import NamedTuple
 
+from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import Call, Origin, Plan, walk
-from mlgraph.exec.memory import readable_bytes
 
 _WIDTH, _HEIGHT, _LEFT, _BELOW = 560, 170, 62, 22
 

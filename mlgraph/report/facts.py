@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mlgraph.core.elements import item_size
 from mlgraph.core.errors import Place
+from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import (
     Branch,
     Call,
@@ -25,7 +26,6 @@ from mlgraph.core.plan import (
 )
 from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
 from mlgraph.core.symbols import graph_of
-from mlgraph.exec.memory import readable_bytes
 from mlgraph.report.measurement import Measurement
 from mlgraph.report.terminal import counted, readable_seconds
 
@@ -260,6 +260,7 @@ def _remarks(plan: Plan) -> Facts:
         "unfused": [
             {"what": each.subject, "why": each.detail} | _located(each.place) for each in by_topic["unfused"]
         ],
+        "derivatives": [{"what": each.subject} | _located(each.place) for each in by_topic["derivative"]],
         "loops": [
             {"one_kernel": each.topic == "sunk", "gradient": each.subject == "gradient", "why": each.detail}
             | _located(each.place)

@@ -8,8 +8,8 @@ from html import escape
 from pathlib import Path
 from string import Template
 
+from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import Origin, Plan
-from mlgraph.exec.memory import readable_bytes
 from mlgraph.report.arena import charts_of
 from mlgraph.report.facts import Facts, cost
 from mlgraph.report.picture import picture_of

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
+from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import (
     Branch,
     Buffer,
@@ -21,7 +22,6 @@ from mlgraph.core.plan import (
     While,
     walk,
 )
-from mlgraph.exec.memory import readable_bytes
 
 _NODE_HEIGHT, _GAP, _ROW_GAP, _PADDING, _TITLE = 24, 8, 22, 10, 22
 _LETTER = 6.7  # the width of one, in the page's monospaced font

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from mlgraph.core.symbols import is_half
-from mlgraph.exec.memory import readable_bytes
+from mlgraph.core.messages import readable_bytes
+from mlgraph.core.symbols import is_derived
 from mlgraph.report.facts import Facts, cost
 from mlgraph.report.terminal import counted, readable_seconds
 
@@ -48,6 +48,7 @@ def topics(facts: Facts) -> list[Topic]:
         Topic("Transfers", _copies(facts["transfers"], main), brief_items=4, is_alarming=True),
         Topic("Copies", _copies(facts["copies"], main)),
         Topic("Undo log", _saves(facts)),
+        Topic("Derivatives", _derivatives(facts), brief_items=4),
         Topic("Loop kernels", _loops(facts, one_kernel=True), brief_items=4),
         Topic("Loops kept", _loops(facts, one_kernel=False), brief_items=4),
         Topic("Libraries", _library_calls(facts)),
@@ -193,6 +194,13 @@ def _loops(facts: Facts, one_kernel: bool) -> list[str]:
     ]
 
 
+def _derivatives(facts: Facts) -> list[str]:
+    groups = defaultdict(list)
+    for each in facts["derivatives"]:
+        groups[each["what"]].append(each)
+    return [_where(group, facts["file"]) + what for what, group in groups.items()]
+
+
 def _library_calls(facts: Facts) -> list[str]:
     sources: dict[str, list[Facts]] = defaultdict(list)
     for kernel in facts["kernels"]:
@@ -203,8 +211,8 @@ def _library_calls(facts: Facts) -> list[str]:
 
 def _calls(facts: Facts, inlined: bool) -> list[str]:
     calls = [each for each in facts["calls"] if each["inlined"] == inlined]
-    # The halves that differentiation makes of a function are not versions that the user asked for.
-    versions = Counter(each["graph"] for each in calls if not is_half(each["function"]))
+    # What derivatives and `vmap` make of a function are not versions that the user asked for.
+    versions = Counter(each["graph"] for each in calls if not is_derived(each["function"]))
     first = {each["graph"]: each for each in reversed(calls)}
     return [
         f"{graph} ({counted(versions[graph], 'version') if versions[graph] > 1 else first[graph]['why']})"

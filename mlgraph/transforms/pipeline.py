@@ -17,7 +17,7 @@ from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.types import DEVICES
 from mlgraph.dialects.verify import verify_module
 from mlgraph.transforms.base import Compilation, Pass
-from mlgraph.transforms.derive import AnchorVariables, Differentiate
+from mlgraph.transforms.derive import AnchorVariables, Differentiate, Vectorize
 from mlgraph.transforms.fuse import Fuse
 from mlgraph.transforms.implement import Implement
 from mlgraph.transforms.loops.sink import SinkLoops
@@ -46,6 +46,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
             Stabilize(),
             Inline(),
             Simplify(),
+            Vectorize(),
             Differentiate(),
             Inline(),
             Simplify(),

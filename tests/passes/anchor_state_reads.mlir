@@ -6,8 +6,8 @@ builtin.module {
   // CHECK:      [[NUDGED:%\w+]] = mlg_tensor.map(%w, [[ZERO]]) {fn = "add"}
   // CHECK:      %y = mlg_tensor.map([[NUDGED]]) {fn = "sin"}
   // CHECK:      %now, [[WRITE:%\w+]] = mlg_tensor.if(%c) : f32[], i64[]
-  // CHECK:      %g, [[EARLIER:%\w+]] = mlg_tensor.grad(%y, %{{\w+}}, [[ZERO]]) : f32[], f32[]
   // CHECK:      [[COUNTS:%\w+]] = mlg_tensor.map([[WRITE]], %{{\w+}}) {fn = "less_equal"}
+  // CHECK:      %g, [[EARLIER:%\w+]] = mlg_tensor.grad(%y, %{{\w+}}, [[ZERO]]) : f32[], f32[]
   // CHECK:      mlg_tensor.map([[COUNTS]], [[EARLIER]], %{{\w+}}) {fn = "where"}
   mlg_tensor.func {symbol = "main"} do (%w: f32[], %c: bool[]) {
     %y = mlg_tensor.map(%w) {fn = "sin"} : f32[]

@@ -1,39 +1,54 @@
-"""Reverse-mode differentiation, from program to program.
+"""Derivatives and `vmap`, from program to program.
 
     %e = map(%x) "exp"                  %e = map(%x) "exp"
     %y = reduce(%e) "sum"       =>      %y = reduce(%e) "sum"
     %g = grad(%y, %x)                   %g = map(broadcast(1), %e) "chain"
 
-A `grad` names values that exist already, so there is no tape and no second forward pass.
+A derivative names values that exist already, so `grad` needs no second forward pass.
 
 1. `AnchorVariables` marks each variable before anything is simplified. `states` first finds all of a
    state's reads.
-2. The active values are those that depend on a variable. Only they get an adjoint, the gradient of `y` by
-   that value. `adjoints` holds these.
-3. `backward` walks from the `grad` back to the variables, and pulls each op's adjoints back to its operands.
-   `rules` says how for each primitive.
-4. Where the walk enters a call, a loop or a branch, `residuals` picks the forward values to hand over.
+2. The active values are those that depend on a variable. Only they get an adjoint or a tangent.
+3. `expand` replaces each derivative and each `vmap`, by one of three transformations:
 
-What comes out is ordinary ops. So a higher derivative is the same walk again, and later passes know nothing
-of gradients.
+   |              | calls, loops and branches              | primitives      | builder    |
+   | reverse mode | `backward`, `residuals`, `tapes`       | `rules`         | `Adjoints` |
+   | forward mode | `forward`                              | `tangent_rules` | `Duals`    |
+   | `vmap`       | `batching`, `varying`                  | `batch_rules`   | `Rows`     |
+
+What comes out is ordinary ops. So one transformation can follow another, and later passes know of none.
 """
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import nested_ops, replace
-from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
-from mlgraph.dialects.tensor import CompositeOp, CustomOp, GradOp, IdentityOp, SparseProductOp
+from mlgraph.dialects.module import all_ops, entry_of, functions_of, functions_used_by, keep_used_functions
+from mlgraph.dialects.tensor import (
+    CallOp,
+    CompositeOp,
+    CustomOp,
+    FuncOp,
+    IdentityOp,
+    SparseProductOp,
+    VmapOp,
+)
+from mlgraph.dialects.tensor.control import OWN_GRADIENT, RECOMPUTE
+from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.derive.backward import Differentiator
+from mlgraph.transforms.base import Pass, Run, insert_like
+from mlgraph.transforms.derive.expand import Expander
 from mlgraph.transforms.derive.states import StateReads
+from mlgraph.transforms.tensor.inline import Inline
+from mlgraph.transforms.tensor.simplify import Simplify
 
 
 class AnchorVariables(Pass):
-    """Routes every use of what `grad` differentiates by through an anchor, which rewrites leave alone.
+    """Routes every use of what a derivative is taken by through an anchor, which rewrites leave alone.
 
     For a state, it first finds the reads of the present value in and before calls, loops and branches.
     """
@@ -43,20 +58,20 @@ class AnchorVariables(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         state_reads = StateReads(functions_of(module), run)
-        for grad in [op for op in all_ops(module) if isinstance(op, GradOp) and op.states]:
-            state_reads.count_all(grad)
+        for derivative in [op for op in all_ops(module) if isinstance(op, Derivative) and op.states]:
+            state_reads.count_all(derivative)
         for op in all_ops(module):
-            if isinstance(op, GradOp):
-                for number in range(1, len(op.inputs)):
+            if isinstance(op, Derivative):
+                for number in range(op.first_variable, len(op.inputs)):
                     _anchor(op.inputs[number], op)
 
 
-def _anchor(variable: Value, grad: GradOp) -> None:
+def _anchor(variable: Value, derivative: Derivative) -> None:
     owner = variable.owner
     if isinstance(owner, IdentityOp) and owner.role.data == "anchor":
         return
     anchor = IdentityOp(variable, "anchor")
-    anchor.location = grad.location
+    anchor.location = derivative.location
     if isinstance(owner, Block):
         assert owner.first_op is not None
         owner.insert_op_before(anchor, owner.first_op)
@@ -66,8 +81,36 @@ def _anchor(variable: Value, grad: GradOp) -> None:
     variable.replace_uses_with_if(anchor.value, lambda use: use.operation is not anchor)
 
 
+class Vectorize(Pass):
+    """Replaces each `vmap` that holds no derivative, and simplifies, so a gradient sees a plain batch."""
+
+    name = "mlg-vectorize"
+    accepts = ("tensor",)
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        entry, functions = entry_of(module), functions_of(module)
+        maps = [op for op in all_ops(module) if isinstance(op, VmapOp)]
+        ready = [op for op in maps if not _differentiates(functions[op.callee.data], functions)]
+        if not ready:
+            return
+        AnchorVariables().run(module, run)
+        expander = Expander(functions, run)
+        for op in ready:
+            if op.parent:  # or else it was in another's rule
+                expander.expand(op)
+        keep_used_functions(module, entry, functions)
+        Inline().run(module, run)
+        if run.allows(Simplify.name):
+            Simplify().run(module, run)
+
+
+def _differentiates(function: FuncOp, functions: Mapping[str, FuncOp]) -> bool:
+    used = functions_used_by(function, functions)
+    return any(isinstance(op, Derivative) for each in used for op in nested_ops(each.block))
+
+
 class Differentiate(Pass):
-    """Replaces each `grad` with the ops that compute it. A callee is differentiated only once."""
+    """Replaces each derivative and each `vmap` with the ops that compute it. A callee is treated once."""
 
     name = "mlg-differentiate"
     accepts = ("tensor",)
@@ -75,20 +118,23 @@ class Differentiate(Pass):
     def run(self, module: ModuleOp, run: Run) -> None:
         AnchorVariables().run(module, run)
         entry, functions = entry_of(module), functions_of(module)
-        differentiator = Differentiator(functions)
-        for function in list(functions.values()):
-            differentiator.expand_gradients(function)
+        expander = Expander(functions, run)
+        for name in list(functions):
+            expander.functions.expanded(name)
         for function in functions.values():
-            _remove_scaffolding(function.block)
+            _remove_scaffolding(function, functions)
         keep_used_functions(module, entry, functions)
 
 
-def _remove_scaffolding(block: Block) -> None:
-    """What only a gradient needs: anchors, transposed sparse matrices, and derivative rules."""
-    for op in nested_ops(block):
+def _remove_scaffolding(function: FuncOp, functions: Mapping[str, FuncOp]) -> None:
+    """What only a derivative needs: anchors, transposed sparse matrices, and derivative rules."""
+    function.attributes.pop(RECOMPUTE, None)
+    for op in nested_ops(function.block):
         if isinstance(op, IdentityOp):
             replace(op, [op.x])
         elif isinstance(op, SparseProductOp):
             op.operands = op.inputs[:4]
+        elif isinstance(op, CompositeOp) and op.symbol.data == OWN_GRADIENT:
+            replace(op, insert_like(CallOp(functions[op.callee.data], op.inputs), op))
         elif isinstance(op, CustomOp | CompositeOp):
             op.properties.pop("backward", None)

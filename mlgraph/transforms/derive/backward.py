@@ -7,9 +7,9 @@ Each forward block gets a backward block, which is first built as if it could se
 that it cannot do without are its residuals, and each kind of op hands them over in its own way.
 
 - A callee is split in two halves, once for each pattern of active operands and results with a gradient.
-  The forward half returns the residuals. If they are too many, the backward half runs the callee again.
-- A `for` also carries a stack for each residual, and fills a row in each iteration. A second loop reads the
-  rows backwards. The stacks are static, so the count must be known.
+  The forward half returns the residuals. If they are too many, or the program asked to `recompute`, the
+  backward half runs the callee again.
+- A loop puts each iteration's residuals on a tape, which a second loop reads backwards. See `tapes`.
 - An `if` yields the residuals of both sides, with `empty` for those of the side not taken.
 - A composite or a custom kernel with a `backward` rule calls that. A composite without one is a call of its
   decomposition, and keeps its name if the backward half needs only its operands and results.
@@ -21,44 +21,54 @@ costs one row in the gradient too, and not a tensor of zeros and an addition.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Block, Operation
+from xdsl.dialects.builtin import LocationAttr, UnitAttr
+from xdsl.ir import Block
 
 from mlgraph.core.elements import is_float
 from mlgraph.core.errors import CompileError
-from mlgraph.core.symbols import half_symbol
-from mlgraph.dialects.attributes import Text
-from mlgraph.dialects.base import Op, add_argument, arguments_of, captures, erase, nested_ops, ops_of, replace
+from mlgraph.dialects.base import Op, add_argument, arguments_of, captures, erase, ops_of, replace
 from mlgraph.dialects.locations import in_gradient, place_of
 from mlgraph.dialects.tensor import (
     Builder,
     CallLike,
     CallOp,
+    CompositeOp,
     CustomOp,
     EmptyOp,
     ForOp,
     FuncOp,
-    GradOp,
     IdentityOp,
     IfOp,
     ReshapeOp,
     ScatterOp,
     SliceOp,
+    TensorType,
     UpdateOp,
     YieldOp,
 )
 from mlgraph.dialects.tensor.builder import pin_of
-from mlgraph.dialects.tensor.control import Loop, backward_of, yielded
-from mlgraph.dialects.tensor.dependence import Dependence
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.control import (
+    OWN_GRADIENT,
+    RECOMPUTE,
+    REPLAYS,
+    Loop,
+    backward_of,
+    types_of,
+    yielded,
+)
+from mlgraph.dialects.tensor.derivatives import Derivative
+from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import insert_like, move_before, set_yielded, take_block
+from mlgraph.transforms.base import Run, insert_like, move_before, set_yielded, take_block
 from mlgraph.transforms.derive import rules
 from mlgraph.transforms.derive.adjoints import Adjoints
+from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.residuals import Residuals
+from mlgraph.transforms.derive.tapes import LoopReversal
+from mlgraph.transforms.tensor.counters import remove_guard
 
 
 class _Halves(NamedTuple):
@@ -75,50 +85,26 @@ class _Halves(NamedTuple):
     needs: list[int]
 
 
-class Differentiator:
-    def __init__(self, functions: dict[str, FuncOp]) -> None:
-        self.dependence = Dependence(functions, differentiable=True)
-        self._functions = functions
-        self._halves: dict[tuple[str, tuple[int, ...], tuple[int, ...]], _Halves] = {}
+class ReverseMode:
+    def __init__(self, functions: Functions, run: Run) -> None:
+        self.tape_bytes = run.options.tape_bytes  # of one loop. Less, while what is built is for one row
+        self._functions, self._dependence, self._run = functions, functions.dependence, run
+        self._halves: dict[tuple[str, tuple[int, ...], tuple[int, ...], int], _Halves] = {}
         self._locations: dict[int, tuple[LocationAttr, LocationAttr]] = {}
-        self._expanded: set[FuncOp] = set()
-        self._under_way: set[FuncOp] = set()
 
-    def expand_gradients(self, function: FuncOp) -> None:
-        """Replace each `grad` in a function, and first those in the functions that it calls."""
-        if function in self._under_way:
-            raise CompileError(
-                "a backward graph cannot take a gradient through its own operation",
-                hint="differentiate the formula of the operation instead",
-            )
-        if function not in self._expanded:
-            self._under_way.add(function)
-            for op in [op for op in nested_ops(function.block) if isinstance(op, CallLike | GradOp)]:
-                if isinstance(op, GradOp):
-                    self._expand(op)
-                else:
-                    self.expand_gradients(self._functions[op.callee.data])
-            self._under_way.remove(function)
-            self._expanded.add(function)
-
-    def _expand(self, grad: GradOp) -> None:
-        assert grad.parent is not None
-        variables = grad.inputs[1:]
-        adjoints = Adjoints(grad.parent, self.dependence.reached_from(variables), before=grad)
-        earlier_ops = _ops_before(grad, grad.prev_op, adjoints)
-        adjoints.like(grad)
-        adjoints.accumulate(grad.y, adjoints.full(grad.y.type, 1))
-        found: dict[Value, Value] = {}
-        try:
-            for op in earlier_ops:
-                if isinstance(op, IdentityOp) and op.value in variables and op.value in adjoints.pending:
-                    found[op.value] = adjoints.pending[op.value]
-                self.pull_back(op, adjoints)
-        except CompileError as error:
-            error.place = error.place or place_of(grad)
-            raise
-        adjoints.like(grad)
-        replace(grad, [found[each] if each in found else adjoints.full(each.type, 0) for each in variables])
+    def differentiate(
+        self, derivative: Derivative, seeds: Sequence[Value], adjoints: Adjoints
+    ) -> list[Value]:
+        """The variables' gradients, given the targets'."""
+        for target, seed in zip(derivative.targets, seeds):
+            adjoints.accumulate(target, seed)
+        variables, found = set(derivative.variables), dict[Value, Value]()
+        for op in ops_before(derivative, adjoints.pending):
+            if isinstance(op, IdentityOp) and op.value in variables and op.value in adjoints.pending:
+                found[op.value] = adjoints.pending[op.value]
+            self.pull_back(op, adjoints)
+        adjoints.like(derivative)
+        return [found.get(each) or adjoints.full(each.type, 0) for each in derivative.variables]
 
     def pull_back(self, op: Op, adjoints: Adjoints) -> None:
         """Pass the gradients of an op's results on to what it uses."""
@@ -133,19 +119,16 @@ class Differentiator:
         if isinstance(op, Primitive):
             if any(operand in adjoints.active for operand in op.inputs):
                 rules.pull_back(op, gradients[0], adjoints)
-        elif rule := backward_of(op):
-            self._apply_rule(op, self._functions[rule], gradients, adjoints)
+        elif backward_of(op):
+            self._apply_rule(op, gradients, adjoints)
         elif isinstance(op, CallLike):
             self._call(op, gradients, adjoints)
         elif isinstance(op, Loop):
             self._loop(op, gradients, adjoints)
         elif isinstance(op, IfOp):
             self._branch(op, gradients, adjoints)
-        elif isinstance(op, CustomOp):
-            hint = "name a graph that computes it with 'backward', or wrap the call in stop_gradient"
-            raise CompileError(f"the kernel {op.symbol.data} has no gradient", place_of(op), hint)
         else:
-            raise CompileError(f"{op.name} has no gradient", place_of(op))
+            raise no_gradient(op)
 
     def _block(
         self, forward: Block, gradients: dict[int, Value], wanted: Sequence[Value], adjoints: Adjoints
@@ -159,9 +142,9 @@ class Differentiator:
 
     def _call(self, op: CallLike, gradients: dict[int, Value], adjoints: Adjoints) -> None:
         active = tuple(number for number, operand in enumerate(op.inputs) if operand in adjoints.active)
-        key = (op.callee.data, active, tuple(gradients))
+        key = (op.callee.data, active, tuple(gradients), self.tape_bytes)
         if key not in self._halves:
-            self._halves[key] = self._split(*key)
+            self._halves[key] = self._split(self._functions.by_name[op.callee.data], active, tuple(gradients))
         halves = self._halves[key]
         # A composite stays whole unless the backward half needs more from it than its results.
         saves_more = len(yielded(halves.forward.block)) > len(op.results)
@@ -175,25 +158,24 @@ class Differentiator:
         if is_split:
             replace(op, results[: len(op.results)])
 
-    def _split(self, name: str, active: tuple[int, ...], live: tuple[int, ...]) -> _Halves:
-        forward = self._functions[name].clone()
+    def _split(self, callee: FuncOp, active: tuple[int, ...], live: tuple[int, ...]) -> _Halves:
+        forward = callee.clone()
         arguments = arguments_of(forward.block)
         parameters = [arguments[number] for number in active]
         accumulated = [number for number in active if not self._is_handed_on(arguments[number])]
         sums = [arguments[number] for number in accumulated]
         block = Block(arg_types=[each.type for each in (*sums, *(yielded(forward.block)[n] for n in live))])
-        adjoints = Adjoints(block, self.dependence.reached_from(parameters))
+        adjoints = Adjoints(block, self._dependence.reached_from(parameters))
         adjoints.pending = dict(zip(sums, arguments_of(block)))
         self._block(forward.block, dict(zip(live, arguments_of(block)[len(sums) :])), parameters, adjoints)
 
-        variant = sum(key[0] == name for key in self._halves)
-        backward = FuncOp(half_symbol(name, "gradient", variant), block)
-        backward.attributes = dict(forward.attributes)
-        self._functions[backward.symbol.data] = backward
+        backward = self._functions.derive(callee, "gradient", block)
+        if recomputes := backward.attributes.pop(RECOMPUTE, None) is not None:
+            backward.attributes[REPLAYS] = UnitAttr()
         residuals = Residuals(forward.block, block, free=arguments_of(forward.block))
-        if residuals.outgrow_their_block:
+        if recomputes or residuals.outgrow_their_block:
             _replay(forward.block, block)
-            return _Halves(self._functions[name], backward, accumulated, list(range(len(forward.block.args))))
+            return _Halves(callee, backward, accumulated, list(range(len(forward.block.args))))
 
         results = list(yielded(forward.block))
         results += [value for value in residuals.saved if value not in results]
@@ -203,9 +185,8 @@ class Differentiator:
             {each: add_argument(block, each.type) for each in residuals.needed},
             block.first_op,
         )
-        forward.properties["symbol"] = Text(half_symbol(name, "forward", variant))
-        self._functions[forward.symbol.data] = forward
-        numbers = {value: number for number, value in enumerate((*forward.block.args, *results))}
+        numbers = {value: number for number, value in enumerate((*arguments, *results))}
+        forward = self._functions.derive(callee, "forward", take_block(forward))
         return _Halves(forward, backward, accumulated, [numbers[value] for value in residuals.needed])
 
     def _is_handed_on(self, value: Value) -> bool:
@@ -218,7 +199,7 @@ class Differentiator:
             if isinstance(op, ReshapeOp | SliceOp) and op.type.size == value.type.size:
                 inner = op.value
             elif isinstance(op, Loop | CallOp):
-                callee = self._functions[op.callee.data] if isinstance(op, CallOp) else op
+                callee = self._functions.by_name[op.callee.data] if isinstance(op, CallOp) else op
                 inner = callee.block.args[use.index]
             else:
                 continue
@@ -227,44 +208,25 @@ class Differentiator:
         return False
 
     def _loop(self, op: Loop, gradients: dict[int, Value], adjoints: Adjoints) -> None:
-        count = uniform_value(op.count) if isinstance(op, ForOp) else None
-        if count is None or not isinstance(op, ForOp):
-            kind = "a 'for' loop with a run-time count" if isinstance(op, ForOp) else "a 'while' loop"
-            place = place_of(op)
-            raise CompileError(
-                f"grad cannot pass through {kind}" + (f", on line {place.line}" if place else ""),
-                hint="use 'for' over the most iterations there can be, with a 'break' inside",
-            )
+        flag = remove_guard(op) if isinstance(op, ForOp) else None
         carries = self._carries_with_gradients(op, gradients, adjoints.active)
         outer = [value for value in captures([op.block]) if value in adjoints.active]
         wanted = [*(op.carried[number] for number in carries), *outer]
-        block = Block(arg_types=[each.type for each in (op.counter, *wanted)])
+        block = Block(arg_types=[TensorType.of("i64"), *types_of(wanted)])
         inner = adjoints.nested(block)
         inner.pending = dict(zip(outer, arguments_of(block)[1 + len(carries) :]))
         self._block(op.block, dict(zip(carries, arguments_of(block)[1:])), wanted, inner)
 
         initial = [gradients.get(number) or adjoints.full(op.outputs[number].type, 0) for number in carries]
-        backward = ForOp(op.count, [*initial, *map(adjoints.take, outer)], block)
-        for value, result in zip(
-            [*(op.initial[number] for number in carries), *outer], adjoints.insert(backward)
-        ):
+        initial += map(adjoints.take, outer)
+        receivers = [*(op.initial[number] for number in carries), *outer]
+        results = LoopReversal(op, flag, block, self._run).build(adjoints, initial, self.tape_bytes)
+        for value, result in zip(receivers, results):
             adjoints.accumulate(value, result)
-
-        residuals = Residuals(op.block, block, free=[op.counter])
-        first = block.first_op
-        assert first is not None
-        builder = Builder(block, first).like(backward)
-        iteration = builder.map("subtract", count - 1, arguments_of(block)[0])
-        substitutes = {op.counter: iteration}
-        for value, stack in zip(residuals.saved, _save_each_iteration(op, residuals.saved, max(count, 1))):
-            rank = len(stack.type.shape)
-            row = builder.add(SliceOp(stack, [0] * rank, [1] * rank, (1, *value.type.shape), {0: iteration}))
-            substitutes[value] = builder.reshape(row, value.type.shape)
-        residuals.connect(substitutes, first)
 
     def _carries_with_gradients(self, op: Loop, gradients: dict[int, Value], active: set[Value]) -> list[int]:
         feeders: dict[int, list[int]] = defaultdict(list)
-        for number, fed in enumerate(self.dependence.targets_reached(op.carried, yielded(op.block))):
+        for number, fed in enumerate(self._dependence.targets_reached(op.carried, yielded(op.block))):
             for each in fed if op.carried[number] in active else ():
                 feeders[each].append(number)
         found = more = set(gradients)
@@ -294,8 +256,20 @@ class Differentiator:
             side.connect(dict(zip(saved, results[len(op.results) :])), block.first_op)
         replace(op, results[: len(op.results)])
 
-    def _apply_rule(self, op: Op, rule: FuncOp, gradients: dict[int, Value], adjoints: Adjoints) -> None:
-        self.expand_gradients(rule)  # a higher derivative is about to pass through it
+    def rule_of(self, op: Op, active: set[Value]) -> FuncOp:
+        """The op's `backward` rule, ready for a higher derivative to pass through."""
+        if isinstance(op, CompositeOp) and op.symbol.data == OWN_GRADIENT:
+            reads = zip(op.inputs, op.settings.get("covers", ""), self._dependence.summary(op.callee.data))
+            if any(operand in active and mark == "-" and results for operand, mark, results in reads):
+                raise CompileError(
+                    "a custom gradient covers only dense arguments, and this graph reads another variable",
+                    place_of(op),
+                    "pass that value as an argument, or read it through stop_gradient",
+                )
+        return self._functions.expanded(backward_of(op) or "")
+
+    def _apply_rule(self, op: Op, gradients: dict[int, Value], adjoints: Adjoints) -> None:
+        rule = self.rule_of(op, adjoints.active)
         given = [
             gradients.get(number) or adjoints.full(each.type, 0) for number, each in enumerate(op.outputs)
         ]
@@ -304,16 +278,23 @@ class Differentiator:
             adjoints.accumulate(operand, gradient)
 
 
-def _ops_before(grad: GradOp, op: Operation | None, adjoints: Adjoints) -> Iterator[Op]:
-    """Backwards from `op`, and out through the blocks around `grad`, while any gradient is pending."""
-    block = grad.parent
-    while adjoints.pending:
+def no_gradient(op: Op) -> CompileError:
+    if isinstance(op, CustomOp):
+        hint = "name a graph that computes it with 'backward', or wrap the call in stop_gradient"
+        return CompileError(f"the kernel {op.symbol.data} has no gradient", place_of(op), hint)
+    return CompileError(f"{op.name} has no gradient", place_of(op))
+
+
+def ops_before(derivative: Derivative, pending: Collection[Value]) -> Iterator[Op]:
+    """Backwards, and out through the blocks around a derivative, until the caller has emptied `pending`."""
+    block, op = derivative.parent, derivative.prev_op
+    while pending:
         assert block is not None
         if isinstance(op, Op):
             current: Op = op
             op = op.prev_op  # before the current one is replaced
             yield current
-        elif any(argument in adjoints.pending for argument in block.args):
+        elif any(argument in pending for argument in block.args):
             raise CompileError(
                 "grad's first argument also depends on the variable through an earlier iteration",
                 hint="take the gradient after the loop, or use stop_gradient on what is carried",
@@ -333,21 +314,3 @@ def _replay(forward: Block, backward: Block) -> None:
         move_before(op, first)
     for argument in forward.args:
         argument.replace_all_uses_with(add_argument(backward, argument.type))
-
-
-def _save_each_iteration(loop: ForOp, values: Sequence[Value], count: int) -> Sequence[Value]:
-    """Replace the loop with one that also gives a stack of each value, with a row for each iteration."""
-    outside, body = Builder.replacing(loop), loop.block
-    inside = Builder(body, body.last_op).like(loop)
-    stacks = [outside.add(EmptyOp(value.type.shaped((count, *value.type.shape)))) for value in values]
-    filled = []
-    for value, stack in zip(values, stacks):
-        if isinstance(value.owner, Op):
-            inside.like(value.owner)
-        carried, rank = add_argument(body, stack.type), len(stack.type.shape)
-        row = inside.reshape(value, (1, *value.type.shape))
-        filled.append(inside.add(UpdateOp(carried, row, [0] * rank, [1] * rank, {0: arguments_of(body)[0]})))
-    set_yielded(body, [*yielded(body), *filled])
-    results = insert_like(ForOp(loop.count, [*loop.initial, *stacks], take_block(loop)), loop)
-    replace(loop, results[: len(loop.results)])
-    return results[len(loop.results) :]

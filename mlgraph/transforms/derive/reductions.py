@@ -1,4 +1,7 @@
-"""The gradients of reductions and scans. Each takes the result's gradient `g`, and gives the operand's.
+"""The derivatives of reductions and scans.
+
+A gradient takes the result's gradient `g`, and gives the operand's. A tangent takes the operand's tangent
+`t`, and gives the result's.
 
 None divides by an element, so each is right to every order where elements are zero.
 """
@@ -8,7 +11,7 @@ from __future__ import annotations
 from math import prod
 from types import MappingProxyType
 
-from mlgraph.dialects.tensor import Builder, ConcatenateOp, IotaOp, ReduceOp, Scan, ScatterOp
+from mlgraph.dialects.tensor import Builder, ConcatenateOp, GatherOp, IotaOp, ReduceOp, Scan, ScatterOp
 from mlgraph.dialects.types import Value
 
 
@@ -64,36 +67,67 @@ def running_sum_gradient(builder: Builder, op: Scan, g: Value) -> Value:
 
 def running_extremum_gradient(builder: Builder, op: Scan, g: Value) -> Value:
     """Each result is a copy of the latest element that attains it, and hands its gradient to that one."""
-    x = op.x
-    positions = builder.reshape(builder.add(IotaOp(x.type.size)), x.type.shape)  # they grow along every axis
-    candidates = builder.map("where", _attains(builder, x, op.value), positions, 0)
-    sources = builder.scan(candidates, "max", op.axis.data)
-    zeros = builder.full(x.type.shaped((x.type.size,)), 0)
-    return builder.reshape(builder.add(ScatterOp(zeros, sources, g, 0, "sum")), x.type.shape)
+    sources, zeros = _attaining(builder, op), builder.full(op.type.shaped((op.type.size,)), 0)
+    return builder.reshape(builder.add(ScatterOp(zeros, sources, g, 0, "sum")), op.type.shape)
+
+
+def _attaining(builder: Builder, op: Scan) -> Value:
+    """The flat position of the element that each result is a copy of."""
+    positions = builder.reshape(builder.add(IotaOp(op.type.size)), op.type.shape)  # these grow on every axis
+    candidates = builder.map("where", _attains(builder, op.x, op.value), positions, 0)
+    return builder.scan(candidates, "max", op.axis.data)
 
 
 def running_product_gradient(builder: Builder, op: Scan, g: Value) -> Value:
-    """Since `y[i] = y[i - 1] * x[i]`, it is `y[i - 1] * s[i]`, where `s[i] = g[i] + x[i + 1] * s[i + 1]`.
-
-    Doubling solves that recurrence in log n steps. Each keeps `s[i] = total[i] + factor[i] * s[i + span]`
-    true, and doubles the span, until `i + span` is past the end. A zero wins every product, since what it
-    cuts off may have overflowed. A factor is the ratio of two results, which f32 may not hold, but f64 does.
-    """
+    """Since `y[i] = y[i - 1] * x[i]`, it is `y[i - 1] * s[i]`, where `s[i] = g[i] + x[i + 1] * s[i + 1]`."""
     axis = op.axis.data
-    length = op.type.shape[axis]
-    if length == 1:
+    if op.type.shape[axis] == 1:
         return g
+    total = _recurrence(builder, builder.cast(g, "f64"), _shifted(builder, op.x, axis, -1), axis, -1)
+    earlier = builder.cast(_shifted(builder, op.value, axis, 1, fill=1), "f64")
+    return builder.cast(builder.map("strong_multiply", total, earlier), op.type.dtype)
 
-    def ahead(value: Value, span: int) -> Value:
-        return builder.pad_axis(builder.slice_axis(value, axis, span, length - span), axis, 0, length)
 
-    total, factor, span = builder.cast(g, "f64"), builder.cast(ahead(op.x, 1), "f64"), 1
-    while span < length:
-        total = builder.map("add", total, builder.map("strong_multiply", ahead(total, span), factor))
-        factor = builder.map("strong_multiply", factor, ahead(factor, span))
+def _shifted(builder: Builder, x: Value, axis: int, distance: int, fill: float = 0) -> Value:
+    length = x.type.shape[axis]
+    kept = builder.slice_axis(x, axis, max(0, -distance), length - abs(distance))
+    return builder.pad_axis(kept, axis, max(0, distance), length, fill=fill)
+
+
+def _recurrence(builder: Builder, total: Value, factor: Value, axis: int, span: int) -> Value:
+    """Solves `s[i] = total[i] + factor[i] * s[i - span]`, where `span` is 1 or -1.
+
+    Each step keeps that true and doubles the span, until `i - span` is outside. A zero wins every product,
+    since what it cuts off may have overflowed. A factor is the ratio of two running products, which f32 may
+    not hold, but f64 does.
+    """
+    factor = builder.cast(factor, "f64")
+    while abs(span) < total.type.shape[axis]:
+        carried = builder.map("strong_multiply", _shifted(builder, total, axis, span), factor)
+        total = builder.map("add", total, carried)
+        factor = builder.map("strong_multiply", factor, _shifted(builder, factor, axis, span))
         span *= 2
-    earlier = builder.pad_axis(builder.slice_axis(op.value, axis, 0, length - 1), axis, 1, length, fill=1)
-    return builder.cast(builder.map("strong_multiply", total, builder.cast(earlier, "f64")), op.type.dtype)
+    return total
+
+
+def reduction_tangent(builder: Builder, op: ReduceOp, t: Value) -> Value:
+    """The result has one element for all that it reduces, so its gradient is all of its Jacobian."""
+    kind = op.kind.data if op.x.type.size else "sum"
+    if kind != "sum":
+        slopes = REDUCE_GRADIENTS[kind](builder, op, builder.full(op.type, 1))
+        t = builder.map("chain" if kind == "prod" else "strong_multiply", t, slopes)
+    return builder.reduce(t, "sum", op.axes.data)
+
+
+def scan_tangent(builder: Builder, op: Scan, t: Value) -> Value:
+    axis = op.axis.data
+    if op.reduction == "sum" or op.type.shape[axis] == 1 or not op.type.size:
+        return builder.scan(t, "sum", axis)
+    if op.reduction != "prod":
+        return builder.add(GatherOp(builder.reshape(t, [t.type.size]), _attaining(builder, op), 0))
+    earlier = _shifted(builder, op.value, axis, 1, fill=1)
+    own = builder.map("strong_multiply", builder.cast(t, "f64"), builder.cast(earlier, "f64"))
+    return builder.cast(_recurrence(builder, own, op.x, axis, 1), op.type.dtype)
 
 
 REDUCE_GRADIENTS = MappingProxyType(

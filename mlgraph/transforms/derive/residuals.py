@@ -56,7 +56,7 @@ class Residuals:
         self.needed: list[Value] = []  # from the forward block: free ones, and those to save
         self._recomputed: list[Op] = []
         self._decided: set[Value] = set()
-        _remove_unused(backward)
+        remove_unused(backward)
         used = set(captures([backward]))
         # In program order, so that a value saved for its own sake also serves those computed from it.
         for value in (*arguments_of(forward), *(result for op in ops_of(forward) for result in op.results)):
@@ -128,7 +128,7 @@ class Residuals:
         return home is not None or not isinstance(self._forward.parent_op(), Loop)
 
 
-def _remove_unused(block: Block) -> None:
+def remove_unused(block: Block) -> None:
     """The rules compute derivatives for operands that have no gradient, and those must not be saved for."""
     for op in reversed(ops_of(block)):
         if isinstance(op, Primitive) and not op.value.uses:

@@ -5,14 +5,11 @@ A rule builds ordinary ops, so what it builds can be differentiated again.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial, singledispatch
-from typing import Any
+from functools import singledispatch
 
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.tensor import (
     BroadcastOp,
-    Builder,
     CastOp,
     ConcatenateOp,
     ContractOp,
@@ -34,6 +31,7 @@ from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.transforms.derive.adjoints import Adjoints
+from mlgraph.transforms.derive.partials import partial_derivatives
 from mlgraph.transforms.derive.reductions import REDUCE_GRADIENTS, SCAN_GRADIENTS
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.repeats import last_repeats
@@ -44,69 +42,16 @@ def pull_back(op: Primitive, g: Value, adjoints: Adjoints) -> None:
     raise CompileError(f"{op.name} has no gradient")
 
 
-class _Formula:
-    """A value with Python's operators, in which the elementwise table writes its derivatives."""
-
-    def __init__(self, builder: Builder, value: Value) -> None:
-        self._builder, self.value = builder, value
-
-    def _apply(self, fn: str, *operands: Any) -> _Formula:
-        values = [each.value if isinstance(each, _Formula) else each for each in operands]
-        if fn == "where":
-            values[1:] = [
-                self._builder.full(self.value.type, x) if isinstance(x, float) else x for x in values[1:]
-            ]
-        return _Formula(self._builder, self._builder.map(fn, *values))
-
-    def __getattr__(self, fn: str) -> Callable[..., _Formula]:
-        return partial(self._apply, fn)
-
-    def __neg__(self) -> _Formula:
-        return self._apply("negative", self)
-
-    def __add__(self, other: Any) -> _Formula:
-        return self._apply("add", self, other)
-
-    def __sub__(self, other: Any) -> _Formula:
-        return self._apply("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> _Formula:
-        return self._apply("subtract", other, self)
-
-    def __mul__(self, other: Any) -> _Formula:
-        return self._apply("multiply", self, other)
-
-    def __truediv__(self, other: Any) -> _Formula:
-        return self._apply("divide", self, other)
-
-    def __rtruediv__(self, other: Any) -> _Formula:
-        return self._apply("divide", other, self)
-
-    def __or__(self, other: Any) -> _Formula:
-        return self._apply("or", self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-
 @pull_back.register
 def pull_back_map(op: MapOp, g: Value, adjoints: Adjoints) -> None:
     if op.fn.data == "where":
         condition, first, second = op.inputs
         adjoints.accumulate(first, adjoints.map("where", condition, g, 0))
         adjoints.accumulate(second, adjoints.map("where", condition, 0, g))
-    elif op.function.derivatives:
-        *operands, result = (_Formula(adjoints, each) for each in (*op.inputs, op.value))
-        for number, derivative in enumerate(op.function.derivatives(result, *operands, result)):
+    else:
+        for number, scale in partial_derivatives(adjoints, op).items():
             if op.inputs[number] in adjoints.active:
-                is_mask = number in op.function.masks
-                adjoints.accumulate(op.inputs[number], _times(adjoints, g, derivative, is_mask))
-
-
-def _times(builder: Builder, g: Value, derivative: _Formula | float, is_mask: bool) -> Value:
-    """The chain rule. A zero gradient stays zero, and a zero mask stops even an infinite gradient."""
-    if isinstance(derivative, _Formula):
-        return builder.map("strong_multiply" if is_mask else "chain", g, derivative.value)
-    return g if derivative == 1 else builder.map("multiply", g, derivative)
+                adjoints.accumulate(op.inputs[number], scale(g))
 
 
 @pull_back.register

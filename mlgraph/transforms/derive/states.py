@@ -1,4 +1,4 @@
-"""Makes `grad` by a state count the reads that stand inside, or before, a call, a loop or a branch.
+"""Makes a derivative by a state count the reads that stand inside, or before, a call, a loop or a branch.
 
     y = w * x                                   y = (w + nudge) * x
     if c { w := v }                     =>      if c { w := v }
@@ -19,10 +19,11 @@ from xdsl.ir import Block, BlockArgument, Operation, OpResult, Use
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import Op, add_argument, arguments_of, block_of, ops_of
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.tensor import Builder, CallOp, ForOp, FuncOp, GradOp, IfOp, TensorType
+from mlgraph.dialects.tensor import Builder, CallOp, ForOp, FuncOp, IfOp, JvpOp, TensorType
 from mlgraph.dialects.tensor.aliases import Aliases, may_not_run
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.dependence import Dependence
+from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import AnyValue, Value
 from mlgraph.transforms.base import Run, add_result, also_yield
 from mlgraph.transforms.tensor.inline import inline_call
@@ -37,12 +38,12 @@ class StateReads:
         self.aliases = Aliases(functions, self.dependence)
         self._without_updates = Dependence(functions, differentiable=True, through_grad=False)
 
-    def count_all(self, grad: GradOp) -> None:
+    def count_all(self, grad: Derivative) -> None:
         numbers = grad.states.data if grad.states else ()
         grad.properties.pop("states", None)
         starts = []
         for number in numbers:
-            carriers = self.aliases.trace(grad.inputs[1 + number]).carriers
+            carriers = self.aliases.trace(grad.variables[number]).carriers
             starts += [each for each in carriers if isinstance(each, BlockArgument)]
             if len(carriers) > 1:
                 _Thread(self, grad, number).count_earlier_reads()
@@ -53,14 +54,16 @@ class StateReads:
                 hint = "use stop_gradient on what they gave, or take the gradient after an inner loop"
                 self._run.remark("warning", message, grad, hint)
 
-    def _misses_reads(self, grad: GradOp, loop: Loop, carries: list[BlockArgument]) -> bool:
+    def _misses_reads(self, grad: Derivative, loop: Loop, carries: list[BlockArgument]) -> bool:
         """Whether `y` uses a state's value from before the loop, or from an iteration that left it alone."""
         offset, finals = len(loop.inputs) - len(loop.results), yielded(loop.block)
-        fed = self._without_updates.targets_reached(loop.carried, [*finals, grad.y])
+        fed = self._without_updates.targets_reached(loop.carried, [*finals, *grad.targets])
         for carry in carries:
             number = carry.index - offset
             if carry in self.aliases.trace(finals[number], loop.block).entries and any(
-                len(finals) in fed[other] for other in fed[number] if other not in (number, len(finals))
+                max(fed[other], default=0) >= len(finals)
+                for other in fed[number]
+                if number != other < len(finals)
             ):
                 return True
             names = self.aliases.trace(loop.initial[number]).carriers
@@ -73,31 +76,43 @@ class StateReads:
 class _Thread:
     """The names of one state's present value, back to each write that may have been the last."""
 
-    def __init__(self, reads: StateReads, grad: GradOp, number: int) -> None:
+    def __init__(self, reads: StateReads, grad: Derivative, number: int) -> None:
         self._reads, self._grad, self._number = reads, grad, number
         self._around_grad = set(_blocks_around(grad.parent))
         self._names: dict[Value, None] = {}
         self._links: set[tuple[Operation, int]] = set()  # the uses that only hand the value on
         self._overwriting: set[Block] = set()  # the blocks that always write the state
         self._last_writes: dict[Value, Value] = {}
-        self._follow(grad, 1 + number)
+        self._follow(grad, grad.first_variable + number)
 
     def count_earlier_reads(self) -> None:
-        grad, gradient = self._grad, self._grad.outputs[self._number]
-        assert grad.parent is not None
+        grad = self._grad
         found = {name: uses for name in list(self._names)[1:] if (uses := self._reads_of(name))}
-        users, total = list(gradient.uses), gradient
-        after = Builder(grad.parent, grad.next_op).like(grad)
-        for name, uses in found.items():
-            nudge = self._nudge(name, uses)
-            grad.operands = [*grad.inputs, nudge]
-            term = add_result(grad, name.type)
-            counts = after.map("less_equal", self._last_write(grad, 1 + self._number), self._positions[name])
-            total = after.map(
-                "add", total, after.map("where", after.broadcast(counts, name.type.shape), term, 0)
-            )
-        for use in users:
-            use.operation.operands[use.index] = total
+        nudges = {name: self._nudge(name, uses) for name, uses in found.items()}
+        if not nudges:
+            return
+        last_write, before = (
+            self._last_write(grad, grad.first_variable + self._number),
+            Builder.replacing(grad),
+        )
+        counts = {
+            x: before.map("less_equal", last_write, self._positions[name]) for name, x in nudges.items()
+        }
+        if isinstance(grad, JvpOp):
+            tangent = grad.tangents[self._number]
+            tangents = [_counted(before, tangent, each) for each in counts.values()]
+            grad.operands = [*grad.targets, *grad.tangents, *tangents, *grad.variables, *counts]
+            return
+        assert grad.parent is not None
+        after, targets = Builder(grad.parent, grad.next_op).like(grad), len(grad.targets)
+        results = grad.outputs[self._number * targets :][:targets]
+        users, totals = [list(each.uses) for each in results], list(results)
+        grad.operands = [*grad.inputs, *counts]
+        for each in counts.values():
+            totals = [after.map("add", x, _counted(after, add_result(grad, x.type), each)) for x in totals]
+        for uses, total in zip(users, totals):
+            for use in uses:
+                use.operation.operands[use.index] = total
 
     def _follow(self, user: Operation, operand: int) -> None:
         while isinstance(call := user.operands[operand].owner, CallOp):
@@ -179,6 +194,10 @@ class _Thread:
     def _positions(self) -> dict[Value, int]:
         *_, body = _blocks_around(self._grad.parent)
         return {value: position for position, value in enumerate(_in_order(body))}
+
+
+def _counted(builder: Builder, term: Value, counts: Value) -> Value:
+    return builder.map("where", builder.broadcast(counts, term.type.shape), term, 0)
 
 
 def _in_order(block: Block) -> Iterator[Value]:

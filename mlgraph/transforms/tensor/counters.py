@@ -8,16 +8,18 @@ the proofs of indices need the count:
 
 from __future__ import annotations
 
+from xdsl.ir import Block
+
 from mlgraph.dialects.base import add_argument, ops_of, position_of, replace
-from mlgraph.dialects.tensor import Builder, ForOp, IfOp, WhileOp
+from mlgraph.dialects.tensor import Builder, ForOp, IfOp, WhileOp, YieldOp
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import also_yield, insert_like, move_before, set_yielded, take_block
 
 
 def lower_counter(loop: ForOp) -> None:
-    if guard := loop.guard:
-        _end_early(loop, guard)
+    if (flag := remove_guard(loop)) is not None:
+        _end_early(loop, flag)
     elif loop.counter.uses:
         start, _ = _carry_counter(loop)
         replace(loop, insert_like(ForOp(loop.count, [*loop.initial, start], take_block(loop)), loop)[:-1])
@@ -32,12 +34,26 @@ def _carry_counter(loop: ForOp) -> tuple[Value, Value]:
     return Builder.replacing(loop).full(counter.type, 0), following
 
 
-def _end_early(loop: ForOp, guard: IfOp) -> None:
-    flag, body = position_of(guard.condition) - 1, loop.block
-    *work, _ = ops_of(guard.then.block)
-    for op in work:
+def remove_guard(loop: ForOp) -> int | None:
+    """Leave only the work in the body. Gives the number of the carry that guarded it, if one did."""
+    if (guard := loop.guard) is None:
+        return None
+    flag = position_of(guard.condition) - 1
+    for op in ops_of(guard.then.block)[:-1]:
         move_before(op, guard)
     replace(guard, yielded(guard.then.block))
+    return flag
+
+
+def restore_guard(loop: ForOp, flag: int) -> None:
+    work, idle, builder = Block(), Block(), Builder(loop.block).like(loop)
+    work.add_ops([loop.block.detach_op(op) for op in ops_of(loop.block)])
+    builder.inside(idle).insert(YieldOp(*loop.carried))
+    builder.insert(YieldOp(*builder.insert(IfOp(loop.carried[flag], work, idle))))
+
+
+def _end_early(loop: ForOp, flag: int) -> None:
+    body = loop.block
     start, following = _carry_counter(loop)
 
     def goes_on(builder: Builder, going: Value, counter: Value) -> Value:

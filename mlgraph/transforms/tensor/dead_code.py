@@ -27,7 +27,7 @@ from mlgraph.dialects.attributes import Texts
 from mlgraph.dialects.base import Op, arguments_of, erase, nested_ops, ops_of, position_of
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.module import entry_of, functions_of, keep_used_functions
-from mlgraph.dialects.tensor import CallLike, CallOp, CompositeOp, ForOp, FuncOp, IfOp, WhileOp
+from mlgraph.dialects.tensor import CallLike, CallOp, CompositeOp, ForOp, FuncOp, IfOp, VmapOp, WhileOp
 from mlgraph.dialects.tensor.control import Loop, backward_of, yielded
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
@@ -83,7 +83,7 @@ class _Liveness:
         self.results: dict[FuncOp, set[int]] = defaultdict(set)
         self.by_name = functions
         self._checking = _functions_with_checks(functions)
-        self._calls: dict[FuncOp, list[CallOp]] = defaultdict(list)
+        self._calls: dict[FuncOp, list[CallLike]] = defaultdict(list)
         self._pending: list[Value] = []
         self._keep_whole(entry)
         while self._pending:
@@ -107,7 +107,7 @@ class _Liveness:
     def _keep_op(self, op: Operation | None) -> None:
         while isinstance(op, Op) and not isinstance(op, FuncOp) and op not in self.ops:
             self.ops.add(op)
-            if isinstance(op, CallOp):
+            if isinstance(op, CallOp | VmapOp):
                 callee = self.by_name[op.callee.data]
                 self._keep_function(callee)
                 self._calls[callee].append(op)
@@ -134,7 +134,7 @@ class _Liveness:
                 self._pending.append(parent.results[number - isinstance(parent, ForOp)])
             return
         self._keep_op(owner)
-        if isinstance(owner, CallOp):
+        if isinstance(owner, CallOp | VmapOp):
             callee = self.by_name[owner.callee.data]
             self.results[callee].add(number)
             self._pending.append(yielded(callee.block)[number])
@@ -148,7 +148,7 @@ def _erase_dead(block: Block, liveness: _Liveness) -> None:
     for op in reversed(ops_of(block)[:-1]):
         if op not in liveness.ops:
             erase(op)
-        elif isinstance(op, CallOp):
+        elif isinstance(op, CallOp | VmapOp):
             callee = liveness.by_name[op.callee.data]
             operands = [
                 x for x, parameter in zip(op.inputs, callee.block.args) if parameter in liveness.values

@@ -8,6 +8,9 @@ decided before their callers, and one is inlined if
    it has one call site; or
 3. it takes a sparse matrix.
 
+A function marked `RECOMPUTE` stays for differentiation to find. Its backward half is marked `REPLAYS`, and
+stays for good, or its work would be merged with the forward work that it repeats.
+
 A composite is not a call here. `mlg-implement` makes it one if it knows nothing better.
 """
 
@@ -23,7 +26,7 @@ from mlgraph.dialects.base import Op, arguments_of, clone, nested_ops, ops_of, r
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import CallOp, ConstantOp, FuncOp, YieldOp
 from mlgraph.dialects.tensor.builder import PIN
-from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.control import RECOMPUTE, REPLAYS, yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
@@ -56,6 +59,8 @@ class Inline(Pass):
             budget = 0 if REPETITIVE in function.attributes else GROWTH_BUDGET
             cheap = size <= TRIVIAL_SIZE or size * (len(calls) - 1) <= budget
             detail = f"{size} operations, {len(calls)} call site{'s' * (len(calls) != 1)}"
+            if RECOMPUTE in function.attributes or REPLAYS in function.attributes:
+                cheap, detail = False, "its gradient computes it again"
             # A sparse argument's arrays have no size, so they cannot be moved between devices at a call.
             if (cheap and run.allows(self.name)) or any(
                 each.type.size < 0 for each in arguments_of(function.block)

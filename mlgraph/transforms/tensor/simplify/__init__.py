@@ -7,7 +7,7 @@ from typing import ClassVar
 from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.dialects.module import all_ops
-from mlgraph.dialects.tensor import GradOp
+from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.reads_first import put_reads_first
@@ -39,7 +39,7 @@ class Simplify(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         rules = [*algebra.RULES, *views.RULES, *control.RULES, *ranges.RULES]
-        has_gradients = any(isinstance(op, GradOp) for op in all_ops(module))
+        has_gradients = any(isinstance(op, Derivative) for op in all_ops(module))
         # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
         rules += [WRITE_THROUGH] if has_gradients else contractions.RULES
         Rewriter(rules, run).rewrite_module(module)

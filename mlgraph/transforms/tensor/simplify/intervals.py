@@ -28,7 +28,7 @@ from mlgraph.dialects.tensor import (
     MapOp,
     ReduceOp,
 )
-from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.control import find_function, yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
@@ -77,7 +77,8 @@ class _Search:
         if isinstance(op, ArgReduceOp):
             return 0, op.x.type.shape[op.axis.data] - 1
         if isinstance(op, CompositeOp):
-            return self.bounds(yielded(op.function.block)[op.outputs.index(value)], depth)
+            callee = find_function(op, op.callee.data)  # there is none while the op's block is being built
+            return self.bounds(yielded(callee.block)[op.outputs.index(value)], depth) if callee else None
         if isinstance(op, CheckIndexOp):
             return 0, max(0, op.size.data - 1)
         if isinstance(op, CastOp) and not is_integer(op.x.type.dtype):

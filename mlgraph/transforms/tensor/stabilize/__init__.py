@@ -19,13 +19,15 @@ from xdsl.ir import Block, BlockArgument, Operation, OpResult
 
 from mlgraph.dialects.base import Op, add_argument, erase, position_of
 from mlgraph.dialects.module import all_ops, functions_of
-from mlgraph.dialects.tensor import Builder, CallOp, CompositeOp, IfOp
+from mlgraph.dialects.tensor import Builder, CallOp, CompositeOp, IfOp, VmapOp
 from mlgraph.dialects.tensor.control import backward_of, yielded
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run, add_result, also_yield
 from mlgraph.transforms.tensor.stabilize.forms import Logarithm, stable_form
 from mlgraph.transforms.tensor.stabilize.matching import moved_by, moving
+
+_Call = CallOp | VmapOp
 
 
 class Stabilize(Pass):
@@ -57,9 +59,9 @@ class _Paths:
         self._callees = {
             op: functions[op.callee.data].block
             for op in ops
-            if isinstance(op, CallOp) and op.callee.data not in fixed
+            if isinstance(op, _Call) and op.callee.data not in fixed
         }
-        self._calls: dict[Block, list[CallOp]] = defaultdict(list)
+        self._calls: dict[Block, list[_Call]] = defaultdict(list)
         for call, block in self._callees.items():
             self._calls[block].append(call)
         self._plain: set[Logarithm] = set()
@@ -83,14 +85,14 @@ class _Paths:
             return [inner]
         if isinstance(x, BlockArgument):
             values = [call.inputs[x.index] for call in self._calls.get(x.block, ())]
-        elif isinstance(x, OpResult) and isinstance(x.op, IfOp | CallOp):
+        elif isinstance(x, OpResult) and isinstance(x.op, IfOp | _Call):
             values = [yielded(block)[x.index] for block in self._blocks_of(x.op)]
         else:
             values = moved_by(x.owner)
         return [logarithm._replace(x=each) for each in values]
 
-    def _blocks_of(self, op: IfOp | CallOp) -> list[Block]:
-        return [self._callees[op]] if isinstance(op, CallOp) and op in self._callees else op.blocks
+    def _blocks_of(self, op: IfOp | _Call) -> list[Block]:
+        return [self._callees[op]] if isinstance(op, _Call) and op in self._callees else op.blocks
 
     def build(self, logarithm: Logarithm, user: Operation | None) -> Value:
         assert user is not None
@@ -107,7 +109,7 @@ class _Paths:
             return
         op = x.owner
         assert isinstance(x, OpResult) and isinstance(op, Op)
-        if isinstance(op, IfOp | CallOp):
+        if isinstance(op, IfOp | _Call):
             self._add_result(logarithm, op, x.index, sources)
         elif form := stable_form(logarithm):
             self._built[logarithm] = form(Builder.replacing(op))
@@ -127,11 +129,13 @@ class _Paths:
             call.operands[position_of(parameter)] = self.build(source, call)
 
     def _add_result(
-        self, logarithm: Logarithm, op: IfOp | CallOp, number: int, sources: list[Logarithm]
+        self, logarithm: Logarithm, op: IfOp | _Call, number: int, sources: list[Logarithm]
     ) -> None:
         blocks, added = self._blocks_of(op), len(op.results)
         for each in self._calls.get(blocks[0], [op]):
-            self._built[logarithm._replace(x=each.results[number])] = add_result(each, logarithm.x.type)
+            self._built[logarithm._replace(x=each.results[number])] = add_result(
+                each, each.results[number].type
+            )
         for block, source in zip(blocks, sources):
             also_yield(block, source.x)
         for block, source in zip(blocks, sources):

@@ -1,0 +1,271 @@
+"""`vmap`: a copy of a function in which each value that varies has a first axis, for the rows.
+
+What the rows share is still computed once, and control flow that they agree on stays as it is. Otherwise all
+rows go every way that one does, under a mask of those that really do:
+
+    if c { y = f(x) }           =>      y = where(c, f(x), y)
+    while c { x = f(x) }        =>      while c { x = where(c, f(x), x) }       with a flag for each row
+
+Under a mask, a check tests only the rows that run. A small write to a large tensor is masked itself, so that
+no `where` has to pass over the whole. A callee is copied once for each pattern of operands that vary, and
+takes the mask, if there is one, as its first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Block
+
+from mlgraph.core.elements import is_float
+from mlgraph.dialects.base import Op, add_argument, arguments_of, clone, nested_ops, ops_of
+from mlgraph.dialects.tensor import (
+    AssertOp,
+    Builder,
+    CallLike,
+    CallOp,
+    CheckIndexOp,
+    CompositeOp,
+    EmptyOp,
+    ForOp,
+    FuncOp,
+    IfOp,
+    TensorType,
+    WhileOp,
+    YieldOp,
+)
+from mlgraph.dialects.tensor.control import OWN_GRADIENT, Loop, backward_of, types_of, yielded
+from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor.ops import Primitive, is_argsort, uniform_value
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Run
+from mlgraph.transforms.derive.batch_rules import batch
+from mlgraph.transforms.derive.functions import Functions
+from mlgraph.transforms.derive.rows import Rows
+from mlgraph.transforms.derive.varying import Varying, writes_behind
+from mlgraph.transforms.tensor.counters import lower_counter
+
+LONGEST_IDLE_LOOP = 1024  # that runs even if no row needs it. To ask would join rows that are independent
+
+
+class Variant(NamedTuple):
+    function: str
+    rows: int
+    varies: tuple[bool, ...]  # each parameter
+    is_masked: bool
+    stacks_results: bool  # even those that do not vary
+
+
+class Batcher:
+    def __init__(self, functions: Functions, run: Run) -> None:
+        self._functions, self._run = functions, run
+        self._varying = Varying(functions.by_name)
+        self._variants: dict[Variant, FuncOp] = {}
+        self._rules: dict[Variant, FuncOp] = {}
+
+    def function(self, variant: Variant) -> FuncOp:
+        if variant not in self._variants:
+            source, block = self._functions.expanded(variant.function), Block()
+            rows, results = self._copy_function(source, variant, block)
+            rows.insert(YieldOp(*map(rows.stacked if variant.stacks_results else rows.copy_of, results)))
+            self._variants[variant] = self._functions.derive(source, "rows", block)
+        return self._variants[variant]
+
+    def in_place(self, block: Block, arguments: Sequence[Value], builder: Builder) -> Rows:
+        """Add the work of a block that stands nowhere, for each row of the arguments."""
+        rows = Rows(
+            builder.block,
+            arguments[0].type.shape[0],
+            self._prepare(block, arguments_of(block)),
+            builder.before,
+        )
+        rows.copies.update(zip(arguments_of(block), arguments))
+        self._copy_ops(block, rows)
+        return rows
+
+    def _prepare(self, block: Block, sources: Sequence[Value]) -> set[Value]:
+        """What varies, once each `for` that the rows `break` out of apart is a `while`."""
+        while True:
+            varying = self._varying.reached_from(sources)
+            loops = [op for op in nested_ops(block) if isinstance(op, ForOp)]
+            if not (ending := [op for op in loops if (guard := op.guard) and guard.condition in varying]):
+                return varying
+            for loop in ending:
+                lower_counter(loop)
+
+    def _copy_function(self, source: FuncOp, variant: Variant, block: Block) -> tuple[Rows, Sequence[Value]]:
+        body = source.clone().block
+        sources = [each for each, varies in zip(arguments_of(body), variant.varies) if varies]
+        rows = Rows(block, variant.rows, self._prepare(body, sources))
+        if variant.is_masked:
+            rows.mask = add_argument(block, TensorType.of("bool", [variant.rows]))
+        self._add_arguments(arguments_of(body), rows)
+        self._copy_ops(body, rows)
+        return rows, yielded(body)
+
+    @staticmethod
+    def _add_arguments(values: Sequence[Value], rows: Rows) -> None:
+        for value in values:
+            shape = (rows.count,) * (value in rows.varying) + value.type.shape
+            rows.copies[value] = add_argument(rows.block, value.type.shaped(shape))
+
+    def _copy_ops(self, block: Block, rows: Rows) -> None:
+        for op in ops_of(block)[:-1]:
+            rows.copies.update(zip(op.results, self._copy(op, rows.like(op))))
+
+    def _copy(self, op: Op, rows: Rows) -> Sequence[Value]:
+        if isinstance(op, Loop):
+            return self._loop(op, rows)
+        if isinstance(op, IfOp):
+            return self._choice(op, rows) if op.condition in rows.varying else self._branch(op, rows)
+        is_shared = rows.varying.isdisjoint(op.inputs)
+        if is_shared and (rows.mask is None or isinstance(op, Primitive)):
+            return rows.insert(clone(op, rows.copies))
+        if isinstance(op, AssertOp | CheckIndexOp):
+            return _check(op, rows)
+        if isinstance(op, CallLike):
+            return self._call(op, rows)
+        if isinstance(op, Primitive) and (result := batch(op, rows)):
+            return [rows.reshape(result, (rows.count, *op.type.shape))]
+        if is_shared:
+            assert rows.mask is not None
+            return _only_if(rows, rows.reduce(rows.mask, "max", [0]), clone(op, rows.copies))
+        self._run.remark("derivative", "vmap runs this for one row at a time", op)
+        return _row_by_row(op, rows)
+
+    def _call(self, op: CallLike, rows: Rows) -> Sequence[Value]:
+        masks = [] if rows.mask is None or is_argsort(op) else [rows.mask]
+        operands = [*masks, *map(rows.copy_of, op.inputs)]
+        varies, rule = tuple(each in rows.varying for each in op.inputs), backward_of(op)
+        variant = Variant(op.callee.data, rows.count, varies, bool(masks), bool(rule) and any(varies))
+        callee = self.function(variant)
+        if isinstance(op, CompositeOp) and rule:
+            settings = {"covers": "-" * len(masks) + op.settings["covers"]} if "covers" in op.settings else {}
+            rule = self._rule(op, variant._replace(function=rule)).symbol.data
+            return rows.insert(CompositeOp(OWN_GRADIENT, callee, operands, settings, rule))
+        # Only a sort is known to mean the same with one more axis.
+        return rows.insert(
+            CompositeOp("argsort", callee, operands) if is_argsort(op) else CallOp(callee, operands)
+        )
+
+    def _rule(self, op: CompositeOp, variant: Variant) -> FuncOp:
+        """The gradient by a shared operand is the sum of the rows'."""
+        if variant not in self._rules:
+            source, block = self._functions.expanded(variant.function), Block()
+            self._rules[variant] = self._functions.derive(source, "rows", block)  # it may use its own op
+            varies = variant.varies + (variant.stacks_results,) * 2 * len(op.results)
+            rows, gradients = self._copy_function(source, variant._replace(varies=varies), block)
+            if variant.stacks_results:
+                floats = [own for x, own in zip(op.inputs, varies) if is_float(x.type.dtype)]
+                stacks = [rows.masked(rows.stacked(each)) for each in gradients]
+                results = [x if own else rows.reduce(x, "sum", [0]) for x, own in zip(stacks, floats)]
+            else:
+                results = [rows.if_any_runs(rows.copy_of(each)) for each in gradients]
+            rows.insert(YieldOp(*results))
+        return self._rules[variant]
+
+    def _branch(self, op: IfOp, rows: Rows) -> Sequence[Value]:
+        sides = [rows.nested(Block(), rows.mask) for _ in op.blocks]
+        for block, side in zip(op.blocks, sides):
+            self._copy_ops(block, side)
+            side.insert(YieldOp(*map(side.shaped_like, yielded(block), op.results)))
+        return rows.insert(IfOp(rows.copy_of(op.condition), *(each.block for each in sides)))
+
+    def _choice(self, op: IfOp, rows: Rows) -> Sequence[Value]:
+        condition = rows.copy_of(op.condition)
+        kept: dict[int, Value] = {}  # the results that one side can give for all rows
+        for block, other in (op.blocks, op.blocks[::-1]):
+            for number, (own, rest) in enumerate(zip(yielded(block), yielded(other))):
+                if number not in kept and (
+                    isinstance(rest.owner, EmptyOp) or _masks_writes(rows, own, rest, block)
+                ):
+                    kept[number] = own
+        for block, taken in zip(op.blocks, (condition, rows.map("xor", condition, True))):
+            self._copy_ops(block, rows.nested(rows.block, rows.narrowed(taken)))
+        return [
+            rows.stacked(kept[number]) if number in kept else rows.select(condition, *map(rows.stacked, pair))
+            for number, pair in enumerate(zip(*map(yielded, op.blocks)))
+        ]
+
+    def _loop(self, op: Loop, rows: Rows) -> Sequence[Value]:
+        initial = list(map(rows.shaped_like, op.initial, op.carried))
+        inner = rows.nested(Block(), rows.mask)
+        self._add_arguments(arguments_of(op.block), inner)
+        if isinstance(op, ForOp):
+            count = rows.copy_of(op.count)
+            if op.count in rows.varying:
+                counter = inner.broadcast(inner.copy_of(op.counter), [rows.count])
+                inner.mask = inner.narrowed(inner.map("less", counter, count))
+                count = rows.reduce(rows.masked(count), "max", [0])
+            elif (known := uniform_value(count)) is None or known > LONGEST_IDLE_LOOP:
+                count = rows.if_any_runs(count)
+            return rows.insert(ForOp(count, initial, self._body(op, inner, inner.mask is not rows.mask)))
+        flag = op.carried[0]
+        initial[0] = rows.narrowed(initial[0]) if flag in rows.varying else rows.if_any_runs(initial[0])
+        if diverges := flag in rows.varying and not flag.type.shape:  # or else its body has masks already
+            inner.mask = inner.copy_of(flag)
+        return rows.insert(WhileOp(initial, self._body(op, inner, diverges)))
+
+    def _body(self, loop: Loop, rows: Rows, diverges: bool) -> Block:
+        """If the rows end apart, those that have ended keep their carries."""
+        pairs = list(zip(loop.carried, yielded(loop.block)))
+        selected = {old for old, new in pairs if diverges and not _masks_writes(rows, new, old, loop.block)}
+        self._copy_ops(loop.block, rows)
+        rows.like(loop)
+        finals = []
+        for old, new in pairs:
+            final = rows.shaped_like(new, old)
+            if old in selected and new is not old:
+                is_flag = rows.copy_of(old) is rows.mask
+                final = rows.narrowed(final) if is_flag else rows.masked(final, rows.copy_of(old))
+            finals.append(final)
+        rows.insert(YieldOp(*finals))
+        return rows.block
+
+
+def _masks_writes(rows: Rows, new: Value, old: Value, block: Block) -> bool:
+    """Have the rows that do not run a block keep `old` in `new`, if masks on its writes are enough."""
+    source, writes = writes_behind(new, block)
+    if source not in rows.varying or without_reshapes(source) is not without_reshapes(old):
+        return False
+    rows.masked_writes.update(writes)
+    return True
+
+
+def _check(op: AssertOp | CheckIndexOp, rows: Rows) -> Sequence[Value]:
+    if isinstance(op, AssertOp):
+        return rows.insert(AssertOp(rows.masked(rows.stacked(op.condition), True), op.message.data))
+    indices = rows.copy_of(op.indices)
+    if rows.mask is None:
+        return rows.insert(CheckIndexOp(indices, op.low.data, op.size.data, op.message.data))
+    indices = rows.masked(indices) if op.indices in rows.varying else rows.if_any_runs(indices)
+    check = CheckIndexOp(indices, op.low.data, op.size.data, op.message.data)
+    return rows.insert(check) if op.size.data else _only_if(rows, rows.reduce(rows.mask, "max", [0]), check)
+
+
+def _only_if(builder: Builder, condition: Value, op: Op) -> Sequence[Value]:
+    """The op's results, or zeros."""
+    then, otherwise = builder.inside(Block()), builder.inside(Block())
+    then.insert(YieldOp(*then.insert(op)))
+    otherwise.insert(YieldOp(*(otherwise.full(each.type, 0) for each in op.outputs)))
+    return builder.insert(IfOp(condition, then.block, otherwise.block))
+
+
+def _row_by_row(op: Op, rows: Rows) -> Sequence[Value]:
+    """For what cannot be opened, such as a custom kernel."""
+    stacks = [rows.empty_stack(rows.count, each) for each in op.outputs]
+    if not rows.count:
+        return stacks
+    count = rows.full(TensorType.of("i64"), rows.count)
+    block = Block(arg_types=types_of([count, *stacks]))
+    inside, (row, *carried) = rows.inside(block), arguments_of(block)
+    operands = {
+        x: inside.layer(rows.copy_of(x), row) if x in rows.varying else rows.copy_of(x) for x in op.inputs
+    }
+    copy = clone(op, operands)
+    results = (
+        inside.insert(copy) if rows.mask is None else _only_if(inside, inside.layer(rows.mask, row), copy)
+    )
+    inside.insert(YieldOp(*(inside.with_layer(stack, row, each) for stack, each in zip(carried, results))))
+    return rows.insert(ForOp(count, stacks, block))

@@ -1,0 +1,135 @@
+"""Replaces each derivative and each `vmap` by ordinary ops, innermost first, so they nest in any order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from xdsl.ir import Block
+
+from mlgraph.core.errors import CompileError
+from mlgraph.dialects.base import Op, arguments_of, nested_ops, replace
+from mlgraph.dialects.locations import place_of
+from mlgraph.dialects.tensor import (
+    Builder,
+    CallLike,
+    CallOp,
+    FuncOp,
+    IotaOp,
+    JacobianOp,
+    JvpOp,
+    VmapOp,
+    YieldOp,
+)
+from mlgraph.dialects.tensor.control import types_of, yielded
+from mlgraph.dialects.tensor.derivatives import Derivative
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import Run
+from mlgraph.transforms.derive.adjoints import Adjoints
+from mlgraph.transforms.derive.backward import ReverseMode
+from mlgraph.transforms.derive.batching import Batcher, Variant
+from mlgraph.transforms.derive.forward import Duals, ForwardMode, use_copies_after
+from mlgraph.transforms.derive.functions import Functions
+from mlgraph.transforms.derive.residuals import remove_unused
+
+
+class Expander:
+    def __init__(self, by_name: dict[str, FuncOp], run: Run) -> None:
+        self.functions, self._run = Functions(by_name, self.expand), run
+        self._reverse = ReverseMode(self.functions, run)
+        self._forward = ForwardMode(self.functions, self._reverse)
+        self._batcher = Batcher(self.functions, run)
+        self._copies = _copies_to_come(by_name, self.functions)
+
+    def expand(self, op: Op) -> None:
+        outer = self._reverse.tape_bytes
+        self._reverse.tape_bytes = self._run.options.tape_bytes // max(1, self._copies.get(op, 1))
+        try:
+            replace(op, self._vmap(op) if isinstance(op, VmapOp) else self._derivative(op))
+        except CompileError as error:
+            error.place = error.place or place_of(op)
+            raise
+        self._reverse.tape_bytes = outer
+
+    def _vmap(self, op: VmapOp) -> Sequence[Value]:
+        parameters = arguments_of(self.functions.by_name[op.callee.data].block)
+        varies = tuple(operand.type != parameter.type for operand, parameter in zip(op.inputs, parameters))
+        variant = Variant(op.callee.data, op.rows.data, varies, is_masked=False, stacks_results=True)
+        return Builder.replacing(op).insert(CallOp(self._batcher.function(variant), op.inputs))
+
+    def _derivative(self, op: Op) -> Sequence[Value]:
+        assert isinstance(op, Derivative) and op.parent is not None
+        active = self.functions.dependence.reached_from(op.variables)
+        if isinstance(op, JacobianOp):
+            return self._jacobian(op, active)
+        if isinstance(op, JvpOp):
+            duals = Duals(op.parent, active, op).like(op)
+            tangents = self._forward.differentiate(op, op.tangents, duals)
+            use_copies_after(op, duals.copies)
+            return tangents
+        adjoints = Adjoints(op.parent, active, op).like(op)
+        return self._reverse.differentiate(op, [adjoints.full(op.targets[0].type, 1)], adjoints)
+
+    def _jacobian(self, op: JacobianOp, active: set[Value]) -> Sequence[Value]:
+        """One product with a vector, under `vmap` over the rows of the identity."""
+        builder = Builder.replacing(op)
+        if not op.rows:
+            return [builder.full(each.type, 0) for each in op.outputs]
+        mode = "forward" if op.is_forward else "reverse"
+        self._run.remark("derivative", f"the Jacobian takes {op.rows:,} directions, in {mode} mode", op)
+        seeded = op.variables if op.is_forward else op.targets
+        block = Block(arg_types=types_of(seeded))
+        duals = Duals(block, active).like(op)
+        if op.is_forward:
+            products = self._forward.differentiate(op, arguments_of(block), duals)
+        else:
+            products = self._reverse.differentiate(op, arguments_of(block), Adjoints(block, active).like(op))
+        shared = dict(duals.copies)
+        duals.insert(YieldOp(*products, *shared.values()))
+        remove_unused(block)
+
+        starts = [0, *accumulate(each.type.size for each in seeded)]
+        rows = self._batcher.in_place(
+            block, [_basis(builder, op.rows, *x) for x in zip(starts, seeded)], builder
+        )
+        finals = yielded(block)
+        stacks = [rows.like(op).stacked(each) for each in finals[: len(products)]]
+        pairs = zip(shared, finals[len(products) :])
+        use_copies_after(op, {old: rows.copy_of(new) for old, new in pairs if new not in rows.varying})
+        block.drop_all_references()
+
+        def part(variable: int, target: int, like: Value) -> Value:
+            seed, product = (variable, target) if op.is_forward else (target, variable)
+            matrix = builder.reshape(stacks[product], (op.rows, products[product].type.size))
+            matrix = builder.slice_axis(matrix, 0, starts[seed], seeded[seed].type.size)
+            matrix = builder.swap_last(matrix) if op.is_forward else matrix
+            return builder.reshape(builder.cast(matrix, like.type.dtype), like.type.shape)
+
+        return [part(*divmod(number, len(op.targets)), each) for number, each in enumerate(op.outputs)]
+
+
+def _basis(builder: Builder, rows: int, start: int, like: Value) -> Value:
+    """The columns of the identity matrix that belong to one tensor, each row shaped like it."""
+    shape = rows, like.type.size
+    row = builder.broadcast(builder.reshape(builder.add(IotaOp(rows)), (rows, 1)), shape)
+    column = builder.broadcast(builder.map("add", builder.add(IotaOp(like.type.size)), start), shape)
+    ones = builder.cast(builder.map("equal", row, column), like.type.dtype)
+    return builder.reshape(ones, (rows, *like.type.shape))
+
+
+def _copies_to_come(by_name: Mapping[str, FuncOp], functions: Functions) -> dict[Op, int]:
+    """For each derivative, by how much later `vmap`s and Jacobians will multiply what it saves."""
+    of_function: dict[str, int] = defaultdict(lambda: 1)
+    copies: dict[Op, int] = {}
+    for name, function in reversed(list(by_name.items())):  # callers first
+        ops = [op for op in nested_ops(function.block) if isinstance(op, CallLike | Derivative)]
+        jacobians = [op for op in ops if isinstance(op, JacobianOp) and op.is_forward]
+        for op in ops:
+            reached = functions.dependence.reached_from(op.results) if jacobians else set()
+            later = [1 + each.rows for each in jacobians if not reached.isdisjoint(each.targets)]
+            copies[op] = of_function[name] * max(later, default=1)
+            if isinstance(op, CallLike):
+                rows = op.rows.data if isinstance(op, VmapOp) else 1
+                of_function[op.callee.data] = max(of_function[op.callee.data], copies[op] * rows)
+    return copies

@@ -1,0 +1,98 @@
+"""Which values differ from row to row under `vmap`, and which a masked row need not copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from xdsl.ir import Block, Use
+
+from mlgraph.dialects.base import Op, arguments_of, position_of
+from mlgraph.dialects.tensor import (
+    CallLike,
+    ForOp,
+    FuncOp,
+    IdentityOp,
+    IfOp,
+    ReshapeOp,
+    ScatterOp,
+    UpdateOp,
+    WhileOp,
+    YieldOp,
+)
+from mlgraph.dialects.tensor.control import Loop, backward_of, yielded
+from mlgraph.dialects.types import Value
+
+
+class Varying:
+    """A value varies if it is computed from one that does, or if one decides whether it is."""
+
+    def __init__(self, functions: Mapping[str, FuncOp]) -> None:
+        self._functions = functions
+        self._summaries: dict[tuple[str, int], list[int]] = {}
+
+    def reached_from(self, sources: Iterable[Value]) -> set[Value]:
+        found, pending = set[Value](), list(sources)
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                pending += (each for use in value.uses for each in self._fed_by(use))
+        return found
+
+    def _fed_by(self, use: Use) -> Iterable[Value]:
+        op, number = use.operation, use.index
+        if isinstance(op, YieldOp):
+            parent = op.parent_op()
+            if isinstance(parent, Loop):
+                return _carries(parent, number)
+            return [parent.results[number]] if isinstance(parent, IfOp) else []
+        if isinstance(op, Loop):
+            return _carries(op, number - isinstance(op, ForOp))
+        assert isinstance(op, Op)
+        if isinstance(op, CallLike) and not backward_of(op):
+            return [op.results[each] for each in self._summary(op.callee.data, number)]
+        return op.results
+
+    def _summary(self, callee: str, parameter: int) -> list[int]:
+        if (callee, parameter) not in self._summaries:
+            block = self._functions[callee].block
+            reached = self.reached_from([arguments_of(block)[parameter]])
+            self._summaries[callee, parameter] = [n for n, x in enumerate(yielded(block)) if x in reached]
+        return self._summaries[callee, parameter]
+
+
+def _carries(loop: Loop, number: int) -> Iterator[Value]:
+    """Those that vary with one carry, or with the count, which is number -1."""
+    finals = yielded(loop.block)
+    decides = number < 0
+    if isinstance(loop, WhileOp):  # where it has flags already, they must have the axes of what changes
+        has_flags = bool(loop.carried[0].type.shape) and finals[number] is not loop.carried[number]
+        decides = number == 0 or has_flags
+    changing = [n for n, carry in enumerate(loop.carried) if finals[n] is not carry] if decides else []
+    for each in (*changing, *[number] * (number >= 0), *[0] * (decides and isinstance(loop, WhileOp))):
+        yield loop.carried[each]
+        yield loop.results[each]
+
+
+def writes_behind(value: Value, block: Block) -> tuple[Value, list[Op]]:
+    """An earlier tensor that differs from this one only by small writes in a block, and those writes."""
+    writes: list[Op] = []
+    while isinstance(op := value.owner, Op) and op.parent is block:
+        number = position_of(value)
+        if isinstance(op, ReshapeOp | IdentityOp):
+            earlier, more = op.x, list[Op]()
+        elif isinstance(op, UpdateOp | ScatterOp) and 2 * op.written.type.size <= op.type.size:
+            earlier, more = op.x, [op]
+        elif isinstance(op, Loop):
+            carry, more = writes_behind(yielded(op.block)[number], op.block)
+            if carry is not op.carried[number]:
+                break
+            earlier = op.initial[number]
+        elif isinstance(op, IfOp):
+            (earlier, first), (other, second) = (writes_behind(yielded(x)[number], x) for x in op.blocks)
+            if earlier is not other:
+                break
+            more = first + second
+        else:
+            break
+        value, writes = earlier, writes + more
+    return value, writes
