@@ -14,7 +14,7 @@ _MARKS = r"\u0300-\u036f\u0483-\u0489\u0591-\u05c7\u064b-\u065f\u0900-\u0eff\u10
 _NAME = rf"[^\W\d][\w{_MARKS}]*"
 # The language's own words are keywords only before a name, and `state if done else ...` has none.
 _BEFORE_NAME = r"(?=[ \t]+(?!(?:and|else|for|if|in|is|not|or)\b)[^\W\d])"
-_CONTROL = ("as", "assert", "break", "continue", "else", "for", "if", "import", "return", "while")
+_CONTROL = ("as", "assert", "break", "continue", "else", "for", "if", "import", "lambda", "return", "while")
 
 
 class MlgLexer(RegexLexer):

@@ -83,7 +83,7 @@ def test_a_range_stays_a_loop_unless_unrolled():
         "for k in range(2) { x = [exp, tanh][k](x) }": "index into a list ... unroll for",
         "const N = 3§for k in range(2) { N += 1 }": "'N' is a const",
         "const N = 3§for k in range(2) { N = 4 }\nreturn N": "'N' is a const",
-        "v = 1; for k in range(2) { x += v; for v in [2] { } }": "rebound by a 'for' or a 'ref'",
+        "v = 1; for k in range(2) { x += v; for v in [2] { } }": "rebound by a 'for'",
         "state a = 1; state b = 2§ref p = a; for k in range(2) { ref p = b }\np := 1": "'ref'",
         "unroll for k in range(i) { }": "known at compile time",
         "return [k for k in range(i)]": "only a 'for' statement",

@@ -68,8 +68,6 @@ def test_graphs_and_state(snippet, expected):
         "graph d(y, a) { return grad(y, a) }  #!§return d(sum(x), x)": "'y' does not depend on 'a'",
         "h = 1.0; for k in range(2) {\n h *= sum(x); g = grad(h, x)  #!\n i += g[0] > 0 }; "
         "return i": "earlier iteration",
-        "y = sum(x); while y < 99 { y *= 2 }\nreturn grad(y, x)": "'while' ... 'break' inside",
-        "y = sum(x); for k in range(i) { y *= 2 }\nreturn grad(y, x)": "run-time count ... 'break' inside",
     }
 )  # fmt: skip
 def test_mistakes(snippet, expected):

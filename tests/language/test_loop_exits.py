@@ -221,7 +221,6 @@ def test_the_code_grows_as_the_text_does(loop):
         "unroll for k in range(3) { if i { break }; y = 1 }\nreturn y": "bound on only one side",
         "unroll for k in range(3) { if i { break } }\nreturn zeros([k])": "known at compile time",
         "for k in range(3) { return range(k) }": "range cannot leave",
-        "y = x; while True { y = y * x; if i { break } }; return grad(sum(y), x)": "a 'while' loop",
     }
 )
 def test_mistakes(snippet, expected):

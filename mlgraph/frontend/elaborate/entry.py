@@ -144,4 +144,5 @@ def _elaborate_in(unit: Unit, program: Program, graph: str, signature: Signature
         entry = function.finish(
             name, results, parameters=parameters, reads=reads, writes=writes, structure=structure
         )
+        unit.build_rules()
     return function, entry

@@ -36,8 +36,9 @@ from mlgraph.core.elements import is_float
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import position_of
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.tensor import EmptyOp, GradOp, IfOp, ReshapeOp
+from mlgraph.dialects.tensor import EmptyOp, IfOp, ReshapeOp
 from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.derivatives import is_named_as_variable
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.elaborate.branches import UNREAD, as_result, is_same, join
 from mlgraph.frontend.tensors.function import Function, Merging, Scope
@@ -296,7 +297,7 @@ def _forbid_gradients_by(function: Function, joined: list[Any]) -> None:
 
     def check() -> None:
         for use in (use for value in values for use in value.uses):
-            if isinstance(use.operation, GradOp) and use.index:
+            if is_named_as_variable(use):
                 message = "there are too many early exits between this grad and its variable"
                 raise CompileError(message, place_of(use.operation), "move them into a graph of their own")
 

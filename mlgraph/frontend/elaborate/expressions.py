@@ -25,6 +25,7 @@ from mlgraph.frontend.tensors.values import (
     Builtin,
     Callee,
     Cell,
+    Closure,
     ElementType,
     Record,
     SparseMatrix,
@@ -61,6 +62,9 @@ class Evaluator:
             self.function.at(place)
 
     def call(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def closure_of(self, node: syntax.Graph) -> Any:
         raise NotImplementedError
 
     def value(self, node: syntax.Expression) -> Any:
@@ -130,6 +134,9 @@ class Evaluator:
     def _list(self, node: syntax.List, each_item: Evaluate) -> Any:
         self.function.budget.spend(len(node.items) / 8)
         return tuple([each_item(item) for item in node.items])
+
+    def _graph(self, node: syntax.Graph) -> Any:
+        return self.closure_of(node)
 
     def _slice(self, node: syntax.Slice) -> Any:
         return slice(*(self.value(bound) if bound else None for bound in node.bounds))
@@ -317,6 +324,9 @@ class Evaluator:
 
 def _keeps_states(callee: Any, parameter: int | str) -> bool:
     """An untyped parameter names the state that it is given. In the library, only an optimiser's does."""
+    if isinstance(callee, Closure):  # the first part of a transformed graph is that graph
+        inner = getattr(callee.code, "definition", None) or callee.parts[0]
+        return _keeps_states(inner, parameter)
     if not isinstance(callee, Definition) or not isinstance(callee.node, syntax.Graph):
         return False
     return any(

@@ -9,7 +9,10 @@ from typing import Any
 
 from mlgraph.core.elements import DTYPES
 from mlgraph.frontend.elaborate.calls import Elaborator
+from mlgraph.frontend.elaborate.custom_gradient import CUSTOM_GRADIENT_BUILTIN
 from mlgraph.frontend.elaborate.namespace import Definition, Namespace
+from mlgraph.frontend.elaborate.transformations import RECOMPUTE_BUILTIN
+from mlgraph.frontend.elaborate.vmap import VMAP_BUILTIN
 from mlgraph.frontend.library import BUILTINS, graph_texts
 from mlgraph.frontend.library.composites import composite_builtin
 from mlgraph.frontend.syntax import nodes as syntax
@@ -28,6 +31,9 @@ class Library(Mapping[str, Any]):
         self._values: dict[str, Any] = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
         self._values |= {dtype: ElementType(dtype) for dtype in DTYPES}
         self._values |= BUILTINS
+        self._values |= {
+            each.name: each for each in (VMAP_BUILTIN, RECOMPUTE_BUILTIN, CUSTOM_GRADIENT_BUILTIN)
+        }
         self._values["_composite"] = composite_builtin(self._apply)
         self._unparsed = graph_texts()
 

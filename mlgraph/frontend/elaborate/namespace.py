@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlgraph.core.errors import CompileError
+from mlgraph.core.errors import CompileError, Place
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.environment import Environment
 from mlgraph.frontend.tensors.values import Callee
@@ -32,6 +32,7 @@ class Namespace:
         self.prefix = prefix  # of its states' names, seen from outside
         self.library = library
         self.declarations: dict[str, syntax.Declaration] = {}
+        self.inner_graphs: dict[Place, Definition] = {}
         self._default: syntax.Default | None = None
         self._resolve = resolve
         self._values: dict[str, Any] = {}

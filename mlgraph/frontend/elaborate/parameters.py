@@ -17,6 +17,13 @@ from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
 from mlgraph.frontend.tensors.values import ElementType, Form, SparseMatrix, Tensor, describe_value
 
 
+def check_names(node: syntax.Graph | syntax.Kernel) -> None:
+    parameters = [*node.parameters, *(node.results if isinstance(node, syntax.Kernel) else ())]
+    for number, parameter in enumerate(parameters):
+        if any(each.name == parameter.name for each in parameters[:number]):
+            raise CompileError(f"{node.name} has two parameters named '{parameter.name}'", parameter.place)
+
+
 def match_arguments(
     node: syntax.Graph | syntax.Kernel,
     evaluator: Evaluator,

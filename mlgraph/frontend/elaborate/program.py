@@ -29,7 +29,7 @@ from mlgraph.frontend.elaborate.data_files import DataFiles
 from mlgraph.frontend.elaborate.initialisers import declare_const, declare_state
 from mlgraph.frontend.elaborate.library import Library
 from mlgraph.frontend.elaborate.namespace import Definition, Namespace
-from mlgraph.frontend.elaborate.parameters import dtype_of, is_size, spell_size
+from mlgraph.frontend.elaborate.parameters import check_names, dtype_of, is_size, spell_size
 from mlgraph.frontend.library import library_slots
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.syntax.parser import decode, normalise, shared_parser
@@ -65,6 +65,7 @@ class Program:
             values = [each[name] for each in list(self._namespaces.values()) for name in each.declarations]
             cells = dict.fromkeys(leaf for leaf in leaves_of(tuple(values)) if isinstance(leaf, Cell))
             self.cells = [self.generator.seed, self.generator.position, *cells]
+            self.unit.build_rules()
             self.precision_warning = self._precision_warning()
             self.outline = self._outline()
 
@@ -88,7 +89,9 @@ class Program:
             elif isinstance(node, syntax.State) and node.slot:
                 raise CompileError(f"a slot of '{name}' can be declared only inside a graph", node.place)
             elif isinstance(node, syntax.Graph | syntax.Kernel):
-                _check_signature(node)
+                check_names(node)
+            if isinstance(node, syntax.Kernel):
+                kernels.check_declaration(node)
         return namespace
 
     def _import(self, importer: Namespace, node: syntax.Import) -> Namespace:
@@ -199,15 +202,6 @@ class Program:
         return Parameter(
             node.name, dtype_of(evaluator, node.type), shape, node.type.sparse, node.default is not None
         )
-
-
-def _check_signature(node: syntax.Graph | syntax.Kernel) -> None:
-    parameters = [*node.parameters, *(node.results if isinstance(node, syntax.Kernel) else ())]
-    for number, parameter in enumerate(parameters):
-        if any(each.name == parameter.name for each in parameters[:number]):
-            raise CompileError(f"{node.name} has two parameters named '{parameter.name}'", parameter.place)
-    if isinstance(node, syntax.Kernel):
-        kernels.check_declaration(node)
 
 
 def _declare_ref(evaluator: Elaborator, name: str, node: syntax.Ref) -> Any:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import permutations
-from typing import Any
+from typing import Any, Self
 
 from mlgraph.core.errors import AssertError, CompileError
 from mlgraph.core.messages import joined
@@ -29,6 +29,8 @@ from mlgraph.frontend.elaborate.exits import (
     should_merge,
 )
 from mlgraph.frontend.elaborate.expressions import Evaluator
+from mlgraph.frontend.elaborate.namespace import Definition
+from mlgraph.frontend.elaborate.parameters import check_results, match_arguments
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors import operators
 from mlgraph.frontend.tensors.conversion import as_bool, as_condition, as_value, length_of
@@ -50,10 +52,27 @@ class Executor(Evaluator):
     def declare_slot(self, owner: Any, node: syntax.State) -> None:
         raise NotImplementedError
 
-    def run(self, body: Sequence[syntax.Statement]) -> Any:
-        outcome = self._in_turn([partial(self._block, body), lambda: Exit("return", None)])
+    def entering(
+        self,
+        graph: Definition,
+        arguments: Sequence[Any],
+        keywords: dict[str, Any],
+        captured: Locals | None = None,
+    ) -> Self:
+        """An evaluator in the graph's file, with its parameters bound."""
+        inner = type(self)(self.function, graph.namespace, captured)
+        if not graph.namespace.is_library:  # its parameters' defaults belong to its own file
+            self.function.default_float = graph.namespace.environment.default_float
+        match_arguments(graph.node, inner, arguments, keywords)
+        return inner
+
+    def run_graph(self, node: syntax.Graph) -> Any:
+        self.rebindable, signature = set(self.names), dict(self.names)
+        outcome = self._in_turn([partial(self._block, node.body), lambda: Exit("return", None)])
         assert outcome is not None
-        return result_of(self.function, outcome)
+        result = result_of(self.function, outcome)
+        self.names = signature
+        return check_results(self, node, result)
 
     def _in_turn(self, steps: Iterable[Step]) -> Outcome:
         """Take each step wherever control is still going on."""
@@ -108,6 +127,9 @@ class Executor(Evaluator):
 
     def _execute_assign(self, node: syntax.Assign) -> None:
         assign(self, node, self.rebindable)
+
+    def _execute_graph(self, node: syntax.Graph) -> None:
+        self.names[node.name] = self.closure_of(node)
 
     def _execute_ref(self, node: syntax.Ref) -> None:
         self.bind(node.target, self.evaluate(node.value))
@@ -278,7 +300,9 @@ class Executor(Evaluator):
         assigned, named = _names_rebound_in(node)
         for name in named:
             if name in before and name not in (*assigned, *initial):
-                before[name] = Unusable(f"is rebound by a 'for' or a 'ref' in {loop}", "rename one of them")
+                before[name] = Unusable(
+                    f"is rebound by a 'for', a 'ref' or a 'graph' in {loop}", "rename one of them"
+                )
         for name in assigned:
             if name not in before and isinstance(self.namespace.declarations.get(name), syntax.Const):
                 before[name] = Unusable(f"is a const, but {loop} assigns to it", "copy it to a local first")
@@ -339,11 +363,13 @@ def _ends_only_by_return(loop: syntax.While) -> bool:
 
 
 def _names_rebound_in(loop: syntax.For | syntax.While) -> tuple[list[str], list[str]]:
-    """Those that are assigned to, and those that a `for` or a `ref` gives to something else."""
+    """Those that are assigned to, and those that a `for`, a `ref` or a `graph` gives to something else."""
     assigned, named = [], []
     for each in syntax.statements_in([loop]):
         if isinstance(each, syntax.Assign) and each.operator != ":=":
             assigned += [name.name for name in syntax.names_bound_by(*each.targets)]
         elif isinstance(each, syntax.For | syntax.Ref):
             named += [name.name for name in syntax.names_bound_by(each.target)]
+        elif isinstance(each, syntax.Graph):
+            named.append(each.name)
     return assigned, named

@@ -38,6 +38,8 @@ class Layout(PostLex):
                 pair = following == ("not" if token == "is" else "in")
                 token = token.update("COMPARE", f"{token} {following}" if pair else "is")
                 number += pair
+            elif token.type == "LAMBDA" and following.type not in ("NAME", "COLON"):  # meant as a name
+                token = token.update("RESERVED")
             elif token.type == "NAME":
                 kind, before = _OPENING_WORDS.get(token.value, ("", ()))
                 if previous in ("_END", "LBRACE") and following.type in before:

@@ -99,9 +99,26 @@ class Attribute(NamedTuple):
     name: str
 
 
+class Parameter(NamedTuple):
+    place: Place
+    name: str
+    type: Type | None
+    default: Expression | None
+
+
+class Graph(NamedTuple):
+    """A declaration, a statement, or as an expression a lambda."""
+
+    place: Place
+    name: str
+    parameters: Sequence[Parameter]
+    results: Type | list[Type] | None
+    body: Sequence[Statement]
+
+
 Expression: TypeAlias = (
     Literal | Name | List | Comprehension | Unary | Binary | Logical | Chain | Conditional | Call | Slice
-    | Subscript | Attribute
+    | Subscript | Attribute | Graph
 )  # fmt: skip
 
 
@@ -194,23 +211,8 @@ class On(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Assign | Ref | Default | Const | State | Evaluate | Return | Jump | Assert | If | For | While | On
+    Assign | Ref | Default | Const | State | Evaluate | Return | Jump | Assert | If | For | While | On | Graph
 )
-
-
-class Parameter(NamedTuple):
-    place: Place
-    name: str
-    type: Type | None
-    default: Expression | None
-
-
-class Graph(NamedTuple):
-    place: Place
-    name: str
-    parameters: Sequence[Parameter]
-    results: Type | list[Type] | None
-    body: Sequence[Statement]
 
 
 class KernelPart(NamedTuple):

@@ -79,7 +79,7 @@ class Parser:
 
     def _unexpected(self, error: UnexpectedToken, text: str) -> CompileError:
         token, place = error.token, self._builder.place(error.token)
-        if token.type == "RESERVED":
+        if token.type == "RESERVED" or (token.type == "LAMBDA" and "NAME" in error.accepts):
             advice = habits.KEYWORDS.get(token.value, "choose another name")
             return CompileError(f"'{token}' is a reserved word", place, advice)
         unclosed = self._unclosed_bracket(text)
@@ -89,7 +89,7 @@ class Parser:
 
         accepted = set(error.accepts)
         hint = habits.syntax_advice(text.split("\n")[(token.line or 1) - 1], place.column)
-        if "_GRAPH" in accepted:
+        if "_KERNEL" in accepted:
             expected = "const, state, ref, graph, kernel or import"
             hint = hint or ("it closes no block" if token == "}" else "statements belong inside a graph")
         elif "RETURN" in accepted:

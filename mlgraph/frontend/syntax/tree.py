@@ -30,7 +30,7 @@ class TreeBuilder(Transformer[Token, Any]):
     def file(self, *nodes: Any) -> builtins.list[Any]:
         return [*nodes]
 
-    block = parameters = items = arguments = subscripts = results = file
+    block = parameters = lambda_parameters = items = arguments = subscripts = results = file
 
     def one_result(self, node: Any) -> Any:
         return node
@@ -60,6 +60,12 @@ class TreeBuilder(Transformer[Token, Any]):
                 hint = "leave a graph with 'return'; a graph cannot end its caller's loop"
                 raise CompileError(f"'{each.word}' is not inside a loop", each.place, hint)
         return syntax.Graph(self.place(name), name.value, parameters, results, body)
+
+    def lambda_(self, word: Token, parameters: Any, result: Expression) -> syntax.Graph:
+        return self.graph(word, parameters, None, [syntax.Return(result.place, result)])
+
+    def lambda_parameter(self, name: Token, default: Any) -> syntax.Parameter:
+        return self.parameter(name, None, default)
 
     def kernel(self, name: Token, parameters: Any, results: Any, *parts: Any) -> syntax.Kernel:
         return syntax.Kernel(self.place(name), name.value, parameters, results, parts)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from mlgraph.frontend import limits
-from mlgraph.frontend.tensors.values import Cell, Record, SparseMatrix
+from mlgraph.frontend.tensors.values import Cell, Closure, Record, SparseMatrix
 
-_LISTS = frozenset({tuple, Record})
+_LISTS = frozenset({tuple, Record, Closure})
 _HOLDERS_OF_CELLS = frozenset({Cell, SparseMatrix})
 
 
@@ -55,10 +55,11 @@ class Budget:
 
     def walk(self, value: object) -> None:
         """Pay for visiting every item of a value."""
-        if isinstance(value, tuple):
-            self.spend(self.measure(value).items / 4)
+        if isinstance(value, tuple | Closure):
+            self.spend(self.measure(value if isinstance(value, tuple) else (value,)).items / 4)
 
-    def _inner(self, items: tuple[Any, ...]) -> Extent:
+    def _inner(self, items: tuple[Any, ...] | Closure) -> Extent:
+        items = items.parts if isinstance(items, Closure) else items
         if id(items) not in self._inner_extents:
             self._inner_extents[id(items)] = self.measure(items), items
         return self._inner_extents[id(items)][0]

@@ -14,9 +14,10 @@ from xdsl.ir import Block, Operation
 from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.core.errors import CompileError, Place
 from mlgraph.core.messages import Message
-from mlgraph.dialects.base import Op, add_argument
+from mlgraph.dialects.base import Op, add_argument, nested_ops
 from mlgraph.dialects.locations import location_of
 from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, ReshapeOp, YieldOp
+from mlgraph.dialects.tensor.control import backward_of
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.budget import Budget
@@ -48,7 +49,8 @@ class Unit:
     def __init__(self, prefix: str = "", merging: Merging = Merging.NONE) -> None:
         self.functions: dict[str, FuncOp] = {}
         self.specialisations: dict[object, Specialisation | None] = {}  # None while it is being built
-        self.backward_names: dict[object, str] = {}  # of custom kernels' gradients
+        self.backward_names: dict[object, str] = {}  # of the derivative rules
+        self.unbuilt_rules: dict[str, Callable[[], None]] = {}
         self.slots: dict[tuple[Cell, str], Cell] = {}
         self.budget = Budget()
         self.merging, self.has_merged_paths = merging, False
@@ -60,6 +62,15 @@ class Unit:
     def fresh_name(self, name: str) -> str:
         count = self._name_counts[name] = self._name_counts.get(name, 0) + 1
         return self._prefix + (name if count == 1 else f"{name}.{count}")
+
+    def build_rules(self) -> None:
+        """These come last, since a rule may call the very graph that names it."""
+        while self.unbuilt_rules:
+            named = (backward_of(op) for each in self.functions.values() for op in nested_ops(each.block))
+            if not (wanted := [name for name in dict.fromkeys(named) if name and name in self.unbuilt_rules]):
+                break
+            for name in wanted:
+                self.unbuilt_rules.pop(name)()
 
     def slot(self, owner: Cell, name: str, like: Cell) -> Cell:
         """The slot `name` of a state, made on first mention."""
@@ -197,11 +208,14 @@ class Function(Builder):
         return isinstance(value, Cell | SparseMatrix)
 
     def value_of(self, value: Any) -> Any:
-        """The value with each state in it replaced by what it now holds."""
+        """The value with each state in it replaced by what it now holds. A closure keeps its states."""
         if not self.may_hold_cells(value):
             return value
         self.budget.walk(value)
-        return map_leaves(lambda leaf: Tensor(self.read(leaf)) if isinstance(leaf, Cell) else leaf, value)
+        return map_leaves(self.read_leaf, value, enters_closures=False)
+
+    def read_leaf(self, leaf: Any) -> Any:
+        return Tensor(self.read(leaf)) if isinstance(leaf, Cell) else leaf
 
     @property
     def is_in_branch(self) -> bool:

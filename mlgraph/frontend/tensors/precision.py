@@ -29,6 +29,7 @@ from mlgraph.dialects.tensor import (
     PadOp,
     ReduceOp,
     UpdateOp,
+    VmapOp,
 )
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import View
@@ -77,9 +78,9 @@ class _Origins:
     def __init__(self, unit: Unit, ops: Iterable[Op], reads: Mapping[Value, Cell]) -> None:
         self._unit, self._reads = unit, reads
         self._seen: set[Value] = set()
-        self._calls: dict[FuncOp, list[CallOp]] = defaultdict(list)
+        self._calls: dict[FuncOp, list[CallOp | VmapOp]] = defaultdict(list)
         for op in ops:
-            if isinstance(op, CallOp):
+            if isinstance(op, CallOp | VmapOp):
                 self._calls[unit.functions[op.callee.data]].append(op)
 
     def is_computed(self, value: Value) -> bool:
@@ -102,7 +103,7 @@ class _Origins:
         op = value.owner.parent_op() if isinstance(value.owner, Block) else value.owner
         if isinstance(op, FuncOp):
             return [call.inputs[number] for call in self._calls[op]]
-        if isinstance(op, CallOp):
+        if isinstance(op, CallOp | VmapOp):
             return [yielded(self._unit.functions[op.callee.data].block)[number]]
         if isinstance(op, IfOp):
             return [yielded(block)[number] for block in op.blocks]

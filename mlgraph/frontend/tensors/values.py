@@ -179,6 +179,18 @@ class Builtin(Callee):
 
 
 @dataclass(frozen=True, eq=False)
+class Closure(Callee):
+    """A function that holds values: a lambda, a graph inside a graph, or what `vmap` and its like give.
+
+    Its parts pass between graphs as a list's items do. `code` is called with the evaluator, the closure,
+    and the arguments and keywords.
+    """
+
+    code: Callable[..., Any]
+    parts: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Unusable:
     """What a local holds when control flow left it without one clear value."""
 
@@ -212,10 +224,10 @@ def relisted(like: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     return Record.of(like.names, items) if isinstance(like, Record) else tuple(items)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, enters_closures: bool = True) -> Any:
     if isinstance(value, tuple):
-        return relisted(value, [map_leaves(function, item) for item in value])
-    if isinstance(value, SparseMatrix):
+        return relisted(value, [map_leaves(function, item, enters_closures) for item in value])
+    if isinstance(value, SparseMatrix) or (enters_closures and isinstance(value, Closure)):
         return replace(value, parts=map_leaves(function, value.parts))
     return function(value)
 
@@ -225,10 +237,14 @@ def leaves_of(value: Any) -> Iterator[Any]:
     pending = [value]
     while pending:
         value = pending.pop()
-        if isinstance(value, tuple | SparseMatrix):
+        if isinstance(value, tuple | SparseMatrix | Closure):
             pending += reversed(value if isinstance(value, tuple) else value.parts)
         else:
             yield value
+
+
+def values_in(value: Any) -> list[Value]:
+    return [each for leaf in leaves_of(value) if isinstance(leaf, Tensor) for each in leaf.values]
 
 
 def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
@@ -240,6 +256,8 @@ def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
         return value.names if isinstance(value, Record) else "list", items
     if isinstance(value, SparseMatrix):
         return "sparse", value.shape, key_of(value.parts, state_numbers)
+    if isinstance(value, Closure):
+        return value.code, key_of(value.parts, state_numbers)
     if isinstance(value, Range):
         return "range", key_of((value.start, value.stop, value.step), state_numbers)
     if isinstance(value, Cell) and value in state_numbers:

@@ -1,0 +1,152 @@
+"""`custom_gradient`: a composite whose decomposition is one graph, and whose rule is another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mlgraph.core.elements import is_float
+from mlgraph.core.errors import CompileError
+from mlgraph.core.signature import CountNeededError
+from mlgraph.dialects.base import add_argument, arguments_of
+from mlgraph.dialects.tensor import CompositeOp
+from mlgraph.dialects.tensor.control import OWN_GRADIENT, yielded
+from mlgraph.dialects.types import Value
+from mlgraph.frontend.elaborate.closures import InnerGraph
+from mlgraph.frontend.elaborate.namespace import Definition
+from mlgraph.frontend.elaborate.specialisations import Call
+from mlgraph.frontend.elaborate.statements import Executor
+from mlgraph.frontend.elaborate.transformations import as_graph, outlined
+from mlgraph.frontend.tensors.conversion import as_stored, as_value
+from mlgraph.frontend.tensors.function import Function
+from mlgraph.frontend.tensors.values import (
+    Builtin,
+    Closure,
+    Locals,
+    Record,
+    Tensor,
+    leaves_of,
+    map_leaves,
+    values_in,
+)
+
+
+def custom_gradient(function: Function, f: Any, backward: Any) -> Closure:
+    """A graph like `f` whose gradient is `backward`."""
+    return Closure("custom_gradient", _call, (as_graph(f), as_graph(backward)))
+
+
+def _call(evaluator: Executor, closure: Closure, arguments: Sequence[Any], keywords: Locals) -> Any:
+    function, unit = evaluator.function, evaluator.function.unit
+    arguments = _in_one_precision(function, _in_order(evaluator, closure.parts[0], arguments, keywords))
+    closure = map_leaves(function.read_leaf, closure)
+    call = outlined(evaluator, closure, arguments, {}, _in_one_precision)
+    if any(cell is not function.environment.generator.position for cell in call.writes):
+        raise CompileError("a graph with a custom gradient cannot update a state")
+    operands = call.operands()
+    if any(each.type.size < 0 for each in operands):
+        raise CountNeededError
+    if call.function not in unit.backward_names:
+        name = unit.backward_names[call.function] = unit.fresh_name("custom_gradient.backward")
+        rule = Function(unit, function.environment, function.place)
+        rule.default_float = function.default_float
+        inner = type(evaluator)(rule, evaluator.namespace)
+        unit.unbuilt_rules[name] = lambda: _build_rule(inner, name, call, arguments, closure)
+    covered = set(_positions_covered(arguments))
+    marks = "".join("x" if number in covered else "-" for number in range(len(operands)))
+    settings, rule_name = {"covers": marks}, unit.backward_names[call.function]
+    return call.finish(
+        function.insert(CompositeOp(OWN_GRADIENT, call.function, operands, settings, rule_name))
+    )
+
+
+def _definition_of(graph: Any) -> Definition | None:
+    if isinstance(graph, Closure) and isinstance(graph.code, InnerGraph):
+        return graph.code.definition
+    return graph if isinstance(graph, Definition) else None
+
+
+def _in_order(evaluator: Executor, graph: Any, arguments: Sequence[Any], keywords: Locals) -> tuple[Any, ...]:
+    """An argument for each of the graph's parameters, of that parameter's type."""
+    if (definition := _definition_of(graph)) is None:
+        if keywords:
+            raise CompileError(f"give the arguments of {graph.name} by position")
+        return tuple(arguments)
+    function, default_float, place = (
+        evaluator.function,
+        evaluator.function.default_float,
+        evaluator.function.place,
+    )
+    captured = dict(zip(graph.parts[0].names, graph.parts[0])) if isinstance(graph, Closure) else None
+    names = evaluator.entering(definition, arguments, keywords, captured).names
+    function.default_float = default_float
+    function.at(place)
+    return tuple(names[each.name] for each in definition.node.parameters)
+
+
+def _in_one_precision(function: Function, value: Any) -> Any:
+    """A tensor with a twin would need two gradients."""
+
+    def settled(leaf: Any) -> Any:
+        leaf = function.read_leaf(leaf)
+        return Tensor(as_value(function, leaf)) if isinstance(leaf, Tensor) and leaf.twin else leaf
+
+    return map_leaves(settled, value)
+
+
+def _build_rule(evaluator: Executor, name: str, call: Call, arguments: Any, closure: Closure) -> None:
+    function = evaluator.function
+    parameters = [add_argument(function.block, each.type) for each in arguments_of(call.function.block)]
+    results, gradients = (
+        [add_argument(function.block, x.type) for x in yielded(call.function.block)] for _ in "rg"
+    )
+
+    def holding(values: Sequence[Value], like: Any) -> Any:
+        remaining = iter(values)
+        return map_leaves(
+            lambda leaf: leaf.form.holding(remaining) if isinstance(leaf, Tensor) else leaf, like
+        )
+
+    arguments, closure = holding(parameters, (arguments, closure))
+    outputs = (
+        call.result
+        if isinstance(call.result, tuple) and not isinstance(call.result, Record)
+        else (call.result,)
+    )
+    rest = [*holding(results, outputs), *holding(gradients, outputs)]
+    backward = closure.parts[1]
+    definition = _definition_of(backward)
+    takes_all = definition is not None and len(definition.node.parameters) >= len(arguments) + len(rest)
+    given = [each for each in arguments if takes_all or (values_in(each) and not isinstance(each, Closure))]
+    with function.placing_errors():
+        returned = list(leaves_of(function.value_of(evaluator.call(backward, [*given, *rest], {}))))
+        floats = [parameters[n] for n in _positions_covered(arguments) if is_float(parameters[n].type.dtype)]
+        if len(returned) != len(floats):
+            raise CompileError(
+                f"{backward.name} must return one gradient for each float tensor: {len(floats)} in all"
+            )
+        if function.reads:
+            raise CompileError(
+                "a backward graph cannot use a state, a const tensor or random numbers",
+                hint="read the tensor into a local, and let a lambda capture that",
+            )
+        found = {
+            x: as_stored(function, g, x.type.dtype, x.type.shape, "the gradient")
+            for g, x in zip(returned, floats)
+            if g is not None
+        }
+        function.finish(
+            name, [found.get(x) or function.full(x.type, 0) for x in parameters if is_float(x.type.dtype)]
+        )
+
+
+def _positions_covered(value: Any, start: int = 0) -> Iterator[int]:
+    """Of the operands that `backward` gives gradients for: not those inside a graph or a sparse matrix."""
+    if isinstance(value, Tensor):
+        yield start
+    for item in value if isinstance(value, tuple) else ():
+        yield from _positions_covered(item, start)
+        start += len(values_in(item))
+
+
+CUSTOM_GRADIENT_BUILTIN = Builtin("custom_gradient", custom_gradient)

@@ -1,0 +1,77 @@
+"""Which names a graph inside a graph takes from around it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from mlgraph.core.errors import Place
+from mlgraph.frontend.syntax import nodes as syntax
+
+
+def free_names(graph: syntax.Graph) -> set[str]:
+    """Those that it may read before it has bound them."""
+    free = {name for each in graph.parameters for name in _read_by((each.type, each.default))}
+    _follow(graph.body, {each.name for each in graph.parameters}, free)
+    return free | set(_read_by(graph.results))
+
+
+def _follow(body: Sequence[syntax.Statement], bound: set[str], free: set[str]) -> set[str]:
+    """Add to `free`, and give the names that are surely bound afterwards."""
+
+    def read(*nodes: object) -> None:
+        free.update(set(_read_by(nodes)) - bound)
+
+    bound = set(bound)
+    for node in body:
+        if isinstance(node, syntax.Assign) and node.operator == "=":
+            read(node.value, *(part for target in node.targets for part in _read_in_target(target)))
+            bound |= _bound_by(*node.targets)
+        elif isinstance(node, syntax.Ref):
+            read(node.value)
+            bound |= _bound_by(node.target)
+        elif isinstance(node, syntax.Graph):
+            bound.add(node.name)
+            read(node)
+        elif isinstance(node, syntax.If):
+            read(node.condition)
+            bound = _follow(node.body, bound, free) & _follow(node.otherwise, bound, free)
+        elif isinstance(node, syntax.For):
+            read(node.items)
+            _follow(node.body, bound | _bound_by(node.target), free)
+        elif isinstance(node, syntax.While):
+            read(node.condition)
+            _follow(node.body, bound, free)
+        elif isinstance(node, syntax.On):
+            bound = _follow(node.body, bound, free)
+        else:
+            read(node)
+    return bound
+
+
+def _bound_by(*targets: syntax.Expression) -> set[str]:
+    return {each.name for each in syntax.names_bound_by(*targets)}
+
+
+def _read_in_target(target: syntax.Expression) -> Iterator[syntax.Expression]:
+    if isinstance(target, syntax.List):
+        yield from (part for item in target.items for part in _read_in_target(item))
+    elif not isinstance(target, syntax.Name):
+        yield target
+
+
+def _read_by(node: object) -> Iterator[str]:
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, syntax.Graph):
+            yield from free_names(node)
+        elif isinstance(node, syntax.Comprehension):
+            targets = _bound_by(*(each.target for each in node.clauses))
+            yield from set(_read_by((node.item, node.clauses))) - targets
+            pending.append(node.clauses[0].items)
+        elif isinstance(node, syntax.Chain):  # its links share nodes, which must be visited once
+            pending += node.links[0].left, *(link.right for link in node.links)
+        elif isinstance(node, tuple | list) and not isinstance(node, Place | syntax.Literal):
+            if isinstance(node, syntax.Name | syntax.State | syntax.Type):
+                yield node.dtype if isinstance(node, syntax.Type) else node.name
+            pending += node
