@@ -206,7 +206,10 @@ class RepeatOp(Op):
 
 @irdl_op_definition
 class RepeatWhileOp(Op):
-    """Runs its steps for as long as a buffer holds true."""
+    """Runs its steps for as long as any element of a buffer is true.
+
+    Several are a flag for each row, as in `mlg_tensor.while`: the steps leave a row alone once its flag is false.
+    """
 
     name = "mlg_buffer.while"
     condition = operand_of(BufferType)

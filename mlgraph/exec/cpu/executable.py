@@ -156,7 +156,7 @@ class CpuExecutable(Executable):
             )
             return _Kind.REPEAT, count + self._encode(step.body)
         if isinstance(step, While):
-            return _Kind.WHILE, self._buffer(step.condition) + self._encode(step.body)
+            return _Kind.WHILE, [*self._buffer(step.condition), step.condition.size, *self._encode(step.body)]
         if isinstance(step, Branch):
             then = self._encode(step.then)
             return _Kind.BRANCH, [

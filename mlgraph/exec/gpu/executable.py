@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES
+from mlgraph.core.elements import NUMPY_TYPES, Array
 from mlgraph.core.errors import InputError, RunError
-from mlgraph.core.plan import Buffer, Copy, Launch, Plan, walk
+from mlgraph.core.plan import Buffer, Copy, Launch, Plan, While, walk
 from mlgraph.core.signature import Dense
 from mlgraph.exec.cpu.native import Native
 from mlgraph.exec.executable import Executable, failure
@@ -56,7 +56,7 @@ class GpuExecutable(Executable):
         with self._session():
             self._buffers = Buffers(plan, items, store, gpu, workspace, replays)
             self._batches = Batches(plan, gpu, self._buffers)
-            self._readback = gpu.pinned(32)  # the failure record, and then a count or a condition
+            self._readback = gpu.pinned(16 + _control_bytes(plan))  # the failure record, and then a control
         self._undo_log = UndoLog(plan, store, gpu, self._buffers, workspace)
         self.inputs = self._buffers.inputs
         # A custom kernel may run after a state is written, so where its faults are caught, copies are kept.
@@ -162,7 +162,7 @@ class GpuExecutable(Executable):
             elif isinstance(item, Loop):
                 self._loop(item)
             elif isinstance(item, Conditional):
-                self._run(item.then if self._read(item.condition) else item.otherwise)
+                self._run(item.then if self._read(item.condition).any() else item.otherwise)
             elif isinstance(item, OnHost):
                 self._on_host(item.work)
             elif isinstance(item, Wait) and not self._has_pending_checks:
@@ -174,10 +174,11 @@ class GpuExecutable(Executable):
     def _loop(self, loop: Loop) -> None:
         control = loop.control
         if isinstance(control, Buffer) and loop.is_while:
-            while self._read(control):
+            while self._read(control).any():
                 self._run(loop.body)
             return
-        for done in range(1, 1 + (self._read(control) if isinstance(control, Buffer) else control)):
+        count = self._read(control).item() if isinstance(control, Buffer) else control
+        for done in range(1, 1 + count):
             self._run(loop.body)
             if done % CHECK_EVERY == 0:
                 self._check_for_failure()
@@ -217,9 +218,9 @@ class GpuExecutable(Executable):
             self._buffers.host_failure[:] = 0
             raise failure(self.plan.checks[number - 1], culprit)
 
-    def _read(self, buffer: Buffer) -> int:
-        """A count or a condition. It means nothing if a check has failed, so that is looked at first."""
-        span, value = self._buffers.span(buffer), self._readback[16:]
+    def _read(self, buffer: Buffer) -> Array:
+        """A count or some flags. They mean nothing if a check has failed, so that is looked at first."""
+        span, value = self._buffers.span(buffer), self._readback[16 : 16 + buffer.size]
         if buffer.device == "cpu":
             ctypes.memmove(value.ctypes.data, span.address, span.size)
         else:
@@ -227,14 +228,14 @@ class GpuExecutable(Executable):
             if not self._has_pending_checks:
                 self._gpu.synchronize()
         self._check_for_failure()
-        return int(value.view(NUMPY_TYPES[span.dtype])[0])
+        return value.view(NUMPY_TYPES[span.dtype])
 
     def _check_for_failure(self) -> None:
         if not self._has_pending_checks:
             return
         self._gpu.copy(self._readback.ctypes.data, self._buffers.failure, 16)
         self._gpu.synchronize()
-        number, culprit = self._readback.view(np.int64)[:2].tolist()
+        number, culprit = self._readback[:16].view(np.int64).tolist()
         if number:
             self._clear_failure()
             raise failure(self.plan.checks[number - 1], culprit)
@@ -246,3 +247,9 @@ class GpuExecutable(Executable):
         self._gpu.copy(self._buffers.failure, self._readback.ctypes.data, 16)
         self._gpu.synchronize()
         self._has_pending_checks = False
+
+
+def _control_bytes(plan: Plan) -> int:
+    """Enough for a count, and for the flags of any `while`."""
+    steps = (step for each in plan.functions for step in walk(each.steps))
+    return max([8, *(each.condition.size for each in steps if isinstance(each, While))])

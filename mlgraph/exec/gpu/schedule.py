@@ -80,7 +80,7 @@ class OnHost(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Repeats a number of times, or as often as a buffer says, or while one holds true."""
+    """Repeats a number of times, or as often as a buffer says, or while any flag in one is set."""
 
     control: int | Buffer
     is_while: bool

@@ -38,6 +38,11 @@ static int is_interrupted(Run *run, i64 effort) {
     return run->effort >= POLL_EFFORT && !run->is_committed && host_says_stop(run, POLL_NANOSECONDS);
 }
 
+/* Flags are all clear if the first is, and each equals the next. The C library compares many at a time. */
+static int is_any_set(const char *flags, i64 count) {
+    return count && (*flags || __builtin_memcmp(flags, flags + 1, count - 1));
+}
+
 #define BUFFER(words) (bases[(words)[0]] + (words)[1])
 
 static MlgStatus launch_or_copy(Run *run, i64 kind, const i64 *word, char **bases) {
@@ -74,8 +79,8 @@ static MlgStatus execute(Run *run, const i64 *step, char **bases) {
                 status = is_interrupted(run, 1) ? MLG_INTERRUPTED : execute(run, word + 2, bases);
             break;
         case MLG_WHILE:
-            while (status == MLG_DONE && *BUFFER(word))
-                status = is_interrupted(run, 1) ? MLG_INTERRUPTED : execute(run, word + 2, bases);
+            while (status == MLG_DONE && is_any_set(BUFFER(word), word[2]))
+                status = is_interrupted(run, 1) ? MLG_INTERRUPTED : execute(run, word + 3, bases);
             break;
         case MLG_BRANCH:
             status = execute(run, word + 3 + (*BUFFER(word) ? 0 : word[2]), bases);

@@ -69,7 +69,7 @@ enum {
     MLG_LAUNCH, /* timer, kernel, tasks, count, so many buffers */
     MLG_COPY,   /* timer, bytes, tasks, 2, source, target */
     MLG_REPEAT, /* the buffer of an i64 count, body */
-    MLG_WHILE,  /* the buffer of a one-byte condition, body */
+    MLG_WHILE,  /* the buffer of some one-byte flags, their number, body */
     MLG_BRANCH, /* condition, length of the first body, body if true, body if false */
     MLG_CALL,   /* where in the code the callee starts, count, so many buffers that are its bases */
     MLG_SAVE,   /* the buffer of a state, record layout, a body that fills the record */
