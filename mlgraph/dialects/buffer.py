@@ -208,7 +208,7 @@ class RepeatOp(Op):
 class RepeatWhileOp(Op):
     """Runs its steps for as long as any element of a buffer is true.
 
-    Several are a flag for each row, as in `mlg_tensor.while`: the steps leave a row alone once its flag is false.
+    Several are a flag for each row, as in `mlg_tensor.while`. A row whose flag is false must not change.
     """
 
     name = "mlg_buffer.while"

@@ -16,6 +16,7 @@ from mlgraph.dialects.kernel.control import (
     ReductionOp,
     Scalars,
     ScanStepOp,
+    VoteOp,
     WhileOp,
     YieldOp,
     work_in,
@@ -43,7 +44,7 @@ __all__ = [
     "KERNEL", "AddressOp", "ApplyOp", "Body", "Combining", "ConvertOp", "EvaluateOp", "FailOp", "FusedOp",
     "GuardOp", "IndexAttr", "Indexed", "KernelOp", "LibraryCallOp", "LiteralOp", "LoadOp", "LocalOp",
     "LoopOp", "OnceOp", "ProductOp", "ReductionOp", "ReportOp", "RoutineOp", "ScanStepOp", "ScheduledOp",
-    "StoreOp", "VerbatimOp", "WhileOp", "WithinOp", "YieldOp", "work_in", "yielded",
+    "StoreOp", "VerbatimOp", "VoteOp", "WhileOp", "WithinOp", "YieldOp", "work_in", "yielded",
 ]
 
 KERNEL = Dialect(
@@ -51,7 +52,7 @@ KERNEL = Dialect(
     [
         FusedOp, ScheduledOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, LoadOp,
         StoreOp, LocalOp, AddressOp, FailOp, ReportOp, YieldOp, GuardOp, LoopOp, WhileOp, OnceOp,
-        ReductionOp, ScanStepOp, ProductOp, RoutineOp, VerbatimOp, LibraryCallOp,
+        VoteOp, ReductionOp, ScanStepOp, ProductOp, RoutineOp, VerbatimOp, LibraryCallOp,
     ],
     [ScalarType, IndexType, IndexAttr, Scalars],
 )

@@ -21,6 +21,7 @@ from xdsl.traits import (
     IsTerminator,
     MemoryReadEffect,
     MemoryWriteEffect,
+    NoMemoryEffect,
     NoTerminator,
     Pure,
     RecursiveMemoryEffect,
@@ -177,6 +178,27 @@ class OnceOp(Op):
 
     def __init__(self, point: IndexValue, block: Block) -> None:
         self.define([point], blocks=[block])
+
+
+@irdl_op_definition
+class VoteOp(Op):
+    """Whether a flag is true at this point, or at any other that the schedule runs in step with it.
+
+    Loops and branches on the result keep such points together. For a point that runs alone, it is the flag.
+
+    1. The operand is a `bool`.
+    """
+
+    name = "mlg_kernel.vote"
+    flag = operand_of(ScalarType)
+    result = result_def(ScalarType)
+    traits = traits_def(NoMemoryEffect())
+
+    def __init__(self, flag: Scalar) -> None:
+        self.define([flag], [flag.type])
+
+    def verify_(self) -> None:
+        self.require(self.flag.type == self.value.type == ScalarType("bool"), "the flag must be a bool")
 
 
 @irdl_attr_definition

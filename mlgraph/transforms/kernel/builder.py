@@ -26,6 +26,7 @@ from mlgraph.dialects.kernel import (
     LoopOp,
     OnceOp,
     StoreOp,
+    VoteOp,
     WhileOp,
     WithinOp,
     YieldOp,
@@ -160,6 +161,9 @@ class KernelBuilder:
         if isinstance(op, OnceOp):
             with self.when(self.add(WithinOp(self.indices[op.point], 1))):
                 self.copy_all(ops_of(op.block))
+            return
+        if isinstance(op, VoteOp):  # a schedule that runs points in step does not copy it
+            self.bind(op.value, self.values[op.flag])
             return
         copy = type(op).__new__(type(op))
         types = [each.type for each in op.results]

@@ -75,11 +75,22 @@ class Body(NumberingBuilder):
         for index in self._own_elements(buffer):
             self.store_outside(self.read(buffer, index), buffer, index)
 
+    def _own_dimensions(self, buffer: Buffer) -> list[Symbol]:
+        stride = self._rows.strides.get(buffer, 1)
+        return [Symbol(self._rows.size_of(buffer) // stride), Symbol(stride)]
+
     def _own_elements(self, buffer: Buffer) -> Iterator[Index]:
-        size, stride = self._rows.size_of(buffer), self._rows.strides.get(buffer, 1)
-        dimensions = [Symbol(size // stride), Symbol(stride)]
-        for position in self._points(dimensions, buffer not in self._arrays, is_flat=True):
+        for position in self._points(self._own_dimensions(buffer), buffer not in self._arrays, is_flat=True):
             yield self._rows.in_whole(buffer, self.row, position)
+
+    def any_of(self, flags: Buffer, is_held: bool = True) -> Scalar:
+        """Of this row's. Until it holds its own copy, they are where the kernel was given them."""
+        found = [self.literal(False, "bool")]
+        for position in self._nest(self._own_dimensions(flags), flags in self.registers, carrying=[found]):
+            index = self._rows.in_whole(flags, self.row, position)
+            flag = self.read(flags, index) if is_held else self.load(self.argument(flags), index)
+            found[0] = self.apply("or", *found, flag)
+        return found[0]
 
     def read(self, buffer: Buffer, index: Index) -> Scalar:
         if buffer in self._arrays:

@@ -12,7 +12,8 @@ so much *fuel*, and each iteration burns some. When none is left, the innermost 
                           if paused == 0 { C }
                         }
 
-Counts and conditions are shared, so all rows pause at one place.
+Counts and conditions are shared, so all rows pause at one place. The exception is a `while` with a flag for
+each row. Rows take one only if it is the nest's one loop that can pause, so its carries are all its progress.
 """
 
 from __future__ import annotations
@@ -21,10 +22,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from mlgraph.dialects.index import Index
+from mlgraph.dialects.kernel import VoteOp
 from mlgraph.dialects.types import Buffer, Scalar
 from mlgraph.transforms.kernel.builder import Carried
 from mlgraph.transforms.loops.body import Body
-from mlgraph.transforms.loops.nest import Branch, Launch, Loop, Scope, Step, is_unbounded, walk, written_by
+from mlgraph.transforms.loops.nest import (
+    Branch,
+    Launch,
+    Loop,
+    Scope,
+    Step,
+    is_unbounded,
+    pausing_loops,
+    written_by,
+)
 
 
 def write_bounded(body: Body, steps: Sequence[Step]) -> None:
@@ -50,8 +61,15 @@ def _changed_by(body: Body, *steps: Step) -> Carried:
     return [body.registers[each] for each in written_by(*steps) if each in body.registers]
 
 
-def pausing_loops(*steps: Step) -> list[Loop]:
-    return [each for each in walk(*steps) if isinstance(each, Loop) and is_unbounded(each)]
+def write_until_stopped(body: Body, loop: Loop, flags: Buffer, fuel: int) -> None:
+    """A chunk of a `while` whose rows stop on their own."""
+    left = [body.literal(-(-fuel // body.layout.work(*loop.body)), "i64")]
+    condition = [body.literal(True, "bool")]
+    with body.loop_while(condition, [*_changed_by(body, loop), left]):
+        write_bounded(body, loop.body)
+        left[0] = body.apply("subtract", *left, body.literal(1, "i64"))
+        has_fuel = body.apply("greater", *left, body.literal(0, "i64"))
+        condition[0] = body.apply("and", body.add(VoteOp(body.any_of(flags))), has_fuel)
 
 
 def _outside_loops(steps: Sequence[Step]) -> Iterator[Step]:
@@ -126,7 +144,9 @@ class Chunk:
 
     def _control_of(self, loop: Loop) -> Scalar:
         control, body = loop.control, self._body
-        return body.literal(control, "i64") if isinstance(control, int) else body.read(control, Index())
+        if isinstance(control, int):
+            return body.literal(control, "i64")
+        return body.any_of(control) if loop.flags else body.read(control, Index())
 
     def _has_more(self, loop: Loop) -> Scalar:
         return self._control_of(loop) if loop.is_while else self._apply("greater", *self._left[loop], 0)

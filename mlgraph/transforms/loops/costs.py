@@ -24,6 +24,7 @@ from mlgraph.transforms.loops.nest import (
     controls_in,
     launches_in,
     line_of,
+    pausing_loops,
     trips,
     walk,
 )
@@ -57,17 +58,24 @@ def choose_layout(loop: Loop, target: Target) -> Layout:
                 raise Declined(f"it uses more than {MOST_BUFFERS} tensors")
             return layout
         has_rows |= layout.rows.total > 1
+    too_large = f"it is too large to gain on one {'block' if devices == {'gpu'} else 'core'}"
+    if _would_pause_apart(loop):
+        raise Declined(f"{too_large}, and it nests a while for each row with another loop")
     if has_rows or not search.obstacle:
         raise Declined("its kernels are large enough to run faster apart")
-    worker = "block" if devices == {"gpu"} else "core"
-    raise Declined(
-        f"it is too large to gain on one {worker}, and {line_of(search.obstacle.op)} mixes its rows"
-    )
+    raise Declined(f"{too_large}, and {line_of(search.obstacle.op)} mixes its rows")
+
+
+def _would_pause_apart(loop: Loop) -> bool:
+    """A chunk notes one place at which all rows paused, but rows with flags would each reach their own."""
+    loops = pausing_loops(loop)
+    return len(loops) > 1 and any(each.flags for each in loops)
 
 
 def _candidates(loop: Loop, search: Search, on_gpu: bool, target: Target) -> Iterator[Layout]:
     """The most promising first."""
-    for rows in chain(search.rows(2 if on_gpu else _fewest_lanes(launches_in(loop))), [Rows(1, {})]):
+    fewest = 2 if on_gpu else _fewest_lanes(launches_in(loop))
+    for rows in chain(() if _would_pause_apart(loop) else search.rows(fewest), [Rows(1, {})]):
         if on_gpu:
             layouts = Layout(loop, rows, "thread"), Layout(loop, rows, "block")
             yield from sorted(layouts, key=lambda each: _time_on_gpu(each, target))
@@ -140,4 +148,5 @@ def _scalar_share(layout: Layout, launch: Launch) -> float:
 def _time_on_gpu(layout: Layout, target: Target) -> float:
     """Of one iteration, as the work of one thread."""
     waves = max(1, layout.rows.total * layout.threads / target.busy_threads)
-    return layout.work(*layout.loop.body) * waves
+    flags = sum(layout.rows.size_of(x.flags) for x in pausing_loops(layout.loop) if x.flags)  # all test each
+    return (layout.work(*layout.loop.body) + flags) * waves

@@ -14,12 +14,11 @@ from mlgraph.transforms.kernel.costs import operations_in, steps_of
 from mlgraph.transforms.loops.nest import (
     Launch,
     Loop,
-    Scope,
     Step,
     controls_in,
     launches_in,
+    temporaries_in,
     trips,
-    walk,
     written_by,
 )
 from mlgraph.transforms.loops.rows import Rows
@@ -59,7 +58,7 @@ class Layout:
         self.loop, self.rows, self.worker = loop, rows, worker
         self.device = "cpu" if worker in ("core", "lane") else "gpu"
         self.launches, self.written = launches_in(loop), written_by(loop)
-        self.scratch = {each for step in walk(loop) if isinstance(step, Scope) for each in step.temporaries}
+        self.scratch = temporaries_in(loop)
         self.unrolled = self._choose_unrolled()
         self.registers: set[Buffer] = set()
         self.local: list[Buffer] = []

@@ -81,6 +81,11 @@ class Loop:
     is_while: bool
     body: Sequence[Step]
 
+    @property
+    def flags(self) -> Buffer | None:
+        """The condition, if it has one for each of several rows."""
+        return self.control if not isinstance(self.control, int) and self.control.type.size > 1 else None
+
 
 @dataclass(eq=False)
 class Branch:
@@ -121,6 +126,14 @@ def is_unbounded(*body: Step) -> bool:
     return any(isinstance(step, Loop) and not isinstance(step.control, int) for step in walk(*body))
 
 
+def pausing_loops(*body: Step) -> list[Loop]:
+    return [each for each in walk(*body) if isinstance(each, Loop) and is_unbounded(each)]
+
+
+def temporaries_in(*body: Step) -> set[Buffer]:
+    return {each for step in walk(*body) if isinstance(step, Scope) for each in step.temporaries}
+
+
 def written_by(*body: Step) -> list[Buffer]:
     stores = (buffer for x in launches_in(*body) for op, buffer in x.accesses if isinstance(op, StoreOp))
     return list(dict.fromkeys(stores))
@@ -146,6 +159,8 @@ class Reader:
     def loop(self, op: steps.RepeatOp | steps.RepeatWhileOp, names: dict[Buffer, Buffer]) -> Loop:
         times = op.times if isinstance(op, steps.RepeatOp) else None
         control = max(0, times.data) if times else names.get(op.inputs[0], op.inputs[0])
+        if not isinstance(control, int) and not control.type.size:  # a batch of no rows
+            return Loop(0, False, [])
         return Loop(control, isinstance(op, steps.RepeatWhileOp), self._block(op.block, names))
 
     def _block(self, block: Block, names: dict[Buffer, Buffer]) -> list[Step]:

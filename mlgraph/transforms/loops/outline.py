@@ -15,16 +15,16 @@ from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, erase, nested_ops, position_of
 from mlgraph.dialects.buffer import CopyOp, DataOp, LaunchOp, RepeatOp, RepeatWhileOp, TemporaryOp
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import KernelOp, StoreOp
+from mlgraph.dialects.kernel import KernelOp, StoreOp, VoteOp
 from mlgraph.dialects.locations import fuse_locations, origins_of, split_location
 from mlgraph.dialects.types import Buffer, BufferType
 from mlgraph.transforms.base import insert_like, move_before
 from mlgraph.transforms.kernel.builder import remove_unused
 from mlgraph.transforms.kernel.costs import steps_of
 from mlgraph.transforms.loops.body import Body
-from mlgraph.transforms.loops.control import Chunk, pausing_loops, write_bounded
+from mlgraph.transforms.loops.control import Chunk, write_bounded, write_until_stopped
 from mlgraph.transforms.loops.layout import Layout
-from mlgraph.transforms.loops.nest import Branch, is_unbounded, trips, walk
+from mlgraph.transforms.loops.nest import Branch, is_unbounded, pausing_loops, trips, walk
 
 
 class Outliner:
@@ -46,7 +46,10 @@ class Outliner:
     def replace_loop(self, symbol: str) -> KernelOp:
         private = {*self._layout.registers, *self._layout.local} - self._layout.scratch
         carries = [each for each in self._layout.written if each in private]
-        repeats = self._write_whole(carries) if self.chunks == 1 else self._write_chunk(carries)
+        if (flags := self._layout.loop.flags) and self._layout.rows.total > 1:
+            repeats: int | Buffer = self._write_running_rows(carries, flags)
+        else:
+            repeats = self._write_whole(carries) if self.chunks == 1 else self._write_chunk(carries)
         kernel = self._kernel(symbol)
         self._launch(symbol, repeats)
         erase(self._op)
@@ -68,6 +71,14 @@ class Outliner:
             return self.chunks
         body.store_outside(is_unfinished, flag := self._variable([True], "bool"), Index())
         return flag
+
+    def _write_running_rows(self, carries: list[Buffer], flags: Buffer) -> Buffer:
+        """The flags themselves ask for another launch, in which a row that has stopped only reads its own."""
+        body = self._body
+        is_running = body.add(VoteOp(body.any_of(flags, is_held=False)))
+        with body.rest_when(is_running), self._holding(carries, kept=carries):
+            write_until_stopped(body, self._layout.loop, flags, self._fuel)
+        return flags
 
     @contextmanager
     def _holding(self, buffers: list[Buffer], kept: list[Buffer]) -> Iterator[None]:

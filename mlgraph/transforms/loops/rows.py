@@ -10,7 +10,7 @@ The other launches and written buffers are *shared*. They are the same for all r
 each row computes them for itself. Buffers that the loop only reads may be read anywhere.
 
 For each likely count, a search guesses one launch's stride, and spreads through the buffers. Index
-arithmetic is the proof.
+arithmetic is the proof. If the loop is a `while` with a flag for each row, these must be the flags' rows.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from mlgraph.dialects.kernel import EvaluateOp, ProductOp, ReductionOp, StoreOp
 from mlgraph.dialects.types import Buffer, IndexType
 from mlgraph.transforms.kernel.accesses import joined, split_dimension
 from mlgraph.transforms.kernel.views import is_within
-from mlgraph.transforms.loops.nest import Launch, Loop, launches_in, written_by
+from mlgraph.transforms.loops.nest import Launch, Loop, launches_in, temporaries_in, written_by
 
 FEWEST_LANES = 8  # rows. Fewer do better side by side in one row's registers.
 HEAVIEST_SHARED = 1024  # cheap operations in a launch that every row may repeat
@@ -72,6 +72,7 @@ class Rows(NamedTuple):
 class Search:
     def __init__(self, loop: Loop) -> None:
         self._launches, self._written = launches_in(loop), set(written_by(loop))
+        self._flags, self._carries = loop.flags, self._written - temporaries_in(loop)
         self._users: dict[Buffer, dict[Launch, None]] = {each: {} for each in self._written}
         for launch in self._launches:
             for _, buffer in launch.accesses:
@@ -92,8 +93,15 @@ class Search:
             return
         totals = {gcd(size, most) for launch in self._heavy or self._launches for size in _runs_of(launch)}
         for total in sorted(totals, reverse=True):
-            if total >= fewest and (strides := self._strides_for(total)):
+            if total >= fewest and (strides := self._strides_for(total)) and self._follow_flags(strides):
                 yield Rows(total, {part: each for part, each in strides.items() if each})
+
+    def _follow_flags(self, strides: dict[Launch | Buffer, int]) -> bool:
+        """Whether each element of a carry is in its own flag's row. A carry starts with the flags' axes."""
+        if not (flags := self._flags):
+            return True
+        stride, count = strides.get(flags, 0), flags.type.size
+        return stride > 0 and all(strides.get(x, 0) * count == stride * x.type.size for x in self._carries)
 
     def _strides_for(self, total: int) -> dict[Launch | Buffer, int]:
         """Two tensors may have the same rows and never meet, so a launch not yet reached is a new start."""

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import Op, block_of
-from mlgraph.dialects.kernel import ApplyOp, ConvertOp, EvaluateOp, LiteralOp, LoadOp, WithinOp
-from mlgraph.dialects.types import AnyValue, Buffer, IndexType
+from mlgraph.dialects.base import Op, block_of, ops_of
+from mlgraph.dialects.kernel import ApplyOp, ConvertOp, EvaluateOp, GuardOp, LiteralOp, LoadOp, WithinOp
+from mlgraph.dialects.types import AnyValue, Buffer, IndexType, Scalar
 from mlgraph.transforms.kernel.builder import KernelBuilder
 from mlgraph.transforms.kernel.views import is_within
 
@@ -32,6 +32,14 @@ class NumberingBuilder(KernelBuilder):
         with super().within(block):
             yield block
         self._known = self._known.parents
+
+    @contextmanager
+    def rest_when(self, condition: Scalar) -> Iterator[None]:
+        """Guards the rest of the kernel, even what is computed as early as it can be."""
+        before = len(self.entry.ops)
+        yield
+        rest = Block([self.entry.detach_op(op) for op in ops_of(self.entry)[before:]])
+        self.insert(GuardOp(condition, rest, Block()))
 
     def insert(self, op: Op) -> Sequence[AnyValue]:
         is_pure = isinstance(op, LiteralOp | ApplyOp | ConvertOp | EvaluateOp | WithinOp)

@@ -7,6 +7,8 @@ chain of operations overlaps the next one's:
     do (%row) {                         do (%task) { for %lane, as a vector { y[%lane] = ... }
       for 500, carrying %y { ... }  =>    for 500 { for %lane, as a vector { y[%lane] = ... y[%lane] } }
     }                                   }
+
+Rows that stop on their own go on until the strip's `vote` fails, so their strip is only a few vectors wide.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from xdsl.ir import Block
 
 from mlgraph.core.elements import item_size
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of
-from mlgraph.dialects.index import Index
+from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import (
     GuardOp,
     KernelOp,
@@ -27,6 +29,7 @@ from mlgraph.dialects.kernel import (
     OnceOp,
     ReportOp,
     StoreOp,
+    VoteOp,
     WhileOp,
     YieldOp,
     work_in,
@@ -34,11 +37,12 @@ from mlgraph.dialects.kernel import (
 )
 from mlgraph.dialects.types import AnyValue, Buffer, IndexValue, Scalar
 from mlgraph.transforms.lower.cpu.jamming import JAMMED_LANES, jam_long_chains
-from mlgraph.transforms.lower.cpu.strips import Strip
-from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div
+from mlgraph.transforms.lower.cpu.strips import Strip, narrowest_number
+from mlgraph.transforms.lower.cpu.tasks import GRAIN, MOST_TASKS, Task, ceil_div
 
 NARROWEST, WIDEST = 32, 512  # rows in a strip
 STRIP_BYTES = 16 << 10  # of what a strip carries and keeps: half of a first-level cache
+VOTING_BYTES = 128  # of one value, in a strip that waits for its slowest row: a few vectors
 ENOUGH_TASKS = 16
 LEAST_JAMMED_WORK = 1 << 22  # operations in a launch. Less is not worth the time to compile.
 
@@ -52,13 +56,17 @@ def lower_loop(kernel: KernelOp) -> None:
         task.finish("loop")
         return
     width = _strip_width(kernel, varying)
-    (number,) = task.numbered(ceil_div(rows, width))
+    strip = Symbol(ceil_div(rows, width))
+    share = ceil_div(strip.type.size, MOST_TASKS) if _has_votes(kernel) else 1
+    (number,) = task.numbered(ceil_div(strip.type.size, share))
+    with task.share(number, share, [strip]) as coordinates:
+        first = coordinates[strip] * width
 
-    def place(lane: Index) -> None:
-        task.indices[row] = task.named(number * width + lane, rows)
+        def place(lane: Index) -> None:
+            task.indices[row] = task.named(first + lane, rows)
 
-    limit = number * -width + rows if rows % width else None
-    _LoopStrip(task, width, limit, place, varying).write(ops_of(kernel.block))
+        limit = first * -1 + rows if rows % width else None
+        _LoopStrip(task, width, limit, place, varying).write(ops_of(kernel.block))
     task.finish("loop in lanes")
     if kernel.work_varies or kernel.operations.data >= LEAST_JAMMED_WORK:
         jam_long_chains(kernel.block)
@@ -66,6 +74,8 @@ def lower_loop(kernel: KernelOp) -> None:
 
 def _strip_width(kernel: KernelOp, varying: set[AnyValue]) -> int:
     rows = kernel.domain[0].type.size
+    if _has_votes(kernel):
+        return min(rows, NARROWEST, VOTING_BYTES // narrowest_number([kernel], varying))
     kept = [each for op in ops_of(kernel.block) for each in op.outputs if each in varying]
     size = sum(
         item_size(getattr(x.type, "dtype", "i64")) * (x.type.size if _is_local(x) else 1) for x in kept
@@ -77,6 +87,10 @@ def _strip_width(kernel: KernelOp, varying: set[AnyValue]) -> int:
     even = ceil_div(rows, ceil_div(rows, width))
     step = JAMMED_LANES if even > 3 * JAMMED_LANES // 4 else 16
     return min(rows, step * ceil_div(even, step))
+
+
+def _has_votes(kernel: KernelOp) -> bool:
+    return any(isinstance(op, VoteOp) for op in nested_ops(kernel.block))
 
 
 def _is_local(value: AnyValue) -> bool:
@@ -109,7 +123,7 @@ def _fed_by(op: Op, operand: int) -> Iterator[AnyValue]:
         yield holder.results[operand]
     elif isinstance(op, StoreOp):
         yield from filter(_is_local, [op.buffer])
-    else:
+    elif not isinstance(op, VoteOp):
         yield from op.results
 
 
@@ -124,6 +138,9 @@ class _LoopStrip(Strip):
                 if _must_wait(op, straight):
                     self._flush(straight)
                 straight.append(op)
+            elif isinstance(op, VoteOp):
+                self._flush(straight)
+                self._vote(op)
             elif isinstance(op, LoopOp | WhileOp):
                 self._loop(op, straight)
             elif isinstance(op, GuardOp) and op.condition not in self._varying:
@@ -149,8 +166,7 @@ class _LoopStrip(Strip):
 
     def _arrays_for(self, op: Op) -> dict[int, Buffer]:
         """For the results that vary, by number."""
-        varying = {n: each for n, each in enumerate(op.outputs) if each in self._varying}
-        return {n: self._task.local(each.type.dtype, self._width) for n, each in varying.items()}
+        return {n: self._array_for(each, [op]) for n, each in enumerate(op.outputs) if each in self._varying}
 
     def _write_yielding(
         self, ops: list[Op], values: Sequence[Scalar], arrays: dict[int, Buffer], uniform: list[Scalar]
@@ -163,10 +179,32 @@ class _LoopStrip(Strip):
 
         def finish(lane: Index) -> None:
             for value, array in moves:
-                task.store(task.values[value], array, lane)
+                self._keep(value, array, lane)
 
-        self.write([*ops, YieldOp(*(value for value, _ in moves))] if moves else ops, finish)
+        cut = self._closing_vote(ops)
+        self.write([*ops[:cut], YieldOp(*(value for value, _ in moves))] if moves else ops[:cut], finish)
+        self.write(ops[cut:])
         uniform[:] = [task.values[each] for n, each in enumerate(values) if n not in arrays]
+
+    def _closing_vote(self, ops: Sequence[Op]) -> int:
+        """Where a vote is followed by uniform ops alone. It can wait, and not cut the vector loop in two."""
+        last = max((n for n, op in enumerate(ops) if not self._is_uniform(op)), default=None)
+        if last is not None and isinstance(vote := ops[last], VoteOp) and vote.flag.owner in ops:
+            return last
+        return len(ops)
+
+    def _vote(self, op: VoteOp) -> None:
+        """The loop has the full width, and masks the lanes without a row, or gcc would not vectorise it."""
+        task, flags = self._task, self._arrays[op.flag]
+        found = [task.literal(0, flags.type.dtype)]
+        with task.loop(self._width, carrying=[found]) as lane:
+            flag = task.load(flags, lane)
+            if self._limit is not None:
+                ends = task.evaluate(lane), task.at_most(self._width, self._limit)
+                has_row = task.apply("less", *(task.convert(each, flags.type.dtype) for each in ends))
+                flag = task.apply("and", flag, task.convert(has_row, flags.type.dtype))
+            found[0] = task.apply("or", *found, flag)
+        task.bind(op.value, task.convert(found[0], "bool"))
 
     def _bind(self, values: Sequence[Scalar], arrays: dict[int, Buffer], uniform: Sequence[Scalar]) -> None:
         self._arrays.update((values[n], array) for n, array in arrays.items())

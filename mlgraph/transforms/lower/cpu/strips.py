@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from mlgraph.core.elements import item_size
 from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import YieldOp
-from mlgraph.dialects.types import AnyValue, Buffer, IndexType, Scalar
+from mlgraph.dialects.types import AnyValue, Buffer, IndexType, Scalar, ScalarType
 from mlgraph.transforms.lower.cpu.tasks import Task
+
+
+def narrowest_number(ops: Sequence[Op], varying: set[AnyValue]) -> int:
+    """In bytes. It decides how many lanes the C compiler takes at a time."""
+    types = {x.type for op in ops for each in op.walk() for x in varying.intersection(each.results)}
+    return min(
+        (item_size(x.dtype) for x in types if isinstance(x, ScalarType) and x.dtype != "bool"), default=1
+    )
 
 
 class Strip:
@@ -48,7 +57,7 @@ class Strip:
             if any(use.operation not in inside for use in value.uses)
         ]
         for value in escaping:
-            self._arrays[value] = task.local(getattr(value.type, "dtype", "i64"), self._width)
+            self._arrays[value] = self._array_for(value, vector)
         with task.loop(self._width, "vector", self._limit) as lane:
             self._place(lane)
             task.relocate = lambda local, index: (
@@ -59,14 +68,21 @@ class Strip:
             for op in vector:
                 self._copy(op, lane)
             for value in escaping:
-                is_index = isinstance(value.type, IndexType)
-                task.store(
-                    task.evaluate(task.indices[value]) if is_index else task.values[value],
-                    self._arrays[value],
-                    lane,
-                )
+                self._keep(value, self._arrays[value], lane)
             if finish:
                 finish(lane)
+
+    def _array_for(self, value: AnyValue, beside: Sequence[Op]) -> Buffer:
+        """A flag is as wide as the numbers beside it, since each loop would have to pack and unpack bytes."""
+        dtype = getattr(value.type, "dtype", "i64")
+        if dtype == "bool":
+            dtype = f"i{8 * narrowest_number(beside, self._varying)}"
+        return self._task.local(dtype, self._width)
+
+    def _keep(self, value: AnyValue, array: Buffer, lane: Index) -> None:
+        task = self._task
+        kept = task.evaluate(task.indices[value]) if isinstance(value.type, IndexType) else task.values[value]
+        task.store(task.convert(kept, array.type.dtype), array, lane)
 
     def _fetch(self, value: AnyValue, lane: Index) -> None:
         task = self._task
