@@ -29,10 +29,11 @@ from mlgraph.frontend.tensors.conversion import (
     as_shape,
     as_stored,
     as_value,
+    own_shape,
     through,
 )
 from mlgraph.frontend.tensors.function import Function
-from mlgraph.frontend.tensors.indexing import checked_indices, items_of
+from mlgraph.frontend.tensors.indexing import checked_indices, items_of, subscripted
 from mlgraph.frontend.tensors.products import transposed
 from mlgraph.frontend.tensors.promotion import combine, common_dtype, own_dtype
 from mlgraph.frontend.tensors.values import Builtin, SparseMatrix, Tensor, describe_value
@@ -138,6 +139,11 @@ def gather(function: Function, x: Any, indices: Any, axis: Any) -> Tensor:
     return through(function, x, lambda value: function.add(GatherOp(value, positions, axis)))
 
 
+def slice_axis(function: Function, x: Any, axis: Any, start: Any, stop: Any, step: Any = 1) -> Tensor:
+    before = [slice(None)] * as_axis(axis, len(own_shape(x)))
+    return subscripted(function, x, [*before, slice(start, stop, step)])
+
+
 BUILTINS = (
     Builtin("reshape", reshape),
     Builtin("transpose", transpose),
@@ -149,6 +155,7 @@ BUILTINS = (
     Builtin("_checked", check_indices),
     Builtin("_check_labels", check_labels),
     Builtin("_gather", gather),
+    Builtin("_slice_axis", slice_axis),
     Builtin("_axis", lambda function, axis, rank: as_axis(axis, rank)),
     Builtin("_axes", lambda function, axes, rank: as_axes(axes, rank)),
     Builtin("_integer", lambda function, value, what: as_int(value, what)),

@@ -88,7 +88,7 @@ def pull_back_slice(op: SliceOp, g: Value, adjoints: Adjoints) -> None:
     if not op.type.size:
         return
     # Padding fuses with its neighbours, but costs the whole tensor, so a small part is added in place.
-    if not offsets and min(steps, default=1) > 0 and 4 * op.type.size >= op.x.type.size:
+    if not offsets and min(steps, default=1) > 0 and 4 * _size_read(op) >= op.x.type.size:
         adjoints.accumulate(op.x, adjoints.add(PadOp(g, starts, steps, op.x.type.shape)))
         return
 
@@ -97,6 +97,14 @@ def pull_back_slice(op: SliceOp, g: Value, adjoints: Adjoints) -> None:
         return adjoints.add(UpdateOp(whole, adjoints.map("add", part, g), starts, steps, offsets))
 
     adjoints.modify(op.x, g, add_to_part)
+
+
+def _size_read(op: SliceOp) -> int:
+    """The edge that a `roll` wraps round counts with the rest, since the whole has a gradient anyway."""
+    users = (use.operation for use in op.value.uses)
+    joined = (x for x in users if isinstance(x, ConcatenateOp) and len(x.inputs) <= 3)
+    pieces = (piece.owner for each in joined for piece in each.inputs)
+    return max((x.type.size for x in pieces if isinstance(x, SliceOp) and x.x is op.x), default=op.type.size)
 
 
 @pull_back.register
