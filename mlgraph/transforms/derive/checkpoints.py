@@ -65,10 +65,11 @@ def _segments(sizes: Sizes, count: int, length: int) -> Schedule:
 
 
 def _stack(sizes: Sizes, budget: int) -> Schedule:
+    sizes = sizes._replace(checkpoint=sizes.checkpoint + 8)  # with its iteration's number
     room = min(budget // 2, budget - FEWEST_CHECKPOINTS * sizes.checkpoint)
     least = sizes.checkpoint // sizes.layer  # a shorter segment would spend its time on the checkpoint
     length = max(1, min(LONGEST_SEGMENT, max(room // sizes.layer, least)))
-    affordable = (budget - length * sizes.layer) // max(1, sizes.checkpoint)
+    affordable = (budget - length * sizes.layer) // sizes.checkpoint
     depth = max(FEWEST_CHECKPOINTS, min(MOST_CHECKPOINTS, affordable))
     return Schedule(
         "stack", sizes, length, depth if sizes.most is None else min(depth, sizes.most // length + 1)
