@@ -92,7 +92,8 @@ def test_the_work_follows_the_binomial_schedule(monkeypatch):
 def test_the_tape_keeps_to_its_budget(loop, said):
     plan = graph_of(loop, "cpu", tape_bytes=10**6).explain(np.ones(1000), np.int64(0)).to_dict()
     assert said in plan["derivatives"][0]["what"]
-    assert plan["arena_bytes"] < 1.1e6 + 4e6 * ("z" in loop)
+    working = 20 * 8000 + 4 * 10**6 * ("z" in loop)  # vectors like y, and z itself
+    assert plan["arena_bytes"] < 10**6 + working
 
 
 @pytest.mark.parametrize("size", [-1, 1.5, "1MB"])

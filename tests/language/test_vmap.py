@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from snippets import check_all, each_of, plain, refused, run
+from snippets import ARGUMENTS, check_all, each_of, plain, program_of, refused, run
 
 import mlgraph
 
@@ -51,7 +51,8 @@ def test_rows_go_their_own_ways(device):
         STEPS + "return vmap(f)(x[:0])": [],
         "return (vmap(lambda a: 0.1 if a > 1 else 0.2)(x) * cast(x, f64))[0]": 0.2,
         "return vmap(lambda n: x[:0][n] if n > 5 else 1)(array([0, 1]))": [1, 1],
-        "state w = array([1.0, 2])§return vmap(lambda p: p * 2)(w), vmap(lambda a: grad(sum(w) * a, w))(x[1:])":
+        "state w = array([1.0, 2])§"
+        "return vmap(lambda p: p * 2)(w), vmap(lambda a: grad(sum(w) * a, w))(x[1:])":
             [[2, 4], [[2, 2], [3, 3]]],
         "state w = 2.0§return grad(sum(vmap(lambda a: a * w)(x)), w)": 6,
         "return log(vmap(softmax)(outer(x, [0, 1000])))[:, 0]": [-1000, -2000, -3000],
@@ -70,14 +71,19 @@ def test_corners(snippet, expected):
 
 
 def test_a_custom_kernel_runs_for_each_row(device):
-    body = (
-        "y = vmap(lambda a: rise(a) if a[0] > 1 else a)(m); return y, grad(sum(y), m), jvp(rise(m[0]), m, m)"
-    )
-    assert plain(run(KERNEL + body, device)) == [
-        [[1, 10], [2, 22], [3, 33]],
-        [[1, 1], [2, 1], [2, 1]],
-        [1, 11],
-    ]
+    body = """every, some = vmap(rise)(m), vmap(lambda a: rise(a) if a[0] > 1 else a)(m)
+    nested = vmap(vmap(rise))(stack([m, -m]))[1]
+    return every, grad(sum(every), m), some, grad(sum(some), m), jvp(nested, m, m)"""
+    sums = np.array([[1, 11], [2, 22], [3, 33]])
+    expected = [sums, [[2, 1]] * 3, [[1, 10], *sums[1:]], [[1, 1], [2, 1], [2, 1]], -sums]
+    np.testing.assert_array_equal(run(KERNEL + body, device), expected)
+
+
+@pytest.mark.parametrize(("declaration", "is_apart"), [("", False), ("static int calls; ", True)])
+def test_one_launch_serves_all_rows_of_a_plain_kernel(declaration, is_apart):
+    text = program_of(KERNEL.replace('c "', 'c "' + declaration) + "return vmap(rise)(tile(m, [99, 1]))")
+    plan = mlgraph.loads(text, "gpu").main.explain(*ARGUMENTS).to_dict()
+    assert (plan["launches"] > 297, bool(plan["derivatives"])) == (is_apart, is_apart)
 
 
 def test_each_row_draws_its_own_numbers(device):

@@ -128,9 +128,9 @@ class ReferenceExecutable(Executable):
         if isinstance(op, CustomOp):
             results = [np.empty(each.type.shape, NUMPY_TYPES[each.type.dtype]) for each in op.outputs]
             arrays = [*(np.array(each, order="C") for each in operands), *results]
-            self._kernels[op](
-                (ctypes.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays)), ctypes.c_int64(0)
-            )
+            buffers = (ctypes.c_void_p * len(arrays))(*(each.ctypes.data for each in arrays))
+            for task in range(op.tasks.data if op.tasks else 1):
+                self._kernels[op](buffers, ctypes.c_int64(task))
             return results
         return _check(op, operands[0])
 

@@ -1,6 +1,6 @@
 """For each primitive, the ops that do its work for all rows: those that a batch written by hand would use.
 
-A row that does not run may hold anything. It must not be trusted as an index, and it is zeroed ahead of a
+A row that does not run may hold anything. So it is clipped as an index, and zeroed ahead of a
 product, whose gradient would carry its NaN to what the rows share.
 """
 
@@ -32,9 +32,10 @@ from mlgraph.dialects.tensor import (
     WindowOp,
 )
 from mlgraph.dialects.tensor.movement import Sliced
-from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.ops import Indexing, Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.derive.rows import Rows
+from mlgraph.transforms.derive.varying import is_layer
 
 
 @singledispatch
@@ -166,14 +167,14 @@ def batch_gather(op: GatherOp, rows: Rows) -> Value:
     if not op.x.type.size:  # no index is valid, so no row runs this
         return rows.full(op.type.shaped((rows.count, *op.type.shape)), 0)
     if op.x not in rows.varying:
-        gathered = rows.add(GatherOp(rows.copy_of(op.x), rows.masked(rows.stacked(op.indices)), axis))
+        gathered = rows.add(GatherOp(rows.copy_of(op.x), _indices(op, rows)[0], axis))
         return rows.move_axis(gathered, axis, 0)
     return rows.add(GatherOp(*_gathered_from(op, rows)))
 
 
 @batch.register
 def batch_scatter(op: ScatterOp, rows: Rows) -> Value:
-    if not op.type.size:
+    if not (op.type.size and rows.count):
         return rows.stacked(op.x)
     return _scatter(op, rows, *_gathered_from(op, rows), op.kind.data)
 
@@ -185,7 +186,7 @@ def _gathered_from(op: GatherOp | ScatterOp, rows: Rows) -> tuple[Value, Value, 
         return x, rows.copy_of(op.indices), axis
     shape, count = x.type.shape, op.indices.type.size
     before = prod(shape[1:axis])
-    indices = rows.reshape(rows.masked(rows.stacked(op.indices)), (rows.count, 1, count))
+    indices = rows.reshape(_indices(op, rows)[0], (rows.count, 1, count))
     indices = rows.broadcast(indices, (rows.count, before, count))
     firsts = rows.reshape(rows.positions(rows.count * before, shape[axis]), (rows.count, before))
     return _flattened(rows, x, axis), rows.map("add", rows.spread(firsts, indices), indices), 0
@@ -208,6 +209,8 @@ def _scatter(op: ScatterOp | UpdateOp, rows: Rows, x: Value, indices: Value, axi
 def batch_slice(op: SliceOp, rows: Rows) -> Value:
     if not (op.type.size and rows.count):
         return rows.full(op.type.shaped((rows.count, *op.type.shape)), 0)
+    if op.x in rows.tapes and is_layer(op):
+        return _layer(op, rows, rows.stacked(op.x, 1))
     if rows.varying.isdisjoint(op.run_time_offsets.values()):
         return _slice(op, rows, rows.stacked(op.x))
     return rows.add(GatherOp(*_elements_of_part(op, rows, op.x in rows.varying), 0))
@@ -216,13 +219,41 @@ def batch_slice(op: SliceOp, rows: Rows) -> Value:
 @batch.register
 def batch_update(op: UpdateOp, rows: Rows) -> Value:
     if not (op.part.type.size and rows.count):
-        return rows.stacked(op.x)
+        return rows.shaped_like(op.x, op.value)
+    if op.value in rows.tapes:
+        return _with_layer(op, rows, rows.stacked(op.x, 1))
     if not rows.varying.isdisjoint(op.run_time_offsets.values()):
         return _scatter(op, rows, *_elements_of_part(op, rows, is_stacked=True), 0, "set")
     x, part = rows.stacked(op.x), rows.stacked(op.part)
     if op in rows.masked_writes:
         part = rows.masked(part, _slice(op, rows, x))
     return rows.add(UpdateOp(x, part, (0, *op.starts.data), (1, *op.steps.data), _shared_offsets(op, rows)))
+
+
+def _layer(op: Sliced, rows: Rows, tape: Value) -> Value:
+    if (index := op.run_time_offsets[0]) not in rows.varying:
+        return rows.layer(tape, rows.copy_of(index))
+    return rows.add(GatherOp(_flattened(rows, tape, 1), _places_in_tape(op, rows), 0))
+
+
+def _with_layer(op: UpdateOp, rows: Rows, tape: Value) -> Value:
+    if (index := op.run_time_offsets[0]) in rows.varying:
+        return _scatter(op, rows, _flattened(rows, tape, 1), _places_in_tape(op, rows), 0, "set")
+    layer = rows.reshape(rows.stacked(op.part), tape.type.shape[1:])
+    if op in rows.masked_writes:
+        layer = rows.masked(layer, _layer(op, rows, tape))
+    return rows.with_layer(tape, rows.copy_of(index), layer)
+
+
+def _places_in_tape(op: Sliced, rows: Rows) -> Value:
+    return rows.map(
+        "add", rows.map("multiply", _indices(op, rows)[0], rows.count), rows.positions(rows.count, 1)
+    )
+
+
+def _indices(op: Indexing, rows: Rows) -> list[Value]:
+    """Each row's, for each operand that is one. Clipping them also lets later passes tell the rows apart."""
+    return [rows.clipped(rows.stacked(op.inputs[operand]), size) for operand, size, _ in op.index_limits()]
 
 
 def _shared_offsets(op: Sliced, rows: Rows) -> dict[int, Value]:
@@ -236,13 +267,13 @@ def _slice(op: Sliced, rows: Rows, x: Value) -> Value:
 
 def _elements_of_part(op: SliceOp | UpdateOp, rows: Rows, is_stacked: bool) -> tuple[Value, Value]:
     """A tensor, and the indices into its first axis that give each row's part. Whole last axes stay axes."""
-    whole, part, offsets = op.x.type.shape, op.part_shape, op.run_time_offsets
+    whole, part, offsets = op.x.type.shape, op.part_shape, dict(zip(op.axes.data, _indices(op, rows)))
     last = max(n for n, size in enumerate(whole) if n in offsets or (part[n], op.steps.data[n]) != (size, 1))
     indices = rows.positions(rows.count, int(is_stacked))
     for axis in range(last + 1):
         indices = rows.map("multiply", indices, whole[axis])
         if axis in offsets:
-            indices = rows.map("add", indices, rows.spread(rows.masked(rows.stacked(offsets[axis])), indices))
+            indices = rows.map("add", indices, rows.spread(offsets[axis], indices))
         within = rows.map("add", rows.positions(part[axis], op.steps.data[axis]), op.starts.data[axis])
         within = rows.broadcast(within, (rows.count, *part[: axis + 1]))
         indices = rows.map("add", rows.spread(indices, within), within)

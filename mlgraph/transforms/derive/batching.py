@@ -27,6 +27,7 @@ from mlgraph.dialects.tensor import (
     CallOp,
     CheckIndexOp,
     CompositeOp,
+    CustomOp,
     EmptyOp,
     ForOp,
     FuncOp,
@@ -35,18 +36,20 @@ from mlgraph.dialects.tensor import (
     WhileOp,
     YieldOp,
 )
-from mlgraph.dialects.tensor.control import OWN_GRADIENT, Loop, backward_of, types_of, yielded
+from mlgraph.dialects.tensor.control import OWN_GRADIENT, Loop, backward_of, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, is_argsort, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.derive.batch_kernels import only_if, row_by_row, runs_side_by_side, side_by_side
 from mlgraph.transforms.derive.batch_rules import batch
 from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.rows import Rows
-from mlgraph.transforms.derive.varying import Varying, writes_behind
+from mlgraph.transforms.derive.varying import Varying, tapes_in, writes_behind
 from mlgraph.transforms.tensor.counters import lower_counter
 
 LONGEST_IDLE_LOOP = 1024  # that runs even if no row needs it. To ask would join rows that are independent
+MOST_CHECKED_APART = 16  # shared indices that each row checks for itself, for the same reason
 
 
 class Variant(NamedTuple):
@@ -74,30 +77,26 @@ class Batcher:
 
     def in_place(self, block: Block, arguments: Sequence[Value], builder: Builder) -> Rows:
         """Add the work of a block that stands nowhere, for each row of the arguments."""
-        rows = Rows(
-            builder.block,
-            arguments[0].type.shape[0],
-            self._prepare(block, arguments_of(block)),
-            builder.before,
-        )
+        count = arguments[0].type.shape[0]
+        rows = Rows(builder.block, count, *self._analyse(block, arguments_of(block)), builder.before)
         rows.copies.update(zip(arguments_of(block), arguments))
         self._copy_ops(block, rows)
         return rows
 
-    def _prepare(self, block: Block, sources: Sequence[Value]) -> set[Value]:
-        """What varies, once each `for` that the rows `break` out of apart is a `while`."""
+    def _analyse(self, block: Block, sources: Sequence[Value]) -> tuple[set[Value], set[Value]]:
+        """What varies, and its tapes, once each `for` that the rows `break` out of apart is a `while`."""
         while True:
             varying = self._varying.reached_from(sources)
             loops = [op for op in nested_ops(block) if isinstance(op, ForOp)]
             if not (ending := [op for op in loops if (guard := op.guard) and guard.condition in varying]):
-                return varying
+                return varying, tapes_in(block, varying)
             for loop in ending:
                 lower_counter(loop)
 
     def _copy_function(self, source: FuncOp, variant: Variant, block: Block) -> tuple[Rows, Sequence[Value]]:
         body = source.clone().block
         sources = [each for each, varies in zip(arguments_of(body), variant.varies) if varies]
-        rows = Rows(block, variant.rows, self._prepare(body, sources))
+        rows = Rows(block, variant.rows, *self._analyse(body, sources))
         if variant.is_masked:
             rows.mask = add_argument(block, TensorType.of("bool", [variant.rows]))
         self._add_arguments(arguments_of(body), rows)
@@ -107,8 +106,7 @@ class Batcher:
     @staticmethod
     def _add_arguments(values: Sequence[Value], rows: Rows) -> None:
         for value in values:
-            shape = (rows.count,) * (value in rows.varying) + value.type.shape
-            rows.copies[value] = add_argument(rows.block, value.type.shaped(shape))
+            rows.copies[value] = add_argument(rows.block, rows.type_of(value))
 
     def _copy_ops(self, block: Block, rows: Rows) -> None:
         for op in ops_of(block)[:-1]:
@@ -122,17 +120,22 @@ class Batcher:
         is_shared = rows.varying.isdisjoint(op.inputs)
         if is_shared and (rows.mask is None or isinstance(op, Primitive)):
             return rows.insert(clone(op, rows.copies))
-        if isinstance(op, AssertOp | CheckIndexOp):
-            return _check(op, rows)
+        if isinstance(op, AssertOp):
+            return rows.insert(AssertOp(rows.masked(rows.stacked(op.condition), True), op.message.data))
+        if isinstance(op, CheckIndexOp):
+            return [_check_index(op, rows)]
         if isinstance(op, CallLike):
             return self._call(op, rows)
         if isinstance(op, Primitive) and (result := batch(op, rows)):
-            return [rows.reshape(result, (rows.count, *op.type.shape))]
+            return [rows.reshape(result, rows.type_of(op.value).shape)]
         if is_shared:
-            assert rows.mask is not None
-            return _only_if(rows, rows.reduce(rows.mask, "max", [0]), clone(op, rows.copies))
+            return only_if(rows, rows.any_runs(), clone(op, rows.copies))
+        if isinstance(op, CustomOp) and runs_side_by_side(op, rows):
+            varies, rule = tuple(each in rows.varying for each in op.inputs), backward_of(op)
+            variant = Variant(rule or "", rows.count, varies, is_masked=False, stacks_results=True)
+            return rows.insert(side_by_side(op, rows, self._rule(op, variant) if rule else None))
         self._run.remark("derivative", "vmap runs this for one row at a time", op)
-        return _row_by_row(op, rows)
+        return row_by_row(op, rows)
 
     def _call(self, op: CallLike, rows: Rows) -> Sequence[Value]:
         masks = [] if rows.mask is None or is_argsort(op) else [rows.mask]
@@ -149,7 +152,7 @@ class Batcher:
             CompositeOp("argsort", callee, operands) if is_argsort(op) else CallOp(callee, operands)
         )
 
-    def _rule(self, op: CompositeOp, variant: Variant) -> FuncOp:
+    def _rule(self, op: Op, variant: Variant) -> FuncOp:
         """The gradient by a shared operand is the sum of the rows'."""
         if variant not in self._rules:
             source, block = self._functions.expanded(variant.function), Block()
@@ -233,39 +236,15 @@ def _masks_writes(rows: Rows, new: Value, old: Value, block: Block) -> bool:
     return True
 
 
-def _check(op: AssertOp | CheckIndexOp, rows: Rows) -> Sequence[Value]:
-    if isinstance(op, AssertOp):
-        return rows.insert(AssertOp(rows.masked(rows.stacked(op.condition), True), op.message.data))
-    indices = rows.copy_of(op.indices)
-    if rows.mask is None:
-        return rows.insert(CheckIndexOp(indices, op.low.data, op.size.data, op.message.data))
-    indices = rows.masked(indices) if op.indices in rows.varying else rows.if_any_runs(indices)
-    check = CheckIndexOp(indices, op.low.data, op.size.data, op.message.data)
-    return rows.insert(check) if op.size.data else _only_if(rows, rows.reduce(rows.mask, "max", [0]), check)
+def _check_index(op: CheckIndexOp, rows: Rows) -> Value:
+    def checked(indices: Value) -> CheckIndexOp:
+        return CheckIndexOp(indices, op.low.data, op.size.data, op.message.data)
 
-
-def _only_if(builder: Builder, condition: Value, op: Op) -> Sequence[Value]:
-    """The op's results, or zeros."""
-    then, otherwise = builder.inside(Block()), builder.inside(Block())
-    then.insert(YieldOp(*then.insert(op)))
-    otherwise.insert(YieldOp(*(otherwise.full(each.type, 0) for each in op.outputs)))
-    return builder.insert(IfOp(condition, then.block, otherwise.block))
-
-
-def _row_by_row(op: Op, rows: Rows) -> Sequence[Value]:
-    """For what cannot be opened, such as a custom kernel."""
-    stacks = [rows.empty_stack(rows.count, each) for each in op.outputs]
-    if not rows.count:
-        return stacks
-    count = rows.full(TensorType.of("i64"), rows.count)
-    block = Block(arg_types=types_of([count, *stacks]))
-    inside, (row, *carried) = rows.inside(block), arguments_of(block)
-    operands = {
-        x: inside.layer(rows.copy_of(x), row) if x in rows.varying else rows.copy_of(x) for x in op.inputs
-    }
-    copy = clone(op, operands)
-    results = (
-        inside.insert(copy) if rows.mask is None else _only_if(inside, inside.layer(rows.mask, row), copy)
-    )
-    inside.insert(YieldOp(*(inside.with_layer(stack, row, each) for stack, each in zip(carried, results))))
-    return rows.insert(ForOp(count, stacks, block))
+    indices, size = rows.copy_of(op.indices), op.size.data
+    if rows.mask is None or (size and op.indices in rows.varying):
+        return rows.add(checked(rows.masked(indices)))
+    if not size or indices.type.size > MOST_CHECKED_APART:
+        return only_if(rows, rows.any_runs(), checked(indices))[0]
+    rows.add(checked(rows.masked(rows.stacked(op.indices))))
+    wrapped = rows.map("where", rows.map("less", indices, 0), rows.map("add", indices, size), indices)
+    return rows.clipped(wrapped, size)

@@ -133,16 +133,15 @@ class LoopReversal:
 
     def _replay(
         self, builder: Builder, carries: Sequence[Value], start: Value, count: Value, length: int,
-        is_taped: Value | None = None,
     ) -> tuple[Sequence[Value], Sequence[Value]]:  # fmt: skip
-        """The carries and the tapes after `count` iterations. If not `is_taped`, all share one layer."""
+        """The carries and the tapes after `count` iterations. Those past the tapes' end share a layer."""
         initial = [*carries, *(builder.empty_stack(length, each) for each in self._saved)]
         block = Block(arg_types=[_COUNT, *types_of(initial)])
         inside, (index, *carried) = builder.inside(block), arguments_of(block)
         values = {counter: inside.map("add", start, index) for counter in self._counters}
         values.update(zip(self._replayed_carries, carried))
         block.add_ops([clone(op, values) for op in self._replayed_ops])
-        layer = index if is_taped is None else inside.map("where", is_taped, index, 0)
+        layer = index if bounds(count)[1] <= length else inside.map("minimum", index, length - 1)
         tapes = [
             inside.with_layer(tape, layer, values[x]) for x, tape in zip(self._saved, carried[len(carries) :])
         ]
@@ -207,7 +206,7 @@ class LoopReversal:
         segments = inside.map("floor_divide", inside.map("add", left, length - 1), length)
         skipped = inside.map("multiply", segments_to_skip(inside, segments, top, depth), length)
         steps = inside.map("where", is_last, left, skipped)
-        carries, tapes = self._replay(inside, checkpoint, start, steps, length, is_last)
+        carries, tapes = self._replay(inside, checkpoint, start, steps, length)
         reversed_steps = inside.map("where", is_last, inside.map("minimum", left, length), 0)
         results = self._reverse(inside, carried[len(stacks) :], start, reversed_steps, tapes)
 

@@ -1,4 +1,4 @@
-"""Which values differ from row to row under `vmap`, and which a masked row need not copy."""
+"""What `vmap` needs to know of a function: which values differ from row to row, and how they are written."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from xdsl.ir import Block, Use
 
-from mlgraph.dialects.base import Op, arguments_of, position_of
+from mlgraph.dialects.base import Op, arguments_of, nested_ops, position_of
 from mlgraph.dialects.tensor import (
     CallLike,
+    EmptyOp,
     ForOp,
     FuncOp,
     IdentityOp,
     IfOp,
     ReshapeOp,
     ScatterOp,
+    SliceOp,
     UpdateOp,
     WhileOp,
     YieldOp,
@@ -71,6 +73,37 @@ def _carries(loop: Loop, number: int) -> Iterator[Value]:
     for each in (*changing, *[number] * (number >= 0), *[0] * (decides and isinstance(loop, WhileOp))):
         yield loop.carried[each]
         yield loop.results[each]
+
+
+def tapes_in(block: Block, varying: set[Value]) -> set[Value]:
+    """The names of the stacks that loops fill layer by layer. Each layer keeps its rows side by side."""
+    tapes: set[Value] = set()
+    for loop in (op for op in nested_ops(block) if isinstance(op, ForOp)):
+        guard = loop.guard
+        for initial, carry, final, result in zip(
+            loop.initial, loop.carried, yielded(loop.block), loop.results
+        ):
+            written = (
+                yielded(guard.then.block)[position_of(final)] if guard and final.owner is guard else final
+            )
+            first = (
+                initial.owner.x
+                if isinstance(initial.owner, UpdateOp) and is_layer(initial.owner)
+                else initial
+            )
+            write = written.owner
+            is_filled = isinstance(write, UpdateOp) and is_layer(write) and write.x is carry
+            if isinstance(first.owner, EmptyOp) and is_filled:
+                tapes.update((initial, carry, written, final, result))
+    return tapes & varying
+
+
+def is_layer(op: SliceOp | UpdateOp) -> bool:
+    """Whether an op reads or writes `stack[index]`, for a run-time index."""
+    if op.axes.data != (0,) or any(op.starts.data):
+        return False
+    length, *shape = op.x.type.shape
+    return length > 1 and op.part_shape == (1, *shape) and set(op.steps.data) == {1}
 
 
 def writes_behind(value: Value, block: Block) -> tuple[Value, list[Op]]:
