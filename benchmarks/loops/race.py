@@ -29,6 +29,7 @@ def programs():
         "garch": ("garch", [rng.normal(size=1_000_000)]),
         "tracker": ("tracker", [0.9 * np.eye(4) + 0.1 * np.eye(4, k=1), rng.normal(size=50_000)]),
         "alignment": ("alignment", list(rng.integers(0, 4, (2, 1000)))),
+        "escape": ("escape", [each.ravel() for each in np.mgrid[-1.2:1.2:500j, -2:0.6:500j][::-1]]),
     }
 
 

@@ -75,3 +75,14 @@ def alignment(a, b):
         for j in range(len(b)):
             d[i + 1, j + 1] = min(d[i, j] + (a[i] != b[j]), min(d[i, j + 1], d[i + 1, j]) + 1)
     return d[-1, -1]
+
+
+@njit(parallel=True)
+def escape(a, b):
+    steps = np.empty(len(a), np.int64)
+    for i in prange(len(a)):
+        x, y, n = 0.0, 0.0, 0
+        while n < 200 and x * x + y * y < 4:
+            x, y, n = x * x - y * y + a[i], 2 * x * y + b[i], n + 1
+        steps[i] = n
+    return steps
