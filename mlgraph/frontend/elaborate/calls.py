@@ -16,7 +16,6 @@ from mlgraph.frontend.elaborate.namespace import Definition
 from mlgraph.frontend.elaborate.specialisations import RECURSION_HINT, Call, body_of
 from mlgraph.frontend.elaborate.statements import Executor
 from mlgraph.frontend.library.derivatives import DERIVATIVES
-from mlgraph.frontend.syntax import habits
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.values import (
@@ -79,7 +78,8 @@ def _call_builtin(
     function: Function, builtin: Builtin, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     if builtin.name in DERIVATIVES and arguments and isinstance(arguments[0], Callee):
-        hint = habits.NAMES["value_and_grad"].replace("grad(", f"{builtin.name}(")
+        hint = f"compute the loss, and then write {builtin.name}(loss, x)"
+        hint += f"; for a function, write lambda x: {builtin.name}(f(x), x)"
         raise CompileError(f"{builtin.name} takes a value, not a function", hint=hint)
     try:
         return builtin.function(function, *arguments, **keywords)
