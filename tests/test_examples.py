@@ -20,7 +20,7 @@ SMALL = {
     "custom_kernel": ("train", {"CHANNELS": 5, "LENGTH": 9}),
 }
 
-# These are slow to compile, so their own tests below cover the devices. `nuts` is the library of `regression`.
+# These are slow to compile, so their own tests below cover the devices. `regression` imports `nuts`.
 TESTED_APART = {"ode", "nuts", "regression"}
 
 
@@ -105,8 +105,8 @@ def test_ode_solves_differentiates_and_fits(compiled_device):
 def test_nuts_draws_from_the_exact_posterior():
     chains = 16
     model = load("regression", consts={"CHAINS": chains, "DRAWS": 2000}, threads=1)
-    # The example's features, whose coefficients have correlations up to 0.97. Then centred ones, where steps are
-    # long and their errors large, so that a wrong weight shows. Those are cheap enough to run several times.
+    # The example's features, whose coefficients have correlations up to 0.97. Then centred ones, whose
+    # trajectories are short enough to run several times, for a tighter bound.
     for x, runs, bound in [(np.linspace(0, 20, 30), 1, 0.07), (np.linspace(-10, 10, 30), 4, 0.028)]:
         features = x[:, None] ** np.arange(3)
         y = features @ [2, -0.7, 0.03] + 0.5 * np.random.default_rng(0).standard_normal(30)
