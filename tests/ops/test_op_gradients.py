@@ -1,4 +1,7 @@
-"""Every differentiable row of the table against finite differences in f64, to first and second order."""
+"""Every differentiable row of the table against finite differences in f64.
+
+Reverse mode is checked to first and second order, and forward mode to first.
+"""
 
 import numpy as np
 import pytest
@@ -16,7 +19,7 @@ CASE = """
     result = {expression}
     first = grad(sum(weight * result * (result + 1)), variables)
     along = sum(stack([sum(each * direction) for each, direction in zip(first, directions)]))
-    results += [[first, grad(along, variables)]]
+    results += [[first, grad(along, variables), jvp(result, variables, directions)]]
 """
 
 
@@ -38,6 +41,11 @@ def sample(rng, shape, row):
 def moved(row, arrays, directions, step):
     by_input = dict(zip(variables_of(row), directions))
     return [np.asarray(each + step * by_input[n]) if n in by_input else each for n, each in enumerate(arrays)]
+
+
+def numpy_tangent(row, arrays, directions):
+    ahead, behind = (meaning(row, moved(row, arrays, directions, step)) for step in (STEP, -STEP))
+    return (ahead - behind) / (2 * STEP)
 
 
 def numpy_slope(row, arrays, weight, directions):
@@ -75,9 +83,11 @@ def test_gradients(loads, family):
     )
 
     failures = []
-    for number, (row, (arrays, weight, _)) in enumerate(zip(rows, inputs)):
-        first, second = here[number]
+    for number, (row, (arrays, weight, v)) in enumerate(zip(rows, inputs)):
+        first, second, tangent = here[number]
         try:
+            right = np.nan_to_num(numpy_tangent(row, arrays, v))  # a mean of nothing does not move
+            np.testing.assert_allclose(tangent, right, 1e-5, 1e-6, err_msg="forward mode", strict=True)
             assert [each.shape for each in first] == [row.inputs[each] for each in variables_of(row)]
             for directions in (random_directions(row) for _ in range(3)):
                 slope = sum(np.vdot(*pair) for pair in zip(first, directions))

@@ -1,7 +1,11 @@
-"""Every row of the table against NumPy: on ordinary data, and on NaN, infinities, signed zeros and ties."""
+"""Every row of the table against NumPy: on ordinary data, and on NaN, infinities, signed zeros and ties.
+
+Under `vmap` it is checked a row at a time, with every choice of the inputs that the rows share.
+"""
 
 import os
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 ELEMENTWISE = ("unary", "binary")
 AWKWARD = [0.0, -0.0, 1, -1, inf, -inf, nan, 2, -2.5, 0.5, 1]
 EXTREME = [*AWKWARD[:-1], 1.5, 3, -7, 127.5, -129, 256, 2**31, -(2.0**63), 1e30]
+BATCH = 3
 
 
 def special_values(dtype, elementwise):
@@ -122,6 +127,59 @@ def test_values(loads, device, family, dtypes):
                 check(row, actual, right_answer(row, dtype, arrays))
             except AssertionError as error:
                 failures.append(f"{row.expression} on {kind} {dtype}{list(row.inputs)}: {error}")
+    assert not failures, "\n\n".join(failures)
+
+
+def mapped_rows_for(device, family):
+    """Each row with each `in_axes`. All devices share the pass, so one that compiles takes a quarter."""
+    rows = [
+        (row, "f32" if "f32" in row.types else row.types[-1], axes)
+        for row in TABLE[family]
+        for axes in product((0, None), repeat=len(row.inputs))
+        if 0 in axes or not axes
+    ]
+    if device == "reference" or os.environ.get("EVERY_TYPE"):
+        return rows
+    return rows[0 if device == "cpu" else 2 :: 4]
+
+
+def mapped_program(rows):
+    parameters, lines = [], []
+    for number, (row, dtype, axes) in enumerate(rows):
+        names = "xyz"[: len(row.inputs)]
+        for name, shape, axis in zip(names, row.inputs, axes):
+            own_type, shape = ("i64", shape.shape) if isinstance(shape, Indices) else (dtype, shape)
+            parameters.append(f"{name}{number}: {describe(own_type, (BATCH,) * (axis == 0) + shape)}")
+        graph = f"vmap(lambda {', '.join(['row', *names])}: {row.expression}, {[0, *axes]})"
+        lines.append(f"results += [{graph}(range({BATCH}){''.join(f', {x}{number}' for x in names)})]")
+    return "\n".join([f"graph f({', '.join(parameters)}) {{", "results = []", *lines, "return results }"])
+
+
+@pytest.mark.parametrize("family", TABLE)
+def test_values_under_vmap(loads, device, family):
+    rows = mapped_rows_for(device, family)
+    model = loads(mapped_program(rows))
+    rng, failures = np.random.default_rng(0), []
+
+    def batch_of(row, dtype, axes):
+        kinds = ("plain", "special", "sprinkled")
+        return [
+            [sample(rng, shape, NUMPY_TYPES[dtype], kind, row, family in ELEMENTWISE) for kind in kinds]
+            if axis == 0
+            else [sample(rng, shape, NUMPY_TYPES[dtype], "plain", row, family in ELEMENTWISE)] * BATCH
+            for shape, axis in zip(row.inputs, axes)
+        ]
+
+    inputs = [batch_of(*each) for each in rows]
+    pairs = [pair for (_, _, axes), batch in zip(rows, inputs) for pair in zip(batch, axes)]
+    results = model.f(*(np.stack(arrays) if axis == 0 else arrays[0] for arrays, axis in pairs))
+    for (row, dtype, axes), batch, stacked in zip(rows, inputs, results, strict=True):
+        try:
+            assert len(stacked) == BATCH
+            for number in range(BATCH):
+                check(row, stacked[number, ...], right_answer(row, dtype, [each[number] for each in batch]))
+        except AssertionError as error:
+            failures.append(f"{row.expression} on {dtype}{list(row.inputs)} with in_axes {axes}: {error}")
     assert not failures, "\n\n".join(failures)
 
 
