@@ -16,7 +16,7 @@ POINTS = 16
 RADII = [0.05 / 4**number for number in range(16)]
 
 
-class _TooFar(Exception):
+class TooFar(Exception):
     """A whole number has moved so far that rounding might not find it again."""
 
 
@@ -25,7 +25,7 @@ def directional_derivatives(program):
     for radius in RADII:
         try:
             totals = _totals(program, radius * np.exp(2j * np.pi * np.arange(POINTS) / POINTS))
-        except _TooFar:
+        except TooFar:
             continue
         coefficients = np.fft.fft(totals) / POINTS
         noise = max(np.abs(coefficients[-4:]).max(), 1e-15 * max(1, np.abs(totals).max()))
@@ -56,7 +56,7 @@ def _run(program, step, last_writes):
         writes[name] += 1
         return moved(name, value)
 
-    names = _analytic_names() | {name: moved(name, value) for name, value in program.states.items()}
+    names = analytic_names() | {name: moved(name, value) for name, value in program.states.items()}
     names["written"] = written
     exec(program.python, names)
     with np.errstate(all="ignore"):
@@ -69,11 +69,11 @@ def _whole(x):
     if x.dtype.kind != "c":
         return x
     if np.abs(x - np.rint(x.real)).max(initial=0) > 0.25:
-        raise _TooFar
+        raise TooFar
     return np.rint(x.real)
 
 
-def _analytic_names():
+def analytic_names():
     real = numpy_names()
 
     def is_moving(*values):

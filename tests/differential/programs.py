@@ -47,14 +47,16 @@ class Program:
 
 
 def generate(random):
-    return _Generator(random).program()
+    return Generator(random).program()
 
 
-class _Generator:
+class Generator:
+    small, most_elements = SMALL, MOST_ELEMENTS
+
     def __init__(self, random):
         self.random = random
         self.data = np.random.default_rng(random.randrange(1 << 16))
-        self.sizes = [random.choice(SMALL) for _ in range(3)]
+        self.sizes = [random.choice(self.small) for _ in range(3)]
         self.specials = random.randrange(6) == 5
         self.order = 0 if self.specials else random.choice([0, 0, 0, 1, 1, 2, 3, 4])
         flavour = random.randrange(10 if self.order < 3 else 6)
@@ -83,13 +85,13 @@ class _Generator:
             self.line(f"return [{', '.join(returned)}]")
         lines = self.graphs + self.lines
         declarations = [f"state {w.declared}" for w in self.states]
-        mlg = "\n".join(declarations + [_as_mlg(line) for line in lines])
+        mlg = "\n".join(declarations + [as_mlg(line) for line in lines])
         for x in inputs:
             if x.dtype in WIDENED:
                 mlg = re.sub(rf"(graph f\(.*?)\b{x.text}\b", rf"\1{x.declared}", mlg, count=1)
         return Program(
             mlg,
-            "\n".join(_as_python(line, [w.text for w in self.states]) for line in lines),
+            "\n".join(as_python(line, [w.text for w in self.states]) for line in lines),
             arguments,
             {each.text: self.values(each) for each in self.states},
             self.order if directions else 0,
@@ -107,7 +109,7 @@ class _Generator:
 
     def shape(self):
         shape = tuple(self.some(self.sizes, self.random.choice([0, 1, 1, 2, 2, 2, 3])))
-        return shape if prod(shape) <= MOST_ELEMENTS else shape[:1]
+        return shape if prod(shape) <= self.most_elements else shape[:1]
 
     def named(self, prefix):
         dtype = self.float if self.random.randrange(4) < 3 else self.random.choice(self.types)
@@ -192,7 +194,7 @@ class _Generator:
         kinds += [self.product, self.product, self.indexed, self.joined, self.ordered]
         kinds += [self.scrambled] * (not self.order)
         x = self.random.choice(kinds)(self.pick())
-        return x if prod(x.shape) <= MOST_ELEMENTS and len(x.shape) <= 5 else self.pick()
+        return x if prod(x.shape) <= self.most_elements and len(x.shape) <= 5 else self.pick()
 
     def arithmetic(self, x):
         x = self.numeric(x)
@@ -269,7 +271,7 @@ class _Generator:
             f"flip({x.text}, {axis})",
             f"tile({x.text}, {[random.randint(1, 3) for _ in range(rank)]})",
             f"repeat({x.text}, 2, {axis})",
-            f"broadcast_to({x.text}, {[random.choice(SMALL), *x.shape]})",
+            f"broadcast_to({x.text}, {[random.choice(self.small), *x.shape]})",
         ]
         return self.term(random.choice(forms), x)
 
@@ -291,7 +293,7 @@ class _Generator:
             counters = [name for name, count in self.counters if count <= size]
             index = self.random.choice(counters) if counters else f"({self.fitted('i64', ()).text} % {size})"
             return f"{before}{index}" + (f":{index} + 1" if kind == 2 else ""), False
-        count = (self.random.choice(self.sizes[:1] + list(SMALL)),)
+        count = (self.random.choice(self.sizes[:1] + list(self.small)),)
         indices = f"{self.fitted('i64', count, whole=True).text} % {size} - {self.random.choice([0, size])}"
         if kind == 4 and axis + 1 < len(shape) and shape[-1]:
             between = ":, " * (len(shape) - axis - 2)
@@ -319,7 +321,7 @@ class _Generator:
             for n in self.some([1, 2, x.shape[axis]], self.random.randint(1, 4))
         ]
         pieces = [x, *(self.fitted(x.dtype, shape, whole=True) for shape in shapes)]
-        return self.term(f"concatenate([{_listed(pieces)}], {axis})", *pieces)
+        return self.term(f"concatenate([{listed(pieces)}], {axis})", *pieces)
 
     def reduction(self, x):
         x = self.numeric(x)
@@ -349,12 +351,12 @@ class _Generator:
         if not x.shape:
             return x
         columns, depth = self.random.choice(self.sizes), x.shape[-1]
-        if max(depth, prod(x.shape[:-1])) * columns > MOST_ELEMENTS:
+        if max(depth, prod(x.shape[:-1])) * columns > self.most_elements:
             columns = 3
         shape = self.random.choice(
             [(depth, columns), (depth, columns), (depth,), (*x.shape[:-2], depth, columns)]
         )
-        y = self.fitted(x.dtype, shape if prod(shape) <= MOST_ELEMENTS else (depth,), whole=True)
+        y = self.fitted(x.dtype, shape if prod(shape) <= self.most_elements else (depth,), whole=True)
         text = f"({x.text} @ {y.text})"
         if (
             x.is_float
@@ -414,7 +416,7 @@ class _Generator:
             return
         subscript, _ = self.subscript(x.shape)
         part = self.term(f"{x.text}{{{subscript}}}")
-        if prod(part.shape) <= MOST_ELEMENTS:
+        if prod(part.shape) <= self.most_elements:
             adds = operator == "=" and x.dtype != "bool" and self.random.randrange(2)
             value = self.fitted(x.dtype, part.shape, exact=x.exact)
             self.line(f"{x.text}{{{subscript}}} {'+=' if adds else operator} {value.text}")
@@ -436,7 +438,7 @@ class _Generator:
     def body(self, carried):
         self.statements(self.random.randint(1, 3))
         if len(carried) == 2 and self.random.randrange(3) == 2:
-            self.line(f"{_listed(carried)} = {_listed(map(self.like, carried))}")
+            self.line(f"{listed(carried)} = {listed(map(self.like, carried))}")
         else:
             for each in carried:
                 self.change(each)
@@ -446,7 +448,7 @@ class _Generator:
 
     def loop(self):
         carried, counter, count = self.carried(), self.fresh("t"), self.random.randint(1, 4)
-        if self.order or self.random.randrange(3):
+        if self.has_known_count():
             self.counters.append((counter, count))
             with self.block(f"for {counter} in range({count})"):
                 self.loop_body(carried)
@@ -461,6 +463,10 @@ class _Generator:
             self.line(f"{counter} = {counter} + 1")
             self.loop_body(carried)
 
+    def has_known_count(self):
+        """The derivative of a `while` grows severalfold with each order."""
+        return self.order > 2 or self.random.randrange(3)
+
     def loop_body(self, carried):
         self.loops += 1
         self.body(carried)
@@ -473,7 +479,7 @@ class _Generator:
             if self.random.randrange(2):
                 self.state_update()
             if self.results and self.random.randrange(3):
-                self.line(f"return {_listed(map(self.like, self.results))}")
+                self.line(f"return {listed(map(self.like, self.results))}")
             else:
                 self.line(self.random.choice(["break", "continue"]))
 
@@ -510,7 +516,7 @@ class _Generator:
                     self.loop()
                 self.body(parameters[:1])
                 results = self.results or [self.scope[-1], parameters[0]]
-                self.line(f"return {_listed(results)}")
+                self.line(f"return {listed(results)}")
                 self.depth = 1
             self.graphs += self.lines
             self.callees = [*callees, (name, parameters, results)]
@@ -519,7 +525,7 @@ class _Generator:
         for _ in range(self.random.randint(1, 2)):
             arguments = [self.fitted(p.dtype, p.shape, exact=p.exact, whole=True).text for p in parameters]
             named = [replace(each, text=self.fresh("v")) for each in results]
-            self.line(f"{_listed(named)} = {name}({', '.join(f'array({x})' for x in arguments)})")
+            self.line(f"{listed(named)} = {name}({', '.join(f'array({x})' for x in arguments)})")
             self.scope += named
 
     def derivatives(self, variables):
@@ -542,7 +548,7 @@ def _kind(dtype):
     return np.dtype(TYPES[dtype]).kind
 
 
-def _listed(terms):
+def listed(terms):
     return ", ".join(each.text for each in terms)
 
 
@@ -558,12 +564,12 @@ def _python_subscripts(text):
     return text
 
 
-def _as_mlg(line):
+def as_mlg(line):
     line = line.replace("{", "[").replace("}", "]").replace("whole(", "(")
     return re.sub(r"end$", "}", re.sub(r":$", " {", line))
 
 
-def _as_python(line, states):
+def as_python(line, states):
     indent, text = re.match(r"( *)(.*)", line).groups()
     if text == "end":
         return ""
