@@ -18,7 +18,11 @@ from mlgraph.frontend.elaborate.program import Program
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
 SEED = os.environ.get("FUZZ_SEED", "")
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.mlg"))
+EXAMPLES = [
+    path
+    for path in sorted((Path(__file__).parents[2] / "examples").glob("*.mlg"))
+    if "\nimport " not in path.read_text(encoding="utf-8")  # the damaged text stands alone
+]
 
 # What the examples leave out.
 OTHER_FEATURES = """
@@ -29,6 +33,14 @@ state r = record(a=1, b=[zeros([2], i8)])
 ref both = [w, r.a]
 graph slot(p, k=2) { state p.m = ones_like(p); p.m := p.m * k; p[0] := 1; return p.m }
 graph early(x: f32[M], c: bool = True) -> (f32[M], i64) { if c { if x[0] > 1 { return x, 0 } }; return -x, M }
+graph derived() {
+    x = array([1.0, 2, 3]); y = x * w
+    graph inner(a, k=2) { if a > k { x[0] = a }; return sum(x * a), k }
+    own = custom_gradient(lambda a, b: a * b, lambda a, b, y, dy: [dy, None])
+    rows = vmap(inner, in_axes=[0, None], out_axes=-1)(own(x, y), 1)
+    along = lambda v: jvp(y, x, v) + vjp(y, x, v)
+    return rows, recompute(along)(x), jacobian([y], record(a=x)), hessian(y[0], [x, w], allow_unused=True)
+}
 graph main() {
     x = slot(w); n = t = 0
     while n < N and not n == 7 { n += 1; x[n - 1:n] *= 2 }
