@@ -74,6 +74,7 @@ def numpy_names():
         "sort": lambda x, axis: np.sort(x, axis, kind="stable"),
         "argsort": lambda x, axis: np.argsort(x, axis, kind="stable"),
         "grad": lambda y, variables: [np.full_like(each, np.nan) for each in variables],
+        "jvp": lambda y, variables, tangents: np.full_like(y, np.nan),
     }  # fmt: skip
 
 
@@ -113,6 +114,9 @@ def torch_names(torch):
     def grad(y, variables):
         return torch.autograd.grad(y, variables, create_graph=True, materialize_grads=True)
 
+    def jvp(y, variables, tangents):
+        return sum((slope * v).double().sum() for slope, v in zip(grad(y, variables), tangents))
+
     def written(name, x):
         return x + torch.zeros_like(x, requires_grad=True) if x.is_floating_point() else x
 
@@ -141,4 +145,5 @@ def torch_names(torch):
         "sort": lambda x, axis: x.sort(dim=axis, stable=True).values,
         "argsort": lambda x, axis: x.argsort(dim=axis, stable=True),
         "grad": grad,
+        "jvp": jvp,
     }  # fmt: skip

@@ -529,13 +529,17 @@ class Generator:
             self.scope += named
 
     def derivatives(self, variables):
-        """Each order's gradients, then the total and its derivatives along the directions."""
+        """The gradients of each order that reverse mode takes, then the total and its derivatives along the directions."""
         terms = [each.text for each in self.scope[-2:] + self.some(self.scope, 3) if each.is_float]
         forms = ["sin({0})", "sin({0})", "{0} * sin({0})", "{0} * tanh({0})"]
         parts = [f"sin({x})" for x in variables] + [self.random.choice(forms).format(x) for x in terms]
         self.line(f"along0 = {' + '.join(f'sum(cast({each}, f64))' for each in parts)}")
         results = []
         for order in range(1, self.order + 1):
+            if self.random.randrange(4) == 3:
+                pair = f"[{', '.join(variables)}], [{', '.join(f'd{x}' for x in variables)}]"
+                self.line(f"along{order} = jvp(along{order - 1}, {pair})")
+                continue
             self.line(f"slopes{order} = grad(along{order - 1}, [{', '.join(variables)}])")
             slopes = [f"slopes{order}[{number}]" for number in range(len(variables))]
             products = [f"sum(cast({slope} * d{x}, f64))" for slope, x in zip(slopes, variables)]
