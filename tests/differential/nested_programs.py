@@ -14,6 +14,7 @@ ORDERS = {"grad": 1, "vjp": 1, "jvp": 1, "jacobian": 1, "hessian": 2}
 WRAPPERS = ("vmap", "vmap", "vmap", "vmap", "recompute", "custom_gradient", "custom_gradient", "closure")
 CONTROL = ("loop", "loop", "loop", "branch", "guarded", "guarded")
 MOST_DIRECTIONS = 6  # of one variable, since an oracle takes them one at a time
+TABLE = (4, 2)  # the shape of a carry that changes by small writes alone
 
 # Unlike a plain sum, it notices elements that have changed places.
 PRELUDE = "graph digest(x) { return mean(sin(x + reshape(arange(x.size, dtype=f64), x.shape))) }"
@@ -50,6 +51,7 @@ class _Generator(Generator):
         self.specials, self.order = False, 1
         self.python, self.plan, self.most_rows = [], [], 0
         self.independent = []  # parameters or variables, until something is computed from them
+        self.deciders = []  # the first parameter of each graph round this place
         self.has_false_rule = False
 
     def program(self):
@@ -72,10 +74,17 @@ class _Generator(Generator):
         )
 
     def planned(self):
+        """Batching has the most ways to go wrong, and a rule shows only under a derivative."""
+        wanted = self.random.choice(
+            [set(), {"vmap"}, {"vmap"}, {"custom_gradient"}, {"vmap", "custom_gradient"}]
+        )
+        least = int(wanted != {"vmap"})
         while True:
             plan = self.some([*ORDERS, *ORDERS, *WRAPPERS], self.random.choice([2, 2, 3, 3, 3, 4]))
-            if _order_of(plan) <= self.random.choice([2, 3]) and {*plan} & {*ORDERS, "vmap"}:
+            if least <= _order_of(plan) <= self.random.choice([2, 3]) and wanted <= {*plan}:
                 break
+        if self.random.randrange(2):
+            plan.sort(key=lambda kind: kind == "custom_gradient")
         plan.append(self.random.choice([*CONTROL, "long_loop", "long_loop"]))
         for kind in self.some(CONTROL, self.random.randint(0, 2 if _order_of(plan) < 3 else 1)):
             plan.insert(self.random.randint(1, len(plan)), kind)
@@ -89,6 +98,19 @@ class _Generator(Generator):
     def delicate(self, x):
         """PyTorch gives NaN for a slope that a `where` did not choose. `guarded` uses branches for that."""
         return self.smooth(x)
+
+    def fitted(self, dtype, shape, exact=False, whole=False):
+        """Most conditions, counts and indices follow a parameter, so that they differ from row to row."""
+        if dtype != "i64" or not self.deciders or self.random.randrange(5) == 0:
+            return super().fitted(dtype, shape, exact, whole)
+        with self.seeing([self.random.choice(self.deciders)]):
+            return super().fitted(dtype, shape, exact, whole)
+
+    @contextmanager
+    def seeing(self, terms):
+        outer, self.scope = self.scope, terms
+        yield
+        self.scope = outer
 
     def varied(self, like):
         """A new value of a type, whose rows differ even if it is made by tiling."""
@@ -145,12 +167,21 @@ class _Generator(Generator):
         self.random.choice(kinds)()
 
     def carried(self):
-        return [self.bind(self.inexact(self.few())), self.bind(self.pick())]
+        other = self.pick() if self.random.randrange(2) else self.inexact(TABLE)
+        return [self.bind(self.inexact(self.few())), self.bind(other)]
+
+    def change(self, x, operator="="):
+        if x.shape != TABLE or x.exact:
+            return super().change(x, operator)
+        row, columns = (f"{self.fitted('i64', shape, whole=True).text} % 4" for shape in ((), (2,)))
+        subscript = self.random.choice([row, f"{row}, 1", f"{columns}, 0", "1"])
+        value = self.mixed(Term("", "f64", ()), [x]).text
+        return self.line(f"{x.text}{{{subscript}}} {self.random.choice(['=', '+='])} {value}")
 
     def body(self, carried):
         start, callees = len(self.scope), list(self.callees)
         super().body(carried)
-        total = next(each for each in carried if not each.exact)
+        total = next(each for each in carried if not each.exact and each.shape != TABLE)
         self.line(f"{total.text} = 0.5 * {total.text} + {self.mixed(total, self.scope[start:]).text}")
         self.callees = callees
 
@@ -176,7 +207,7 @@ class _Generator(Generator):
 
     def guarded(self):
         """A block that gives NaN, fails a check or never ends for the rows that do not enter it."""
-        carried, x = self.carried(), self.bind(self.varied(Term("", "f64", (3,))))
+        carried, x = self.carried(), self.bind(self.cast(self.varied(Term("", "i64", (3,))), "f64"))
         index = self.fresh("i")
         self.line(f"{index} = cast({x.text}{{0}}, i64)")
         first, kind = f"{x.text}{{0}}", self.random.randrange(5)
@@ -220,10 +251,10 @@ class _Generator(Generator):
 
     @contextmanager
     def capturing_nothing(self):
-        outer = self.scope, self.counters, self.callees
-        self.scope, self.counters, self.callees = [], [], []
+        outer = self.scope, self.counters, self.callees, self.deciders
+        self.scope, self.counters, self.callees, self.deciders = [], [], [], []
         yield
-        self.scope, self.counters, self.callees = outer
+        self.scope, self.counters, self.callees, self.deciders = outer
 
     def graph(self):
         name, is_last = self.fresh("g"), not {*self.plan} & {*ORDERS, *WRAPPERS}
@@ -235,10 +266,11 @@ class _Generator(Generator):
         with self.function(name, parameters):
             self.independent, start = [x for x in parameters if x.is_float], len(self.scope)
             results = [self.inexact(self.few()), *self.some(parameters, self.random.randrange(2))]
-            self.results = results
+            self.results, self.deciders = results, [*self.deciders, parameters[0]]
             self.statements(self.random.randint(1, 2))
             terms = [*parameters[:1], *self.scope[start:]]
             self.line(f"return {listed([self.mixed(results[0], terms), *map(self.like, results[1:])])}")
+        self.deciders = self.deciders[:-1]
         return Callee(name, parameters, results), is_last
 
     def wrapped(self, kind):
@@ -276,8 +308,8 @@ class _Generator(Generator):
             return replace(x, shape=(*x.shape[:axis], rows, *x.shape[axis:]))
 
         ins, outs = [axis_of(x) for x in inner.parameters], [axis_of(x) for x in inner.results]
-        for number in self.random.sample(range(len(ins)), self.random.randrange(len(ins))):
-            ins[number] = None
+        mapped = self.random.choice([0, 0, self.random.randrange(len(ins))])
+        ins = [axis if n == mapped or self.random.randrange(2) else None for n, axis in enumerate(ins)]
         return Callee(
             f"vmap({inner.text}, {ins}, {outs if len(outs) > 1 else outs[0]})",
             list(map(stacked, inner.parameters, ins)),
@@ -310,11 +342,10 @@ class _Generator(Generator):
 
     def spread(self, terms, like):
         """A linear function of all the terms."""
-        outer, parts = self.scope, []
+        parts = []
         for x in terms:
-            self.scope = [x]
-            parts += [self.fitted("f64", like.shape, whole=True).text, f"mean({x.text})"]
-        self.scope = outer
+            with self.seeing([x]):
+                parts += [self.fitted("f64", like.shape, whole=True).text, f"mean({x.text})"]
         return f"({' + '.join(parts)})"
 
     def apply(self, callee):
