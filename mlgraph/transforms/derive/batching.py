@@ -27,11 +27,13 @@ from mlgraph.dialects.tensor import (
     CallOp,
     CheckIndexOp,
     CompositeOp,
+    ContractOp,
     CustomOp,
     EmptyOp,
     ForOp,
     FuncOp,
     IfOp,
+    SparseProductOp,
     TensorType,
     WhileOp,
     YieldOp,
@@ -118,6 +120,8 @@ class Batcher:
         if isinstance(op, IfOp):
             return self._choice(op, rows) if op.condition in rows.varying else self._branch(op, rows)
         is_shared = rows.varying.isdisjoint(op.inputs)
+        if is_shared and isinstance(op, ContractOp | SparseProductOp) and not rows.some_row_runs:
+            return _idle_product(op, rows)
         if is_shared and (rows.mask is None or isinstance(op, Primitive)):
             return rows.insert(clone(op, rows.copies))
         if isinstance(op, AssertOp):
@@ -194,6 +198,7 @@ class Batcher:
     def _loop(self, op: Loop, rows: Rows) -> Sequence[Value]:
         initial = list(map(rows.shaped_like, op.initial, op.carried))
         inner = rows.nested(Block(), rows.mask)
+        inner.some_row_runs = rows.some_row_runs or not isinstance(op, ForOp) or op.count in rows.varying
         self._add_arguments(arguments_of(op.block), inner)
         if isinstance(op, ForOp):
             count = rows.copy_of(op.count)
@@ -225,6 +230,13 @@ class Batcher:
             finals.append(final)
         rows.insert(YieldOp(*finals))
         return rows.block
+
+
+def _idle_product(op: Op, rows: Rows) -> Sequence[Value]:
+    """Of zeros, if no row runs it. Its gradient would be zero times its operands, which may be NaN."""
+    operands = {x: rows.copy_of(x) for x in op.inputs}
+    operands |= {x: rows.if_any_runs(copy) for x, copy in operands.items() if is_float(x.type.dtype)}
+    return rows.insert(clone(op, operands))
 
 
 def _masks_writes(rows: Rows, new: Value, old: Value, block: Block) -> bool:
