@@ -529,7 +529,7 @@ class Generator:
             self.scope += named
 
     def derivatives(self, variables):
-        """The gradients of each order that reverse mode takes, then the total and its derivatives along the directions."""
+        """The gradients of each order in reverse mode, then the total and its directional derivatives."""
         terms = [each.text for each in self.scope[-2:] + self.some(self.scope, 3) if each.is_float]
         forms = ["sin({0})", "sin({0})", "{0} * sin({0})", "{0} * tanh({0})"]
         parts = [f"sin({x})" for x in variables] + [self.random.choice(forms).format(x) for x in terms]
