@@ -125,6 +125,20 @@ def test_sums_over_the_rows_leave_the_loop(steps, compiled_device):
         assert_allclose(actual, expected, rtol=1e-9)
 
 
+@pytest.mark.parametrize("count", ["n", "minimum(n, 50)"])
+def test_sums_leave_a_loop_whose_count_is_known_only_at_run_time(count, compiled_device):
+    text = f"""graph f(y, n: i64) {{
+        cost = 0 * y[0, 0]
+        for t in range({count}) {{ y = 0.9 * y + 0.1 * y[:, ::-1]; cost += sum(y * y) }}
+        return cost
+    }}"""
+    y = RNG.normal(size=(500, 2))
+    ours, right = (mlgraph.loads(text, device=each).f for each in (compiled_device, "reference"))
+    assert "500 rows" in ours.explain(y, 1).to_dict()["loops"][0]["why"]
+    for n in (-(2**63), 0, 1, 32, 70):
+        assert_allclose(ours(y, n), right(y, n), rtol=1e-12)
+
+
 @pytest.mark.parametrize("rows", [1024, 1001, 3])
 def test_interleaved_vectors_leave_no_row_out(rows):
     model = mlgraph.load(BENCHMARKS / "loops" / "orbit.mlg", device="cpu")

@@ -41,9 +41,11 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run, insert_like
 from mlgraph.transforms.loops.tails import SHORTEST_SPAN, Tail, find_tail
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
+from mlgraph.transforms.tensor.simplify.intervals import bounds
 
 SPANS = "mlg.spans"  # on the loop that repeats the three, which sinking leaves alone
 STACK_BYTES = 6 << 20  # so that the stacks stay in the last cache
+BLIND_SPAN = 32  # iterations of a loop that may have any length. A short one pays for the sums of all.
 
 
 class SplitLoops(Pass):
@@ -64,6 +66,18 @@ class SplitLoops(Pass):
                     run.remark("rewrite", "split-loops", op)
         if has_changed:
             remove_dead_code(module)
+
+
+def _even_span(count: int, longest: int) -> int:
+    exact = (each for each in range(longest, longest // 2, -1) if count % each == 0)
+    return next(exact, -(-count // -(-count // longest)))
+
+
+def _spans_in(builder: Builder, count: Value, span: int) -> Value:
+    if (known := uniform_value(count)) is not None:
+        return builder.full(count.type, -(-known // span))
+    last = builder.map("subtract", builder.map("maximum", count, 0), 1)
+    return builder.map("add", builder.map("floor_divide", last, span), 1)
 
 
 class _Splitter:
@@ -90,24 +104,24 @@ class _Splitter:
         return insert_like(part, op)[0]
 
     def split(self) -> bool:
-        loop, count = self._loop, uniform_value(self._loop.count)
+        loop, count, most = self._loop, uniform_value(self._loop.count), bounds(self._loop.count)[1]
         layer = sum(each.type.bytes for each in (*self._stacked, *(op.value for op in self._sums)))
-        longest = min(count, STACK_BYTES // max(1, layer))
+        longest = STACK_BYTES // max(1, layer)
         if longest < SHORTEST_SPAN:
             return False
-        exact = (each for each in range(longest, longest // 2, -1) if count % each == 0)
-        span = next(exact, -(-count // -(-count // longest)))
         builder = Builder.replacing(loop)
-        if span == count:
-            replace(loop, self._one_span(builder, span, loop.count, loop.initial))
+        if most <= longest:
+            replace(loop, self._one_span(builder, most, loop.count, loop.initial))
             return True
+        span = min(longest, BLIND_SPAN) if count is None else _even_span(count, longest)
         block = Block(arg_types=[loop.count.type, *loop.result_types, loop.count.type])
         _, *carried, left = arguments_of(block)
         inside = builder.inside(block)
-        steps = inside.map("minimum", left, span) if count % span else inside.full(left.type, span)
+        is_exact = count is not None and count % span == 0
+        steps = inside.full(left.type, span) if is_exact else inside.map("minimum", left, span)
         following = self._one_span(inside, span, steps, carried)
         inside.insert(YieldOp(*following, inside.map("subtract", left, span)))
-        outer = ForOp(builder.full(loop.count.type, -(-count // span)), [*loop.initial, loop.count], block)
+        outer = ForOp(_spans_in(builder, loop.count, span), [*loop.initial, loop.count], block)
         outer.attributes[SPANS] = UnitAttr()
         replace(loop, builder.insert(outer)[:-1])
         return True

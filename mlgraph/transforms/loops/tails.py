@@ -1,6 +1,6 @@
 """Finds the tail of a loop: its sums over the rows, and what depends on them. It can be split off if
 
-1. the loop's count is known, and all of it is primitives on one device;
+1. the loop may be long enough, and all of it is primitives on one device;
 2. the rows meet only in reductions and products that stand directly in the body;
 3. nothing with rows depends on those, in the same iteration or a later one; and
 4. no check would move past another, or past a loop that might never end.
@@ -30,12 +30,13 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import View
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.loops.costs import MOST_LANE_PRODUCTS, tiles_well
 from mlgraph.transforms.loops.row_axes import RowAxes, follow_rows
 from mlgraph.transforms.loops.rows import FEWEST_LANES
+from mlgraph.transforms.tensor.simplify.intervals import bounds
 
 LEAST_WORK = 512  # elements and multiplications in an iteration. Less is sunk whole, sums and all.
 MOST_ROW_WORK = {"cpu": 1 << 11, "gpu": 1 << 15}  # likewise. A row with more would not be sunk.
@@ -51,7 +52,7 @@ class Tail(NamedTuple):
 def find_tail(loop: ForOp) -> Tail | None:
     """If it has one, and the rest of the loop looks worth sinking."""
     ops, device = list(nested_ops(loop.block)), loop.count.type.placement
-    if (uniform_value(loop.count) or 0) < SHORTEST_SPAN or not all(_can_sink(op, device) for op in ops):
+    if bounds(loop.count)[1] < SHORTEST_SPAN or not all(_can_sink(op, device) for op in ops):
         return None
     most_work = max(map(_work_of, ops))
     candidates = [
@@ -75,7 +76,8 @@ def find_tail(loop: ForOp) -> Tail | None:
 def _can_sink(op: Op, device: str) -> bool:
     is_known = isinstance(op, Primitive | Loop | IfOp | YieldOp) or is_check(op)
     is_there = all(each.type.device == device for each in (*op.inputs, *op.outputs))
-    return is_known and is_there and not isinstance(op, SparseProductOp | ArgsortOp)
+    has_flags = isinstance(op, WhileOp) and op.initial[0].type.size > 1  # which no rows take inside a loop
+    return is_known and is_there and not has_flags and not isinstance(op, SparseProductOp | ArgsortOp)
 
 
 def _would_sink(head: Sequence[Op], rows: int, device: str) -> bool:
