@@ -14,6 +14,12 @@ _FOR_CUSTOM_KERNELS = ("math.h", "stdbool.h", "stddef.h", "stdint.h", "stdio.h",
 class _CWriter(Writer):
     language = "c"
 
+    def spelling(self, fn: str, dtype: str, *operands: str) -> str:
+        """A choice of flags by `?:` would pack a vector's masks into `int`s. Bit operations leave them be."""
+        if (fn, dtype) == ("where", "bool"):
+            return "{2} ^ ({0} & ({1} ^ {2}))".format(*operands)
+        return super().spelling(fn, dtype, *operands)
+
     def function(self) -> str:
         name, (task,) = self.kernel.symbol.data, self.kernel.domain
         self._names[task] = "mlg_task"
