@@ -1,4 +1,4 @@
-"""A `while` under `vmap`, which has a flag for each row: kept, in lanes or threads, and on one core or block."""
+"""A `while` under `vmap`, with a flag for each row: kept, in lanes or threads, and on one core or block."""
 
 import os
 import signal
@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
 from mlgraph.transforms.loops import layout
-
 
 HALVE = "graph halve(y) { while y[0] > 1 { y = 0.1 + 0.7 * y[::-1] }; return y }\n"
 ALONE = HALVE + "graph f(y) { return vmap(halve)(y) }"
