@@ -32,7 +32,9 @@ MOST_ELEMENTS = 2**56
 _NAMED = tensor.FuncOp | tensor.StateOp | kernel.KernelOp | buffer.ProcedureOp
 _YIELDING = tensor.FuncOp | tensor.IfOp | Loop
 _BETWEEN_KERNELS = tensor.ConstantOp | tensor.EmptyOp | tensor.ReshapeOp | tensor.TransferOp
-_UNSCHEDULED = kernel.ReductionOp | kernel.ProductOp | kernel.ScanStepOp | kernel.FailOp | kernel.OnceOp
+_UNSCHEDULED = (
+    kernel.ReductionOp | kernel.ProductOp | kernel.ScanStepOp | kernel.FailOp | kernel.OnceOp | kernel.VoteOp
+)
 _COMPUTING = Primitive | tensor.CompositeOp | tensor.AssertOp | tensor.CheckIndexOp
 
 

@@ -100,6 +100,11 @@ def test_each_row_draws_its_own_numbers(device):
     assert np.abs(np.corrcoef(draws.reshape(4, -1)) - np.eye(4)).max() < 4 / counts.size**0.5
 
 
+def test_an_empty_batch_checks_nothing_in_its_loop(device):
+    body = "graph f(a) { while True { a += x[i + 9]; if a > 1 { break } }; return a }; return vmap(f)(x[:0])"
+    assert plain(run(body, device)) == []
+
+
 def test_a_check_fails_only_in_a_row_that_reaches_it(device):
     refused(
         "return vmap(lambda n: x[n] if n < 5 else 0)(array([9, 1, 4]))", "index 4", mlgraph.RunError, device

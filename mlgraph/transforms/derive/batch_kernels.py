@@ -27,7 +27,7 @@ _NEEDS_OWN_LAUNCH = re.compile(r"\b(static|extern|asm|[ds]?rand\w*|mlg_task|(blo
 def runs_side_by_side(op: CustomOp, rows: Rows) -> bool:
     fits = not op.launch or (op.launch.data[2] == 1 and rows.count <= DEEPEST_GRID)
     is_plain = not any(_NEEDS_OWN_LAUNCH.search(body.data[2]) for body in (op.c, op.cuda) if body)
-    return bool(rows.count and rows.mask is None and not op.tasks and fits and is_plain)
+    return rows.mask is None and not op.tasks and fits and is_plain
 
 
 def side_by_side(op: CustomOp, rows: Rows, rule: FuncOp | None) -> CustomOp:
@@ -64,8 +64,6 @@ def only_if(builder: Builder, condition: Value, op: Op) -> Sequence[Value]:
 
 def row_by_row(op: Op, rows: Rows) -> Sequence[Value]:
     stacks = [rows.empty_stack(rows.count, each) for each in op.outputs]
-    if not rows.count:
-        return stacks
     count = rows.full(TensorType.of("i64"), rows.count)
     block = Block(arg_types=types_of([count, *stacks]))
     inside, (row, *carried) = rows.inside(block), arguments_of(block)

@@ -174,7 +174,7 @@ def batch_gather(op: GatherOp, rows: Rows) -> Value:
 
 @batch.register
 def batch_scatter(op: ScatterOp, rows: Rows) -> Value:
-    if not (op.type.size and rows.count):
+    if not op.type.size:
         return rows.stacked(op.x)
     return _scatter(op, rows, *_gathered_from(op, rows), op.kind.data)
 
@@ -207,7 +207,7 @@ def _scatter(op: ScatterOp | UpdateOp, rows: Rows, x: Value, indices: Value, axi
 
 @batch.register
 def batch_slice(op: SliceOp, rows: Rows) -> Value:
-    if not (op.type.size and rows.count):
+    if not op.type.size:
         return rows.full(op.type.shaped((rows.count, *op.type.shape)), 0)
     if op.x in rows.tapes and is_layer(op):
         return _layer(op, rows, rows.stacked(op.x, 1))
@@ -218,7 +218,7 @@ def batch_slice(op: SliceOp, rows: Rows) -> Value:
 
 @batch.register
 def batch_update(op: UpdateOp, rows: Rows) -> Value:
-    if not (op.part.type.size and rows.count):
+    if not op.part.type.size:
         return rows.shaped_like(op.x, op.value)
     if op.value in rows.tapes:
         return _with_layer(op, rows, rows.stacked(op.x, 1))

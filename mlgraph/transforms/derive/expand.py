@@ -53,6 +53,8 @@ class Expander:
         self._reverse.tape_bytes = outer
 
     def _vmap(self, op: VmapOp) -> Sequence[Value]:
+        if not op.rows.data:  # so not even what the rows share may fail
+            return [Builder.replacing(op).full(each.type, 0) for each in op.outputs]
         parameters = arguments_of(self.functions.by_name[op.callee.data].block)
         varies = tuple(operand.type != parameter.type for operand, parameter in zip(op.inputs, parameters))
         variant = Variant(op.callee.data, op.rows.data, varies, is_masked=False, stacks_results=True)

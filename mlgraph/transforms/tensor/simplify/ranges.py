@@ -45,7 +45,8 @@ def prove_assertion(rewriter: Rewriter, op: AssertOp) -> list[Value] | None:
 
 def hoist_checks(rewriter: Rewriter, loop: Loop) -> None:
     """A check leaves only if the loop is sure to reach it, so the call fails as it would have."""
-    is_entered = bounds(loop.count)[0] > 0 if isinstance(loop, ForOp) else uniform_value(loop.initial[0])
+    first = loop.inputs[0]  # the count, or the flags
+    is_entered = bounds(first)[0] > 0 if isinstance(loop, ForOp) else first.type.size and uniform_value(first)
     while is_entered and _hoist_leading_checks(rewriter, loop):
         hoist_invariants(rewriter, loop)  # what they held back, which further checks may test
 
