@@ -34,11 +34,11 @@ class Schedule(NamedTuple):
         return self.length * self.sizes.layer + self.checkpoints * self.sizes.checkpoint
 
     def describe(self) -> str:
-        size = readable_bytes(self.bytes)
+        size, iterations = readable_bytes(self.bytes), f"{self.length:,} iteration{'s' * (self.length != 1)}"
         if self.way == "tape":
-            return f"the loop saves {size} for {self.length:,} iterations"
+            return f"the loop saves {size} for {iterations}"
         checkpoints = "up to " * (self.way == "stack") + f"{self.checkpoints:,} checkpoints"
-        return f"the loop replays {self.length:,} iterations at a time from {checkpoints}, in {size}"
+        return f"the loop replays {iterations} at a time from {checkpoints}, in {size}"
 
 
 def choose_schedule(sizes: Sizes, budget: int) -> Schedule:
