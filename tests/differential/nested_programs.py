@@ -52,6 +52,7 @@ class _Generator(Generator):
         self.python, self.plan, self.most_rows = [], [], 0
         self.independent = []  # parameters or variables, until something is computed from them
         self.deciders = []  # the first parameter of each graph round this place
+        self.moving = []  # what the derivatives so far are by
         self.has_false_rule = False
 
     def program(self):
@@ -210,14 +211,15 @@ class _Generator(Generator):
         carried, x = self.carried(), self.bind(self.cast(self.varied(Term("", "i64", (3,))), "f64"))
         index = self.fresh("i")
         self.line(f"{index} = cast({x.text}{{0}}, i64)")
-        first, kind = f"{x.text}{{0}}", self.random.randrange(5)
+        first, kind = f"{x.text}{{0}}", self.random.choice([0, 0, 1, 2, 3, 4])
         conditions = [f"if {index} > 0"] * 2 + [f"if abs({index}) < 3"] * 2
         with self.block([*conditions, f"while abs({index}) < 3"][kind]):
             if kind == 0:
                 self.line(f'assert {index} > 0, "a row that took the other side"')
                 form = self.random.choice(["log({})", "sqrt({})", "(1 / {})", "{} ** 1.5"]).format(first)
-                self.bind(Term(f"({form} * {x.text} / 6)", "f64", (3,), exact=False))
-                self.bind(self.product(self.scope[-1]))
+                with self.seeing([each for each in self.moving if each in self.scope] or self.scope):
+                    matrix = self.fitted("f64", (3, 2), whole=True).text
+                self.bind(Term(f"(({form} * {x.text} / 6) @ {matrix})", "f64", (2,), exact=False))
             elif kind == 1:
                 with self.block(f"while {index} != 0"):
                     self.line(f"{index} = {index} - 1")
@@ -358,6 +360,7 @@ class _Generator(Generator):
 
     def derivative(self, kind):
         variables, name = self.variables(), self.fresh("f")
+        self.moving += variables
         is_scalar = kind in ("grad", "hessian")
         shapes = [()] if is_scalar else [self.few() for _ in range(self.random.randint(1, 2))]
         with self.function(name, variables, is_graph=False):
