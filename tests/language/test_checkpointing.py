@@ -85,6 +85,8 @@ def test_the_work_follows_the_binomial_schedule(monkeypatch):
         ("while y[0] > n { y = sin(y) }", "from up to 62 checkpoints"),
         ("graph f(a) { b = a; while b > n { b = sin(b) }; return grad(b, a) }; "
         "y *= stop_gradient(vmap(f)(y))", "up to"),
+        ("graph f(a) { while a > n { a = sin(a) }; return a }; "
+         "c = custom_gradient(f, lambda a, b, db: db * grad(f(a), a)); y = vmap(c)(y)", "each of 1,000 rows"),
         ("z = zeros([10 ** 6]); for t in range(n) { y = sin(y); z[t] = 1 }; "
         "y += z[n]", "up to 62 checkpoints"),
     ],

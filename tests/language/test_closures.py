@@ -48,6 +48,15 @@ def test_closures_with_consts_and_states(snippet, expected):
         "z = x + 1; h = z * z; g = grad(sum(h * x), [x, z])[1]; return (lambda: grad(sum(g), z))()":
             [2, 4, 6],
         "y = x; for n in range(i + 1) { y = y * x }; return (lambda: grad(sum(y), x))()": [3, 12, 27],
+        "f = lambda: sum(x * x); return (lambda: grad(f() + sum(x), x))()": [3, 5, 7],
+        "y = x * x; graph f() { z = x; return grad(sum(y * z), z) }; return f()": [3, 12, 27],
+        "y = x * x; return (lambda: [grad(sum(y * p), p) for p in [x]])()": [[3, 12, 27]],
+        "y = x * x; z = (lambda: y * (lambda x: grad(x * x, x))(x[0]))(); return grad(sum(z), y)": [2, 2, 2],
+        "state w = 2.0§y = w ** 3; return (lambda: grad(y + w * w, w))()": 16,
+        "const w = array(2.0)§y = w ** 3; return (lambda: grad(y + w * w, w))()": 16,
+        "state w = 2.0; graph by_name() { return w * w }; graph at(f, v) { return f(v) }\n"
+        "graph slope(p) { g = grad(p ** 3, p); return at(lambda v: jvp(g + by_name(), p, v), 1) }"
+        "§return slope(w)": 16,
         "return (lambda a: grad(sum(a * x), x))(x * x)": [1, 4, 9],  # a parameter is independent
     }
 )  # fmt: skip
@@ -63,6 +72,11 @@ def test_a_closure_is_one_function_however_often_it_is_made():
 @each_of(
     {
         "return (lambda a: a)(1, 2)": "lambda takes 1 argument",
+        "y = x; for n in range(2) { y = y * x; t = (lambda: grad(sum(y), x))() }": "earlier iteration",
+        "state w = 2.0§y = w * w\nfor n in range(2) { t = (lambda: grad(y * w, w))() }": "before the loop",
+        "h = x * x; y = (lambda: h * grad(sum(x), x))(); return grad(sum(y + h), h)": "this variable again",
+        "state w = 2.0§y = w * w; graph f() { w := grad(y, w) }; f()": "cannot update that state",
+        "f = (lambda: 1) if i else (lambda: 2)": "another function on each side",
         "return lambda a, a: 1": "two parameters named 'a'",
         "f = lambda: later; later = 1; return f()": "'later' is not defined",
         "graph f() { return f() }; return f()": "calls itself",

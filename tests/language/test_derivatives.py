@@ -9,6 +9,8 @@ import mlgraph
 CUBE = "y = x; for n in range(i + 1) { y = y * x }\n"
 DIAGONAL = [[3, 0, 0], [0, 12, 0], [0, 0, 27]]
 STRAIGHT = "f = custom_gradient(lambda a: floor(a / 2), lambda a, y, dy: dy * a)\n"
+HALVE = "graph halve(b) { y = 0 * b; while any(2 * y != b) { y += (b - 2 * y) / 2 }; return y }\n"
+SOLVE = HALVE + "const solve = custom_gradient(halve, lambda b, y, dy: halve(dy))§"
 
 
 def test_each_derivative(device):
@@ -63,6 +65,15 @@ def test_each_derivative(device):
         "§g = grad(sum(f(x)), x); return g, grad(sum(g), x)": [[2, 2, 2], [4, 4, 4]],
         "f = custom_gradient(lambda a, w: a * w, lambda a, w, y, dy: [dy, 10 * dy * a]); w = x[0]\n"
         "return grad(sum(vmap(lambda a: f(a, w) if a > 1 else a)(x)), w)": 50,
+        SOLVE + "y = solve(x); return jacobian(y, x)[0], hessian(y @ y, x)[0]": [[0.5, 0, 0], [0.5, 0, 0]],
+        HALVE + "graph solve(b) { return custom_gradient(halve, lambda b, y, dy: solve(dy))(b) }"
+        "§return jvp(solve(x), x, x)": [0.5, 1, 1.5],
+        "f = custom_gradient(lambda p: p.a + p.b, lambda p, y, dy: record(b=10 * dy, a=dy))\n"
+        "p = record(a=x[0], b=x[1]); return grad(f(p), p)": [1, 10],
+        "graph back(a, y, dy, scale=3) { return dy * scale }; "
+        "graph both(a, k, y, dy) { return dy * k, None }§"
+        "f, g = [custom_gradient(lambda a, k: a, each) for each in [back, both]]\n"
+        "return [grad(sum(y), x)[0] for y in [f(x, 5), g(x, 2.0), g(x, x[0])]]": [3, 2, 1],
         "state w = 1.0; graph f(a) { w := w + 1; return a * a }§return grad(sum(recompute(f)(x)), x), w":
             [[2, 4, 6], 2],
         "return hessian(sum(recompute(lambda a: a * a * x)(x)), x)": [[6, 0, 0], [0, 12, 0], [0, 0, 18]],
@@ -82,8 +93,10 @@ def test_corners(snippet, expected):
         "z = x + 1; return jvp(x, z, z)": "does not depend on 'z'",
         "return jacobian(sin, x)": "takes a value, not a function ... jacobian(loss, x)",
         "y = x; for n in range(3) { y = y + jvp(y, x, x) }; return y": "earlier iteration",
+        SOLVE + "return jvp(solve(x), x, x)": "not linear ... use vjp or jacobian",
         "return recompute(x)": "expected a graph",
-        "return custom_gradient(sin, lambda a, y, dy: [dy, dy])(x)": "one gradient for each float tensor: 1",
+        "return custom_gradient(sin, lambda a, y, dy: [dy, dy])(x)":
+            "one gradient for each argument with floats: 1",
         "return grad(sum(custom_gradient(lambda a: a * x, lambda a, y, dy: dy)(ones([3]))), x)":
             "as an argument",
         "state w = 1.0§return custom_gradient(sin, lambda a, y, dy: dy * w)(x)": "cannot use a state",

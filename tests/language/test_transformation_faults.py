@@ -18,3 +18,15 @@ def test_a_shared_product_that_no_row_reaches_adds_nothing_to_a_gradient(device)
         },
         device,
     )
+
+
+def test_a_product_in_a_loop_that_never_runs_adds_nothing_to_a_gradient(device):
+    loop = "graph f(w) { y = sum(w); while y > 7 { y -= w @ log(w) }; return y }; "
+    check_all(
+        {
+            loop + "w = x - 2; return grad(f(w), w)": [1, 1, 1],
+            loop + "w = stack([x - 2, 3 + 0 * x]); return grad(sum(vmap(f)(w)), w)[0]": [1, 1, 1],
+            "w = x - 2; y = sum(w); for n in range(i - 1) { y -= w @ log(w) }; return grad(y, w)": [1, 1, 1],
+        },
+        device,
+    )

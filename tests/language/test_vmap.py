@@ -44,6 +44,9 @@ def test_rows_go_their_own_ways(device):
         "m = outer(x, x[:2]); return vmap(sum, 1)(m), vmap(lambda a: -a, 0, -1)(m)":
             [[6, 12], [[-1, -2, -3], [-2, -4, -6]]],
         "return vmap(lambda p, k: p.a * sum(p.b) * k, [[0, None], None])(record(a=x, b=x), 2)": [12, 24, 36],
+        "return vmap(lambda p: p.a * sum(p.b), [record(b=None, a=0)])(record(a=x, b=x))": [6, 12, 18],
+        "graph f(a) { if a > 5 { for k in range(999) { for n in range(999) { for m in range(999) "
+        "{ a += 1 } } } }; return a }; return vmap(f)(x)": [1, 2, 3],
         "return vmap(lambda a, by=1, n=2: a * by + n)(x, by=x, n=1)": [2, 5, 10],
         "return vmap(lambda a: [a, 7, None, x[0]], out_axes=[0, 0, 0, 0])(x)":
             [[1, 2, 3], [7] * 3, None, [1] * 3],

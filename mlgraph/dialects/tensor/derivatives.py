@@ -34,15 +34,19 @@ class Derivative(Differentiating):
     def variables(self) -> Sequence[Value]:
         return self.inputs[self.first_variable :]
 
+    @property
+    def state_numbers(self) -> Sequence[int]:
+        return self.states.data if self.states else ()
+
     def is_variable(self, operand: int) -> bool:
         return operand >= self.first_variable
 
     def is_state(self, operand: int) -> bool:
-        return self.states is not None and operand - self.first_variable in self.states.data
+        return operand - self.first_variable in self.state_numbers
 
     def verify_(self) -> None:
         self.require(all(is_float(each.type.dtype) for each in self.inputs), "every operand must be a float")
-        states = self.states.data if self.states else ()
+        states = self.state_numbers
         named = set(states) & set(range(len(self.variables)))
         self.require(len(named) == len(states), "'states' must number variables, each once")
 
@@ -127,7 +131,7 @@ class JacobianOp(Derivative):
     """The derivative of each of the first `count` operands, the targets, by each of the others.
 
     The results for the first variable come first. Reverse mode is taken if the targets have fewer elements
-    than the variables, and otherwise forward mode.
+    than the variables, or if a `backward` rule on the way is not linear. Otherwise it is forward mode.
 
     1. The operands are floats. A result has its target's axes and then its variable's, and the wider type.
     2. `states` is as for `grad`.

@@ -512,7 +512,8 @@ class _AnchorEffect(MemoryAllocEffect):
 class IdentityOp(Primitive):
     """The operand, unchanged. Differentiation reads `role` and then removes the op.
 
-    1. `role` is `anchor` (a variable that no rewrite may merge with another) or `stop_gradient`.
+    1. `role` is `anchor` (a variable that no rewrite may merge with another), `stop_gradient`, or
+       `speculated` (a product that the program may not have reached, so a zero gradient must hide its NaN).
     """
 
     name = "mlg_tensor.identity"
@@ -527,7 +528,8 @@ class IdentityOp(Primitive):
         return operands[0]
 
     def verify_(self) -> None:
-        self.require(self.role.data in ("anchor", "stop_gradient"), f"unknown role '{self.role.data}'")
+        role = self.role.data
+        self.require(role in ("anchor", "stop_gradient", "speculated"), f"unknown role '{role}'")
         self.require_result(self.x.type)
 
 

@@ -18,6 +18,7 @@ from mlgraph.frontend.tensors.function import Function, Scope
 from mlgraph.frontend.tensors.promotion import common_dtype, form_of, is_weak
 from mlgraph.frontend.tensors.values import (
     Cell,
+    Closure,
     Form,
     Locals,
     Range,
@@ -126,6 +127,8 @@ class _Outputs:
             raise CompileError(f"names the state {first.name} on one side and {second.name} on the other")
         if isinstance(first, SparseMatrix) and isinstance(second, SparseMatrix):
             raise CompileError("is another sparse matrix on each side: multiply inside the two sides instead")
+        if isinstance(first, Closure) and isinstance(second, Closure):
+            raise CompileError("is another function on each side")
         if isinstance(first, tuple) and isinstance(second, tuple) and are_alike(first, second):
             self._function.budget.spend(len(first))
             return relisted(first, [self.common(*pair) for pair in zip(first, second)])

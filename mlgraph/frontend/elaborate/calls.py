@@ -78,8 +78,9 @@ def _call_builtin(
     function: Function, builtin: Builtin, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     if builtin.name in DERIVATIVES and arguments and isinstance(arguments[0], Callee):
-        hint = f"compute the loss, and then write {builtin.name}(loss, x)"
-        hint += f"; for a function, write lambda x: {builtin.name}(f(x), x)"
+        rest = {"jvp": "x, v", "vjp": "x, u"}.get(builtin.name, "x")
+        hint = f"compute the loss, and then write {builtin.name}(loss, {rest})"
+        hint += f"; for a function, write lambda {rest}: {builtin.name}(f(x), {rest})"
         raise CompileError(f"{builtin.name} takes a value, not a function", hint=hint)
     try:
         return builtin.function(function, *arguments, **keywords)

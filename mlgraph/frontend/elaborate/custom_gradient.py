@@ -7,6 +7,7 @@ from typing import Any
 
 from mlgraph.core.elements import is_float
 from mlgraph.core.errors import CompileError
+from mlgraph.core.messages import Message
 from mlgraph.core.signature import CountNeededError
 from mlgraph.dialects.base import add_argument, arguments_of
 from mlgraph.dialects.tensor import CompositeOp
@@ -23,10 +24,11 @@ from mlgraph.frontend.tensors.values import (
     Builtin,
     Closure,
     Locals,
-    Record,
     Tensor,
-    leaves_of,
+    describe_value,
+    holding,
     map_leaves,
+    paired,
     values_in,
 )
 
@@ -72,12 +74,9 @@ def _in_order(evaluator: Executor, graph: Any, arguments: Sequence[Any], keyword
         if keywords:
             raise CompileError(f"give the arguments of {graph.name} by position")
         return tuple(arguments)
-    function, default_float, place = (
-        evaluator.function,
-        evaluator.function.default_float,
-        evaluator.function.place,
-    )
-    captured = dict(zip(graph.parts[0].names, graph.parts[0])) if isinstance(graph, Closure) else None
+    function = evaluator.function
+    default_float, place = function.default_float, function.place
+    captured = graph.parts[0].by_name() if isinstance(graph, Closure) else None
     names = evaluator.entering(definition, arguments, keywords, captured).names
     function.default_float = default_float
     function.at(place)
@@ -95,49 +94,56 @@ def _in_one_precision(function: Function, value: Any) -> Any:
 
 
 def _build_rule(evaluator: Executor, name: str, call: Call, arguments: Any, closure: Closure) -> None:
-    function = evaluator.function
-    parameters = [add_argument(function.block, each.type) for each in arguments_of(call.function.block)]
-    results, gradients = (
-        [add_argument(function.block, x.type) for x in yielded(call.function.block)] for _ in "rg"
-    )
+    function, block = evaluator.function, call.function.block
 
-    def holding(values: Sequence[Value], like: Any) -> Any:
-        remaining = iter(values)
-        return map_leaves(
-            lambda leaf: leaf.form.holding(remaining) if isinstance(leaf, Tensor) else leaf, like
-        )
+    def parameters_like(values: Sequence[Value]) -> list[Value]:
+        return [add_argument(function.block, each.type) for each in values]
 
-    arguments, closure = holding(parameters, (arguments, closure))
-    outputs = (
-        call.result
-        if isinstance(call.result, tuple) and not isinstance(call.result, Record)
-        else (call.result,)
-    )
-    rest = [*holding(results, outputs), *holding(gradients, outputs)]
+    operands = parameters_like(arguments_of(block))
+    arguments, closure = holding(operands, (arguments, closure))
+    outputs = call.result if type(call.result) is tuple else (call.result,)
+    results, gradients = (holding(parameters_like(yielded(block)), outputs) for _ in range(2))
     backward = closure.parts[1]
     definition = _definition_of(backward)
-    takes_all = definition is not None and len(definition.node.parameters) >= len(arguments) + len(rest)
-    given = [each for each in arguments if takes_all or (values_in(each) and not isinstance(each, Closure))]
+    needed = sum(each.default is None for each in definition.node.parameters) if definition else 0
+    takes_all = needed >= len(arguments) + 2 * len(outputs)
+    given = [each for each in arguments if takes_all or list(_positions_covered(each))]
     with function.placing_errors():
-        returned = list(leaves_of(function.value_of(evaluator.call(backward, [*given, *rest], {}))))
-        floats = [parameters[n] for n in _positions_covered(arguments) if is_float(parameters[n].type.dtype)]
-        if len(returned) != len(floats):
-            raise CompileError(
-                f"{backward.name} must return one gradient for each float tensor: {len(floats)} in all"
-            )
+        returned = function.value_of(evaluator.call(backward, [*given, *results, *gradients], {}))
         if function.reads:
             raise CompileError(
                 "a backward graph cannot use a state, a const tensor or random numbers",
                 hint="read the tensor into a local, and let a lambda capture that",
             )
-        found = {
-            x: as_stored(function, g, x.type.dtype, x.type.shape, "the gradient")
-            for g, x in zip(returned, floats)
-            if g is not None
-        }
-        function.finish(
-            name, [found.get(x) or function.full(x.type, 0) for x in parameters if is_float(x.type.dtype)]
-        )
+        found = dict(_gradients(function, *_by_argument(backward.name, arguments, returned)))
+        floats = [each for each in operands if is_float(each.type.dtype)]
+        function.finish(name, [found.get(each) or function.full(each.type, 0) for each in floats])
+
+
+def _by_argument(name: str, arguments: tuple[Any, ...], returned: Any) -> tuple[Any, Any]:
+    """The arguments that a backward graph has given gradients for, and those gradients."""
+    floats = tuple(
+        x for x in arguments if any(is_float(values_in(x)[n].type.dtype) for n in _positions_covered(x))
+    )
+    count = len(returned) if type(returned) is tuple else 1
+    if len(floats) == 1 and (type(returned) is not tuple or paired(floats[0], returned)):
+        return floats[0], returned
+    if type(returned) is tuple and count in (len(floats), len(arguments)):
+        return floats if count == len(floats) else arguments, returned
+    raise CompileError(f"{name} must return one gradient for each argument with floats: {len(floats)} in all")
+
+
+def _gradients(function: Function, like: Any, gradient: Any) -> Iterator[tuple[Value, Value]]:
+    if gradient is None:
+        return
+    if isinstance(like, Tensor) and is_float(like.dtype):
+        yield like.value, as_stored(function, gradient, like.dtype, like.shape, "the gradient")
+    elif isinstance(like, tuple) and values_in(like):
+        if not (isinstance(gradient, tuple) and (pairs := paired(like, gradient))):
+            kinds = describe_value(like), describe_value(gradient)
+            raise CompileError(Message("the gradient of {} cannot be {}", *kinds))
+        for pair in pairs:
+            yield from _gradients(function, *pair)
 
 
 def _positions_covered(value: Any, start: int = 0) -> Iterator[int]:

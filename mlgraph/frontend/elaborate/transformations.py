@@ -50,7 +50,7 @@ def outlined(
 
     def run(function: Function, names: Locals) -> Any:
         function.default_float = default_float
-        given = dict(zip(names["keywords"].names, names["keywords"]))
+        given = names["keywords"].by_name()
         inner = type(evaluator)(function, evaluator.namespace)
         return convert(
             function, function.value_of(inner.call(names["closure"].parts[0], names["arguments"], given))

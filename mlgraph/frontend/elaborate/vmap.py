@@ -30,6 +30,7 @@ from mlgraph.frontend.tensors.values import (
     holds_only_numbers,
     is_number,
     map_leaves,
+    paired,
     relisted,
     values_in,
 )
@@ -51,10 +52,8 @@ def _call(evaluator: Executor, closure: Closure, arguments: Sequence[Any], keywo
     if stacks.rows is None:
         raise CompileError("there is no tensor to map over", hint="give at least one argument an axis")
 
-    call, generator = (
-        outlined(evaluator, closure, one_row, named, _as_tensors),
-        function.environment.generator,
-    )
+    call = outlined(evaluator, closure, one_row, named, _as_tensors)
+    generator = function.environment.generator
     for cell in call.writes:
         if cell is not generator.position:
             raise CompileError(
@@ -111,9 +110,9 @@ class _Stacks:
 
 
 def _paired(value: Any, axes: tuple[Any, ...], name: str) -> list[tuple[Any, Any]]:
-    if not isinstance(value, tuple) or len(value) != len(axes):
-        raise CompileError(Message("{} has a list of {} for {}", name, len(axes), describe_value(value)))
-    return list(zip(value, axes))
+    if (pairs := paired(value, axes)) is None:
+        raise CompileError(Message("{} has {} for {}", name, describe_value(axes), describe_value(value)))
+    return pairs
 
 
 def _as_tensors(function: Function, result: Any) -> Any:

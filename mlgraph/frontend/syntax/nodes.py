@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from mlgraph.core.errors import Place
 
@@ -296,10 +296,13 @@ def slots_declared_in(node: object) -> set[str]:
     return {each.slot for each in nodes_in(node) if isinstance(each, State) and each.slot}
 
 
-def nodes_in(node: object) -> Iterator[object]:
+def nodes_in(node: object, closed: Any = ()) -> Iterator[object]:
+    """What is inside a node of a `closed` type is left out."""
     pending = [node]
     while pending:
         yield (node := pending.pop())
+        if isinstance(node, closed):
+            continue
         if isinstance(node, Chain):  # its links share nodes, which must be visited once
             pending += node.links[0].left, *(link.right for link in node.links)
         elif isinstance(node, tuple | list) and not isinstance(node, Place | Literal | Name):

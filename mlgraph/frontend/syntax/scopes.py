@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from mlgraph.core.errors import Place
 from mlgraph.frontend.syntax import nodes as syntax
+
+_LIST_FUNCTIONS = ("record", "leaves", "zip", "enumerate")
 
 
 def free_names(graph: syntax.Graph) -> set[str]:
@@ -13,6 +15,39 @@ def free_names(graph: syntax.Graph) -> set[str]:
     free = {name for each in graph.parameters for name in _read_by((each.type, each.default))}
     _follow(graph.body, {each.name for each in graph.parameters}, free)
     return free | set(_read_by(graph.results))
+
+
+def differentiated_names(graph: syntax.Graph, derivatives: Collection[str]) -> set[str]:
+    """The free names that may stand, perhaps under another name, as the variable of a derivative."""
+    variables: set[str] = set()
+    bindings: list[tuple[set[str], object]] = []
+    for node in syntax.nodes_in(graph.body, closed=syntax.Graph):
+        if isinstance(node, syntax.Graph):
+            variables |= differentiated_names(node, derivatives)
+        elif isinstance(node, syntax.Call) and getattr(node.callee, "name", None) in derivatives:
+            keywords = [each.value for each in node.keywords if each.name == "x"]
+            variables.update(_passed_on([node.arguments[1:2], keywords]))
+        elif isinstance(node, syntax.Assign | syntax.Ref):
+            targets = node.targets if isinstance(node, syntax.Assign) else [node.target]
+            bindings.append((_bound_by(*targets), node.value))
+        elif isinstance(node, syntax.For | syntax.Clause):
+            bindings.append((_bound_by(node.target), node.items))
+    while (
+        more := {x for names, value in bindings if names & variables for x in _passed_on(value)} - variables
+    ):
+        variables |= more
+    return variables and variables & free_names(graph)
+
+
+def _passed_on(node: object) -> Iterator[str]:
+    """The names whose tensors may come out of an expression as they are, and not computed with."""
+    for each in syntax.nodes_in(node, closed=syntax.Binary | syntax.Unary | syntax.Call | syntax.Graph):
+        if isinstance(each, syntax.Name):
+            yield each.name
+        elif isinstance(each, syntax.Binary) and each.operator == "+":
+            yield from _passed_on([each.left, each.right])
+        elif isinstance(each, syntax.Call) and getattr(each.callee, "name", None) in _LIST_FUNCTIONS:
+            yield from _passed_on([each.arguments, each.keywords])
 
 
 def _follow(body: Sequence[syntax.Statement], bound: set[str], free: set[str]) -> set[str]:

@@ -5,7 +5,7 @@ Besides the classes here, a value may be a Python number, bool, string or None, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -131,6 +131,9 @@ class Record(tuple[Any, ...]):
         record.names = tuple(names)
         return record
 
+    def by_name(self) -> Locals:
+        return dict(zip(self.names, self))
+
 
 @dataclass(frozen=True, eq=False)
 class SparseMatrix:
@@ -245,6 +248,22 @@ def leaves_of(value: Any) -> Iterator[Any]:
 
 def values_in(value: Any) -> list[Value]:
     return [each for leaf in leaves_of(value) if isinstance(leaf, Tensor) for each in leaf.values]
+
+
+def holding(values: Iterable[Value], like: Any) -> Any:
+    """The inverse of `values_in`."""
+    remaining = iter(values)
+    return map_leaves(lambda leaf: leaf.form.holding(remaining) if isinstance(leaf, Tensor) else leaf, like)
+
+
+def paired(value: Any, items: tuple[Any, ...]) -> list[tuple[Any, Any]] | None:
+    """Each item of a list with the one that belongs to it: by name, if both are records."""
+    if not isinstance(value, tuple) or len(value) != len(items):
+        return None
+    if isinstance(value, Record) and isinstance(items, Record):
+        named = items.by_name()
+        return list(zip(value, map(named.get, value.names))) if named.keys() == set(value.names) else None
+    return list(zip(value, items))
 
 
 def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:

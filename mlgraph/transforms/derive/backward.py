@@ -87,7 +87,7 @@ class _Halves(NamedTuple):
 
 class ReverseMode:
     def __init__(self, functions: Functions, run: Run) -> None:
-        self.tape_bytes = run.options.tape_bytes  # of one loop. Less, while what is built is for one row
+        self.copies = 1  # that a batch will make of what is being built. They share the bound on a tape
         self._functions, self._dependence, self._run = functions, functions.dependence, run
         self._halves: dict[tuple[str, tuple[int, ...], tuple[int, ...], int], _Halves] = {}
         self._locations: dict[int, tuple[LocationAttr, LocationAttr]] = {}
@@ -142,7 +142,7 @@ class ReverseMode:
 
     def _call(self, op: CallLike, gradients: dict[int, Value], adjoints: Adjoints) -> None:
         active = tuple(number for number, operand in enumerate(op.inputs) if operand in adjoints.active)
-        key = (op.callee.data, active, tuple(gradients), self.tape_bytes)
+        key = (op.callee.data, active, tuple(gradients), self.copies)
         if key not in self._halves:
             self._halves[key] = self._split(self._functions.by_name[op.callee.data], active, tuple(gradients))
         halves = self._halves[key]
@@ -220,7 +220,7 @@ class ReverseMode:
         initial = [gradients.get(number) or adjoints.full(op.outputs[number].type, 0) for number in carries]
         initial += map(adjoints.take, outer)
         receivers = [*(op.initial[number] for number in carries), *outer]
-        results = LoopReversal(op, flag, block, self._run).build(adjoints, initial, self.tape_bytes)
+        results = LoopReversal(op, flag, block, self._run).build(adjoints, initial, self.copies)
         for value, result in zip(receivers, results):
             adjoints.accumulate(value, result)
 

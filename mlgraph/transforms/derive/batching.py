@@ -32,6 +32,7 @@ from mlgraph.dialects.tensor import (
     EmptyOp,
     ForOp,
     FuncOp,
+    IdentityOp,
     IfOp,
     SparseProductOp,
     TensorType,
@@ -40,7 +41,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.control import OWN_GRADIENT, Loop, backward_of, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
-from mlgraph.dialects.tensor.ops import Primitive, is_argsort, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, is_argsort
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.derive.batch_kernels import only_if, row_by_row, runs_side_by_side, side_by_side
@@ -49,8 +50,11 @@ from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.rows import Rows
 from mlgraph.transforms.derive.varying import Varying, tapes_in, writes_behind
 from mlgraph.transforms.tensor.counters import lower_counter
+from mlgraph.transforms.tensor.simplify.intervals import bounds
 
-LONGEST_IDLE_LOOP = 1024  # that runs even if no row needs it. To ask would join rows that are independent
+LONGEST_IDLE_LOOP = (
+    1024  # iterations that run even if no row needs it. To ask would join rows that are independent
+)
 MOST_CHECKED_APART = 16  # shared indices that each row checks for itself, for the same reason
 
 
@@ -67,6 +71,7 @@ class Batcher:
         self._functions, self._run = functions, run
         self._varying = Varying(functions.by_name)
         self._variants: dict[Variant, FuncOp] = {}
+        self._most_iterations: dict[Op, int] = {}
         self._rules: dict[Variant, FuncOp] = {}
 
     def function(self, variant: Variant) -> FuncOp:
@@ -120,10 +125,8 @@ class Batcher:
         if isinstance(op, IfOp):
             return self._choice(op, rows) if op.condition in rows.varying else self._branch(op, rows)
         is_shared = rows.varying.isdisjoint(op.inputs)
-        if is_shared and isinstance(op, ContractOp | SparseProductOp) and not rows.some_row_runs:
-            return _idle_product(op, rows)
         if is_shared and (rows.mask is None or isinstance(op, Primitive)):
-            return rows.insert(clone(op, rows.copies))
+            return _shared(op, rows)
         if isinstance(op, AssertOp):
             return rows.insert(AssertOp(rows.masked(rows.stacked(op.condition), True), op.message.data))
         if isinstance(op, CheckIndexOp):
@@ -198,7 +201,6 @@ class Batcher:
     def _loop(self, op: Loop, rows: Rows) -> Sequence[Value]:
         initial = list(map(rows.shaped_like, op.initial, op.carried))
         inner = rows.nested(Block(), rows.mask)
-        inner.some_row_runs = rows.some_row_runs or not isinstance(op, ForOp) or op.count in rows.varying
         self._add_arguments(arguments_of(op.block), inner)
         if isinstance(op, ForOp):
             count = rows.copy_of(op.count)
@@ -206,7 +208,7 @@ class Batcher:
                 counter = inner.broadcast(inner.copy_of(op.counter), [rows.count])
                 inner.mask = inner.narrowed(inner.map("less", counter, count))
                 count = rows.reduce(rows.masked(count), "max", [0])
-            elif (known := uniform_value(count)) is None or known > LONGEST_IDLE_LOOP:
+            elif rows.mask is not None and self._iterations(op) > LONGEST_IDLE_LOOP:
                 count = rows.if_any_runs(count)
             return rows.insert(ForOp(count, initial, self._body(op, inner, inner.mask is not rows.mask)))
         flag = op.carried[0]
@@ -214,6 +216,15 @@ class Batcher:
         if diverges := flag in rows.varying and not flag.type.shape:  # or else its body has masks already
             inner.mask = inner.copy_of(flag)
         return rows.insert(WhileOp(initial, self._body(op, inner, diverges)))
+
+    def _iterations(self, op: Op) -> int:
+        """The most times that anything in an op runs. A `while` is left out, since it asks for itself."""
+        blocks = [self._functions.by_name[op.callee.data].block] if isinstance(op, CallLike) else op.blocks
+        if op not in self._most_iterations:
+            inner = (x for block in blocks for x in ops_of(block) if x.regions or isinstance(x, CallLike))
+            own = bounds(op.count)[1] if isinstance(op, ForOp) else 1
+            self._most_iterations[op] = own * max(map(self._iterations, inner), default=1)
+        return self._most_iterations[op]
 
     def _body(self, loop: Loop, rows: Rows, diverges: bool) -> Block:
         """If the rows end apart, those that have ended keep their carries."""
@@ -232,11 +243,14 @@ class Batcher:
         return rows.block
 
 
-def _idle_product(op: Op, rows: Rows) -> Sequence[Value]:
-    """Of zeros, if no row runs it. Its gradient would be zero times its operands, which may be NaN."""
-    operands = {x: rows.copy_of(x) for x in op.inputs}
-    operands |= {x: rows.if_any_runs(copy) for x, copy in operands.items() if is_float(x.type.dtype)}
-    return rows.insert(clone(op, operands))
+def _shared(op: Op, rows: Rows) -> Sequence[Value]:
+    """Under a mask, it is computed even if no row needs it."""
+    if rows.mask is not None and isinstance(op, EmptyOp) and not is_float(op.type.dtype):
+        return [rows.full(op.type, 0)]  # a loop that is skipped leaves this tape of indices unwritten
+    results = rows.insert(clone(op, rows.copies))
+    if rows.mask is not None and isinstance(op, ContractOp | SparseProductOp):
+        return [rows.add(IdentityOp(results[0], "speculated"))]
+    return results
 
 
 def _masks_writes(rows: Rows, new: Value, old: Value, block: Block) -> bool:

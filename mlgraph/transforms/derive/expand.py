@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
@@ -15,6 +14,7 @@ from mlgraph.dialects.tensor import (
     Builder,
     CallLike,
     CallOp,
+    CustomOp,
     FuncOp,
     IotaOp,
     JacobianOp,
@@ -22,7 +22,7 @@ from mlgraph.dialects.tensor import (
     VmapOp,
     YieldOp,
 )
-from mlgraph.dialects.tensor.control import types_of, yielded
+from mlgraph.dialects.tensor.control import backward_of, types_of, yielded
 from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
@@ -32,6 +32,8 @@ from mlgraph.transforms.derive.batching import Batcher, Variant
 from mlgraph.transforms.derive.forward import Duals, ForwardMode, use_copies_after
 from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.residuals import remove_unused
+
+MOST_COPIES = 2**62  # ends the count, should a rule map over its own op
 
 
 class Expander:
@@ -43,14 +45,13 @@ class Expander:
         self._copies = _copies_to_come(by_name, self.functions)
 
     def expand(self, op: Op) -> None:
-        outer = self._reverse.tape_bytes
-        self._reverse.tape_bytes = self._run.options.tape_bytes // max(1, self._copies.get(op, 1))
+        outer, self._reverse.copies = self._reverse.copies, self._copies.get(op, 1)
         try:
             replace(op, self._vmap(op) if isinstance(op, VmapOp) else self._derivative(op))
         except CompileError as error:
             error.place = error.place or place_of(op)
             raise
-        self._reverse.tape_bytes = outer
+        self._reverse.copies = outer
 
     def _vmap(self, op: VmapOp) -> Sequence[Value]:
         if not op.rows.data:  # so not even what the rows share may fail
@@ -78,34 +79,33 @@ class Expander:
         builder = Builder.replacing(op)
         if not op.rows:
             return [builder.full(each.type, 0) for each in op.outputs]
-        mode = "forward" if op.is_forward else "reverse"
-        self._run.remark("derivative", f"the Jacobian takes {op.rows:,} directions, in {mode} mode", op)
-        seeded = op.variables if op.is_forward else op.targets
-        block = Block(arg_types=types_of(seeded))
-        duals = Duals(block, active).like(op)
-        if op.is_forward:
-            products = self._forward.differentiate(op, arguments_of(block), duals)
+        is_forward = op.is_forward and self._forward.can_differentiate(op, active)
+        seeded = op.variables if is_forward else op.targets
+        *starts, directions = 0, *accumulate(each.type.size for each in seeded)
+        mode = "forward" if is_forward else "reverse"
+        self._run.remark("derivative", f"the Jacobian takes {directions:,} directions, in {mode} mode", op)
+
+        block, copies = Block(arg_types=types_of(seeded)), dict[Value, Value]()
+        if is_forward:
+            duals = Duals(block, active).like(op)
+            products, copies = self._forward.differentiate(op, arguments_of(block), duals), duals.copies
         else:
             products = self._reverse.differentiate(op, arguments_of(block), Adjoints(block, active).like(op))
-        shared = dict(duals.copies)
-        duals.insert(YieldOp(*products, *shared.values()))
+        builder.inside(block).insert(YieldOp(*products, *copies.values()))
         remove_unused(block)
 
-        starts = [0, *accumulate(each.type.size for each in seeded)]
-        rows = self._batcher.in_place(
-            block, [_basis(builder, op.rows, *x) for x in zip(starts, seeded)], builder
-        )
-        finals = yielded(block)
+        bases = [_basis(builder, directions, start, each) for start, each in zip(starts, seeded)]
+        rows, finals = self._batcher.in_place(block, bases, builder), yielded(block)
         stacks = [rows.like(op).stacked(each) for each in finals[: len(products)]]
-        pairs = zip(shared, finals[len(products) :])
+        pairs = zip(copies, finals[len(products) :])
         use_copies_after(op, {old: rows.copy_of(new) for old, new in pairs if new not in rows.varying})
         block.drop_all_references()
 
         def part(variable: int, target: int, like: Value) -> Value:
-            seed, product = (variable, target) if op.is_forward else (target, variable)
-            matrix = builder.reshape(stacks[product], (op.rows, products[product].type.size))
+            seed, product = (variable, target) if is_forward else (target, variable)
+            matrix = builder.reshape(stacks[product], (directions, products[product].type.size))
             matrix = builder.slice_axis(matrix, 0, starts[seed], seeded[seed].type.size)
-            matrix = builder.swap_last(matrix) if op.is_forward else matrix
+            matrix = builder.swap_last(matrix) if is_forward else matrix
             return builder.reshape(builder.cast(matrix, like.type.dtype), like.type.shape)
 
         return [part(*divmod(number, len(op.targets)), each) for number, each in enumerate(op.outputs)]
@@ -122,16 +122,25 @@ def _basis(builder: Builder, rows: int, start: int, like: Value) -> Value:
 
 def _copies_to_come(by_name: Mapping[str, FuncOp], functions: Functions) -> dict[Op, int]:
     """For each derivative, by how much later `vmap`s and Jacobians will multiply what it saves."""
-    of_function: dict[str, int] = defaultdict(lambda: 1)
     copies: dict[Op, int] = {}
-    for name, function in reversed(list(by_name.items())):  # callers first
-        ops = [op for op in nested_ops(function.block) if isinstance(op, CallLike | Derivative)]
-        jacobians = [op for op in ops if isinstance(op, JacobianOp) and op.is_forward]
+    visited: dict[str, int] = {}
+
+    def visit(name: str, own: int) -> None:
+        if visited.get(name, 0) >= own or own > MOST_COPIES:
+            return
+        visited[name] = own
+        ops = [x for x in nested_ops(by_name[name].block) if isinstance(x, CallLike | CustomOp | Derivative)]
+        jacobians = [op for op in ops if isinstance(op, JacobianOp)]
         for op in ops:
-            reached = functions.dependence.reached_from(op.results) if jacobians else set()
-            later = [1 + each.rows for each in jacobians if not reached.isdisjoint(each.targets)]
-            copies[op] = of_function[name] * max(later, default=1)
+            later = [each for each in jacobians if each is not op]
+            reached = functions.dependence.reached_from(op.results) if later else set()
+            factors = [1 + each.rows for each in later if not reached.isdisjoint(each.targets)]
+            copies[op] = own * max(factors, default=1)
             if isinstance(op, CallLike):
-                rows = op.rows.data if isinstance(op, VmapOp) else 1
-                of_function[op.callee.data] = max(of_function[op.callee.data], copies[op] * rows)
+                visit(op.callee.data, copies[op] * (op.rows.data if isinstance(op, VmapOp) else 1))
+            if rule := backward_of(op):
+                visit(rule, copies[op])
+
+    for name in reversed(list(by_name)):  # callers first, so that most are visited once
+        visit(name, 1)
     return copies

@@ -8,8 +8,8 @@ read the copy, which most often leaves the original dead. Nothing is saved.
 
 - A loop or a branch carries and yields the tangents too.
 - A callee gets a variant that takes and returns them, once for each pattern of operands that have one.
-- An op with a `backward` rule keeps to it. The rule is linear in the results' gradients, so its own gradient
-  by those is the tangent.
+- An op with a `backward` rule keeps to it. If the rule is linear in the results' gradients, its own
+  gradient by those is the tangent. See `linearity`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from collections.abc import Mapping, Sequence
 from xdsl.ir import Block, Operation
 
 from mlgraph.core.elements import is_float
+from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import Op, add_argument, arguments_of, captures, clone, ops_of
+from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.tensor import (
     Builder,
     CallLike,
@@ -38,6 +40,7 @@ from mlgraph.dialects.types import AnyValue, Value
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.backward import ReverseMode, no_gradient, ops_before
 from mlgraph.transforms.derive.functions import Functions
+from mlgraph.transforms.derive.linearity import Linearity
 from mlgraph.transforms.derive.residuals import remove_unused
 from mlgraph.transforms.derive.tangent_rules import Tangent, or_zeros, push_forward, total
 
@@ -53,12 +56,8 @@ class Duals(Builder):
 
     def nested(self, block: Block) -> Duals:
         inner = Duals(block, self.active)
-        inner.location, inner.pin, inner.copies, inner.tangents = (
-            self.location,
-            self.pin,
-            self.copies,
-            self.tangents,
-        )
+        inner.location, inner.pin = self.location, self.pin
+        inner.copies, inner.tangents = self.copies, self.tangents
         return inner
 
     def pack(self, values: Sequence[Value], numbers: Sequence[int]) -> list[Value]:
@@ -77,7 +76,11 @@ class Duals(Builder):
 class ForwardMode:
     def __init__(self, functions: Functions, reverse: ReverseMode) -> None:
         self._functions, self._reverse = functions, reverse
+        self._linearity = Linearity(functions)
         self._variants: dict[tuple[str, tuple[int, ...]], tuple[FuncOp, list[int]]] = {}
+
+    def can_differentiate(self, derivative: Derivative, active: set[Value]) -> bool:
+        return self._linearity.allows_forward_mode(_ops_between(derivative, active))
 
     def differentiate(self, derivative: Derivative, seeds: Sequence[Value], duals: Duals) -> list[Value]:
         """The targets' tangents, given the variables'."""
@@ -85,7 +88,7 @@ class ForwardMode:
         for variable, seed in zip(derivative.variables, seeds):
             seeded.setdefault(variable, []).append(seed)
         for op in _ops_between(derivative, duals.active):
-            if isinstance(op, IdentityOp):  # an anchor, which a later derivative must find on the way
+            if isinstance(op, IdentityOp) and op.role.data == "anchor":  # a later derivative must pass it
                 duals.tangents[op.value] = total(duals, [duals.tangents.get(op.x), *seeded.get(op.value, ())])
             else:
                 self._push(op, duals)
@@ -154,6 +157,12 @@ class ForwardMode:
 
     def _transpose_rule(self, op: Op, duals: Duals) -> None:
         rule = self._reverse.rule_of(op, duals.active)
+        if not self._linearity.has_linear_rule(op):
+            raise CompileError(
+                "jvp cannot pass through a backward graph that is not linear in the gradients, op by op",
+                place_of(op),
+                "use vjp or jacobian; or for a solve, let the backward graph call the custom graph itself",
+            )
         duals.insert(copy := clone(op, duals.copies))
         zeros = [duals.full(each.type, 0) for each in op.outputs]
         gradients = duals.insert(call := CallOp(rule, [*copy.inputs, *copy.results, *zeros]))

@@ -29,7 +29,6 @@ class Rows(Builder):
         self.count, self.varying, self.tapes = count, varying, tapes
         self.copies: dict[Value, Value] = {}
         self.mask: Value | None = None  # the rows that run what is being built, if not all do
-        self.some_row_runs = False  # if that is known without asking, which would join the rows
         self.masked_writes: set[Op] = set()  # those that must leave the other rows as they are
 
     def nested(self, block: Block, mask: Value | None) -> Rows:
@@ -38,7 +37,6 @@ class Rows(Builder):
         )
         inner.copies, inner.masked_writes, inner.mask = self.copies, self.masked_writes, mask
         inner.location, inner.pin = self.location, self.pin
-        inner.some_row_runs = self.some_row_runs and mask is self.mask
         return inner
 
     def type_of(self, value: Value) -> TensorType:

@@ -35,6 +35,7 @@ from mlgraph.transforms.derive.partials import partial_derivatives
 from mlgraph.transforms.derive.reductions import REDUCE_GRADIENTS, SCAN_GRADIENTS
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.repeats import last_repeats
+from mlgraph.transforms.tensor.simplify.contractions import chain_product
 
 
 @singledispatch
@@ -61,7 +62,7 @@ def pull_back_cast(op: CastOp, g: Value, adjoints: Adjoints) -> None:
 
 @pull_back.register
 def pull_back_identity(op: IdentityOp, g: Value, adjoints: Adjoints) -> None:
-    if op.role.data == "anchor":
+    if op.role.data != "stop_gradient":
         adjoints.accumulate(op.x, g)
 
 
@@ -183,11 +184,26 @@ def pull_back_scan(op: Scan, g: Value, adjoints: Adjoints) -> None:
 
 @pull_back.register
 def pull_back_contract(op: ContractOp, g: Value, adjoints: Adjoints) -> None:
+    def times(other: Value, is_left: bool) -> Value:
+        def product(g: Value, other: Value) -> Value:
+            return adjoints.add(ContractOp(other, g) if is_left else ContractOp(g, other))
+
+        other = adjoints.swap_last(other)
+        return chain_product(adjoints, g, other, product) if _is_speculated(op.value) else product(g, other)
+
     # The weight's gradient comes last, so that its update can follow at once and be made in place.
     if op.left in adjoints.active:
-        adjoints.accumulate(op.left, adjoints.add(ContractOp(g, adjoints.swap_last(op.right))))
+        adjoints.accumulate(op.left, times(op.right, is_left=False))
     if op.right in adjoints.active:
-        adjoints.accumulate(op.right, adjoints.add(ContractOp(adjoints.swap_last(op.left), g)))
+        adjoints.accumulate(op.right, times(op.left, is_left=True))
+
+
+def _is_speculated(value: Value) -> bool:
+    return any(
+        _is_speculated(op.value) if isinstance(op, ReshapeOp | TransposeOp) else op.role.data == "speculated"
+        for use in value.uses
+        if isinstance(op := use.operation, ReshapeOp | TransposeOp | IdentityOp)
+    )
 
 
 @pull_back.register
@@ -196,7 +212,11 @@ def pull_back_sparse_product(op: SparseProductOp, g: Value, adjoints: Adjoints) 
     if dense in adjoints.active:
         if not transposed:
             raise CompileError("the gradient of a sparse product needs the arrays of the transposed matrix")
-        adjoints.accumulate(dense, adjoints.add(SparseProductOp(g, [*transposed, starts, columns, values])))
+        gradient = adjoints.add(SparseProductOp(g, [*transposed, starts, columns, values]))
+        if _is_speculated(op.value):
+            is_reached = adjoints.reduce(adjoints.map("not_equal", g, 0), "max", [0, 1])
+            gradient = adjoints.map("where", adjoints.broadcast(is_reached, dense.type.shape), gradient, 0)
+        adjoints.accumulate(dense, gradient)
     if values in adjoints.active:
         # A value's row is the number of rows that end at or before it.
         count, row_count = values.type.size, op.type.shape[0]
@@ -208,4 +228,5 @@ def pull_back_sparse_product(op: SparseProductOp, g: Value, adjoints: Adjoints) 
             adjoints.add(GatherOp(g, rows, 0)),
             adjoints.add(GatherOp(dense, adjoints.cast(columns, "i64"), 0)),
         )
-        adjoints.accumulate(values, adjoints.reduce(adjoints.map("multiply", *sides), "sum", [1]))
+        terms = adjoints.map("chain" if _is_speculated(op.value) else "multiply", *sides)
+        adjoints.accumulate(values, adjoints.reduce(terms, "sum", [1]))

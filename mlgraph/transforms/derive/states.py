@@ -39,7 +39,7 @@ class StateReads:
         self._without_updates = Dependence(functions, differentiable=True, through_grad=False)
 
     def count_all(self, grad: Derivative) -> None:
-        numbers = grad.states.data if grad.states else ()
+        numbers = grad.state_numbers
         grad.properties.pop("states", None)
         starts = []
         for number in numbers:

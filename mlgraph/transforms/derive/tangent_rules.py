@@ -78,7 +78,7 @@ def push_forward_pad(op: PadOp, tangents: Sequence[Value], builder: Builder) -> 
 
 @push_forward.register
 def push_forward_identity(op: IdentityOp, tangents: Sequence[Tangent], builder: Builder) -> Tangent:
-    return tangents[0] if op.role.data == "anchor" else None
+    return None if op.role.data == "stop_gradient" else tangents[0]
 
 
 @push_forward.register

@@ -63,15 +63,19 @@ class LoopReversal:
         ops = [op for op in ops_of(self._loop.block) if not needed.isdisjoint(op.results)]
         return ops, [each for each in self._loop.carried if each in needed]
 
-    def build(self, builder: Builder, gradients: Sequence[Value], tape_bytes: int) -> Sequence[Value]:
+    def build(self, builder: Builder, gradients: Sequence[Value], copies: int) -> Sequence[Value]:
         """From the gradients that the backward loop starts with, those that it ends with."""
         loop = self._loop
         most = max(0, bounds(loop.count)[1]) if isinstance(loop, ForOp) else None
         is_exact = isinstance(loop, ForOp) and self._flag is None and uniform_value(loop.count) is not None
         layer, checkpoint = (sum(each.type.bytes for each in x) for x in (self._saved, self._starts))
-        schedule = choose_schedule(Sizes(layer, checkpoint, most, is_exact), tape_bytes)
+        schedule = choose_schedule(
+            Sizes(layer, checkpoint, most, is_exact), self._run.options.tape_bytes // copies
+        )
         if layer:
-            self._run.remark("derivative", schedule.describe(), loop)
+            self._run.remark(
+                "derivative", schedule.describe() + f" for each of {copies:,} rows" * (copies > 1), loop
+            )
         if schedule.way == "segments":
             return self._by_segments(builder, gradients, schedule.length, schedule.checkpoints)
         count = self._iterations(builder, most)

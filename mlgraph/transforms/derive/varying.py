@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from xdsl.ir import Block, Use
 
@@ -45,10 +45,11 @@ class Varying:
         if isinstance(op, YieldOp):
             parent = op.parent_op()
             if isinstance(parent, Loop):
-                return _carries(parent, number)
+                return _varying_with(parent, parent.carried[number])
             return [parent.results[number]] if isinstance(parent, IfOp) else []
         if isinstance(op, Loop):
-            return _carries(op, number - isinstance(op, ForOp))
+            is_count = isinstance(op, ForOp) and number == 0
+            return _varying_with(op, None if is_count else arguments_of(op.block)[number])
         assert isinstance(op, Op)
         if isinstance(op, CallLike) and not backward_of(op):
             return [op.results[each] for each in self._summary(op.callee.data, number)]
@@ -62,17 +63,15 @@ class Varying:
         return self._summaries[callee, parameter]
 
 
-def _carries(loop: Loop, number: int) -> Iterator[Value]:
-    """Those that vary with one carry, or with the count, which is number -1."""
-    finals = yielded(loop.block)
-    decides = number < 0
-    if isinstance(loop, WhileOp):  # where it has flags already, they must have the axes of what changes
-        has_flags = bool(loop.carried[0].type.shape) and finals[number] is not loop.carried[number]
-        decides = number == 0 or has_flags
-    changing = [n for n, carry in enumerate(loop.carried) if finals[n] is not carry] if decides else []
-    for each in (*changing, *[number] * (number >= 0), *[0] * (decides and isinstance(loop, WhileOp))):
-        yield loop.carried[each]
-        yield loop.results[each]
+def _varying_with(loop: Loop, carry: Value | None) -> list[Value]:
+    """The names of the carries that vary if this one does, or with None, the count."""
+    changing = [old for old, new in zip(loop.carried, yielded(loop.block)) if new is not old]
+    found = {carry, *(changing if carry is None else ())}
+    if isinstance(loop, WhileOp):
+        flags = loop.carried[0]
+        if carry is flags or (flags.type.shape and carry in changing):  # flags have the axes of what changes
+            found.update(changing, [flags])
+    return [name for names in zip(loop.carried, loop.results) if names[0] in found for name in names]
 
 
 def tapes_in(block: Block, varying: set[Value]) -> set[Value]:

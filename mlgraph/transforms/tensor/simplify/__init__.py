@@ -38,8 +38,8 @@ class Simplify(Pass):
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
-        rules = [*algebra.RULES, *views.RULES, *control.RULES, *ranges.RULES]
         has_gradients = any(isinstance(op, Derivative) for op in all_ops(module))
+        rules = [*algebra.RULES, *views.RULES, *control.rules(has_gradients), *ranges.RULES]
         # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
         rules += [WRITE_THROUGH] if has_gradients else contractions.RULES
         Rewriter(rules, run).rewrite_module(module)

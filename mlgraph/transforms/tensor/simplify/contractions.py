@@ -12,11 +12,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
 from mlgraph.core.elements import is_float
-from mlgraph.dialects.tensor import BroadcastOp, MapOp, ReduceOp
+from mlgraph.dialects.tensor import BroadcastOp, Builder, MapOp, ReduceOp
 from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
@@ -45,10 +46,7 @@ def find_contraction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
 
 
 def find_gradient_contraction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
-    """A sum of `chain(gradient, derivative)`, in which a zero gradient must still hide an infinity or a NaN.
-
-    So one product takes the finite derivatives, and a second counts the others that a gradient meets.
-    """
+    """A sum of `chain(gradient, derivative)`."""
     terms = op.x.owner
     if not (_is_long_sum(op) and isinstance(terms, MapOp) and terms.fn.data == "chain"):
         return None
@@ -61,11 +59,21 @@ def find_gradient_contraction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
         sides = gradient._replace(value=left), derivative._replace(value=right)
         return _contract(rewriter, op, *(_Side([each]) for each in sides))
 
-    is_finite = rewriter.map("less", rewriter.map("abs", derivative.value), math.inf)
-    total = contract(gradient.value, rewriter.map("where", is_finite, derivative.value, 0))
-    flags = rewriter.map("not_equal", gradient.value, 0), rewriter.map("xor", is_finite, True)
-    spoilt = contract(*(rewriter.cast(each, op.type.dtype) for each in flags))
-    return rewriter.map("where", rewriter.map("greater", spoilt, 0), math.nan, total)
+    return chain_product(rewriter, gradient.value, derivative.value, contract)
+
+
+def chain_product(
+    builder: Builder, gradient: Value, derivative: Value, contract: Callable[[Value, Value], Value]
+) -> Value:
+    """A product in which a zero gradient hides an infinity or a NaN.
+
+    One takes the finite derivatives, and a second counts the others that a gradient meets.
+    """
+    is_finite = builder.map("less", builder.map("abs", derivative), math.inf)
+    total = contract(gradient, builder.map("where", is_finite, derivative, 0))
+    flags = builder.map("not_equal", gradient, 0), builder.map("xor", is_finite, True)
+    spoilt = contract(*(builder.cast(each, gradient.type.dtype) for each in flags))
+    return builder.map("where", builder.map("greater", spoilt, 0), math.nan, total)
 
 
 def feeds_contraction(value: Value, depth: int = MOST_FACTORS) -> bool:

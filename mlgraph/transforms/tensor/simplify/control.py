@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, block_of, ops_of
-from mlgraph.dialects.tensor import BroadcastOp, CompositeOp, ForOp, IfOp, WhileOp, YieldOp
+from mlgraph.dialects.tensor import (
+    BroadcastOp,
+    CompositeOp,
+    ContractOp,
+    ForOp,
+    IdentityOp,
+    IfOp,
+    SparseProductOp,
+    WhileOp,
+    YieldOp,
+)
+from mlgraph.dialects.tensor.aliases import may_not_run
 from mlgraph.dialects.tensor.control import Loop, yielded
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, is_argsort, uniform_value
 from mlgraph.dialects.tensor.traits import is_unique
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.base import move_before
+from mlgraph.transforms.base import insert_like, move_before
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 from mlgraph.transforms.tensor.simplify.contractions import feeds_contraction
 
@@ -40,15 +52,27 @@ def forward_unchanged_carries(rewriter: Rewriter, op: Loop) -> None:
             result.replace_all_uses_with(initial)
 
 
-def hoist_invariants(rewriter: Rewriter, op: Loop) -> None:
+def hoist_invariants(rewriter: Rewriter, op: Loop, has_gradients: bool = False) -> None:
+    is_speculative = has_gradients and may_not_run(op)
     body = guard.then.block if isinstance(op, ForOp) and (guard := op.guard) else op.block
     for each in ops_of(body):
         if isinstance(each, BroadcastOp) and feeds_contraction(each.value):
             continue  # or the loop would carry its gradient at the size of all the product's terms
+        if is_speculative and isinstance(each, CompositeOp) and not is_argsort(each):
+            continue  # its gradient might not stay zero
         if _is_outside(each.inputs, (body, op.block)) and _is_harmless(each):
+            if is_speculative and isinstance(each, ContractOp | SparseProductOp):
+                _mark_speculated(rewriter, each, op)
+                continue
             if each.inputs:
                 rewriter.note("hoist-invariants", each)
             _move_out(rewriter, each, op)
+
+
+def _mark_speculated(rewriter: Rewriter, product: Primitive, loop: Loop) -> None:
+    insert_like(mark := IdentityOp(product.value, "speculated"), loop)
+    product.value.replace_uses_with_if(mark.value, lambda use: use.operation is not mark)
+    _move_out(rewriter, product, mark)
 
 
 def _is_harmless(op: Op) -> bool:
@@ -67,8 +91,9 @@ def _move_out(rewriter: Rewriter, op: Op, parent: Op) -> None:
     rewriter.visit(op)
 
 
-RULES = (
-    Rule("simplify-control", (IfOp,), resolve_branch),
-    Rule("simplify-control", (ForOp, WhileOp), forward_unchanged_carries),
-    Rule("hoist-invariants", (ForOp, WhileOp), hoist_invariants),
-)
+def rules(has_gradients: bool) -> tuple[Rule, ...]:
+    return (
+        Rule("simplify-control", (IfOp,), resolve_branch),
+        Rule("simplify-control", (ForOp, WhileOp), forward_unchanged_carries),
+        Rule("hoist-invariants", (ForOp, WhileOp), partial(hoist_invariants, has_gradients=has_gradients)),
+    )
