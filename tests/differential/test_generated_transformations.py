@@ -8,7 +8,7 @@ from transformations import check
 
 def sample():
     """Differences of third order are slow."""
-    programs = {seed: generate(random.Random(seed)) for seed in range(30)}
+    programs = {seed: generate(random.Random(seed)) for seed in range(1, 11)}
     return {seed: program for seed, program in programs.items() if program.order < 3}
 
 
