@@ -46,7 +46,7 @@ def test_sound_graphs(check, graph):
         ("graph f(x: f32[B, 3]) { return sofmax(x) }", "softmax"),
         ("graph f(x: f32[B, D]) { return sofmax(x @ w) }", "softmax"),
         ("graph f(x: f32[B]) { return grad(x, x) }", "scalar"),
-        ("graph f(x: f32[B]) { y = x; while y[0] < 9 { y = y * 2 }; return grad(sum(y), x) }", "'while'"),
+        ("graph f(x: f32[B], y: f32[B]) { return grad(sum(y), x) }", "depend"),
         ('graph f() { assert PAD == 7, "seven" }', "seven"),
         ("graph f() { return 1 + }", "}"),
     ],

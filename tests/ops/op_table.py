@@ -322,6 +322,8 @@ TESTED_ELSEWHERE = {
     "ops/test_random.py": "random_uniform random_normal random_int dropout",
     "ops/test_optimisers.py": "sgd adam",
     "language/test_gradients.py": "grad stop_gradient",
+    "language/test_derivatives.py": "jvp vjp jacobian hessian recompute custom_gradient",
+    "language/test_vmap.py": "vmap",
     "language/test_data_files.py": "load",
     "language/test_values_and_types.py": "len range zip enumerate record leaves",
 }
