@@ -93,13 +93,27 @@ def check_disabled(names: Sequence[str]) -> None:
 def run_passes(
     module: ModuleOp, passes: Sequence[ModulePass], context: Context, verify: bool = False
 ) -> None:
+    verified = None
     for each in passes:
         start = time.perf_counter()
         each.apply(context, module)
         if isinstance(context, Compilation):
             context.pass_seconds.append((each.name, time.perf_counter() - start))
-        if verify:
+        if verify and (now := _snapshot(module)) != verified:
             verify_module(module)
+            verified = now
+
+
+def _snapshot(module: ModuleOp) -> list[object]:
+    """All that the verifier reads. Many passes change none of it, and this is far quicker than verifying."""
+    return [
+        (
+            (op, op.parent, *op.operands),
+            (op.result_types, [block.arg_types for region in op.regions for block in region.blocks]),
+            (dict(op.properties), dict(op.attributes)),
+        )
+        for op in module.walk()
+    ]
 
 
 def advance(

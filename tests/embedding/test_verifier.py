@@ -8,13 +8,18 @@ import pytest
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, f32
 from xdsl.ir import Block
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 import mlgraph
 from mlgraph.api.model import engine_of
 from mlgraph.dialects import parse_module, print_module, verify_module
 from mlgraph.dialects import tensor as t
+from mlgraph.dialects.attributes import Text
+from mlgraph.dialects.tensor.builder import PIN
 from mlgraph.transforms import STAGES, Advance
+from mlgraph.transforms.pipeline import run_passes
 
 V = "!mlg_tensor.tensor<f32[3]>"
 ARGUMENTS = "(%x: f32[3], %m: f32[2, 3], %i: i64[], %b: bool[], %u: f32[?])"
@@ -233,3 +238,31 @@ def test_every_stage_passes_xdsls_verifier_and_parses_back(target):
         module.verify()
         for generic in (False, True):
             assert parse_module(print_module(module, generic)).is_structurally_equivalent(module)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda op: op.properties.update(fn=Text("sine")),
+        lambda op: op.attributes.update({PIN: Text("moon")}),
+        lambda op: op.operands.__setitem__(0, op.value),
+        lambda op: Rewriter.replace_value_with_new_type(op.value, op.parent.args[1].type),
+        lambda op: op.next_op.detach(),
+    ],
+    ids=["property", "attribute", "operand", "type", "order"],
+)
+def test_damage_is_found_after_a_pass_that_changed_nothing(damage):
+    class Harmless(ModulePass):
+        name = "harmless"
+
+        def apply(self, ctx, op):
+            pass
+
+    class Harmful(Harmless):
+        def apply(self, ctx, op):
+            damage(next(each for each in op.walk() if isinstance(each, t.MapOp)))
+
+    module = parsed(in_function('%y = map(%x) {fn = "sin"} : f32[3]'))
+    run_passes(module, [Harmless(), Harmless()], Context(), verify=True)
+    with pytest.raises(mlgraph.CompileError):
+        run_passes(module, [Harmless(), Harmful()], Context(), verify=True)
