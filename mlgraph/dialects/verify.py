@@ -36,6 +36,10 @@ _UNSCHEDULED = (
     kernel.ReductionOp | kernel.ProductOp | kernel.ScanStepOp | kernel.FailOp | kernel.OnceOp | kernel.VoteOp
 )
 _COMPUTING = Primitive | tensor.CompositeOp | tensor.AssertOp | tensor.CheckIndexOp
+# Their own rules read only their types and properties, so one of each form answers for all.
+_SELF_CONTAINED = (
+    Primitive | kernel.LiteralOp | kernel.ApplyOp | kernel.ConvertOp | kernel.LoadOp | kernel.StoreOp
+)
 
 
 @deep_stack
@@ -65,6 +69,7 @@ class _Verifier:
     def __init__(self, module: ModuleOp, alone: bool) -> None:
         self._module, self._alone, self._stage = module, alone, stage_of(module)
         self._symbols: dict[tuple[type, str], Op] = {}
+        self._sound_forms: set[tuple[object, ...]] = set()
 
     def verify(self) -> None:
         with _blaming(self._module):
@@ -103,6 +108,13 @@ class _Verifier:
                 _verify_type(op, argument.type)
         for block in op.blocks:
             self._block(block, set() if isinstance(op, tensor.FuncOp | kernel.Body) else visible)
+        if not isinstance(op, _SELF_CONTAINED):
+            self._own_rules(op)
+        elif (form := _form(op)) not in self._sound_forms:
+            self._own_rules(op)
+            self._sound_forms.add(form)
+
+    def _own_rules(self, op: Op) -> None:
         op.verify_()
         for result in op.results:
             _verify_type(op, result.type)
@@ -178,6 +190,11 @@ class _Verifier:
             key = type(op), op.symbol.data
             op.require(key not in self._symbols, f"'{op.symbol.data}' is declared twice")
             self._symbols[key] = op
+
+
+def _form(op: Op) -> tuple[object, ...]:
+    types = [each.type for each in (*op.inputs, *op.outputs)]
+    return type(op), len(op.inputs), len(op.successors), *types, *op.properties.items()
 
 
 def _verify_options(module: ModuleOp) -> None:
