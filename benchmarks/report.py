@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Everything in docs/performance.md, from one run: `make bench`.
+"""The workloads and the growth in docs/performance.md, from one run: `make bench`.
 
 Races every workload, prints the table, redraws the chart, and then runs loops/race.py and scaling.py.
 """
