@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""The workloads and the growth in docs/performance.md, from one run: `make bench`.
+"""Everything in docs/performance.md, from one run: `make bench`.
 
-Races every workload, prints the table, redraws the chart, and then runs loops/race.py and scaling.py.
+Races every workload, prints the table, redraws the chart, and then runs the scripts for the other tables.
 """
 
 from __future__ import annotations
@@ -70,8 +70,8 @@ def main() -> None:
     draw_chart(results, HERE.parent / "docs" / "images" / "speed.png")
     if not saved:
         race("rollout", "--against", "mlgraph-unrolled", "jax-unrolled")
-        for script in (HERE / "loops" / "race.py", HERE / "scaling.py"):
-            subprocess.run([sys.executable, script], check=True)
+        for script in ("loops/race.py", "loops/derivatives.py", "scaling.py"):
+            subprocess.run([sys.executable, HERE / script], check=True)
 
 
 if __name__ == "__main__":
