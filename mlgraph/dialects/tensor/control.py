@@ -340,6 +340,7 @@ class CompositeOp(CallLike):
 
     It stays whole until `mlg-implement`, which may know a faster way to compute an operation of that name
     with those `settings`. `grad` uses the rule `backward` if there is one, and otherwise the decomposition.
+    One that is set `batched` cannot fail, and treats new leading axes as a batch, so `vmap` keeps it.
 
     1. `symbol` is a name. The operands and results have the callee's types, and sizes that are known.
     2. `backward` is a function of the module. It takes the operands, the results and their gradients,

@@ -413,6 +413,11 @@ def is_argsort(op: Op) -> bool:
     return bool(keys.shape) and op.result_types == (keys.typed("i64"),)
 
 
+def is_batched(op: Op) -> bool:
+    """Whether a composite means the same, row by row, when all its tensors gain a first axis."""
+    return isinstance(op, CompositeOp) and (op.settings.get("batched") is True or is_argsort(op))
+
+
 @irdl_op_definition
 class ContractOp(Primitive):
     """A batch of matrix products: `[..., M, K]` by `[..., K, N]` gives `[..., M, N]`.

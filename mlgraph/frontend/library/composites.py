@@ -9,6 +9,9 @@
 The tensors after the decomposition are the operands, and the other keywords are the settings. Both graphs
 take the settings by name. The backward graph is optional. It takes the operands, the results and the results'
 gradients, and returns a gradient for each float operand.
+
+`batched=True` promises that it cannot fail, and that it maps over any axis put in front of all its tensors.
+Then `vmap` keeps the name too.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ def composite_builtin(apply: Apply) -> Builtin:
 
 def _composite(
     apply: Apply, function: Function, name: str, decomposition: Any, /, *tensors: Any,
-    backward: Any = None, **settings: Any,
+    backward: Any = None, batched: bool = False, **settings: Any,
 ) -> Any:  # fmt: skip
     for key, value in settings.items():
         if not is_setting(value):
@@ -49,6 +52,7 @@ def _composite(
     outliner = _Outliner(apply, function, name, [each.type for each in operands], settings)
     callee = outliner.decomposition(decomposition)
     rule = outliner.rule(backward, callee) if backward else None
+    settings |= {"batched": True} if batched else {}
     results = iter(function.insert(CompositeOp(name, callee.function, operands, settings, rule)))
     return map_leaves(lambda _: Tensor(next(results)), callee.result)
 

@@ -41,7 +41,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.control import OWN_GRADIENT, Loop, backward_of, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
-from mlgraph.dialects.tensor.ops import Primitive, is_argsort
+from mlgraph.dialects.tensor.ops import Primitive, is_batched
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.derive.batch_kernels import only_if, row_by_row, runs_side_by_side, side_by_side
@@ -125,12 +125,14 @@ class Batcher:
         if isinstance(op, IfOp):
             return self._choice(op, rows) if op.condition in rows.varying else self._branch(op, rows)
         is_shared = rows.varying.isdisjoint(op.inputs)
-        if is_shared and (rows.mask is None or isinstance(op, Primitive)):
+        if is_shared and (rows.mask is None or isinstance(op, Primitive) or is_batched(op)):
             return _shared(op, rows)
         if isinstance(op, AssertOp):
             return rows.insert(AssertOp(rows.masked(rows.stacked(op.condition), True), op.message.data))
         if isinstance(op, CheckIndexOp):
             return [_check_index(op, rows)]
+        if isinstance(op, CompositeOp) and is_batched(op):
+            return self._batched(op, rows)
         if isinstance(op, CallLike):
             return self._call(op, rows)
         if isinstance(op, Primitive) and (result := batch(op, rows)):
@@ -145,7 +147,7 @@ class Batcher:
         return row_by_row(op, rows)
 
     def _call(self, op: CallLike, rows: Rows) -> Sequence[Value]:
-        masks = [] if rows.mask is None or is_argsort(op) else [rows.mask]
+        masks = [] if rows.mask is None else [rows.mask]
         operands = [*masks, *map(rows.copy_of, op.inputs)]
         varies, rule = tuple(each in rows.varying for each in op.inputs), backward_of(op)
         variant = Variant(op.callee.data, rows.count, varies, bool(masks), bool(rule) and any(varies))
@@ -154,10 +156,16 @@ class Batcher:
             settings = {"covers": "-" * len(masks) + op.settings["covers"]} if "covers" in op.settings else {}
             rule = self._rule(op, variant._replace(function=rule)).symbol.data
             return rows.insert(CompositeOp(OWN_GRADIENT, callee, operands, settings, rule))
-        # Only a sort is known to mean the same with one more axis.
-        return rows.insert(
-            CompositeOp("argsort", callee, operands) if is_argsort(op) else CallOp(callee, operands)
-        )
+        return rows.insert(CallOp(callee, operands))
+
+    def _batched(self, op: CompositeOp, rows: Rows) -> Sequence[Value]:
+        """It cannot fail, so it needs no mask. But the rule may give NaN for the rows that do not run."""
+        variant = Variant(op.callee.data, rows.count, (True,) * len(op.inputs), False, stacks_results=True)
+        callee, operands = self.function(variant), [rows.stacked(each) for each in op.inputs]
+        if rule := backward_of(op):
+            rule = self._rule(op, variant._replace(function=rule)).symbol.data
+            operands = [rows.masked(x) if is_float(x.type.dtype) else x for x in operands]
+        return rows.insert(CompositeOp(op.symbol.data, callee, operands, op.settings, rule))
 
     def _rule(self, op: Op, variant: Variant) -> FuncOp:
         """The gradient by a shared operand is the sum of the rows'."""

@@ -22,6 +22,7 @@ from mlgraph.dialects.tensor import (
     YieldOp,
 )
 from mlgraph.dialects.tensor.control import Loop, backward_of, yielded
+from mlgraph.dialects.tensor.ops import is_batched
 from mlgraph.dialects.types import Value
 
 
@@ -51,7 +52,7 @@ class Varying:
             is_count = isinstance(op, ForOp) and number == 0
             return _varying_with(op, None if is_count else arguments_of(op.block)[number])
         assert isinstance(op, Op)
-        if isinstance(op, CallLike) and not backward_of(op):
+        if isinstance(op, CallLike) and not (backward_of(op) or is_batched(op)):
             return [op.results[each] for each in self._summary(op.callee.data, number)]
         return op.results
 
