@@ -54,17 +54,24 @@ class RoutineOp(Op):
 
 @irdl_op_definition
 class VerbatimOp(Op):
-    """The whole body of a kernel as C or CUDA text, with the name that it has for each buffer."""
+    """The whole body of a kernel as C or CUDA text, with the name that it has for each buffer.
+
+    Each text of the `preamble` stands at file scope, once, however many kernels need it.
+    """
 
     name = "mlg_kernel.verbatim"
     arguments = var_operand_def(BufferType)
     names = prop_def(Texts)
     definitions = prop_def(Texts)
     source = prop_def(Texts)
+    preamble = opt_prop_def(Texts)
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
 
-    def __init__(self, buffers: Sequence[Buffer], names: Texts, definitions: Texts, source: Texts) -> None:
-        self.define(buffers, names=names, definitions=definitions, source=source)
+    def __init__(
+        self, buffers: Sequence[Buffer], names: Texts, definitions: Texts, source: Texts,
+        preamble: Texts | None = None,
+    ) -> None:  # fmt: skip
+        self.define(buffers, names=names, definitions=definitions, source=source, preamble=preamble)
 
 
 @irdl_op_definition

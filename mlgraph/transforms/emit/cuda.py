@@ -146,4 +146,7 @@ def cuda_source(kernels: Sequence[KernelOp]) -> str:
     if not compiled:
         return ""
     compiled.sort(key=lambda kernel: isinstance(kernel.block.first_op, VerbatimOp))
-    return "\n".join([*map(prelude_file, _PRELUDE), *(_CudaWriter(kernel).function() for kernel in compiled)])
+    writers = [_CudaWriter(kernel) for kernel in compiled]
+    functions = [writer.function() for writer in writers]
+    instances = dict.fromkeys(instance for writer in writers for instance in writer.instances)
+    return "\n".join([*map(prelude_file, _PRELUDE), *instances, *functions])

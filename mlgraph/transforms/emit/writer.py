@@ -51,7 +51,9 @@ class Writer:
 
     def __init__(self, kernel: KernelOp) -> None:
         self.kernel = kernel
-        self.instances: dict[str, None] = {}  # the prelude's macros that must be called first
+        self.instances: dict[
+            str, None
+        ] = {}  # text that must stand before it, such as a macro's call
         self.lines: list[str] = []
         self._depth = 0
         self._names: dict[AnyValue, str] = {
@@ -205,6 +207,7 @@ class Writer:
     def write_verbatim(self, op: VerbatimOp) -> None:
         """`#line` makes the compiler report an error at its place in the `.mlg` file."""
         file, line, text = op.source.data
+        self.instances |= dict.fromkeys(op.preamble.data if op.preamble else ())
         words = set(re.findall(r"\w+", text))
         directive = f"#line {line} {json.dumps(file, ensure_ascii=False)}"
         declarations = [

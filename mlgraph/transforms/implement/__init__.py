@@ -13,48 +13,27 @@ A primitive may have implementations too. If none takes it, fusion writes its ke
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.dialects.base import Op
 from mlgraph.dialects.module import all_ops, functions_of
-from mlgraph.dialects.tensor import ArgsortOp, CallOp, CompositeOp, ContractOp
+from mlgraph.dialects.tensor import CallOp, CompositeOp, ContractOp
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.implement import sorting
 from mlgraph.transforms.implement.cublas import multiply_with_cublas
-from mlgraph.transforms.implement.sorting import sort_by_merging
+from mlgraph.transforms.implement.implementation import Implementation
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.decompose import Decompose
 from mlgraph.transforms.tensor.inline import Inline
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 
-
-class Implementation(NamedTuple):
-    name: str | None  # that `--disable` takes. It has none if nothing else can compute the op
-    purpose: str
-    of: str | type[Op]  # a composite's name, or a primitive
-    build: Callable[[Rewriter, Any], Value | Sequence[Value] | None]  # gives None to decline
-
-    def rewrite(self, rewriter: Rewriter, op: Op) -> Value | Sequence[Value] | None:
-        """No implementation has to think of empty tensors."""
-        is_other = isinstance(op, CompositeOp) and op.symbol.data != self.of
-        is_empty = not all(each.type.size for each in (*op.inputs, *op.outputs))
-        return None if is_other or is_empty else self.build(rewriter, op)
-
-    @property
-    def rule(self) -> Rule:
-        return Rule(self.name, (CompositeOp if isinstance(self.of, str) else self.of,), self.rewrite)
-
-
 # The first that does not decline is taken.
 IMPLEMENTATIONS = (
-    Implementation(
-        "merge-sort", "sort with a merge sort, and not a sorting network", "argsort", sort_by_merging
-    ),
-    Implementation(None, "sort with a merge sort", ArgsortOp, sort_by_merging),
+    *sorting.IMPLEMENTATIONS,
     Implementation("use-cublas", "hand large matrix products to cuBLAS", ContractOp, multiply_with_cublas),
 )
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from mlgraph.core.elements import C_TYPES
 from mlgraph.dialects.base import Op
+from mlgraph.dialects.tensor import ArgsortOp
 from mlgraph.dialects.tensor.ops import is_argsort
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.implement.implementation import Implementation
 from mlgraph.transforms.kernel.scheduled import Grid, Source, Tasks, kernel_from_text
 from mlgraph.transforms.tensor.rewriter import Rewriter
 
@@ -44,3 +46,11 @@ def sort_by_merging(rewriter: Rewriter, op: Op) -> Value | None:
         )
         span *= 2
     return order
+
+
+IMPLEMENTATIONS = (
+    Implementation(
+        "merge-sort", "sort with a merge sort, and not a sorting network", "argsort", sort_by_merging
+    ),
+    Implementation(None, "sort with a merge sort", ArgsortOp, sort_by_merging),
+)

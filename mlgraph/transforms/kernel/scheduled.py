@@ -21,6 +21,7 @@ class Source(NamedTuple):
     definitions: Sequence[str] = ()  # declarations that it needs first
     file: str = "schedule"  # and the line in it, for the C compiler's errors
     line: int = 1
+    preamble: Sequence[str] = ()  # functions and macros at file scope, which kernels share
 
 
 class Tasks(NamedTuple):
@@ -42,15 +43,15 @@ class Grid(NamedTuple):
 
 def kernel_from_text(
     name: str, schedule: str, operands: Sequence[Value], results: Sequence[TensorType], source: Source,
-    launch: Tasks | Grid,
+    launch: Tasks | Grid, operations: int = 0,
 ) -> ScheduledOp:  # fmt: skip
     """`name` and `schedule` are what `explain` shows."""
     types = [*(each.type for each in operands), *results]
     block = Block(arg_types=map(BufferType.holding, types))
     body = Texts((source.file, str(source.line), source.text))
-    block.add_op(
-        VerbatimOp(arguments_of(block), Texts(tuple(source.names)), Texts(tuple(source.definitions)), body)
-    )
+    names, definitions = Texts(tuple(source.names)), Texts(tuple(source.definitions))
+    preamble = Texts(tuple(source.preamble)) if source.preamble else None
+    block.add_op(VerbatimOp(arguments_of(block), names, definitions, body, preamble))
     if isinstance(launch, Tasks):
         add_argument(block, IndexType(launch.total), len(types))
     return ScheduledOp(
@@ -60,7 +61,7 @@ def kernel_from_text(
         symbol=Text(name),
         schedule=Text(schedule),
         traffic=Int(sum(each.bytes for each in types)),
-        operations=Int(0),
+        operations=Int(operations),
         grid=Ints(launch.blocks) if isinstance(launch, Grid) else None,
         threads=Ints(launch.threads) if isinstance(launch, Grid) else None,
     )
