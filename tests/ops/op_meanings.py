@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import scipy.special
+from families import FAMILIES
 
 from mlgraph.core.elements import NUMPY_TYPES
 
@@ -127,6 +128,7 @@ MEANINGS = {
     "sigmoid": scipy.special.expit,
     "softmax": lambda x, axis=-1: np.exp(log_softmax(x, axis)),
     "softplus": lambda x: np.logaddexp(x, 0),
+    **{name: function for family in FAMILIES for name, function in family.MEANINGS.items()},
 }
 
 

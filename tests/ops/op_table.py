@@ -4,68 +4,29 @@ A row is an expression over `x`, `y` and `z`, and their shapes. Python evaluates
 op_meanings.py to get the right answer, unless the row gives other text for that.
 """
 
-from typing import NamedTuple
-
-FLOATS = ("f32", "f64")
-INTEGERS = ("u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64")
-NUMBERS = INTEGERS + FLOATS
-BITS = ("bool", *INTEGERS)
-ALL = ("bool", *NUMBERS)
-AS_WIDE = (("u8", "i8"), ("u16", "i16"), ("u32", "i32", "f32"), ("u64", "i64", "f64"))
-
-# The element type of the result, for each element type of the inputs.
-SAME = {each: each for each in ALL}
-FLOAT = SAME | dict.fromkeys(BITS, "f32")
-NUMBER = SAME | {"bool": "i64"}
-TOTAL = SAME | dict.fromkeys(BITS, "i64") | {"u64": "u64"}
-
-
-def always(dtype):
-    return dict.fromkeys(ALL, dtype)
-
-
-BOOL, I64, F32, F64 = map(always, ("bool", "i64", "f32", "f64"))
-
-
-class Indices(NamedTuple):
-    """An `i64` input from `low` up to `high`, whatever the type of the others."""
-
-    shape: tuple
-    low: int
-    high: int
-
-
-class Op(NamedTuple):
-    expression: str
-    inputs: tuple
-    result: dict
-    types: tuple
-    numpy: str
-    positive: bool  # differentiable only on positive inputs
-    rounds: bool  # it adds or multiplies several terms, in an order of its own
-    finite: bool  # NumPy's treatment of infinities here is an accident of its algorithm
-
-
-def op(expression, *inputs, result=SAME, types=ALL, numpy=None, positive=False, rounds=False, finite=False):
-    return Op(expression, inputs, result, types, numpy or expression, positive, rounds, finite)
-
-
-def unary(expression, result=FLOAT, **options):
-    return op(expression, (37,), result=result, **options)
-
-
-def binary(expression, result=SAME, **options):
-    """Broadcasting pairs every special value with every other."""
-    return op(expression, (19, 1), (19,), result=result, **options)
-
-
-def summing(expression, *inputs, result=FLOAT, **options):
-    return op(expression, *inputs, result=result, rounds=True, **options)
-
-
-def constant(expression, result=F32, **options):
-    return op(expression, result=result, types=("f32",), **options)
-
+from families import FAMILIES
+from op_rows import (
+    ALL,
+    AS_WIDE,
+    BITS,
+    BOOL,
+    F32,
+    F64,
+    FLOAT,
+    FLOATS,
+    I64,
+    NUMBER,
+    NUMBERS,
+    SAME,
+    TOTAL,
+    Indices,
+    always,
+    binary,
+    constant,
+    op,
+    summing,
+    unary,
+)
 
 CUBE, IMAGES = (3, 4, 5), (2, 4, 5, 6)
 
@@ -315,6 +276,7 @@ TABLE = {
         summing("clip_by_norm([x, y], 1.5)[1]", (2, 3), (4,), types=FLOATS, finite=True),
         summing("clip_by_norm(x, 100)", (2, 3), types=FLOATS, finite=True),
     ],
+    **{name: rows for family in FAMILIES for name, rows in family.TABLE.items()},
 }
 
 # Names that are not a function of their arguments' elements, and the file that tests each.
@@ -326,4 +288,5 @@ TESTED_ELSEWHERE = {
     "language/test_vmap.py": "vmap",
     "language/test_data_files.py": "load",
     "language/test_values_and_types.py": "len range zip enumerate record leaves",
+    **{file: names for family in FAMILIES for file, names in family.TESTED_ELSEWHERE.items()},
 }

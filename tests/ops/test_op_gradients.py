@@ -6,7 +6,8 @@ Reverse mode is checked to first and second order, and forward mode to first.
 import numpy as np
 import pytest
 from op_meanings import meaning
-from op_table import TABLE, Indices
+from op_rows import Indices
+from op_table import TABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 

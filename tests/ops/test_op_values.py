@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 from op_meanings import meaning
-from op_table import ALL, FLOAT, FLOATS, NUMBER, TABLE, TESTED_ELSEWHERE, TOTAL, Indices
+from op_rows import ALL, FLOAT, FLOATS, NUMBER, TOTAL, Indices
+from op_table import TABLE, TESTED_ELSEWHERE
 
 from mlgraph.core.elements import NUMPY_TYPES, describe
 from mlgraph.frontend.elaborate.program import Program

@@ -1,0 +1,5 @@
+TABLE = {}
+
+MEANINGS = {}
+
+TESTED_ELSEWHERE = {}
