@@ -12,6 +12,7 @@ import numpy as np
 from mlgraph.core.elements import NUMPY_TYPES, Array, item_size
 from mlgraph.core.errors import DeviceError
 from mlgraph.exec.gpu.interface import POISON, Action, Gpu, Span
+from mlgraph.exec.gpu.library_function import Function, Functions
 from mlgraph.exec.gpu.toolkit import open_library
 
 WORKSPACE_ALIGNMENT = 256
@@ -120,3 +121,15 @@ def _matrices(gemm: Mapping[str, int], buffers: Sequence[Span]) -> Iterator[Arra
         strides = [each * size for each in ((stride, leading, 1) if transposed else (stride, 1, leading))]
         shape = gemm["batch"], rows, columns
         yield np.ndarray(shape, NUMPY_TYPES[buffer.dtype], memoryview(memory), offset * size, strides)
+
+
+FUNCTIONS: Functions = {
+    ("cublas", "gemm"): Function(
+        arguments=GEMM_ARGUMENTS,
+        operands=3,
+        workspace_alignment=WORKSPACE_ALIGNMENT,
+        open=Cublas,
+        prepare=Cublas.gemm,
+        emulate=emulated_gemm,
+    ),
+}

@@ -1,39 +1,19 @@
-"""The functions that a plan's library calls may name. A new one is a row here, and a file like cublas.py."""
+"""The functions that library calls may name. A new library is a file like cublas.py, and a line here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
 
 from mlgraph.core.errors import DeviceError
 from mlgraph.core.plan import LibraryCall
 from mlgraph.exec.gpu import cublas
-from mlgraph.exec.gpu.interface import Action, Gpu, Span
+from mlgraph.exec.gpu.interface import Span
+from mlgraph.exec.gpu.library_function import Arguments, Function, Functions
 
-Arguments = Mapping[str, int]
-
-
-class Function(NamedTuple):
-    arguments: tuple[str, ...]
-    operands: int  # how many buffers it takes, before any workspace
-    workspace_alignment: int | None  # None if it takes no workspace
-    open: Callable[[Gpu], Any]  # makes a handle, which all of the library's functions on that GPU share
-    # From the handle and a call, a function that queues it on a stream. That may happen inside a capture.
-    prepare: Callable[[Any, Arguments, Sequence[Span]], Callable[[int], None]]
-    emulate: Callable[[Arguments, Sequence[Span]], Action]  # on the host, refusing what the library would
-
-
-FUNCTIONS: Mapping[tuple[str, str], Function] = MappingProxyType(
+FUNCTIONS: Functions = MappingProxyType(
     {
-        ("cublas", "gemm"): Function(
-            arguments=cublas.GEMM_ARGUMENTS,
-            operands=3,
-            workspace_alignment=cublas.WORKSPACE_ALIGNMENT,
-            open=cublas.Cublas,
-            prepare=cublas.Cublas.gemm,
-            emulate=cublas.emulated_gemm,
-        ),
+        **cublas.FUNCTIONS,
     }
 )
 
