@@ -10,12 +10,20 @@ import numpy as np
 
 from mlgraph.api.foreign import EXPORT_ERRORS, as_numpy, exportable
 from mlgraph.api.resident import ResidentMatrix, as_resident, on_host
-from mlgraph.core.elements import ELEMENTS, NUMPY_TYPES, Array, describe, dtype_of, holds, is_float
+from mlgraph.core.elements import (
+    ELEMENTS,
+    NUMPY_TYPES,
+    Array,
+    describe,
+    dtype_of,
+    holds,
+    is_inexact,
+)
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
 from mlgraph.exec.gpu.interface import Resident
-from mlgraph.exec.storage.files import as_supported
+from mlgraph.exec.storage.files import as_supported, require_real
 
 MOST_AXES = 16
 
@@ -77,7 +85,7 @@ class Arguments:
     def _untyped(self, name: str, value: Any) -> ArgumentType:
         if isinstance(value, Dense | Sparse):
             return value._replace(dtype=ELEMENTS[value.dtype].read_as)
-        if value is None or type(value) in (bool, int, float):
+        if value is None or type(value) in (bool, int, float, complex):
             return Known.of(value)
         if isinstance(value, str):
             return Known.of(str.__str__(value))  # the text of an enumeration's member, and not its name
@@ -116,10 +124,11 @@ def as_array(value: Any, what: str, dtype: str | None = None, exact: bool = Fals
         array = _unrounded(value, array, what)
     if array.ndim > MOST_AXES:
         raise InputError(f"{what} has {array.ndim} axes, which is over the limit of {MOST_AXES}")
-    if dtype is None or array.dtype.kind not in "biuf":
+    if dtype is None or array.dtype.kind not in "biufc":
         array = as_supported(array, what, exact)
     elif array.dtype != NUMPY_TYPES[dtype]:
-        if array.size and not is_float(dtype):
+        require_real(array, dtype, what)
+        if array.size and not is_inexact(dtype):
             _require_fit(array, dtype, what)
         with np.errstate(over="ignore"):
             array = array.astype(NUMPY_TYPES[dtype], order="C")

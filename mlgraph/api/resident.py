@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.api.foreign import EXPORT_ERRORS, exportable
-from mlgraph.core.elements import ELEMENTS, NUMPY_TYPES, dtype_of, is_float
+from mlgraph.core.elements import ELEMENTS, NUMPY_TYPES, dtype_of, is_inexact
 from mlgraph.core.errors import DeviceError
 from mlgraph.core.sparse import CompressedMatrix
 from mlgraph.exec.gpu.interface import EmulatedArray, Gpu, Resident
@@ -46,7 +46,7 @@ def as_resident(value: Any, dtype: str | None) -> Resident | None:
     dtype = dtype or ELEMENTS[held].read_as
     if own == NUMPY_TYPES[dtype]:
         return resident
-    if is_float(dtype) or np.can_cast(own, NUMPY_TYPES[dtype]):
+    if (is_inexact(dtype) and own.kind != "c") or np.can_cast(own, NUMPY_TYPES[dtype]):
         with np.errstate(over="ignore"), resident.on_its_card():
             return resident._replace(array=resident.array.astype(NUMPY_TYPES[dtype]))
     return None

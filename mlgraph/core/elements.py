@@ -18,6 +18,7 @@ class Kind(Enum):
     UNSIGNED = "unsigned"
     SIGNED = "signed"
     FLOAT = "float"
+    COMPLEX = "complex"
 
 
 class Element(NamedTuple):
@@ -54,23 +55,57 @@ _TABLE = (
     Element("i32",  Kind.SIGNED,   np.dtype("int32"),   "i32", "",    "u32",  ("i64",),       "i32"),
     Element("u64",  Kind.UNSIGNED, np.dtype("uint64"),  "u64", "ULL", "u64",  ("f32",),       "i64"),
     Element("i64",  Kind.SIGNED,   np.dtype("int64"),   "i64", "LL",  "u64",  ("f32",),       "i64"),
-    Element("f32",  Kind.FLOAT,    np.dtype("float32"), "f32", "f",   "f32",  ("f64",),       "f32"),
-    Element("f64",  Kind.FLOAT,    np.dtype("float64"), "f64", "",    "f64",  (),             "f64"),
+    Element("f32",  Kind.FLOAT,    np.dtype("float32"), "f32", "f",   "f32",  ("f64", "c64"), "f32"),
+    Element("f64",  Kind.FLOAT,    np.dtype("float64"), "f64", "",    "f64",  ("c128",),      "f64"),
+    # These become pairs of their `compute` type before any kernel is made.
+    Element("c64",  Kind.COMPLEX,  np.dtype("c8"),      "",    "",    "f32",  ("c128",),      "c64"),
+    Element("c128", Kind.COMPLEX,  np.dtype("c16"),     "",    "",    "f64",  (),             "c128"),
 )
 # fmt: on
 
 ELEMENTS = MappingProxyType({row.name: row for row in _TABLE})
 DTYPES = tuple(ELEMENTS)
 NUMPY_TYPES = MappingProxyType({row.name: row.numpy for row in _TABLE})
-C_TYPES = MappingProxyType({row.name: row.c for row in _TABLE})
+C_TYPES = MappingProxyType({row.name: row.c for row in _TABLE if row.c})
+REAL_DTYPES = tuple(C_TYPES)
 
 _BY_NUMPY_TYPE = MappingProxyType({row.numpy: row.name for row in _TABLE} | {np.dtype("float16"): "f32"})
 _FLOATS = frozenset(row.name for row in _TABLE if row.kind is Kind.FLOAT)
+_PARTS = MappingProxyType({row.name: row.compute for row in _TABLE if row.kind is Kind.COMPLEX})
 _INTEGERS = frozenset(row.name for row in _TABLE if row.kind in (Kind.UNSIGNED, Kind.SIGNED))
 
 
 def is_float(dtype: str) -> bool:
     return dtype in _FLOATS
+
+
+def is_complex(dtype: str) -> bool:
+    return dtype in _PARTS
+
+
+def is_inexact(dtype: str) -> bool:
+    """Whether it is a float or complex, and so can have a gradient."""
+    return dtype in _FLOATS or dtype in _PARTS
+
+
+def real_of(dtype: str) -> str:
+    """The type of a complex type's parts. Any other is its own."""
+    return _PARTS.get(dtype, dtype)
+
+
+def complex_of(dtype: str) -> str:
+    """The lowest complex type that this one promotes to."""
+    return wider(dtype, "c64")
+
+
+def with_precision(dtype: str, precision: str) -> str:
+    """The float type `precision`, or if `dtype` is complex, the complex type that is made of it."""
+    return complex_of(precision) if is_complex(dtype) else precision
+
+
+def as_pairs(array: Array) -> Array:
+    """A contiguous complex array's own memory as floats, with a last axis of 2. Any other array as it is."""
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
 def is_integer(dtype: str) -> bool:

@@ -46,11 +46,11 @@ class Sparse(NamedTuple):
 class Known(NamedTuple):
     """An argument whose value is compiled in."""
 
-    value: bool | int | float | str | None
+    value: bool | int | float | complex | str | None
     spelling: str  # keeps 1, 1.0 and True apart, and 0.0 from -0.0
 
     @staticmethod
-    def of(value: bool | int | float | str | None) -> "Known":
+    def of(value: bool | int | float | complex | str | None) -> "Known":
         return Known(value, repr(value))
 
     def __str__(self) -> str:

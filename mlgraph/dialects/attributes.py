@@ -9,7 +9,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, is_float
+from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex, is_float, is_inexact
 from mlgraph.dialects.types import ScalarType, Short
 
 
@@ -91,7 +91,8 @@ class Elements(Short[tuple[str, bytes]]):
     def of(values: object, dtype: str) -> Elements:
         with np.errstate(over="ignore"):
             array = np.asarray(values, NUMPY_TYPES[dtype])
-        if is_float(dtype) and (array != array).any():
+        if is_inexact(dtype) and (array != array).any():
+            array = as_pairs(np.asarray(array, order="C"))
             array = np.where(array != array, array.dtype.type("nan"), array)  # text keeps no payload
         return Elements((dtype, array.tobytes()))
 
@@ -112,6 +113,7 @@ class Elements(Short[tuple[str, bytes]]):
         dtype = ScalarType.parse_short(parser)
         words = parser.parse_str_literal().split()
         try:
-            return cls.of([float(word) if is_float(dtype) else int(word) for word in words], dtype).data
+            number = complex if is_complex(dtype) else float if is_float(dtype) else int
+            return cls.of(list(map(number, words)), dtype).data
         except (ValueError, OverflowError):
             parser.raise_error(f"expected numbers of type {dtype}")

@@ -15,7 +15,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from mlgraph.core.elements import DTYPES, Shape, describe, item_size
+from mlgraph.core.elements import DTYPES, Shape, describe, is_complex, item_size, real_of
 from mlgraph.core.signature import ANY_COUNT
 
 DEVICES = ("cpu", "gpu")
@@ -88,6 +88,10 @@ class Shaped(Short[Layout], TypeAttribute):
 
     def on(self, device: str | None) -> Self:
         return self.of(self.dtype, self.shape, device)
+
+    def in_pairs(self) -> Self:
+        """A complex type as floats, with a last axis of 2. Any other as it is."""
+        return self.of(real_of(self.dtype), (*self.shape, 2), self.device) if is_complex(self.dtype) else self
 
     def describe(self) -> str:
         return describe(self.dtype, self.shape)

@@ -184,7 +184,8 @@ class _Verifier:
             written = op.written_states
             for name, value in (*op.read_states.items(), *written.items()):
                 state = self._find(tensor.StateOp, name)
-                op.require(state.type == value.type.on(None), f"the state '{name}' is {state.type.short()}")
+                fits = value.type.on(None) in (state.type, state.type.in_pairs())
+                op.require(fits, f"the state '{name}' is {state.type.short()}")
                 op.require(not (state.constant and name in written), f"'{name}' is constant")
         if isinstance(op, _NAMED):
             key = type(op), op.symbol.data

@@ -17,6 +17,7 @@ from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.types import DEVICES
 from mlgraph.dialects.verify import verify_module
 from mlgraph.transforms.base import Compilation, Pass
+from mlgraph.transforms.complex import LowerComplex
 from mlgraph.transforms.derive import AnchorVariables, Differentiate, Vectorize
 from mlgraph.transforms.fuse import Fuse
 from mlgraph.transforms.implement import Implement
@@ -43,6 +44,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
     {
         "optimized": (
             AnchorVariables(),
+            LowerComplex(),
             Stabilize(),
             Inline(),
             Simplify(),
@@ -60,7 +62,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
 )
 
 # The reference device runs the program as it was written, so it needs only what gives that its meaning.
-FOR_REFERENCE = (AnchorVariables(), Stabilize(), Differentiate(), CheckPins())
+FOR_REFERENCE = (AnchorVariables(), LowerComplex(), Stabilize(), Differentiate(), CheckPins())
 
 PASSES: Mapping[str, type[Pass]] = MappingProxyType(
     {

@@ -7,7 +7,7 @@ import pytest
 from gpu_cases import assert_agree, pytest_generate_tests  # noqa: F401
 
 import mlgraph
-from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_float
+from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, is_float
 from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.tensor import TENSOR
 from mlgraph.dialects.tensor.ops import Primitive
@@ -25,7 +25,7 @@ ANY = [
     "broadcast_to(x[0], [2, 20])", "pad(x, 1)", "concatenate([x, y])", "x[i]", "x[i[0]]", "replaced(x, y, i)",
     "max_pool2d(reshape(x, [1, 1, 6, 20]), 2, stride=1)", "x * random_uniform([20])", "repeated(x, y)",
     "sparse(stack([i, i], 1), cast(x[0, :4], f32), [6, 6]) @ cast(y, f32)",
-    *(f"cast(x, {each})" for each in DTYPES),
+    *(f"cast(x, {each})" for each in REAL_DTYPES),
 ]  # fmt: skip
 NUMBERS = ["x - y", "-x", "added(x, y, i)"]
 BITS = ["x & y", "x | y", "x ^ y", "~x", "x << y", "x >> y"]
@@ -63,7 +63,7 @@ def arguments(dtype):
 
 
 @pytest.mark.filterwarnings("ignore:.*on gpu")
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", REAL_DTYPES)
 def test_nothing_leaves_the_gpu(gpu, dtype):
     f, given = mlgraph.loads(program(dtype), device=gpu, strict_placement=True).f, arguments(dtype)
     report = f.explain(*given).to_dict()

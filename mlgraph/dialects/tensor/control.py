@@ -33,7 +33,7 @@ from xdsl.traits import (
 )
 from xdsl.utils.exceptions import VerifyException
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.dialects.attributes import Int, Text, Texts
 from mlgraph.dialects.base import Op, Symbol, arguments_of, operand_of
 from mlgraph.dialects.tensor.settings import Settings
@@ -221,7 +221,7 @@ class UsesFunctions(SymbolUserOpInterface):
         if isinstance(op, CallLike):
             _require_signature(op, op.callee.data, *op.callee_signature())
         if rule := backward_of(op):
-            floats = [each for each in operands if isinstance(each, TensorType) and is_float(each.dtype)]
+            floats = [each for each in operands if isinstance(each, TensorType) and is_inexact(each.dtype)]
             _require_signature(op, rule, operands + results + results, floats)
 
 

@@ -9,7 +9,7 @@ from operator import or_
 
 from xdsl.ir import Block, Operation, Use
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.dialects.base import arguments_of, block_of
 from mlgraph.dialects.tensor.control import (
     CallLike,
@@ -112,7 +112,7 @@ class Dependence:
 
     def _fed_by(self, use: Use) -> Iterator[Value]:
         values = self._successors(use.operation, use.index)
-        return (each for each in values if not self._differentiable or is_float(each.type.dtype))
+        return (each for each in values if not self._differentiable or is_inexact(each.type.dtype))
 
     def _successors(self, op: Operation, operand: int) -> Iterator[AnyValue]:
         if isinstance(op, YieldOp):

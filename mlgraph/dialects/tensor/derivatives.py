@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xdsl.ir import Use
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, traits_def, var_operand_def, var_result_def
 
-from mlgraph.core.elements import is_float, wider
+from mlgraph.core.elements import is_inexact, wider
 from mlgraph.dialects.attributes import Int, Ints
 from mlgraph.dialects.base import operand_of
 from mlgraph.dialects.tensor.control import types_of
@@ -45,7 +45,9 @@ class Derivative(Differentiating):
         return operand - self.first_variable in self.state_numbers
 
     def verify_(self) -> None:
-        self.require(all(is_float(each.type.dtype) for each in self.inputs), "every operand must be a float")
+        self.require(
+            all(is_inexact(each.type.dtype) for each in self.inputs), "every operand must be a float"
+        )
         states = self.state_numbers
         named = set(states) & set(range(len(self.variables)))
         self.require(len(named) == len(states), "'states' must number variables, each once")

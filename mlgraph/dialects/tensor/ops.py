@@ -19,7 +19,7 @@ from xdsl.traits import (
     MemoryWriteEffect,
 )
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, convert, is_float, item_size
+from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, convert, is_complex, is_float, item_size, real_of
 from mlgraph.core.signature import ANY_COUNT
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, operand_of
@@ -37,6 +37,14 @@ from mlgraph.dialects.types import TensorType, Value
 # Constructors leave all complaints to the verifier, which knows the op's place. They give this type
 # to a result that has none.
 UNKNOWN = TensorType.of("f32")
+
+# The rows of the elementwise table that take complex numbers. `mlg-lower-complex` has a formula for each.
+# fmt: off
+COMPLEX_FUNCTIONS = frozenset({
+    "add", "subtract", "multiply", "divide", "power", "negative", "equal", "not_equal", "where", "abs",
+    "sign", "round", "sqrt", "exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tan", "tanh",
+})
+# fmt: on
 
 
 class Primitive(Op):
@@ -188,7 +196,7 @@ class MapOp(Primitive):
 
     1. The operands are as many as the function takes, and have one shape.
     2. They have one element type, which the function accepts. The first operand of `where` is `bool`.
-    3. The result has their type, or `bool` elements if the function is a comparison.
+    3. The result has their type, or `bool` elements if the function is a comparison. `abs` is real.
     """
 
     name = "mlg_tensor.map"
@@ -202,6 +210,8 @@ class MapOp(Primitive):
     @staticmethod
     def _infer(fn: str, operands: Sequence[Value]) -> Any:
         last = operands[-1].type if operands else UNKNOWN
+        if fn == "abs":
+            return last.typed(real_of(last.dtype))
         return last.typed(FUNCTIONS[fn].result_dtype(last.dtype)) if fn in FUNCTIONS else last
 
     @property
@@ -223,7 +233,10 @@ class MapOp(Primitive):
             self.require(
                 operand.type == common, f"{name} cannot mix {operand.type.short()} with {common.short()}"
             )
-        self.require(self.function.accepts(common.dtype), f"{name} does not take {common.dtype}")
+        accepts = (
+            name in COMPLEX_FUNCTIONS if is_complex(common.dtype) else self.function.accepts(common.dtype)
+        )
+        self.require(accepts, f"{name} does not take {common.dtype}")
         self.require(name != "philox" or common.dtype == "i64", "philox takes i64")
         self.require_result(self._infer(name, self.inputs))
 
@@ -403,7 +416,7 @@ class ArgsortOp(Primitive):
         self.require_result(self.x.type.typed("i64"))
 
 
-def is_argsort(op: Op) -> bool:
+def is_argsort(op: Operation) -> bool:
     """In either spelling. A composite of that name with settings or other types means something else."""
     if not isinstance(op, CompositeOp):
         return isinstance(op, ArgsortOp)

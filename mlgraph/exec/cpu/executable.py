@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array
+from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs
 from mlgraph.core.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Save, Step, While
 from mlgraph.core.signature import Dense
 from mlgraph.exec import interrupts
@@ -59,7 +59,7 @@ class CpuExecutable(Executable):
         spare_bytes = 0
         for number in plan.undo.states:
             state = store.states[plan.bindings[number].name].on_host()
-            self._undone += bases[number], state.nbytes, state.itemsize, spare_bytes
+            self._undone += bases[number], state.nbytes, as_pairs(state).itemsize, spare_bytes
             spare_bytes += state.nbytes
         self._kept.append(workspace.on_host.reserve(plan.arena_bytes["cpu"]))
         if spare_bytes:

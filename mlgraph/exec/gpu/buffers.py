@@ -94,9 +94,7 @@ class Buffers:
 
     def span(self, buffer: Buffer) -> Span:
         if buffer.space == "parameter":
-            return Span(
-                self.addresses[buffer.at], self.sizes[buffer.at], self._plan.bindings[buffer.at].type.dtype
-            )
+            return Span(self.addresses[buffer.at], self.sizes[buffer.at], buffer.dtype)
         if (address := self._fixed.get(buffer)) is None:
             base = self.frames[buffer.device] if buffer.space == "arena" else self.staging(buffer.device)
             address = base + buffer.at

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, as_pairs
 from mlgraph.core.plan import Plan, Record
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Gpu, GpuArray
@@ -60,7 +60,7 @@ class UndoLog:
         for device, records in self._records.items():
             log = self._fetch_log(device)
             for state, record, at in reversed(records):
-                _put_back(self._states[state].on_host().reshape(-1), record, log[at:])
+                _put_back(as_pairs(self._states[state].on_host()).reshape(-1), record, log[at:])
                 self._states[state].current = {"cpu"}
 
     @contextmanager

@@ -13,13 +13,14 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from mlgraph.core.elements import NUMPY_TYPES, Array
+from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex
 from mlgraph.core.errors import DeviceError, RunError
 from mlgraph.core.plan import Check, Origin
 from mlgraph.dialects.base import Op, arguments_of, captures, ops_of
 from mlgraph.dialects.locations import origins_of, place_of
 from mlgraph.dialects.module import entry_of, functions_of, members
 from mlgraph.dialects.tensor import AssertOp, CallLike, CheckIndexOp, CustomOp, ForOp, IfOp, StateOp, WhileOp
+from mlgraph.dialects.tensor.complex import is_complex_binding
 from mlgraph.dialects.tensor.ops import Primitive, is_argsort
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
@@ -33,6 +34,10 @@ from mlgraph.exec.storage.store import Store
 def _compiled(source: str, name: str, cache: Cache) -> ctypes.CDLL:
     flags = ["-O1", "-Werror=implicit-function-declaration", "-lm"]
     return Toolchain(cache).start(source, flags, user_lines(source, lambda _: name)).load()
+
+
+def _from_pairs(pairs: Array) -> Array:
+    return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
 
 
 def is_leaf(op: Op) -> bool:
@@ -49,6 +54,7 @@ class ReferenceExecutable(Executable):
         self.entry, self._functions, self._store = entry_of(module), functions_of(module), store
         self.states = tuple(each.declaration for each in members(module, StateOp))
         self.structure = self.entry.nesting
+        self._is_complex = [is_complex_binding(module, "result", n) for n in range(len(self.entry.returned))]
         self.inputs = [name for name, value in self.entry.arguments if value.uses]
         self._schedules: dict[Block, list[tuple[Op, list[Value]]]] = {}
         self._seconds: dict[Op, float] | None = None  # while a profile is being taken
@@ -62,11 +68,12 @@ class ReferenceExecutable(Executable):
         entry, states = self.entry, self._store.states
         values = [arguments.get(name) for name, _ in entry.arguments]
         values += [states[name].on_host() for name in entry.read_states]
+        values = [each if each is None else as_pairs(each) for each in values]
         with np.errstate(all="ignore"):
             outcome = [np.array(each, order="C") for each in self.outcome(values)]
         for name, value in zip(entry.written_states, outcome[len(entry.returned) :]):
-            states[name].assign(value)
-        return outcome[: len(entry.returned)]
+            states[name].assign(_from_pairs(value) if is_complex(states[name].declaration.dtype) else value)
+        return [_from_pairs(x) if was_complex else x for x, was_complex in zip(outcome, self._is_complex)]
 
     def seconds_by_origin(self, arguments: Mapping[str, Any]) -> list[tuple[tuple[Origin, ...], float]]:
         """Run once, timing each operation."""

@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import ELEMENTS, NUMPY_TYPES, Array, Shape, dtype_of, holds, is_float
+from mlgraph.core.elements import (
+    ELEMENTS,
+    NUMPY_TYPES,
+    Array,
+    Shape,
+    dtype_of,
+    holds,
+    is_complex,
+    is_inexact,
+)
 from mlgraph.core.errors import Error, InputError, did_you_mean
 from mlgraph.exec.storage.tensor_file import TensorFile
 
@@ -84,9 +93,18 @@ def as_supported(array: Array, what: str, exact: bool = False) -> Array:
     return array.astype(NUMPY_TYPES[dtype], copy=False)
 
 
+def require_real(array: Array, dtype: str, what: str) -> None:
+    """Unless it is to become complex."""
+    if array.dtype.kind == "c" and not is_complex(dtype):
+        raise InputError(
+            f"{what} is complex, which does not fit in {dtype}", hint="take its real part, or use c64 or c128"
+        )
+
+
 def require_convertible(array: Array, dtype: str, what: str) -> None:
     """A float type may round the values. Any other must hold them as they are."""
-    if is_float(dtype) or not array.size:
+    require_real(array, dtype, what)
+    if is_inexact(dtype) or not array.size:
         return
     suspects = [array.min().item(), array.max().item()]
     if array.dtype.kind == "f":

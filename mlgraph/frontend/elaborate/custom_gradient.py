@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.core.signature import CountNeededError
@@ -116,14 +116,14 @@ def _build_rule(evaluator: Executor, name: str, call: Call, arguments: Any, clos
                 hint="read the tensor into a local, and let a lambda capture that",
             )
         found = dict(_gradients(function, *_by_argument(backward.name, arguments, returned)))
-        floats = [each for each in operands if is_float(each.type.dtype)]
+        floats = [each for each in operands if is_inexact(each.type.dtype)]
         function.finish(name, [found.get(each) or function.full(each.type, 0) for each in floats])
 
 
 def _by_argument(name: str, arguments: tuple[Any, ...], returned: Any) -> tuple[Any, Any]:
     """The arguments that a backward graph has given gradients for, and those gradients."""
     floats = tuple(
-        x for x in arguments if any(is_float(values_in(x)[n].type.dtype) for n in _positions_covered(x))
+        x for x in arguments if any(is_inexact(values_in(x)[n].type.dtype) for n in _positions_covered(x))
     )
     count = len(returned) if type(returned) is tuple else 1
     if len(floats) == 1 and (type(returned) is not tuple or paired(floats[0], returned)):
@@ -136,7 +136,7 @@ def _by_argument(name: str, arguments: tuple[Any, ...], returned: Any) -> tuple[
 def _gradients(function: Function, like: Any, gradient: Any) -> Iterator[tuple[Value, Value]]:
     if gradient is None:
         return
-    if isinstance(like, Tensor) and is_float(like.dtype):
+    if isinstance(like, Tensor) and is_inexact(like.dtype):
         yield like.value, as_stored(function, gradient, like.dtype, like.shape, "the gradient")
     elif isinstance(like, tuple) and values_in(like):
         if not (isinstance(gradient, tuple) and (pairs := paired(like, gradient))):

@@ -32,7 +32,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import position_of
 from mlgraph.dialects.locations import place_of
@@ -42,7 +42,7 @@ from mlgraph.dialects.tensor.derivatives import is_named_as_variable
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.elaborate.branches import UNREAD, as_result, is_same, join
 from mlgraph.frontend.tensors.function import Function, Merging, Scope
-from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
+from mlgraph.frontend.tensors.promotion import is_weak, outranks, own_dtype
 from mlgraph.frontend.tensors.values import Cell, Locals, Tensor, Unusable, is_number, key_of, leaves_of
 
 # Joined like locals, under names that none can have: a flag for each kind of exit, and what is returned.
@@ -286,8 +286,8 @@ def _is_converted(keeps_numbers: bool, *pair: Any) -> bool:
         return not is_same(*pair)
     if len({getattr(each, "shape", ()) for each in pair}) > 1:
         return True
-    if len(strong := [each for each in pair if not is_weak(each)]) == 1 and is_float(strong[0].dtype):
-        return False
+    if len(strong := [each for each in pair if not is_weak(each)]) == 1 and is_inexact(strong[0].dtype):
+        return any(outranks(own_dtype(each), strong[0].dtype) for each in pair)
     return bool(strong) and own_dtype(pair[0]) != own_dtype(pair[1])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
+from mlgraph.core.elements import is_complex
 from mlgraph.core.errors import CompileError, MissingError, Place, did_you_mean
 from mlgraph.core.messages import Message
 from mlgraph.core.signature import CountNeededError
@@ -16,7 +17,7 @@ from mlgraph.frontend.elaborate.namespace import Definition, Namespace
 from mlgraph.frontend.syntax import habits
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors import operators
-from mlgraph.frontend.tensors.conversion import as_bool, as_condition, as_int, as_value, through
+from mlgraph.frontend.tensors.conversion import as_bool, as_condition, as_int, as_value, part_of, through
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.indexing import items_of, subscripted
 from mlgraph.frontend.tensors.products import transposed
@@ -298,6 +299,10 @@ class Evaluator:
             return through(
                 function, base, lambda x: function.add(TransposeOp(x, range(len(x.type.shape))[::-1]))
             )
+        # A real state may have a slot of such a name, which is not known until the state is.
+        is_tensor = isinstance(base, Tensor | Cell) and (is_complex(base.dtype) or not is_state(base))
+        if name in ("real", "imag") and (is_tensor or is_number(base)):
+            return part_of(function, base, name)
         if name in ("shape", "ndim", "size", "dtype"):
             if is_number(base) or isinstance(base, tuple):
                 base = Tensor(as_value(function, base))
@@ -310,7 +315,7 @@ class Evaluator:
             hint = did_you_mean(name, base.names) or f"its items are {', '.join(base.names) or 'none'}"
             raise CompileError(message, hint=hint)
         if name in self.namespace.library or name in habits.NAMES:
-            raise CompileError(
+            raise (WhichStateError if is_state(base) else CompileError)(
                 message, hint=f"there are no methods: {habits.NAMES.get(name, f'write {name}(x)')}"
             )
         if is_state(base):
@@ -318,7 +323,8 @@ class Evaluator:
                 message, hint=f"declare the slot first, as in 'state p.{name} = zeros_like(p)'"
             )
         raise CompileError(
-            message, hint=did_you_mean(name, ("T", "shape", "ndim", "size", "dtype", "values"))
+            message,
+            hint=did_you_mean(name, ("T", "shape", "ndim", "size", "dtype", "values", "real", "imag")),
         )
 
 

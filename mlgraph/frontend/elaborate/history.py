@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError, Place
 from mlgraph.dialects.base import Op, add_argument, arguments_of, captures, clone, ops_of
 from mlgraph.dialects.locations import place_of
@@ -58,7 +58,9 @@ class History(NamedTuple):
 def record_history(function: Function, variables: Any, captured: Record) -> tuple[History | None, Any]:
     """The history of the captured values, if that matters, and what it needs."""
     leaves, values = list(leaves_of(variables)), values_in(captured)
-    cells = sorted((x for x in leaves if isinstance(x, Cell) and is_float(x.dtype)), key=lambda x: x.constant)
+    cells = sorted(
+        (x for x in leaves if isinstance(x, Cell) and is_inexact(x.dtype)), key=lambda x: x.constant
+    )
     states = {cell: function.read(cell) for cell in cells} if values else {}
     sources = [*states.values(), *values_in(variables)]
     if not sources:

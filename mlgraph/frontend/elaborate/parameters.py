@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mlgraph.core.elements import DTYPES, ELEMENTS, Shape, describe, is_float
+from mlgraph.core.elements import DTYPES, ELEMENTS, REAL_DTYPES, Shape, describe, is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.frontend.elaborate.expressions import Evaluator
 from mlgraph.frontend.elaborate.namespace import Namespace
 from mlgraph.frontend.syntax import habits
 from mlgraph.frontend.syntax import nodes as syntax
-from mlgraph.frontend.tensors.conversion import as_int, as_shape, as_value
-from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
+from mlgraph.frontend.tensors.conversion import as_int, as_shape, as_value, conversion_hint
+from mlgraph.frontend.tensors.promotion import is_weak, outranks, own_dtype
 from mlgraph.frontend.tensors.values import ElementType, Form, SparseMatrix, Tensor, describe_value
 
 
@@ -98,8 +98,8 @@ def is_size(node: syntax.Expression, namespace: Namespace) -> bool:
 
 def dtype_of(evaluator: Evaluator, type_: syntax.Type) -> str:
     name = type_.dtype
-    # A type that is widened when read is younger than programs that spell it `const u32 = i64`.
-    if name in ELEMENTS and ELEMENTS[name].read_as == name:
+    # A type that is complex, or widened when read, is younger than programs that spell it `const u32 = i64`.
+    if name in REAL_DTYPES and ELEMENTS[name].read_as == name:
         return name
     is_own = name in evaluator.names or isinstance(evaluator.namespace.declarations.get(name), syntax.Const)
     if is_own or (name not in ELEMENTS and name in evaluator.namespace):
@@ -123,11 +123,11 @@ def _converted(evaluator: Evaluator, value: Any, type_: syntax.Type, what: str) 
     value = function.value_of(function.environment.data.as_declared(value, dtype))
     if type_.sparse and isinstance(value, SparseMatrix) and value.dtype == dtype:
         return value
-    if type_.sparse or not isinstance(value, Tensor | int | float | tuple | range):
+    if type_.sparse or not isinstance(value, Tensor | int | float | complex | tuple | range):
         raise _mismatch(evaluator, value, type_, what)
     own = own_dtype(value)
-    if value != () and ((is_float(own) and not is_float(dtype)) or (dtype == "bool" != own)):
-        raise _mismatch(evaluator, value, type_, what, f"convert it with cast(x, {dtype})")
+    if value != () and ((is_inexact(own) and outranks(own, dtype)) or (dtype == "bool" != own)):
+        raise _mismatch(evaluator, value, type_, what, conversion_hint(own, dtype))
     return Tensor(as_value(function, value, dtype))
 
 

@@ -221,7 +221,7 @@ def _override(name: str, value: Any, place: Place) -> syntax.Expression:
         return syntax.List(place, [_override(name, item, place) for item in value])
     if isinstance(value, np.generic | np.ndarray):
         value = value.item()
-    if value is None or isinstance(value, int | float | str):
+    if value is None or isinstance(value, int | float | complex | str):
         return syntax.Literal(place, ElementType(value) if value in elements.DTYPES else value)
     raise InputError(f"the const '{name}' cannot be set to a {type(value).__name__}")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.base import add_argument
@@ -124,7 +124,7 @@ def _as_tensors(function: Function, result: Any) -> Any:
     if not (is_number(result) or isinstance(result, Tensor)):
         return result
     form = own_form(result)
-    if is_float(form.dtype):
+    if is_inexact(form.dtype):
         return as_form(function, result, form._replace(has_twin=form.strength is Strength.WEAK))
     return as_form(function, result, form._replace(strength=max(form.strength, Strength.INDEX)))
 

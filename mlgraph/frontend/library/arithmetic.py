@@ -7,11 +7,22 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from mlgraph.core.elements import ELEMENTS, Kind, is_float, item_size, of_size, total_dtype, unsigned_like
+from mlgraph.core.elements import (
+    ELEMENTS,
+    Kind,
+    is_complex,
+    is_float,
+    is_inexact,
+    item_size,
+    of_size,
+    total_dtype,
+    unsigned_like,
+)
 from mlgraph.core.errors import CompileError, MissingError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.tensor import CastOp, CumsumOp, ReduceOp
+from mlgraph.dialects.tensor.complex import NO_ORDER
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.tensors import operators
 from mlgraph.frontend.tensors.conversion import (
@@ -54,13 +65,15 @@ def cast(function: Function, x: Any, dtype: Any) -> Tensor:
     target = as_dtype(dtype)
     if isinstance(x, Tensor):
         return function.tensor(CastOp(as_value(function, x, target) if is_weak(x) else x.value, target))
-    exact = target if is_float(target) else exact_dtype(x)
+    exact = target if is_inexact(target) else exact_dtype(x)
     return function.tensor(CastOp(as_value(function, x, exact), target))
 
 
 def bitcast(function: Function, x: Any, dtype: Any) -> Tensor:
     target = as_dtype(dtype)
     source = _dtype_of_width(x, target) if is_weak(x) else x.dtype
+    if is_complex(source) or is_complex(target):
+        raise CompileError("bitcast neither takes nor gives complex numbers", hint="use real(z) and imag(z)")
     if "bool" in (source, target):
         raise CompileError("bitcast neither takes nor gives bool", hint="convert it with cast")
     if item_size(source) != item_size(target):
@@ -136,6 +149,8 @@ def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> 
         return reduce(lambda a, b: operators.binary(function, symbol, a, b), numbers, int(kind == "prod"))
     if not numbers:
         raise MissingError(f"there is no {kind} of an empty list")
+    if any(isinstance(each, complex) for each in numbers):
+        raise CompileError(NO_ORDER)
     return math.nan if any(each != each for each in numbers) else (max if kind == "max" else min)(numbers)
 
 

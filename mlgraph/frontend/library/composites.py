@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import add_argument, nested_ops
 from mlgraph.dialects.tensor import CallLike, CompositeOp, FuncOp, TensorType
@@ -102,7 +102,7 @@ class _Outliner:
     def _make_rule(self, graph: Any, symbol: str, results: list[TensorType]) -> None:
         function, returned = self._run(graph, self._types + results + results)
         gradients = returned if isinstance(returned, tuple) else (returned,)
-        floats = [each for each in self._types if is_float(each.dtype)]
+        floats = [each for each in self._types if is_inexact(each.dtype)]
         if len(gradients) != len(floats):
             raise CompileError(
                 f"the backward graph of {self._name} must return one gradient for each float operand:"

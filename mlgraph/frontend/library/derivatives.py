@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_complex, is_inexact
 from mlgraph.core.errors import CompileError, MissingError, Place
 from mlgraph.core.messages import Message
-from mlgraph.dialects.tensor import GradOp, IdentityOp, JacobianOp, JvpOp
+from mlgraph.dialects.tensor import GradOp, IdentityOp, JacobianOp, JvpOp, PartOp
 from mlgraph.dialects.tensor.aliases import Aliases
 from mlgraph.dialects.tensor.dependence import Dependence
 from mlgraph.dialects.tensor.derivatives import Derivative
@@ -47,8 +47,11 @@ def vjp(function: Function, y: Any, x: Any, u: Any, allow_unused: Any = False) -
     request = _Request(function, "vjp", y, x, allow_unused)
 
     def weighted(target: Tensor, weight: Any) -> Value:
-        terms = function.map("weigh", target.value, as_value(function, weight, target.dtype))
-        return function.cast(function.reduce(terms, "sum", range(len(target.shape))), "f64")
+        factors = [target.value, as_value(function, weight, target.dtype)]
+        if is_complex(target.dtype):
+            factors = [function.add(PartOp(each, "both")) for each in factors]
+        terms = function.map("weigh", *factors)
+        return function.cast(function.reduce(terms, "sum", range(len(terms.type.shape))), "f64")
 
     sums = map(weighted, request.targets, _shaped_like(request.y, function.value_of(u), "u", "y"))
     return request.gradients(reduce(lambda a, b: function.map("add", a, b), sums))
@@ -102,8 +105,8 @@ class _Request:
         if isinstance(y, tuple) and not is_scalar:
             return relisted(y, [self._target(each, False) for each in y])
         if is_number(y):
-            return Tensor(as_value(self._function, float(y), self._function.default_float))
-        if not isinstance(y, Tensor) or not is_float(y.dtype) or (is_scalar and y.shape):
+            return Tensor(as_value(self._function, y if isinstance(y, complex) else float(y)))
+        if not isinstance(y, Tensor) or not is_inexact(y.dtype) or (is_scalar and y.shape):
             has_axes = is_scalar and isinstance(y, Tensor) and y.shape
             wanted = "a float scalar" if is_scalar else "float tensors"
             raise CompileError(
@@ -119,7 +122,7 @@ class _Request:
             raise CompileError(
                 f"{self._name} cannot differentiate by a sparse matrix", hint="use its .values"
             )
-        elif isinstance(x, Tensor | Cell) and is_float(x.dtype):
+        elif isinstance(x, Tensor | Cell) and is_inexact(x.dtype):
             yield x
         else:
             message = Message("{} differentiates by float tensors, not by {}", self._name, describe_value(x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError, MissingError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.tensor import (
@@ -127,7 +127,7 @@ def check_indices(function: Function, indices: Any, x: Any, axis: Any) -> Tensor
 
 def check_labels(function: Function, labels: Any, classes: Any) -> None:
     """Unlike an index, a class number does not count from the end."""
-    if is_float(own_dtype(labels)):
+    if is_inexact(own_dtype(labels)):
         raise CompileError(Message("class numbers must be integers, not {}", describe_value(labels)))
     message = f"the label {{}} is out of range for {classes} classes"
     function.add(CheckIndexOp(as_index(function, labels), 0, classes, message))

@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import Shape, holds, integer_range, is_float, is_integer
+from mlgraph.core.elements import (
+    Shape,
+    holds,
+    integer_range,
+    is_complex,
+    is_inexact,
+    is_integer,
+    real_of,
+    with_precision,
+)
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message, joined
-from mlgraph.dialects.tensor import TensorType
+from mlgraph.dialects.tensor import PartOp, TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.function import Function
@@ -23,6 +32,7 @@ from mlgraph.frontend.tensors.values import (
     Strength,
     Tensor,
     describe_value,
+    is_number,
     leaves_of,
 )
 
@@ -43,12 +53,12 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
     own = own_dtype(value, function.default_float)
     dtype = dtype or own
     if isinstance(value, Tensor):
-        if value.twin is not None and (dtype if is_float(dtype) else own) == "f32":
+        if value.twin is not None and real_of(dtype if is_inexact(dtype) else own) == "f32":
             return function.cast(value.twin, dtype)
         convert = function.implicit_cast if (value.dtype, dtype) == ("f32", "f64") else function.cast
         return convert(value.value, dtype)
-    if is_float(own) and not is_float(dtype) and np.size(as_numbers(value)):
-        return function.cast(as_value(function, value, "f64"), dtype)
+    if is_inexact(own) and outranks(own, dtype) and np.size(as_numbers(value)):
+        return function.cast(as_value(function, value, with_precision(own, "f64")), dtype)
     numbers = as_numbers(value)
     if is_integer(dtype) and numbers.size:
         for extreme in (numbers.min(), numbers.max()):
@@ -85,7 +95,7 @@ def own_form(value: Any) -> Form:
     if isinstance(value, Tensor):
         return value.form
     dtype, shape = own_dtype(value), own_shape(value)
-    return form_of([value], dtype, shape) if is_float(dtype) else Form(dtype, shape, Strength.WEAK)
+    return form_of([value], dtype, shape) if is_inexact(dtype) else Form(dtype, shape, Strength.WEAK)
 
 
 def as_form(function: Function, value: Any, form: Form) -> Tensor:
@@ -98,6 +108,19 @@ def through(function: Function, x: Any, op: Callable[[Value], Value]) -> Tensor:
     """Apply an op that keeps the element type, and so keeps a number a number."""
     dtype = own_dtype(x, function.default_float)
     return combine([x], dtype, lambda dtype: op(as_value(function, x, dtype)))
+
+
+def part_of(function: Function, z: Any, which: str) -> Any:
+    """The `real` or the `imag` part. As in NumPy, a real tensor has both, in its own type."""
+    if is_number(z):
+        return getattr(z, which)
+
+    def part(value: Value) -> Value:
+        if is_complex(value.type.dtype):
+            return function.add(PartOp(value, which))
+        return function.fresh(value) if which == "real" else function.full(value.type, 0)
+
+    return through(function, z, part)
 
 
 def as_numbers(value: Any) -> Any:
@@ -122,7 +145,7 @@ def as_stored(function: Function, value: Any, dtype: str, shape: Shape, where: s
     own = own_dtype(value, function.default_float)
     if outranks(own, dtype) and not (is_weak(value) and dtype == "bool" and value in (0, 1)):
         message = f"cannot store {own} into {where}, which holds {dtype}"
-        raise CompileError(message, hint=f"convert it with cast(x, {dtype})")
+        raise CompileError(message, hint=conversion_hint(own, dtype))
     tensor = as_value(function, value, dtype)
     given = tensor.type.shape
     while len(given) > len(shape) and given[0] == 1:
@@ -132,6 +155,12 @@ def as_stored(function: Function, value: Any, dtype: str, shape: Shape, where: s
             Message("cannot store {} into {}, which is {}", tensor.type, where, Form(dtype, shape))
         )
     return function.broadcast(function.reshape(tensor, given), shape)
+
+
+def conversion_hint(own: str, dtype: str) -> str:
+    if is_complex(own):
+        return f"take real(z) or abs(z), or use {own} in place of {dtype}"
+    return f"convert it with cast(x, {dtype})"
 
 
 def common_shape(values: Sequence[Value]) -> Shape:

@@ -17,6 +17,7 @@ from mlgraph.core.messages import Message
 from mlgraph.dialects.base import Op, add_argument, nested_ops
 from mlgraph.dialects.locations import location_of
 from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, ReshapeOp, YieldOp
+from mlgraph.dialects.tensor.complex import refusal
 from mlgraph.dialects.tensor.control import backward_of
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
@@ -115,6 +116,9 @@ class Function(Builder):
             self.location, self._located = location_of(self.place), True
         self.budget.add_operation()
         assert isinstance(op, Op)
+        if reason := refusal(op):
+            op.drop_all_references()
+            raise CompileError(reason[0], hint=reason[1])
         for result in op.outputs:
             limits.within(len(result.type.shape), limits.RANK, "the rank of this tensor")
             limits.within(result.type.size, limits.ELEMENTS, "the size of this tensor")

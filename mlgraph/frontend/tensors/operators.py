@@ -10,11 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import holds, integer_range, is_float, is_integer, is_signed, is_unsigned
+from mlgraph.core.elements import (
+    holds,
+    integer_range,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+    is_signed,
+    is_unsigned,
+    real_of,
+)
 from mlgraph.core.errors import CompileError, MissingError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.tensor import MapOp
+from mlgraph.dialects.tensor.complex import function_refusal
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.conversion import (
@@ -104,6 +115,10 @@ def unary(function: Function, symbol: str, operand: Any) -> Any:
 
 def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
     """A function of the elementwise table, after promotion and broadcasting."""
+    alike = FUNCTIONS[name].alike(operands)
+    has_complex = any(is_complex(own_dtype(each)) for each in alike)
+    if has_complex and (reason := function_refusal(name)):
+        raise CompileError(reason[0], hint=reason[1])
     if all(map(is_number, operands)):
         return _apply_to_numbers(name, operands)
     if name in ("left_shift", "right_shift"):
@@ -111,12 +126,12 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
     row = FUNCTIONS[name]
     mixed = row.alike(operands)
     dtype = common_dtype(mixed, function.default_float)
-    if row.predicate and not any(is_float(own_dtype(each)) for each in operands):
+    if row.predicate and not any(is_inexact(own_dtype(each)) for each in operands):
         if "u64" in map(exact_dtype, operands):
             return _compare_in_u64(function, name, operands)
         if is_integer(dtype) and not all(holds(dtype, each) for each in operands if is_number(each)):
             dtype = "i64"
-    if not row.accepts(dtype):
+    if not (has_complex or row.accepts(dtype)):
         if row.domain != "float" and is_float(dtype):
             raise _refusal_of_floats(name, dtype, operands)
         dtype = function.default_float if row.domain == "float" else "i64"
@@ -129,7 +144,7 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
 
     result = combine(mixed, dtype, make, integers=Strength.INDEX if row.predicate else Strength.WEAK)
     if row.predicate and is_weak(result):  # floats were compared, and perhaps their twins too
-        return Tensor(result.values[-1] if dtype == "f32" else result.value, Strength.INDEX)
+        return Tensor(result.values[-1] if real_of(dtype) == "f32" else result.value, Strength.INDEX)
     return result
 
 
@@ -182,6 +197,9 @@ def _apply_to_numbers(name: str, numbers: Sequence[Any]) -> Any:
         return numbers[1] if numbers[0] else numbers[2]
     if name == "power":
         return _python("**", *numbers)
+    if any(isinstance(each, complex) for each in numbers):
+        with np.errstate(all="ignore"):
+            return FUNCTIONS[name].numpy(*map(np.array, numbers)).item()
     if name in _PYTHON_FUNCTIONS and all(isinstance(each, int) or math.isfinite(each) for each in numbers):
         return _PYTHON_FUNCTIONS[name](*numbers)
     try:
@@ -237,7 +255,8 @@ def _python(symbol: str, left: Any, right: Any) -> Any:
         ) from None
     if isinstance(result, int):
         limits.within(result.bit_length(), limits.INTEGER_BITS, "this integer's size in bits")
-    return math.nan if isinstance(result, complex) else result
+    is_real = not (isinstance(left, complex) or isinstance(right, complex))
+    return math.nan if is_real and isinstance(result, complex) else result
 
 
 def _require_known(function: Function, operands: tuple[Any, Any], what: str) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from mlgraph.core.elements import is_float, wider
+from mlgraph.core.elements import is_complex, is_float, wider
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message, joined
-from mlgraph.dialects.tensor import ContractOp, GatherOp, SparseProductOp
+from mlgraph.dialects.tensor import ComplexOp, ContractOp, GatherOp, SparseProductOp
 from mlgraph.dialects.types import Value
-from mlgraph.frontend.tensors.conversion import as_value
+from mlgraph.frontend.tensors.conversion import as_value, part_of
 from mlgraph.frontend.tensors.function import Function
-from mlgraph.frontend.tensors.promotion import common_dtype, is_weak
+from mlgraph.frontend.tensors.promotion import common_dtype, is_weak, own_dtype
 from mlgraph.frontend.tensors.values import SparseMatrix, Tensor, describe_value
 
 Labelled = tuple[Value, list[object]]
@@ -62,6 +63,12 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     on_left = isinstance(left, SparseMatrix)
     matrix: SparseMatrix = left if on_left else transposed(right)
     other = right if on_left else left
+    if is_complex(own_dtype(other)):
+        return _by_parts(
+            function,
+            lambda part: _sparse_matmul(function, *((left, part) if on_left else (part, right))),
+            other,
+        )
     is_strong = isinstance(other, Tensor) and not is_weak(other)
     dtype = wider(matrix.dtype, other.dtype) if is_strong else matrix.dtype
     dense = as_value(function, other, dtype)
@@ -87,6 +94,12 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     product = function.add(SparseProductOp(function.reshape(dense, (matrix.shape[1], prod(rest))), parts))
     product = function.reshape(product, (matrix.shape[0], *rest))
     return Tensor(function.transpose(product, [order.index(axis) for axis in range(rank)]))
+
+
+def _by_parts(function: Function, linear: Callable[[Tensor], Tensor], z: Any) -> Tensor:
+    return function.tensor(
+        ComplexOp(*(linear(part_of(function, z, each)).value for each in ("real", "imag")))
+    )
 
 
 def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = True) -> Tensor:

@@ -9,6 +9,7 @@ it would give an f32 program f64 work for each element, and the type of `x` is n
 `where` is built. So a weak float with a shape is built twice, in f64 and as a `twin` in f32. Whatever it
 meets picks one of the two, and the other is dead code. A scalar that is taken from many such elements has a
 twin too. One that is taken from a few, such as a step from a table, has none, so that a clock stays exact.
+A weak complex number goes the same way, in c128 and c64.
 """
 
 from __future__ import annotations
@@ -17,7 +18,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
-from mlgraph.core.elements import Shape, is_float, is_integer, wider
+from mlgraph.core.elements import (
+    Shape,
+    complex_of,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+    wider,
+    with_precision,
+)
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.types import Value
@@ -48,7 +58,10 @@ def is_weak(value: Any) -> bool:
 def own_dtype(value: Any, default_float: str = "f32") -> str:
     """The element type that a value has when it meets no tensor."""
     if isinstance(value, Tensor | Cell):
-        return default_float if is_weak(value) and is_float(value.dtype) else value.dtype
+        is_untyped = is_weak(value) and is_inexact(value.dtype)
+        return with_precision(value.dtype, default_float) if is_untyped else value.dtype
+    if isinstance(value, complex):
+        return complex_of(default_float)
     if isinstance(value, int | float):
         return "bool" if isinstance(value, bool) else "i64" if isinstance(value, int) else default_float
     if isinstance(value, range):
@@ -76,13 +89,14 @@ def common_dtype(values: Sequence[Any], default_float: str = "f32") -> str:
     dtype = wider("bool", *{value.dtype for value in typed})
     for value in values:
         if is_weak(value) and outranks(own := own_dtype(value, default_float), dtype):
-            dtype = own
+            dtype = complex_of(dtype) if any(is_float(each.dtype) for each in typed) else own
     return dtype
 
 
 def outranks(first: str, second: str) -> bool:
-    """A float is of a higher kind than an integer, and an integer than bool."""
-    return (is_float(first), is_integer(first)) > (is_float(second), is_integer(second))
+    """The kinds are, from the highest: complex, float, integer and bool."""
+    kinds = is_complex, is_float, is_integer
+    return [is_kind(first) for is_kind in kinds] > [is_kind(second) for is_kind in kinds]
 
 
 def form_of(operands: Sequence[Any], dtype: str, shape: Shape) -> Form:
@@ -90,9 +104,10 @@ def form_of(operands: Sequence[Any], dtype: str, shape: Shape) -> Form:
     strength = max(map(strength_of, operands))
     if strength is Strength.STRONG:
         return Form(dtype, shape)
-    if not is_float(dtype):
+    if not is_inexact(dtype):
         return Form(dtype, shape, max(strength, Strength.INDEX) if shape else strength)
-    return Form("f64", shape, Strength.WEAK, bool(shape) or any(map(_is_costly_in_f64, operands)))
+    has_twin = bool(shape) or any(map(_is_costly_in_f64, operands))
+    return Form(with_precision(dtype, "f64"), shape, Strength.WEAK, has_twin)
 
 
 def _is_costly_in_f64(value: Any) -> bool:
@@ -107,8 +122,8 @@ def combine(
     """The result of an op, which `make` builds in a given type. An integer one is as strong as `integers`."""
     value = make(form_of(operands, dtype, ()).dtype)
     form = form_of(operands, dtype, value.type.shape)
-    strength = form.strength if is_float(dtype) else max(form.strength, integers)
-    return Tensor(value, strength, make("f32") if form.has_twin else None)
+    strength = form.strength if is_inexact(dtype) else max(form.strength, integers)
+    return Tensor(value, strength, make(form.dtypes[1]) if form.has_twin else None)
 
 
 def gradient_by(function: Function, variable: Tensor, partials: Iterable[Value]) -> Tensor:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from mlgraph.core.elements import Shape, is_float
+from mlgraph.core.elements import ELEMENTS, Shape, is_inexact, with_precision
 from mlgraph.core.errors import MissingError
 from mlgraph.core.messages import Message, joined
 from mlgraph.core.signature import FileArray, StateDeclaration
@@ -39,15 +39,15 @@ class Form(NamedTuple):
     @property
     def dtypes(self) -> tuple[str, ...]:
         """One for each of the tensor's `values`."""
-        return (self.dtype, "f32") if self.has_twin else (self.dtype,)
+        return (self.dtype, with_precision(self.dtype, "f32")) if self.has_twin else (self.dtype,)
 
     @property
     def types(self) -> list[TensorType]:
         return [TensorType.of(dtype, self.shape) for dtype in self.dtypes]
 
     def describe(self) -> Message:
-        is_untyped = self.strength is Strength.WEAK and is_float(self.dtype)
-        return Message("{}", self._replace(dtype="float") if is_untyped else self)
+        is_untyped = self.strength is Strength.WEAK and is_inexact(self.dtype)
+        return Message("{}", self._replace(dtype=ELEMENTS[self.dtype].kind.value) if is_untyped else self)
 
     def holding(self, values: Iterator[Value]) -> Tensor:
         """Takes as many of the values as it needs."""
@@ -55,7 +55,7 @@ class Form(NamedTuple):
 
 
 class Tensor:
-    """A run-time value. A weak float is held in f64, and may have a `twin` in f32."""
+    """A run-time value. A weak float is held in f64, and may have a `twin` in f32. Complex is alike."""
 
     __slots__ = ("dtype", "name", "shape", "strength", "twin", "value")
 
@@ -202,14 +202,14 @@ class Unusable:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float | complex)
 
 
 def holds_only_numbers(value: object) -> bool:
     """A number, or nested lists that could become a tensor."""
     if isinstance(value, tuple) and not isinstance(value, Record):
         return all(map(holds_only_numbers, value))
-    return isinstance(value, int | float | range)
+    return isinstance(value, int | float | complex | range)
 
 
 def is_state(value: object) -> bool:
@@ -283,7 +283,7 @@ def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
         return "state", state_numbers[value], value.dtype, value.shape
     if isinstance(value, Unusable):
         return ("unusable",)
-    return ("number", repr(value)) if isinstance(value, int | float) else value
+    return ("number", repr(value)) if is_number(value) else value
 
 
 def describe_value(value: object) -> Message:
@@ -310,7 +310,7 @@ def _describe_sizeless(value: object) -> str:
         return "a range"
     if isinstance(value, slice) or value is ...:
         return "'...'" if value is ... else "a slice"
-    return repr(value)[:40] if isinstance(value, int | float | str) else "an imported file"
+    return repr(value)[:40] if isinstance(value, int | float | complex | str) else "an imported file"
 
 
 def show(value: object) -> str:

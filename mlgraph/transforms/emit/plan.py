@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
 from mlgraph.core import plan
+from mlgraph.core.elements import complex_of
 from mlgraph.core.signature import Dense
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of, position_of
@@ -32,6 +33,7 @@ from mlgraph.dialects.kernel import KernelOp, LibraryCallOp
 from mlgraph.dialects.locations import origins_of, place_of
 from mlgraph.dialects.module import members
 from mlgraph.dialects.tensor import StateOp
+from mlgraph.dialects.tensor.complex import is_complex_binding
 from mlgraph.dialects.types import DEVICES, Buffer
 from mlgraph.transforms.emit.c import c_source
 from mlgraph.transforms.emit.cuda import cuda_source
@@ -47,8 +49,7 @@ def plan_of(module: ModuleOp) -> plan.Plan:
     return plan.Plan(
         functions=functions,
         bindings=tuple(
-            plan.Binding(role, name, Dense(each.type.dtype, each.type.shape), each.type.device)
-            for role, name, each in zip(entry.roles.data, entry.names.data, entry.block.args)
+            _binding(module, *each) for each in zip(entry.roles.data, entry.names.data, entry.block.args)
         ),
         structure=json.loads(entry.structure.data),
         states=tuple(state.declaration for state in members(module, StateOp)),
@@ -63,6 +64,14 @@ def plan_of(module: ModuleOp) -> plan.Plan:
         c_kernels=c_kernels,
         cuda=cuda_source([each for each in kernels if each.device.data == "gpu"]),
     )
+
+
+def _binding(module: ModuleOp, role: Any, name: str, buffer: Buffer) -> plan.Binding:
+    """Pairs that were complex numbers are so again for the caller. The bytes are the same."""
+    dtype, shape = buffer.type.dtype, buffer.type.shape
+    if is_complex_binding(module, role, name):
+        dtype, shape = complex_of(dtype), shape[:-1]
+    return plan.Binding(role, name, Dense(dtype, shape), buffer.type.placement)
 
 
 def _undo(entry: Any) -> plan.Undo:

@@ -135,11 +135,13 @@ static int raises_after_commit(const Entry *entry) {
 /* ---- A call ---- */
 
 static int fits(const View *view, const Argument *expected) {
-    char format = view->format[0];
+    int is_complex = view->format[0] == 'Z'; /* as in "Zf", which NumPy calls 'F' and aligns as an 'f' */
+    const char *letters = view->format + is_complex;
+    char format = is_complex ? letters[0] - 'a' + 'A' : letters[0];
     if (format == 'q') format = 'l'; /* two spellings of 64 bits */
     if (format == 'Q') format = 'L';
-    if (format != expected->format || view->format[1] || view->item_size != expected->item_size) return 0;
-    if (view->rank != expected->rank || ((i64)view->data & (view->item_size - 1))) return 0;
+    if (format != expected->format || letters[1] || view->item_size != expected->item_size) return 0;
+    if (view->rank != expected->rank || ((i64)view->data & ((view->item_size >> is_complex) - 1))) return 0;
     for (long axis = view->rank - 1, stride = view->item_size; axis >= 0; stride *= view->shape[axis--]) {
         if (expected->shape[axis] >= 0 && view->shape[axis] != expected->shape[axis]) return 0;
         if (view->length && view->shape[axis] > 1 && view->strides[axis] != stride) return 0;

@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from mlgraph.core.elements import NUMPY_TYPES, Array
+from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, Array
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 
 SMALL = 64  # the most elements that shape arithmetic makes or takes
 
 ONNX_TYPES = MappingProxyType(
-    {dtype: onnx.helper.np_dtype_to_tensor_dtype(numpy) for dtype, numpy in NUMPY_TYPES.items()}
+    {dtype: onnx.helper.np_dtype_to_tensor_dtype(NUMPY_TYPES[dtype]) for dtype in REAL_DTYPES}
 )
 _DTYPES = MappingProxyType[int, str]({code: dtype for dtype, code in ONNX_TYPES.items()})
 
