@@ -374,7 +374,7 @@ def test_a_long_f32_sum_in_a_loop_is_still_accurate():
 
 KEPT = {
     "custom kernel twice": "x = twice(x)",
-    "schedule of its own, for argsort": "x = sort(x) * 2",
+    "schedule of its own, for sort": "x = sort(tile(x, 3))[::3] * 2",
     "more than 256 kernels": "unroll for i in range(300) { x = cumsum(x, 0) }",
     "work on both devices": "on cpu { x = sin(x) }; x = cos(x)",
 }

@@ -1,0 +1,54 @@
+"""The schedules for the composites `sort` and `argsort`. Both are stable, and put NaN last.
+
+A very short row is sorted in registers, by ops that a loop's kernel can take in. Any other is sorted as integer
+codes (`codes.h`), by a merge sort. That does the same work whatever the data, so no input is slow, and the
+shape alone says how to share it out.
+"""
+
+from __future__ import annotations
+
+from mlgraph.dialects.base import Op
+from mlgraph.dialects.tensor import ArgsortOp, CompositeOp
+from mlgraph.dialects.tensor.ops import is_argsort
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.implement.implementation import Implementation
+from mlgraph.transforms.implement.sorting.cpu import sort_on_cpu
+from mlgraph.transforms.implement.sorting.gpu import argsort_on_gpu
+from mlgraph.transforms.implement.sorting.unrolled import LONGEST_UNROLLED, sort_unrolled
+from mlgraph.transforms.tensor.rewriter import Rewriter
+
+
+def _is_sort(op: Op) -> bool:
+    """A composite of that name with other settings or types means something else."""
+    return (
+        isinstance(op, CompositeOp)
+        and (op.symbol.data, op.settings, len(op.inputs)) == ("sort", {"batched": True}, 1)
+        and op.result_types == (op.inputs[0].type,)
+        and bool(op.value.type.shape)
+    )
+
+
+def _unrolled(rewriter: Rewriter, op: Op) -> Value | None:
+    if (is_argsort(op) or _is_sort(op)) and op.value.type.shape[-1] <= LONGEST_UNROLLED:
+        return sort_unrolled(rewriter, op.inputs[0], is_argsort(op))
+    return None
+
+
+def _merged(rewriter: Rewriter, op: Op) -> Value | None:
+    """On a GPU, `sort` is left to its decomposition, which gathers by `argsort`."""
+    if op.outputs[0].type.device == "gpu":
+        return argsort_on_gpu(rewriter, op.inputs[0]) if is_argsort(op) else None
+    return sort_on_cpu(rewriter, op.inputs[0], is_argsort(op)) if is_argsort(op) or _is_sort(op) else None
+
+
+IMPLEMENTATIONS = (
+    *(
+        Implementation(name, purpose, composite, build)
+        for name, purpose, build in (
+            ("unroll-sort", "sort very short rows in registers", _unrolled),
+            ("merge-sort", "sort with a merge sort, and not a sorting network", _merged),
+        )
+        for composite in ("sort", "argsort")
+    ),
+    Implementation(None, "sort with a merge sort", ArgsortOp, _merged),
+)
