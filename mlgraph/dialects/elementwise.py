@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -19,6 +20,9 @@ from mlgraph.core.elements import (
     is_integer,
     unsigned_like,
 )
+from mlgraph.core.errors import CompileError
+from mlgraph.dialects.formulas import bessel, exponentials, gamma, magnitudes, normal, trigonometry
+from mlgraph.dialects.formulas.arithmetic import Formula, on_arrays
 
 # How the frontend converts operands before they meet:
 #   any      to their common type
@@ -29,6 +33,7 @@ from mlgraph.core.elements import (
 Domain = Literal["any", "number", "float", "bits", "integer"]
 
 CHEAP, MODERATE, COSTLY = 1, 4, 16
+HIGHEST_POLYGAMMA = 5
 T = TypeVar("T")
 
 
@@ -54,6 +59,8 @@ class Function(NamedTuple):
     cost: int = CHEAP
     public: bool = True  # programs can call it by name
     masks: tuple[int, ...] = ()  # the operands whose slope, where it is 0, stops even an infinite gradient
+    formula: Formula | None = None  # defines `mlg_NAME_TYPE`, unless CUDA has its own spelling
+    in_prelude: tuple[str, ...] = ()  # the types for which cpu_math.h defines that instead
 
     @property
     def predicate(self) -> bool:
@@ -73,6 +80,11 @@ class Function(NamedTuple):
         """The operands that share one type: all but the condition of `where`."""
         return operands[1:] if self.name == "where" else operands
 
+    def is_written_out(self, language: str, dtype: str) -> bool:
+        """Whether its spelling calls a function that the emitter must make from the formula."""
+        is_provided = self.cuda is not None if language == "cuda" else dtype in self.in_prelude
+        return self.formula is not None and is_float(dtype) and not is_provided
+
     def spell(self, language: str, dtype: str, *operands: str) -> str:
         """The expression in C or CUDA, of operands that are names."""
         template = self.cuda if language == "cuda" and self.cuda else self.c
@@ -88,16 +100,49 @@ def _truth(dtype: str) -> str:
     return "bool"
 
 
-def _libm(
+def _elementary(
     name: str,
     numpy: Callable[..., Any],
     derivatives: Callable[..., tuple[Any, ...]],
-    vectorised: bool = False,
+    formula: Formula | None = None,
+    **fields: Any,
 ) -> Function:
-    """A function of one float. If `vectorised`, the C prelude has a version of it without branches."""
-    libm = f"{name}{{f}}({{0}})"
-    c = f"mlg_{name}_{{t}}({{0}})" if vectorised else f"__builtin_{libm}"
-    return Function(name, 1, "float", numpy, c, derivatives, cuda=libm, cost=COSTLY)
+    """A function of floats that CUDA has, under libm's name. Without a formula, the C prelude has it."""
+    arity = getattr(numpy, "nin", 1)
+    operands = ", ".join(f"{{{number}}}" for number in range(arity))
+    c, cuda = f"mlg_{name}_{{t}}({operands})", f"{name.replace('arc', 'a')}{{f}}({operands})"
+    row = Function(name, arity, "float", numpy, c, derivatives, cuda=cuda, cost=COSTLY, formula=formula)
+    return row._replace(**fields)
+
+
+def _special(
+    name: str, formula: Formula, derivatives: Callable[..., tuple[Any, ...]], **fields: Any
+) -> Function:
+    """A function of one float that NumPy lacks, so that the formula is its meaning too."""
+    row = _elementary(name, on_arrays(formula), derivatives, formula, cuda=None, cost=2 * COSTLY)
+    return row._replace(**fields)
+
+
+def _polygamma(order: int) -> Function:
+    def derivatives(f: Any, x: Any, _: Any) -> tuple[Any, ...]:
+        if order == HIGHEST_POLYGAMMA:
+            raise CompileError(f"gammaln has derivatives up to order {order + 1}, and digamma up to {order}")
+        return (getattr(f, f"polygamma_{order + 1}")(x),)
+
+    return _special(f"polygamma_{order}", partial(gamma.polygamma, order), derivatives, public=False)
+
+
+def _hypot_derivatives(f: Any, x: Any, y: Any, length: Any) -> tuple[Any, ...]:
+    """Both are 0 at the origin, like the slope of `abs`."""
+    divisor = f.where(f.equal(length, 0.0), math.inf, length)
+    return x / divisor, y / divisor
+
+
+def _i1e_derivatives(f: Any, x: Any, result: Any) -> tuple[Any, ...]:
+    """Near 0, i1e(x) / x is taken from the series, since the slope of the quotient would cancel."""
+    z = x * x
+    series = f.exp(-f.abs(x)) * (0.5 + z * (1 / 16 + z * (1 / 384 + z * (1 / 18432 + z / 1474560))))
+    return (f.i0e(x) - f.sign(x) * result - f.where(f.less(z, 0.01), series, result / x),)
 
 
 def _arithmetic(
@@ -200,7 +245,8 @@ _TABLE = (
     Function("remainder", 2, "number", np.remainder, "mlg_remainder_{t}({0}, {1})",
              lambda f, x, y, r: (1.0, -f.floor_divide(x, y)), cost=COSTLY, public=False),
     Function("power", 2, "number", _power, "mlg_power_{t}({0}, {1})", _power_derivatives,
-             "mlg_power_{t}({0}, {1})", cuda="pow{f}({0}, {1})", cost=COSTLY),
+             "mlg_power_{t}({0}, {1})", cuda="pow{f}({0}, {1})", cost=COSTLY, formula=exponentials.power,
+             in_prelude=("f32",)),
     Function("negative", 1, "number", np.negative, "-{0}", lambda f, x, r: (-1.0,), "({t})(0 - ({u}){0})",
              public=False),
     Function("abs", 1, "any", np.abs, "fabs{f}({0})", lambda f, x, r: (f.sign(x),),
@@ -213,21 +259,56 @@ _TABLE = (
     _rounding("round", "rint", np.rint)._replace(public=False),
 
     Function("sqrt", 1, "float", np.sqrt, "sqrt{f}({0})", lambda f, x, r: (0.5 / r,), cost=MODERATE),
-    _libm("exp", np.exp, lambda f, x, r: (r,), vectorised=True),
-    _libm("expm1", np.expm1, lambda f, x, r: (f.exp(x),), vectorised=True),
-    _libm("log", np.log, lambda f, x, r: (1 / x,), vectorised=True),
-    _libm("log1p", np.log1p, lambda f, x, r: (1 / (1 + x),), vectorised=True),
-    _libm("log2", np.log2, lambda f, x, r: (math.log2(math.e) / x,), vectorised=True),
-    _libm("sin", np.sin, lambda f, x, r: (f.cos(x),), vectorised=True),
-    _libm("cos", np.cos, lambda f, x, r: (-f.sin(x),), vectorised=True),
-    _libm("tan", np.tan, lambda f, x, r: (1 + r * r,)),
-    _libm("tanh", np.tanh, lambda f, x, r: (1 - r * r,), vectorised=True),
-    _libm("erf", np.vectorize(math.erf, otypes=[float]),
-          lambda f, x, r: (2 / math.sqrt(math.pi) * f.exp(-x * x),), vectorised=True),
-    Function("arctan2", 2, "float", np.arctan2, "atan2{f}({0}, {1})",
-             lambda f, y, x, r: (x / (x * x + y * y), -y / (x * x + y * y)), cost=COSTLY),
+    _elementary("cbrt", np.cbrt, lambda f, x, r: (1 / 3 / (r * r),), magnitudes.cbrt),
+    _elementary("hypot", np.hypot, _hypot_derivatives, magnitudes.hypot),
+    Function("copysign", 2, "float", np.copysign, "copysign{f}({0}, {1})",
+             lambda f, x, y, r: (f.sign(x) * f.sign(r), None)),
+    _elementary("nextafter", np.nextafter, lambda f, x, y, r: (1.0, None), magnitudes.nextafter,
+                cost=MODERATE),
+
+    _elementary("exp", np.exp, lambda f, x, r: (r,)),
+    _elementary("exp2", np.exp2, lambda f, x, r: (math.log(2) * r,), exponentials.exp2),
+    _elementary("expm1", np.expm1, lambda f, x, r: (f.exp(x),), exponentials.expm1, in_prelude=("f32",)),
+    _elementary("log", np.log, lambda f, x, r: (1 / x,)),
+    _elementary("log1p", np.log1p, lambda f, x, r: (1 / (1 + x),), exponentials.log1p, in_prelude=("f32",)),
+    _elementary("log2", np.log2, lambda f, x, r: (math.log2(math.e) / x,), exponentials.log2),
+    _elementary("log10", np.log10, lambda f, x, r: (math.log10(math.e) / x,), exponentials.log10),
+    _elementary("sinh", np.sinh, lambda f, x, r: (f.cosh(x),), exponentials.sinh),
+    _elementary("cosh", np.cosh, lambda f, x, r: (f.sinh(x),), exponentials.cosh),
+    _elementary("tanh", np.tanh, lambda f, x, r: (1 - r * r,)),
+    _elementary("arcsinh", np.arcsinh, lambda f, x, r: (1 / f.hypot(x, 1.0),), exponentials.arcsinh),
+    _elementary("arccosh", np.arccosh, lambda f, x, r: (1 / (f.sqrt(x - 1) * f.sqrt(x + 1)),),
+                exponentials.arccosh),
+    _elementary("arctanh", np.arctanh, lambda f, x, r: (1 / ((1 - x) * (1 + x)),), exponentials.arctanh),
     Function("sigmoid", 1, "float", lambda x: 1 / (1 + np.exp(-x)), "1 / (1 + mlg_exp_{t}(-{0}))",
              lambda f, x, r: (r * (1 - r),), cuda="1 / (1 + exp{f}(-{0}))", cost=COSTLY),
+
+    _elementary("sin", np.sin, lambda f, x, r: (f.cos(x),), trigonometry.sin, in_prelude=("f32",)),
+    _elementary("cos", np.cos, lambda f, x, r: (-f.sin(x),), trigonometry.cos, in_prelude=("f32",)),
+    _elementary("tan", np.tan, lambda f, x, r: (1 + r * r,), trigonometry.tan),
+    _elementary("arcsin", np.arcsin, lambda f, x, r: (1 / f.sqrt((1 - x) * (1 + x)),), trigonometry.arcsin),
+    _elementary("arccos", np.arccos, lambda f, x, r: (-1 / f.sqrt((1 - x) * (1 + x)),), trigonometry.arccos),
+    _elementary("arctan", np.arctan, lambda f, x, r: (1 / (1 + x * x),), trigonometry.arctan),
+    _elementary("arctan2", np.arctan2, lambda f, y, x, r: (x / (x * x + y * y), -y / (x * x + y * y)),
+                trigonometry.arctan2),
+
+    _elementary("erf", np.vectorize(math.erf, otypes=[float]),
+                lambda f, x, r: (2 / math.sqrt(math.pi) * f.exp(-x * x),), normal.erf, in_prelude=("f32",)),
+    _special("erfc", normal.erfc, lambda f, x, r: (-2 / math.sqrt(math.pi) * f.exp(-x * x),),
+             cuda="erfc{f}({0})"),
+    _special("erfinv", normal.erfinv, lambda f, x, r: (math.sqrt(math.pi) / 2 * f.exp(r * r),)),
+    _special("ndtr", normal.ndtr, lambda f, x, r: (normal.PEAK * f.exp(-0.5 * x * x),)),
+    _special("ndtri", normal.ndtri, lambda f, x, r: (f.exp(0.5 * r * r) / normal.PEAK,)),
+    _special("log_ndtr", normal.log_ndtr, lambda f, x, r: (f.log_ndtr_slope(x),)),
+    _special("log_ndtr_slope", normal.log_ndtr_slope, lambda f, x, r: (-f.chain(r, f.normal_shortfall(x)),),
+             public=False),
+    _special("normal_shortfall", normal.normal_shortfall,
+             lambda f, x, r: (1 - f.chain(f.log_ndtr_slope(x), r),), public=False),
+    _special("gammaln", gamma.gammaln, lambda f, x, r: (f.digamma(x),)),
+    _special("digamma", gamma.digamma, lambda f, x, r: (f.polygamma_1(x),)),
+    *map(_polygamma, range(1, HIGHEST_POLYGAMMA + 1)),
+    _special("i0e", bessel.i0e, lambda f, x, r: (f.i1e(x) - f.sign(x) * r,)),
+    _special("i1e", bessel.i1e, _i1e_derivatives),
 
     _comparison("equal", "==", np.equal),
     _comparison("not_equal", "!=", np.not_equal),

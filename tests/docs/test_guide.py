@@ -18,10 +18,11 @@ NEW_FILES = {"smoothing.mlg": "mlgraph/frontend/library", "smoothing.py": "mlgra
 
 FUNCTION = """
 import numpy as np, mlgraph
-x = np.linspace(-3, 3, 7, dtype=np.float32)
+from scipy.special import digamma, gamma
+x = np.linspace(0.5, 4, 8, dtype=np.float32)
 for device in ("reference", "cpu", "emulator"):
-    y, dx = mlgraph.loads("graph f(x) { y = arctan(x); return y, grad(sum(y), x) }", device=device).f(x)
-    np.testing.assert_allclose([y, dx], [np.arctan(x), 1 / (1 + x * x)], rtol=1e-6)
+    y, dx = mlgraph.loads("graph f(x) { y = gamma(x); return y, grad(sum(y), x) }", device=device).f(x)
+    np.testing.assert_allclose([y, dx], [gamma(x), gamma(x) * digamma(x)], rtol=1e-6)
 """
 
 COMPOSITE = """

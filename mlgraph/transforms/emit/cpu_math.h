@@ -1,10 +1,18 @@
-/* Elementary functions without branches or calls, so that loops over them vectorise. Each is within 4 ulp. */
+/* Elementary functions without branches or calls, so that loops over them vectorise. Each is within 4 ulp.
+   Every program parses these. The others are written out from dialects/formulas/ where a kernel uses them. */
 #if defined(__FMA__) || defined(__aarch64__)
 MLG_INLINE f32 mlg_fma_f32(f32 x, f32 y, f32 z) { return __builtin_fmaf(x, y, z); }
 MLG_INLINE f64 mlg_fma_f64(f64 x, f64 y, f64 z) { return __builtin_fma(x, y, z); }
+#define mlg_exact_fma_f64 __builtin_fma
 #else
 MLG_INLINE f32 mlg_fma_f32(f32 x, f32 y, f32 z) { return (f32)((f64)x * y + z); }
 MLG_INLINE f64 mlg_fma_f64(f64 x, f64 y, f64 z) { return x * y + z; }
+/* Dekker's product, for the formulas that need the bits that a rounded one loses. */
+MLG_INLINE f64 mlg_high_half(f64 x) { union { f64 x; u64 bits; } u = {x}; u.bits = (u.bits + (1 << 26)) >> 27 << 27; return u.x; }
+MLG_INLINE f64 mlg_exact_fma_f64(f64 x, f64 y, f64 z) {
+    f64 a = mlg_high_half(x), b = x - a, c = mlg_high_half(y), d = y - c, product = x * y;
+    return (product + z) + (a * c - product + a * d + b * c + b * d);
+}
 #endif
 #define FMA mlg_fma_f32
 
@@ -136,8 +144,6 @@ MLG_INLINE f64 mlg_log_f64(f64 x) {
 }
 #undef FMA
 
-MLG_INLINE f32 mlg_log2_f32(f32 x) { return (f32)(mlg_log_f64(x) * 1.4426950408889634); }
-
 MLG_INLINE f32 mlg_power_f32(f32 x, f32 y) {
     f32 size = fabsf(x), result = (f32)mlg_exp_f64(y * mlg_log_f64(size));
     f32 fraction = floorf(y) == y ? 0 : 1, odd = floorf(y * 0.5f) == y * 0.5f ? 0 : 1 - fraction;
@@ -145,11 +151,3 @@ MLG_INLINE f32 mlg_power_f32(f32 x, f32 y) {
     result = (x < 0) & (size < MLG_INF) & (fraction != 0) ? MLG_NAN : result;
     return (y == 0) | (x == 1) ? 1 : result;
 }
-
-MLG_INLINE f64 mlg_power_f64(f64 x, f64 y) { return pow(x, y); }
-MLG_INLINE f64 mlg_expm1_f64(f64 x) { return __builtin_expm1(x); }
-MLG_INLINE f64 mlg_log1p_f64(f64 x) { return __builtin_log1p(x); }
-MLG_INLINE f64 mlg_log2_f64(f64 x) { return __builtin_log2(x); }
-MLG_INLINE f64 mlg_erf_f64(f64 x) { return __builtin_erf(x); }
-MLG_INLINE f64 mlg_sin_f64(f64 x) { return __builtin_sin(x); }
-MLG_INLINE f64 mlg_cos_f64(f64 x) { return __builtin_cos(x); }

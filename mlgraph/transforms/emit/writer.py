@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
 from xdsl.ir import Block
 
-from mlgraph.core.elements import C_TYPES, ELEMENTS, integer_range, is_float, is_integer
+from mlgraph.core.elements import C_TYPES, integer_range, is_float, is_integer
 from mlgraph.dialects.base import Op, ops_of
-from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
+from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.index import spell
 from mlgraph.dialects.kernel import (
     AddressOp,
@@ -37,6 +36,8 @@ from mlgraph.dialects.kernel import (
     YieldOp,
 )
 from mlgraph.dialects.types import AnyValue, BufferType, IndexType
+from mlgraph.transforms.emit.formulas import Speller
+from mlgraph.transforms.emit.literals import literal
 
 
 def prelude_file(name: str) -> str:
@@ -51,9 +52,8 @@ class Writer:
 
     def __init__(self, kernel: KernelOp) -> None:
         self.kernel = kernel
-        self.instances: dict[
-            str, None
-        ] = {}  # text that must stand before it, such as a macro's call
+        self.instances: dict[str, None] = {}  # text that must stand before it, such as a macro's call
+        self._speller = Speller(self.language, self.instances)
         self.lines: list[str] = []
         self._depth = 0
         self._names: dict[AnyValue, str] = {
@@ -107,10 +107,10 @@ class Writer:
             getattr(self, f"write_{op.name.partition('.')[2]}")(op)
 
     def spelling(self, fn: str, dtype: str, *operands: str) -> str:
-        return FUNCTIONS[fn].spell(self.language, dtype, *operands)
+        return self._speller.spell(fn, dtype, *operands)
 
     def write_literal(self, op: LiteralOp) -> None:
-        self.define(op.value, _literal(op.number.array[0], op.number.dtype))
+        self.define(op.value, literal(op.number.array[0], op.number.dtype))
 
     def write_apply(self, op: ApplyOp) -> None:
         self.define(op.value, self.spelling(op.fn.data, op.inputs[-1].type.dtype, *map(self.name, op.inputs)))
@@ -121,9 +121,9 @@ class Writer:
             self.define(op.value, f"{x} != 0")
         elif is_float(source) and is_integer(target):
             low, high = integer_range(target)
-            above, below = _literal(float(high + 1), source), _literal(float(low), source)
+            above, below = literal(float(high + 1), source), literal(float(low), source)
             inside = f"({C_TYPES[target]})(({x} > {below}) & ({x} < {above}) ? {x} : 0)"
-            most, least = _literal(high, target), _literal(low, target)
+            most, least = literal(high, target), literal(low, target)
             self.define(op.value, f"{x} >= {above} ? {most} : {x} <= {below} ? {least} : {inside}")
         else:
             self.define(op.value, f"({self.type_of(op.value)}){x}")
@@ -217,14 +217,3 @@ class Writer:
             if name in words:
                 declarations.append(f"{self._pointer_type(number)}{name} = {self.name(buffer)};")
         self.lines += directive, f"{' '.join(declarations)} {{", directive, text, "}"
-
-
-def _literal(number: float, dtype: str) -> str:
-    row = ELEMENTS[dtype]
-    if not is_float(dtype):
-        # C has no negative literals, and the magnitude of the least int or long long would take a wider type.
-        is_least = row.size >= 4 and int(number) == integer_range(dtype)[0] < 0
-        return f"({int(number) + 1}{row.suffix} - 1)" if is_least else f"{int(number)}{row.suffix}"
-    if not np.isfinite(number):
-        return "MLG_NAN" if np.isnan(number) else "MLG_INF" if number > 0 else "-MLG_INF"
-    return f"{row.numpy.type(number)!s}{row.suffix}"

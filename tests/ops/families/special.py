@@ -1,5 +1,42 @@
-TABLE = {}
+"""Elementary and special functions. test_accuracy.py and test_special_functions.py hold them to their errors."""
 
-MEANINGS = {}
+import scipy.special
+from op_rows import FLOAT, FLOATS, SAME, op, unary
+
+TYPES = ("i32", *FLOATS)
+
+
+def floating(expression, **options):
+    return unary(expression, types=TYPES, **options)
+
+
+def of_two(expression, **options):
+    return op(expression, (11, 1), (11,), result=FLOAT, types=TYPES, **options)
+
+
+TABLE = {
+    "elementary": [
+        *(floating(f"{name}(x)") for name in ("sinh", "cosh", "arctan", "arcsinh", "exp2", "cbrt")),
+        *(floating(f"{name}(x / 4)") for name in ("arcsin", "arccos", "arctanh")),
+        floating("arccosh(x / 2 + 1)", positive=True),
+        floating("log10(x)", positive=True),
+        *(of_two(f"{name}(x, y)") for name in ("hypot", "copysign", "nextafter")),
+        unary("nan_to_num(x)", SAME, types=("bool", *TYPES)),
+        unary("nan_to_num(x, nan=1, posinf=2, neginf=-3)", SAME, types=FLOATS),
+    ],
+    "special": [
+        *(floating(f"{name}(x)", rounds=True) for name in ("erfc", "ndtr", "log_ndtr", "i0e", "i1e")),
+        *(floating(f"{name}(x)", rounds=True) for name in ("gammaln", "digamma")),
+        floating("lgamma(x)", numpy="gammaln(x)", rounds=True, positive=True),
+        floating("erfinv(x / 4)", rounds=True),
+        *(floating(f"{name}(x / 4)", positive=True) for name in ("ndtri", "logit")),
+        of_two("logaddexp(x, y)", rounds=True),
+        of_two("xlogy(x, y)", positive=True),
+        of_two("betaln(abs(x) + 0.25, 8 * abs(y) + 0.25)", rounds=True, finite=True),
+    ],
+}
+
+_IN_SCIPY = "erfc erfinv ndtr log_ndtr ndtri gammaln digamma betaln i0e i1e logit xlogy"
+MEANINGS = {name: getattr(scipy.special, name) for name in _IN_SCIPY.split()}
 
 TESTED_ELSEWHERE = {}

@@ -1,0 +1,125 @@
+"""Writes out a formula of `dialects/formulas/` as a function in C or CUDA, for the kernels that use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mlgraph.core.elements import C_TYPES, ELEMENTS, unsigned_like
+from mlgraph.dialects.elementwise import FUNCTIONS
+from mlgraph.dialects.formulas.arithmetic import Arithmetic, Real
+from mlgraph.transforms.emit.literals import literal
+
+
+class Speller:
+    """Spells the table's functions, and adds to `definitions` those that the prelude lacks."""
+
+    def __init__(self, language: str, definitions: dict[str, None]) -> None:
+        self.language, self._definitions = language, definitions
+        self._defined: set[tuple[str, str]] = set()
+
+    def spell(self, fn: str, dtype: str, *operands: str) -> str:
+        row = FUNCTIONS[fn]
+        if row.is_written_out(self.language, dtype) and (fn, dtype) not in self._defined:
+            self._defined.add((fn, dtype))
+            self._definitions[_Body(self, dtype).definition(fn)] = None
+        return row.spell(self.language, dtype, *operands)
+
+
+def _operator(fn: str, is_reversed: bool = False) -> Callable[..., Any]:
+    def method(term: _Term, *other: Real) -> Real:
+        return term.body.apply(fn, *((*other, term) if is_reversed else (term, *other)))
+
+    return method
+
+
+class _Term:
+    """A variable of the function that is being written."""
+
+    def __init__(self, body: _Body, name: str, dtype: str) -> None:
+        self.body, self.name, self.dtype = body, name, dtype
+
+    __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "subtract", "multiply", "divide"))
+    __radd__, __rsub__ = _operator("add", True), _operator("subtract", True)
+    __rmul__, __rtruediv__ = _operator("multiply", True), _operator("divide", True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__, __neg__ = map(_operator, ("equal", "not_equal", "negative"))
+    __and__, __or__, __xor__ = map(_operator, ("and", "or", "xor"))
+    __lshift__, __rshift__ = map(_operator, ("left_shift", "right_shift"))
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula chooses with f.where or f.choose")
+
+
+class _Body(Arithmetic):
+    def __init__(self, speller: Speller, dtype: str) -> None:
+        super().__init__(dtype)
+        self._speller, self._depth, self._count = speller, 1, 0
+        self._lines: list[str] = []
+
+    def definition(self, fn: str) -> str:
+        row, type_ = FUNCTIONS[fn], C_TYPES[self.dtype]
+        assert row.formula
+        operands = [_Term(self, name, self.dtype) for name in "xyz"[: row.arity]]
+        self._line(f"return {row.formula(self, *operands).name};")
+        parameters = ", ".join(f"{type_} {each.name}" for each in operands)
+        return "\n".join([f"MLG_INLINE {type_} mlg_{fn}_{type_}({parameters}) {{", *self._lines, "}"])
+
+    def __getattr__(self, name: str) -> Callable[..., Real]:
+        return partial(self.apply, name)
+
+    def apply(self, fn: str, *operands: Real) -> _Term:
+        row = FUNCTIONS[fn]
+        dtype = next((each.dtype for each in row.alike(operands) if isinstance(each, _Term)), self.dtype)
+        spelt = self._speller.spell(fn, dtype, *(_name(each, dtype) for each in operands))
+        return self._define(row.result_dtype(dtype), spelt)
+
+    def exact_fma(self, x: Real, y: Real, z: Real) -> Real:
+        if self._speller.language == "cuda" or ELEMENTS[self.dtype].size < 8:
+            return self.apply("fma", x, y, z)
+        operands = ", ".join(_name(each, self.dtype) for each in (x, y, z))
+        return self._define(self.dtype, f"mlg_exact_fma_f64({operands})")
+
+    def from_bits(self, bits: Real) -> Real:
+        return self.apply(f"bits_as_{self.dtype}", bits)
+
+    def word(self, bits: int) -> Real:
+        """An integer as wide as the floats."""
+        dtype = unsigned_like(self.dtype)
+        return _Term(self, literal(bits, dtype), dtype)
+
+    def choose(self, condition: Real, then: Callable[[], Real], otherwise: Callable[[], Real]) -> Real:
+        """A true branch, which the C compiler turns into a blend in a vector loop. Its results are floats."""
+        start = len(self._lines)
+        results: list[_Term] = []
+        for opening, side in ((f"if ({condition.name}) {{", then), ("} else {", otherwise)):
+            self._line(opening)
+            self._depth += 1
+            given = side()
+            values = given if isinstance(given, tuple) else (given,)
+            results = results or [self._fresh(self.dtype) for _ in values]
+            for result, value in zip(results, values, strict=True):
+                self._line(f"{result.name} = {_name(value, self.dtype)};")
+            self._depth -= 1
+        self._line("}")
+        self._line(f"{C_TYPES[self.dtype]} {', '.join(each.name for each in results)};")
+        self._lines.insert(start, self._lines.pop())
+        return tuple(results) if isinstance(given, tuple) else results[0]
+
+    def _fresh(self, dtype: str) -> _Term:
+        self._count += 1
+        return _Term(self, f"t{self._count}", dtype)
+
+    def _define(self, dtype: str, expression: str) -> _Term:
+        term = self._fresh(dtype)
+        self._line(f"{'int' if dtype == 'bool' else C_TYPES[dtype]} {term.name} = {expression};")
+        return term
+
+    def _line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+
+def _name(value: Real, dtype: str) -> str:
+    return value.name if isinstance(value, _Term) else literal(value, dtype)
