@@ -48,7 +48,7 @@ class Arithmetic(ABC):
         return self.polynomial(getattr(fit, self.dtype), x - fit.origin if fit.origin else x, in_turn)
 
     def polynomial(self, coefficients: Sequence[float], x: Real, in_turn: int = 0) -> Real:
-        """By Estrin's scheme, whose chain is short. The first `in_turn` terms get Horner's, which rounds less."""
+        """By Estrin's scheme, whose chain is short. Horner's rounds less, and takes `in_turn` terms."""
         terms, power = list(coefficients[in_turn:]), x
         while len(terms) > 1:
             pairs = [self.fma(power, high, low) for low, high in zip(terms[::2], terms[1::2])]

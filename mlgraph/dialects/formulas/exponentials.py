@@ -153,7 +153,7 @@ def log10(f: Arithmetic, x: Real) -> Real:
 
 
 def _log2_in_two_parts(f: Arithmetic, x: Real) -> tuple[Real, Real]:
-    """log(1 + t) = 2 (s + s^3 / 3 + ...) for s = t / (2 + t). The first two terms keep their rounding errors."""
+    """log(1 + t) = 2 (s + s^3 / 3 + ...) for s = t / (2 + t). Two terms keep their rounding errors."""
     n, t = _factored_if_subnormal(f, x)
     s = t / (2 + t)
     by_s, by_cube = 2 * LOG2_E[0], 2 * LOG2_E[0] / 3

@@ -82,7 +82,7 @@ def digamma(f: Arithmetic, x: Real) -> Real:
 
 
 def polygamma(order: int, f: Arithmetic, x: Real) -> Real:
-    """A derivative of digamma. It sums the first terms of Hurwitz's zeta, and the rest by Euler and Maclaurin."""
+    """A derivative of digamma. It is Hurwitz's zeta: some terms, and the rest by Euler and Maclaurin."""
     y = f.where(x < 0, 1 - x, x)
     steps, terms = (6, 5) if f.dtype == "f32" else (10 + order // 2, len(_BERNOULLI))
     series = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 from mlgraph.dialects.formulas import fits
 from mlgraph.dialects.formulas.arithmetic import Arithmetic, Real
@@ -53,7 +54,7 @@ def _reduced_huge(f: Arithmetic, x: Real) -> tuple[Real, Real]:
         words = [f.where(skips, later, word) for word, later in zip(words, words[step:])]
     shift = place & 63
     back = shift ^ 63
-    a, b, c = (word << shift | later >> 1 >> back for word, later in zip(words, words[1:]))
+    a, b, c = (word << shift | later >> 1 >> back for word, later in pairwise(words))
     pieces = a >> 16, (a << 32 | b >> 32) & 2**48 - 1, (b << 16 | c >> 48) & 2**48 - 1, c & 2**48 - 1
     first, second, *others = (
         f.from_bits(piece | 1023 + 6 - 48 * number << 52) - 2.0 ** (6 - 48 * number)

@@ -1,4 +1,4 @@
-"""Elementary and special functions. test_accuracy.py and test_special_functions.py hold them to their errors."""
+"""Elementary and special functions. test_accuracy.py and test_special.py hold them to their errors."""
 
 import scipy.special
 from op_rows import FLOAT, FLOATS, SAME, op, unary
