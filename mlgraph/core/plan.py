@@ -169,8 +169,9 @@ class Remark(NamedTuple):
     """Something a pass did or declined to do, for the report."""
 
     topic: Literal[
-        "rewrite", "inlined", "kept", "unfused", "in place", "sunk", "not sunk", "derivative", "warning"
-    ]
+        "rewrite", "inlined", "kept", "unfused", "in place", "sunk", "not sunk", "derivative", "library",
+        "warning",
+    ]  # fmt: skip
     subject: str
     detail: str = ""
     place: Place | None = None
@@ -193,6 +194,11 @@ class Plan(NamedTuple):
     cuda: str
     remarks: tuple[Remark, ...] = ()
     pass_seconds: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def compiled_for_cpu(self) -> list[Kernel]:
+        """The kernel that each of `c_kernels` is."""
+        return [each for each in self.kernels if each.device == "cpu" and not each.library_call]
 
     @property
     def c(self) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,8 @@ def host_target(device: str) -> Target:
     """With this processor's facts, and the default GPU's."""
     _, vector_bytes, vector_registers = processor()
     target = Target(device, vector_bytes, vector_registers)
+    with contextlib.suppress(ImportError):
+        target = target._replace(has_lapack=int(find_spec("scipy") is not None))
     with contextlib.suppress(OSError, ValueError), open(_SECOND_LEVEL_CACHE, "rb") as file:
         target = target._replace(cache_bytes=int(file.read().rstrip(b"K\n")) << 10 or target.cache_bytes)
     return target

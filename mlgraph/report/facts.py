@@ -261,6 +261,7 @@ def _remarks(plan: Plan) -> Facts:
             {"what": each.subject, "why": each.detail} | _located(each.place) for each in by_topic["unfused"]
         ],
         "derivatives": [{"what": each.subject} | _located(each.place) for each in by_topic["derivative"]],
+        "missing_libraries": [{"what": x.subject} | _located(x.place) for x in by_topic["library"]],
         "loops": [
             {"one_kernel": each.topic == "sunk", "gradient": each.subject == "gradient", "why": each.detail}
             | _located(each.place)

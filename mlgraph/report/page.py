@@ -101,7 +101,7 @@ def _kernels(plan: Plan, facts: Facts, files: Mapping[str, int]) -> Iterator[str
 
 
 def _code_of_kernels(plan: Plan) -> dict[str, str]:
-    code = dict(zip((each.name for each in plan.kernels if each.device == "cpu"), plan.c_kernels))
+    code = dict(zip((each.name for each in plan.compiled_for_cpu), plan.c_kernels))
     for kernel in plan.kernels:
         if call := kernel.library_call:
             arguments = ", ".join(f"{key}={value}" for key, value in call.arguments.items())

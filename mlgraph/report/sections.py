@@ -48,10 +48,10 @@ def topics(facts: Facts) -> list[Topic]:
         Topic("Transfers", _copies(facts["transfers"], main), brief_items=4, is_alarming=True),
         Topic("Copies", _copies(facts["copies"], main)),
         Topic("Undo log", _saves(facts)),
-        Topic("Derivatives", _derivatives(facts), brief_items=4),
+        Topic("Derivatives", _by_subject(facts, "derivatives"), brief_items=4),
         Topic("Loop kernels", _loops(facts, one_kernel=True), brief_items=4),
         Topic("Loops kept", _loops(facts, one_kernel=False), brief_items=4),
-        Topic("Libraries", _library_calls(facts)),
+        Topic("Libraries", _by_subject(facts, "missing_libraries") + _library_calls(facts)),
         Topic("Calls kept", _calls(facts, inlined=False), inline=True),
         Topic("Inlined", _calls(facts, inlined=True), inline=True),
         Topic(
@@ -194,9 +194,9 @@ def _loops(facts: Facts, one_kernel: bool) -> list[str]:
     ]
 
 
-def _derivatives(facts: Facts) -> list[str]:
+def _by_subject(facts: Facts, key: str) -> list[str]:
     groups = defaultdict(list)
-    for each in facts["derivatives"]:
+    for each in facts[key]:
         groups[each["what"]].append(each)
     return [_where(group, facts["file"]) + what for what, group in groups.items()]
 

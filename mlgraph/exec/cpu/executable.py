@@ -40,7 +40,7 @@ class CpuExecutable(Executable):
         self._constants = [
             self._address(aligned_copy(np.frombuffer(each, np.uint8), "u8")) for each in plan.constants
         ]
-        self._kernels = native.kernels(plan)
+        self._kernels = native.kernels(plan, threads)
         self.timed_steps: list[Launch | Copy] = []
         self._starts: list[int] = []
         code: list[int] = []
@@ -140,14 +140,9 @@ class CpuExecutable(Executable):
             if isinstance(step, Copy):
                 tasks = 1 + (step.source.size >> 17)
                 return _Kind.COPY, [timer, step.source.size, tasks, 2, *buffers(step[:2])]
-            kernel = self.plan.kernels[step.kernel]
-            return _Kind.LAUNCH, [
-                timer,
-                self._kernels[kernel.name],
-                kernel.grid[0],
-                len(step.buffers),
-                *buffers(step.buffers),
-            ]
+            address, tasks, leading = self._kernels[self.plan.kernels[step.kernel].name]
+            words = [*(word for each in leading for word in (_ABSOLUTE, each)), *buffers(step.buffers)]
+            return _Kind.LAUNCH, [timer, address, tasks, len(words) // 2, *words]
         if isinstance(step, Repeat):
             count = (
                 [_ABSOLUTE, self._words([step.times])]

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from mlgraph.core.errors import DeviceError
 
@@ -29,6 +30,10 @@ class UndefinedSymbolError(DeviceError):
     def __init__(self, symbol: str) -> None:
         super().__init__(f"the compiled code uses '{symbol}', which no loaded library defines")
         self.symbol = symbol
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def load_shared(binary: bytes, spare_folder: Path | None, kind: type[ctypes.CDLL]) -> ctypes.CDLL:

@@ -7,13 +7,18 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from mlgraph.core.plan import Plan
+from mlgraph.exec.cpu.loader import address_of
 from mlgraph.exec.cpu.runtime import runtime_source
 from mlgraph.exec.cpu.toolchain import Build, Toolchain
 from mlgraph.exec.diagnostics import titles_of, user_lines
 from mlgraph.exec.host import core_count, processor
 from mlgraph.exec.storage.cache import Cache
+
+if TYPE_CHECKING:
+    from mlgraph.exec.cpu.lapack import Lapack
 
 _RUNTIME_FLAGS = ("-O1", "-pthread")
 _RUNTIME_GCC_FLAGS = ("-fno-tree-pta", "-fno-tree-dominator-opts")  # an eighth of its build, for no gain
@@ -34,12 +39,19 @@ _GCC_FLAGS = (
 SMALLEST_UNIT = 3000  # characters of kernels that are worth a compiler of their own
 
 
+class Launchable(NamedTuple):
+    address: int
+    tasks: int
+    leading: tuple[int, ...] = ()  # addresses that it takes before the launch's buffers
+
+
 class Native:
     """Starts on the runtime at once, so that it compiles while the program does."""
 
     def __init__(self, cache_: Cache) -> None:
         self.toolchain = Toolchain(cache_)
         self._libraries: set[ctypes.CDLL] = set()
+        self._lapack: Lapack | None = None
         self._runtime = _shared_runtime()
         self._runtime.prepare(self.toolchain)
 
@@ -47,9 +59,9 @@ class Native:
     def runtime(self) -> ctypes.CDLL:
         return self._runtime.load(self.toolchain)
 
-    def kernels(self, plan: Plan) -> dict[str, int]:
-        """The address of each CPU kernel, good while this object lives. Groups compile side by side."""
-        names = [kernel.name for kernel in plan.kernels if kernel.device == "cpu"]
+    def kernels(self, plan: Plan, threads: int) -> dict[str, Launchable]:
+        """Each CPU kernel, good while this object lives. Groups compile side by side."""
+        compiled = plan.compiled_for_cpu
         units = _balanced(
             plan.c_kernels, min(core_count(), 1 + sum(map(len, plan.c_kernels)) // SMALLEST_UNIT)
         )
@@ -58,12 +70,24 @@ class Native:
             source = "\n".join([plan.c_prelude, *(plan.c_kernels[number] for number in unit)])
             lines = user_lines(source, titles_of(plan.kernels))
             builds.append(self.toolchain.start(source, _kernel_flags(), lines, _GCC_FLAGS))
-        addresses: dict[str, int] = {}
+        found = self._library_calls(plan, threads)
         for unit, build in zip(units, builds):
             library = build.load()
             self._libraries.add(library)
-            addresses |= {names[n]: ctypes.cast(library[names[n]], ctypes.c_void_p).value or 0 for n in unit}
-        return addresses
+            for kernel in (compiled[number] for number in unit):
+                found[kernel.name] = Launchable(address_of(library[kernel.name]), kernel.grid[0])
+        return found
+
+    def _library_calls(self, plan: Plan, threads: int) -> dict[str, Launchable]:
+        found = {}
+        for kernel in plan.kernels:
+            if kernel.device == "cpu" and (call := kernel.library_call):
+                from mlgraph.exec.cpu.lapack import Lapack
+
+                self._lapack = self._lapack or Lapack(self.toolchain, address_of(self.runtime.mlg_launch))
+                address, description = self._lapack.kernel(call, threads)
+                found[kernel.name] = Launchable(address, 1, (description,))
+        return found
 
 
 def _kernel_flags() -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from mlgraph.core.plan import Copy, Plan
 from mlgraph.exec.gpu.buffers import Buffers
 from mlgraph.exec.gpu.interface import Action, Gpu, Span
+from mlgraph.exec.gpu.libraries import FUNCTIONS
 from mlgraph.exec.gpu.overlap import Access, assign_streams
 from mlgraph.exec.gpu.schedule import Batch, Work
 
@@ -45,11 +46,21 @@ class Batches:
                 del versions[next(iter(versions))]
         version.uses += 1
         # A broken capture is tried again ever more rarely, since each try may fail another thread's wait.
-        if version.replay is None and version.uses > 1 and version.uses.bit_count() == 1:
+        if (
+            version.replay is None
+            and version.uses > 1
+            and version.uses.bit_count() == 1
+            and self._can_capture(batch)
+        ):
             nodes = assign_streams([self._accesses(work) for work in batch.works])
             version.replay = self._gpu.capture(version.actions, nodes)
         versions[key] = version  # the most recently used comes last
         return version
+
+    def _can_capture(self, batch: Batch) -> bool:
+        launches = (work.step for work in batch.works if not isinstance(work.step, Copy))
+        calls = filter(None, (self._plan.kernels[each.kernel].library_call for each in launches))
+        return all(FUNCTIONS[call.library, call.function].is_capturable for call in calls)
 
     def _key(self, batch: Batch) -> object:
         addresses, sizes, arena = self._buffers.addresses, self._buffers.sizes, self._buffers.frames["gpu"]

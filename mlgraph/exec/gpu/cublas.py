@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
@@ -18,6 +19,8 @@ from mlgraph.exec.gpu.toolkit import open_library
 WORKSPACE_ALIGNMENT = 256
 _LAYOUT = tuple(f"{name}_{key}" for name in "abc" for key in ("offset", "transposed", "leading", "stride"))
 GEMM_ARGUMENTS = ("batch", "m", "n", "k", *_LAYOUT)
+TRSM_ARGUMENTS = ("batch", "m", "n", "parts", "upper", "transposed", "unit", "offset", "leading", "stride")
+UPPER, _RIGHT = 1, 1  # of cublasFillMode_t and cublasSideMode_t
 _DEFAULT_MATH, _PEDANTIC_MATH = 0, 2  # of cublasMath_t
 _OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 _WAY_ROUND = "do without it: disable='use-cublas'"
@@ -30,7 +33,7 @@ class Cublas:
     """
 
     def __init__(self, gpu: Gpu) -> None:
-        self._handle = c_void_p()
+        self._handle, self._gpu = c_void_p(), weakref.proxy(gpu)
         try:
             self._library = open_library("cublas")
         except DeviceError as error:
@@ -60,15 +63,38 @@ class Cublas:
         )
         layout = [c_int(gemm[key]) for key in ("a_transposed", "b_transposed", "m", "n", "k")]
         arguments = *layout, c_void_p(one), *a, *b, c_void_p(one + size), *c, c_int(gemm["batch"])
-        name = f"cublas{'S' if dtype == 'f32' else 'D'}gemmStridedBatched"
-        extent = c_void_p(workspace.address), c_size_t(workspace.size)
+        name = f"cublas{type_letter(dtype)}gemmStridedBatched"
 
         def multiply(stream: int) -> None:
-            self._call("cublasSetStream_v2", self._handle, c_void_p(stream))  # this forgets the workspace
-            self._call("cublasSetWorkspace_v2", self._handle, *extent)
+            self._use(stream, workspace)
             self._call(name, self._handle, *arguments)
 
         return multiply
+
+    def trsm(self, trsm: Mapping[str, int], buffers: Sequence[Span]) -> Callable[[int], None]:
+        """The same for `x = b / a`, where `a` is a triangle, and `b` has `m` rows."""
+        a, b, x, workspace = buffers
+        name, size = f"cublas{type_letter(a.dtype, trsm['parts'])}trsm_v2", item_size(a.dtype) * trsm["parts"]
+        layout = [c_int(_RIGHT), *(c_int(trsm[key]) for key in ("upper", "transposed", "unit", "m", "n"))]
+        one = c_void_p(self._scalars[a.dtype].ctypes.data)
+
+        def divide(stream: int) -> None:
+            self._use(stream, workspace)
+            self._gpu.copy(x.address, b.address, b.size)
+            for number in range(trsm["batch"]):
+                triangle = c_void_p(a.address + (trsm["offset"] + number * trsm["stride"]) * size)
+                rows = c_void_p(x.address + x.size // trsm["batch"] * number)
+                self._call(
+                    name, self._handle, *layout, one, triangle, c_int(trsm["leading"]), rows, c_int(trsm["m"])
+                )
+
+        return divide
+
+    def _use(self, stream: int, workspace: Span) -> None:
+        self._call("cublasSetStream_v2", self._handle, c_void_p(stream))  # this forgets the workspace
+        self._call(
+            "cublasSetWorkspace_v2", self._handle, c_void_p(workspace.address), c_size_t(workspace.size)
+        )
 
     def _rounds_to_tf32(self, gpu: Gpu) -> bool:
         """NVIDIA does not say which of the two wins, so multiply by one what TF32 cannot hold."""
@@ -93,6 +119,40 @@ class Cublas:
     def __del__(self) -> None:
         if self._handle:
             self._library.cublasDestroy_v2(self._handle)
+
+
+def type_letter(dtype: str, parts: int = 1) -> str:
+    """That starts a routine's name. A complex number has two parts."""
+    return {"f32": "SC", "f64": "DZ"}[dtype][parts - 1]
+
+
+def elements_in(buffer: Span, parts: int = 1) -> Array:
+    """A view of a buffer of the emulator's."""
+    memory = (ctypes.c_char * buffer.size).from_address(buffer.address)
+    elements = np.frombuffer(memory, NUMPY_TYPES[buffer.dtype])
+    return elements if parts == 1 else elements.view(f"c{2 * elements.itemsize}")
+
+
+def emulated_trsm(trsm: Mapping[str, int], buffers: Sequence[Span]) -> Action:
+    a, b, x = (elements_in(each, trsm["parts"]) for each in buffers[:3])
+    batch, m, n = trsm["batch"], trsm["m"], trsm["n"]
+    if trsm["leading"] < n:
+        raise DeviceError(f"cuBLAS refuses a leading dimension of {trsm['leading']} for {n} rows")
+    strides = [each * a.itemsize for each in (trsm["stride"], 1, trsm["leading"])]
+    a = np.ndarray((batch, n, n), a.dtype, a, trsm["offset"] * a.itemsize, strides)
+    a = a.mT if trsm["transposed"] else a
+    b, x = (each.reshape(batch, n, m) for each in (b, x))
+    is_forwards = trsm["upper"] != trsm["transposed"]
+
+    def divide() -> None:
+        ctypes.memset(buffers[3].address, POISON, buffers[3].size)
+        with np.errstate(all="ignore"):
+            for k in range(n) if is_forwards else reversed(range(n)):
+                known = slice(k) if is_forwards else slice(k + 1, n)
+                rest = b[:, k] - (a[:, None, known, k] @ x[:, known])[:, 0]
+                x[:, k] = rest if trsm["unit"] else rest / a[:, k, k, None]
+
+    return divide
 
 
 def emulated_gemm(gemm: Mapping[str, int], buffers: Sequence[Span]) -> Action:
@@ -131,5 +191,13 @@ FUNCTIONS: Functions = {
         open=Cublas,
         prepare=Cublas.gemm,
         emulate=emulated_gemm,
+    ),
+    ("cublas", "trsm"): Function(
+        arguments=TRSM_ARGUMENTS,
+        operands=3,
+        workspace_alignment=WORKSPACE_ALIGNMENT,
+        open=Cublas,
+        prepare=Cublas.trsm,
+        emulate=emulated_trsm,
     ),
 }

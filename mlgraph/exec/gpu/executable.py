@@ -50,8 +50,8 @@ class GpuExecutable(Executable):
         self._schedule = schedule_of(plan)
         items = self._items = [*self._schedule.undoable, *self._schedule.commit]
         replays = any(not isinstance(each, Batch) or len(each.works) > 1 for each in items)
-        if plan.c_kernels:
-            self._host_kernels = native().kernels(plan)
+        if any(each.device == "cpu" for each in plan.kernels):
+            self._host_kernels = native().kernels(plan, threads)
             self._host_launch = _HostLaunch(("mlg_launch", native().runtime))
         with self._session():
             self._buffers = Buffers(plan, items, store, gpu, workspace, replays)
@@ -203,9 +203,9 @@ class GpuExecutable(Executable):
             self._gpu.synchronize()
         start = time.perf_counter()
         if isinstance(step, Launch):
-            kernel = self.plan.kernels[step.kernel]
-            addresses = (ctypes.c_void_p * len(spans))(*(each.address for each in spans))
-            self._host_launch(self._host_kernels[kernel.name], addresses, kernel.grid[0], self._threads)
+            kernel, tasks, leading = self._host_kernels[self.plan.kernels[step.kernel].name]
+            addresses = [*leading, *(each.address for each in spans)]
+            self._host_launch(kernel, (ctypes.c_void_p * len(addresses))(*addresses), tasks, self._threads)
         elif step.source.device == step.target.device:
             ctypes.memmove(spans[1].address, spans[0].address, spans[0].size)
         else:

@@ -7,13 +7,14 @@ from types import MappingProxyType
 
 from mlgraph.core.errors import DeviceError
 from mlgraph.core.plan import LibraryCall
-from mlgraph.exec.gpu import cublas
+from mlgraph.exec.gpu import cublas, cusolver
 from mlgraph.exec.gpu.interface import Span
 from mlgraph.exec.gpu.library_function import Arguments, Function, Functions
 
 FUNCTIONS: Functions = MappingProxyType(
     {
         **cublas.FUNCTIONS,
+        **cusolver.FUNCTIONS,
     }
 )
 

@@ -18,6 +18,7 @@ class Function(NamedTuple):
     # From the handle and a call, a function that queues it on a stream. That may happen inside a capture.
     prepare: Callable[[Any, Arguments, Sequence[Span]], Callable[[int], None]]
     emulate: Callable[[Arguments, Sequence[Span]], Action]  # on the host, refusing what the library would
+    is_capturable: bool = True  # or else the launches beside it do not become a graph
 
 
 Functions = Mapping[tuple[str, str], Function]  # by the names of the library and of the function

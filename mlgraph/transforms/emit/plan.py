@@ -43,7 +43,7 @@ def plan_of(module: ModuleOp) -> plan.Plan:
     kernels, procedures = members(module, KernelOp), members(module, ProcedureOp)
     writer = _StepWriter(kernels, procedures)
     entry: Any = procedures[-1]
-    c_prelude, c_kernels = c_source([each for each in kernels if each.device.data == "cpu"])
+    c_prelude, c_kernels = c_source([x for x in kernels if x.device.data == "cpu" and not _library_call(x)])
     functions = tuple(map(writer.function, procedures))
     undo = _undo(entry)
     return plan.Plan(

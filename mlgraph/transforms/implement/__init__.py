@@ -13,17 +13,18 @@ A primitive may have implementations too. If none takes it, fusion writes its ke
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.dialects.module import all_ops, functions_of
-from mlgraph.dialects.tensor import CallOp, CompositeOp, ContractOp
+from mlgraph.dialects.base import nested_ops
+from mlgraph.dialects.module import all_ops, entry_of, functions_of
+from mlgraph.dialects.tensor import CallOp, CompositeOp, ContractOp, FuncOp
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.implement import sorting
+from mlgraph.transforms.implement import large_matrices, small_matrices, sorting
 from mlgraph.transforms.implement.cublas import multiply_with_cublas
 from mlgraph.transforms.implement.implementation import Implementation
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
@@ -34,6 +35,8 @@ from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 # The first that does not decline is taken.
 IMPLEMENTATIONS = (
     *sorting.IMPLEMENTATIONS,
+    *small_matrices.IMPLEMENTATIONS,
+    *large_matrices.IMPLEMENTATIONS,
     Implementation("use-cublas", "hand large matrix products to cuBLAS", ContractOp, multiply_with_cublas),
 )
 
@@ -53,18 +56,34 @@ class Implement(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         functions = functions_of(module)
+        decomposed: list[CompositeOp] = []
 
         def decompose(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value]:
+            decomposed.append(op)
             return rewriter.insert(CallOp(functions[op.callee.data], op.inputs))
 
         rules = (*(each.rule for each in IMPLEMENTATIONS), Rule(None, (CompositeOp,), decompose))
         before = set(all_ops(module))
         rewriter = Rewriter(rules, run, shares=False)
-        rewriter.rewrite_module(module)
+        rounds = 0
+        # The composites in a decomposition wait until it is used and inlined, and their operands are known.
+        while not rounds or decomposed:
+            rounds += 1
+            decomposed.clear()
+            for function in _called_from(entry_of(module), functions):
+                rewriter.rewrite_function(function)
+            if decomposed:
+                Inline().run(module, run)
         built = [op for op in all_ops(module) if op not in before]
-        if any(isinstance(op, CallOp) for op in built):
-            Inline().run(module, run)
-        if any(isinstance(op, CallOp | Primitive) for op in built):
+        if rounds > 1 or any(isinstance(op, Primitive) for op in built):
             Decompose().run(module, run)  # an implementation may be made of any primitives
         elif built or rewriter.has_fired:
             remove_dead_code(module)
+
+
+def _called_from(entry: FuncOp, functions: Mapping[str, FuncOp]) -> list[FuncOp]:
+    found = [entry]
+    for function in found:
+        callees = (functions[op.callee.data] for op in nested_ops(function.block) if isinstance(op, CallOp))
+        found += [each for each in dict.fromkeys(callees) if each not in found]
+    return found

@@ -75,7 +75,8 @@ def library_call(
     types = [*(each.type for each in operands), *results]
     workspace = [TensorType.of("u8", (workspace_bytes,), results[0].device)] if workspace_bytes else []
     block = Block(arg_types=map(BufferType.holding, [*types, *workspace]))
-    block.add_op(LibraryCallOp(arguments_of(block), library, function, arguments))
+    numbers = {name: int(number) for name, number in arguments.items()}
+    block.add_op(LibraryCallOp(arguments_of(block), library, function, numbers))
     return ScheduledOp(
         operands,
         [*results, *workspace],

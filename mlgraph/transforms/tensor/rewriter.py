@@ -20,7 +20,7 @@ from xdsl.ir import Block, Operation
 from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.module import functions_of
-from mlgraph.dialects.tensor import Builder, ConstantOp, YieldOp
+from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, YieldOp
 from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.tensor.traits import is_unique
 from mlgraph.dialects.types import Value
@@ -56,7 +56,10 @@ class Rewriter(Builder):
 
     def rewrite_module(self, module: ModuleOp) -> None:
         for function in functions_of(module).values():
-            self._rewrite_block(function.block)
+            self.rewrite_function(function)
+
+    def rewrite_function(self, function: FuncOp) -> None:
+        self._rewrite_block(function.block)
 
     def insert(self, op: Operation) -> Sequence[Value]:
         assert isinstance(op, Op)
