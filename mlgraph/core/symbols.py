@@ -7,6 +7,7 @@ from typing import Literal
 
 Derived = Literal["forward", "gradient", "tangent", "rows"]
 
+LINK_PRAGMA = "#pragma mlgraph link "  # in C, before a JSON list of the libraries that a custom kernel needs
 INITIALISER_PREFIX = "initial."
 _DERIVED = r"\.(forward|gradient|tangent|rows)\d*"
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlgraph.core.errors import CompileError, DeviceError, Error, Place
 from mlgraph.core.plan import Kernel
+from mlgraph.core.symbols import LINK_PRAGMA
 
 INSTALL_HINT = "install a C compiler (apt install gcc g++, or xcode-select --install), or name one in CC"
 _KERNEL_HEADER = r'(?:static inline void (\w+)_task|extern "C" __global__ void \S+ (\w+))\('
@@ -42,6 +43,25 @@ def titles_of(kernels: Sequence[Kernel]) -> Callable[[str], str]:
     return lambda name: titles.get(name, name)
 
 
+def linked_libraries(lines: Sequence[UserLine]) -> dict[str, UserLine]:
+    """Each one's name or path, and the line that asks for it."""
+    if not (pragmas := [each for each in lines if each.text.startswith(LINK_PRAGMA)]):
+        return {}
+    import json
+
+    return {name: each for each in pragmas for name in json.loads(each.text.removeprefix(LINK_PRAGMA))}
+
+
+def blame_library(complaint: str, lines: Sequence[UserLine]) -> CompileError | None:
+    """The error for a custom kernel's library, if that is what the linker or the loader complains of."""
+    for name, (kernel, place, _) in linked_libraries(lines).items():
+        mention = re.escape(name.rpartition("/")[2]) if "/" in name else rf"(-l|lib|'){re.escape(name)}\b"
+        if match := re.search(f".*{mention}.*", complaint):
+            hint = "give its path, or put its folder in both LIBRARY_PATH and LD_LIBRARY_PATH"
+            return CompileError(f"the kernel {kernel} cannot link {name}: {match[0]}", place, hint)
+    return None
+
+
 def diagnose(log: str, lines: Sequence[UserLine], compiler: str) -> Error:
     """A compiler's log as the user's error, if it is in a custom kernel, and else as the device's."""
     user_files = {each.place.file for each in lines}
@@ -52,6 +72,8 @@ def diagnose(log: str, lines: Sequence[UserLine], compiler: str) -> Error:
                 f"in a kernel's body: {match[5]}",
                 Place(match[1], int(match[2] or match[4]), int(match[3] or 1)),
             )
+    if error := blame_library(log, lines):
+        return error
     detail = "\n".join(f"    {line}" for line in log.strip().splitlines()[:12])
     is_full = re.search("No space left|quota exceeded", log)
     return DeviceError(
@@ -65,11 +87,11 @@ def blame_symbol(symbol: str, lines: Sequence[UserLine]) -> CompileError | None:
     if mangled := re.match(r"_Z(\d+)(.*)", symbol):  # a C++ function
         symbol = mangled[2][: int(mangled[1])]
     for kernel, place, line in lines:
-        if mention := re.search(rf"\b{symbol}\b", line):
+        if not line.startswith(LINK_PRAGMA) and (mention := re.search(rf"\b{symbol}\b", line)):
             return CompileError(
                 f"the kernel {kernel} uses '{symbol}', which is declared but not defined",
                 place._replace(column=mention.start() + 1),
-                hint="a kernel is linked with the C library and its mathematics, and with nothing else",
+                hint='name the library that defines it, as in c(link=["gsl"]); a CUDA body can link none',
             )
     return None
 

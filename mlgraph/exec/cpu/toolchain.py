@@ -14,7 +14,15 @@ from typing import TYPE_CHECKING
 
 from mlgraph.core.errors import DeviceError
 from mlgraph.exec.cpu.loader import UndefinedSymbolError, load_private, load_shared
-from mlgraph.exec.diagnostics import INSTALL_HINT, UserLine, blame_symbol, diagnose, has_static_variables
+from mlgraph.exec.diagnostics import (
+    INSTALL_HINT,
+    UserLine,
+    blame_library,
+    blame_symbol,
+    diagnose,
+    has_static_variables,
+    linked_libraries,
+)
 from mlgraph.exec.host import processor
 from mlgraph.exec.storage.cache import Cache, key_of
 from mlgraph.exec.storage.scratch import BuildFolder
@@ -103,6 +111,8 @@ class Build:
             library = load(binary, cache.directory, kind)
         except UndefinedSymbolError as error:
             raise blame_symbol(error.symbol, self._lines) or error from None
+        except DeviceError as error:
+            raise blame_library(error.message, self._lines) or error from None
         if self._binary is None:
             cache.put(self._key, binary)
         return library
@@ -111,6 +121,13 @@ class Build:
         toolchain = self._toolchain
         name = "source.c" if toolchain.language == "c" else "source.cpp"
         arguments = ["-shared", "-fPIC", "-pipe", name, "-o", _OUTPUT, *self._flags]
+        for library in linked_libraries(self._lines):
+            is_path = os.path.isabs(library)
+            arguments += (
+                [library, "-Xlinker", "-rpath", "-Xlinker", os.path.dirname(library)]
+                if is_path
+                else [f"-l{library}"]
+            )
         if self._gcc_flags and toolchain.is_gcc:
             arguments += self._gcc_flags
         if sys.platform == "darwin":

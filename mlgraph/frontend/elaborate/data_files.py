@@ -27,7 +27,7 @@ class DataFiles(DataSource):
     def load(self, environment: Environment, path: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
         if dtype is None and names_no_type(path) and environment.default_float != "f32":
             dtype = environment.default_float
-        return self._value(self._absolute(environment.file, path), name, dtype)
+        return self._value(self.absolute(environment.file, path), name, dtype)
 
     def as_declared(self, value: Any, dtype: str) -> Any:
         """Where a bare `load` of text goes straight into an f64, it is not rounded to f32 on the way."""
@@ -42,9 +42,9 @@ class DataFiles(DataSource):
         nodes = syntax.nodes_in(list(namespace.declarations.values()))
         values = [*consts, *(node.value for node in nodes if isinstance(node, syntax.Literal))]
         paths = (each for each in values if isinstance(each, str) and each.lower().endswith(SUFFIXES))
-        return {self._absolute(namespace.file, path) for path in paths}
+        return {self.absolute(namespace.file, path) for path in paths}
 
-    def _absolute(self, source_file: str, path: str) -> str:
+    def absolute(self, source_file: str, path: str) -> str:
         return os.path.normpath(Path(self._versions.directory, source_file).parent / path)
 
     def _value(self, file: str, name: str, dtype: str | None) -> Cell | SparseMatrix:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from types import MappingProxyType
 from typing import Any
@@ -14,15 +14,19 @@ from mlgraph.core.messages import Message
 from mlgraph.dialects.attributes import Ints, Text, Texts
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.tensor import CustomOp, TensorType
+from mlgraph.dialects.tensor.custom import is_library
 from mlgraph.frontend.elaborate.expressions import Evaluator
 from mlgraph.frontend.elaborate.namespace import Definition
 from mlgraph.frontend.elaborate.parameters import dtype_of, shape_of
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.conversion import as_ints, as_stored
 from mlgraph.frontend.tensors.function import Function
-from mlgraph.frontend.tensors.values import ElementType, Tensor, describe_value
+from mlgraph.frontend.tensors.values import ElementType, Tensor, describe_value, leaves_of
 
-_PARTS = ("c", "cuda", "backward")
+# Each part, and the sets of options that it takes.
+_PARTS: Mapping[str, list[list[str]]] = MappingProxyType(
+    {"c": [[], ["link"]], "cuda": [["block", "grid"]], "backward": [[]]}
+)
 _LAUNCH_LIMITS = MappingProxyType({"grid": (2**31 - 1, 65_535, 65_535), "block": (1024, 1024, 64)})
 _TAKEN_IN_C = frozenset(
     re.findall(
@@ -48,12 +52,13 @@ def check_declaration(node: syntax.Kernel) -> None:
         if isinstance(part.content, syntax.Literal) == (part.name == "backward"):
             raise CompileError("'backward' names a graph, and 'c' and 'cuda' take a string", part.place)
         options = sorted(option.name for option in part.options)
-        if options != (["block", "grid"] if part.name == "cuda" else []):
-            hint = next(
-                (did_you_mean(each, _LAUNCH_LIMITS) for each in options if each not in _LAUNCH_LIMITS), None
-            )
+        if options not in _PARTS[part.name]:
+            known = _PARTS[part.name][-1]
+            hint = next((did_you_mean(each, known) for each in options if each not in known), None)
             raise CompileError(
-                "write cuda(grid=..., block=...); the other parts take no options", part.place, hint
+                "write cuda(grid=..., block=...), and c alone or c(link=...); backward takes no options",
+                part.place,
+                hint,
             )
     if not {"c", "cuda"} & set(names):
         raise CompileError(f"the kernel {node.name} needs a 'c' or a 'cuda' body", node.place)
@@ -96,7 +101,9 @@ def call(evaluator: Evaluator, node: syntax.Kernel, evaluator_for: Callable[[Fun
             )
         else:
             properties["backward"] = Text(_backward(evaluator, node, part, types, evaluator_for))
-        if part.options:
+        if part.name == "c" and part.options:
+            properties["link"] = Texts(_libraries(evaluator, *part.options))
+        elif part.options:
             sizes = {option.name: _launch_sizes(evaluator, option) for option in part.options}
             properties["launch"] = Ints(sizes["grid"] + sizes["block"])
     function.at(place)
@@ -120,6 +127,20 @@ def _definition(name: str, value: Any) -> str:
     raise CompileError(
         Message("'{}' must be a compile-time number, but it is {}", name, describe_value(value)), hint=hint
     )
+
+
+def _libraries(evaluator: Evaluator, option: syntax.Keyword) -> tuple[str, ...]:
+    environment = evaluator.namespace.environment
+
+    def library(given: Any) -> str:
+        is_path = isinstance(given, str) and re.search(r"/|\.(a|so|dylib)\b", given)
+        found = environment.data.absolute(environment.file, given) if is_path else given
+        if not (isinstance(found, str) and is_library(found)):
+            hint = 'give a name, as in link=["gsl"], or the path of a shared library, as in link=["lib/libown.so"]'
+            raise CompileError(Message("cannot link {}", describe_value(given)), option.place, hint)
+        return found
+
+    return tuple(map(library, leaves_of(evaluator.evaluate(option.value))))
 
 
 def _launch_sizes(evaluator: Evaluator, option: syntax.Keyword) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,10 @@ class DataSource:
 
     def load(self, environment: Environment, path: str, name: str, dtype: str | None) -> Cell | SparseMatrix:
         raise CompileError(f"cannot load {path}: only a source file can name data files")
+
+    def absolute(self, source_file: str, path: str) -> str:
+        """A path that a source file gives."""
+        return os.path.abspath(os.path.join(os.path.dirname(source_file), path))
 
     def as_declared(self, value: Any, dtype: str) -> Any:
         """The value, or if it was loaded, perhaps the same data read straight into its declared type."""

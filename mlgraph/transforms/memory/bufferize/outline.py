@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 from xdsl.ir import Block
 
 from mlgraph.core.elements import item_size
+from mlgraph.core.symbols import LINK_PRAGMA
 from mlgraph.dialects.attributes import Int, Ints, Text
 from mlgraph.dialects.base import Op, arguments_of, nested_ops
 from mlgraph.dialects.kernel import (
@@ -62,6 +64,8 @@ def _scheduled(op: CustomOp, device: str) -> ScheduledOp:
     body = op.cuda if device == "gpu" else op.c
     assert body is not None
     file, line, text = body.data
+    if op.link and device != "gpu":  # the toolchain reads this line
+        text = f"{LINK_PRAGMA}{json.dumps(op.link.data)}\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}"
     source = Source(text, op.names.data, op.definitions.data, file, int(line))
     launch: Tasks | Grid = Tasks(op.tasks.data if op.tasks else 1)
     if device == "gpu" and op.launch:
