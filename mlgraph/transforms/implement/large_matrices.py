@@ -26,7 +26,9 @@ from mlgraph.transforms.kernel.builder import KernelBuilder
 from mlgraph.transforms.kernel.scheduled import library_call
 from mlgraph.transforms.tensor.rewriter import Rewriter
 
-LARGEST_LEFT_ALONE = 16  # elements of a matrix. Its decomposition is quicker than a call, and a loop can hold it
+LARGEST_LEFT_ALONE = (
+    16  # elements of a matrix. Its decomposition is quicker than a call, and a loop can hold it
+)
 MOST_ELEMENTS = 2**28  # so that the 32-bit size of any workspace fits
 BLOCK = 64  # columns of workspace with which LAPACK's blocked routines run at full speed
 MOST_SHARES = 64  # of a batch, each with a workspace of its own
@@ -111,14 +113,18 @@ def _lu(call: _Call) -> list[Value]:
         "getrf", [a], [a.type, call.integers(call.n), call.integers()], 2 * call.n**3 // 3
     )
     unmoved = rewriter.cast(rewriter.map("add", call.positions(pivots.type.shape, 1), 1), "i32")
-    signs = rewriter.map("where", rewriter.map("equal", pivots, unmoved), rewriter.full(call.floats(call.n), 1), -1)
+    signs = rewriter.map(
+        "where", rewriter.map("equal", pivots, unmoved), rewriter.full(call.floats(call.n), 1), -1
+    )
     return [call.swapped(factors), _order_of(rewriter, pivots), rewriter.reduce(signs, "prod", [1])]
 
 
 def _order_of(rewriter: Rewriter, pivots: Value) -> Value:
     """LAPACK says which row each was exchanged with in turn, counting from 1."""
     type_, (batch, size) = pivots.type.typed("i64"), pivots.type.shape
-    kernel = KernelBuilder(Block(arg_types=[*map(BufferType.holding, (pivots.type, type_)), IndexType(batch)]))
+    kernel = KernelBuilder(
+        Block(arg_types=[*map(BufferType.holding, (pivots.type, type_)), IndexType(batch)])
+    )
     exchanges, order, number = arguments_of(kernel.block)
     start = Index.of(number) * size
     with kernel.loop(size) as row:
@@ -182,7 +188,9 @@ def _solve_triangular(call: _Call) -> list[Value]:
         "unit": settings["unit"],
     }
     (x,) = call.run("trsm", [a, b], [b.type], call.m * n * n, (0, 0, 0), **arguments)
-    return [rewriter.transpose(rewriter.reshape(x, (n, batch, columns, parts)), (1, 0, 2, 3)) if is_shared else x]
+    return [
+        rewriter.transpose(rewriter.reshape(x, (n, batch, columns, parts)), (1, 0, 2, 3)) if is_shared else x
+    ]
 
 
 def _by_library(
@@ -196,7 +204,9 @@ def _by_library(
     if call.on_gpu:
         is_shared = build is _solve_triangular and _layout_of_triangle(call)[1].stride == 0
         if call.batch > call.n and not is_shared:
-            return None  # the library takes a call for each matrix, and the decomposition a step for each column
+            return (
+                None  # the library takes a call for each matrix, and the decomposition a step for each column
+            )
     elif not rewriter.run.options.target.has_lapack:
         rewriter.run.remark("library", "LAPACK would be faster: pip install 'mlgraph[linalg]'", op)
         return None
