@@ -1,13 +1,19 @@
-"""`argsort` is a composite. Its schedule and its decomposition both give NumPy's stable order."""
+"""`sort` and `argsort` are composites. Their schedules and decompositions all give NumPy's stable order."""
+
+import shutil
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
+from mlgraph.core.elements import NUMPY_TYPES, describe
 from mlgraph.dialects import parse_module
+from mlgraph.exec.host import processor
 
-each_way = pytest.mark.parametrize("disabled", [[], ["merge-sort"]], ids=["schedule", "decomposition"])
+each_way = pytest.mark.parametrize(
+    "disabled", [[], ["merge-sort", "unroll-sort"]], ids=["schedule", "decomposition"]
+)
 both_targets = pytest.mark.parametrize("target", ["cpu", "gpu"])
 
 
@@ -30,6 +36,75 @@ def test_every_length_and_type(compiled_device, disabled):
     orders = mlgraph.loads(text, compiled_device, disable=disabled).f(arrays)
     for keys, order in zip(arrays, orders, strict=True):
         assert_array_equal(order, keys.argsort(kind="stable"), strict=True)
+
+
+def hard_keys(shape, dtype):
+    """Spread over the whole type, at its edges, too close to tell by their high bits, and in order."""
+    rng = np.random.default_rng(1)
+    if dtype.kind == "f":
+        limits = np.finfo(dtype)
+        spread = rng.normal(size=shape) * 10.0 ** rng.integers(-30, 30, shape)
+        edges = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, limits.max, -limits.smallest_subnormal]
+        close = rng.choice([-1, 1], shape) * (1 + rng.integers(0, 3000, shape) * limits.eps)
+    else:
+        limits = np.iinfo(dtype)
+        spread = rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+        edges = [limits.min, limits.min + 1, 0, 1, limits.max - 1, limits.max]
+        close = rng.integers(0, 100, shape)
+    edges, ascending = np.array(edges, dtype), np.sort(spread)
+    kinds = spread, rng.choice(edges, shape), close, ascending, ascending[..., ::-1], np.full(shape, edges[-1])
+    return [each.astype(dtype) for each in kinds]
+
+
+def check_both(cases, device, **options):
+    """`sort` must keep every bit: the signs of zeros and NaNs show whether it is stable."""
+    parameters = ", ".join(f"x{n}: {describe(*case)}" for n, case in enumerate(cases))
+    results = ", ".join(f"[sort(x{n}), argsort(x{n})]" for n in range(len(cases)))
+    graph = mlgraph.loads(f"graph f({parameters}) {{ return [{results}] }}", device, **options).f
+    for arrays in zip(*(hard_keys(shape, NUMPY_TYPES[dtype]) for dtype, shape in cases)):
+        for keys, (values, order) in zip(arrays, graph(*arrays), strict=True):
+            assert_array_equal(order, keys.argsort(kind="stable"), strict=True)
+            bits = f"u{keys.itemsize}"
+            assert_array_equal(values.view(bits), np.take_along_axis(keys, order, -1).view(bits))
+
+
+def test_short_rows_long_rows_and_hard_keys_on_a_cpu():
+    cases = [(dtype, shape) for dtype in ("f32", "f64") for shape in [(9, 7), (300, 9), (33, 100), (2, 20011)]]
+    cases += [("i64", (5, 70)), ("u64", (2, 9001)), ("u32", (3, 300)), ("i16", (40000,)), ("u8", (3, 65))]
+    check_both(cases, "cpu")
+
+
+def test_short_rows_long_rows_and_hard_keys_on_a_gpu():
+    check_both([("f32", (40, 9)), ("f64", (2, 300)), ("u32", (2, 5)), ("f32", (4500,))], "emulator")
+
+
+@pytest.mark.parametrize(("compiler", "vector_bytes"), [("cc", 16), ("cc", 32), ("clang", 64)])
+def test_every_vector_width(monkeypatch, compiler, vector_bytes):
+    if not shutil.which(compiler):
+        pytest.skip(f"there is no {compiler}")
+    monkeypatch.setenv("CC", compiler)
+    text = "graph f(x: f32[3, 333]) { return sort(x), argsort(x) }"
+    monkeypatch.setattr("mlgraph.exec.host.processor", lambda: processor()._replace(vector_bytes=vector_bytes))
+    graph = mlgraph.loads(text, "cpu").f
+    assert f"#define LANES {vector_bytes // 8}\n" in graph.emit("c")
+    for keys in hard_keys((3, 333), np.dtype("f4")):
+        assert_array_equal(graph(keys), [np.sort(keys), keys.argsort(kind="stable")])
+
+
+@both_targets
+def test_a_long_row_is_shared_out_and_its_cuda_compiles(target):
+    graph = mlgraph.loads("graph f(x: f64[100000]) { return sort(x) }", target).f
+    assert graph.explain().to_dict()["launches"] > 4
+    if target == "gpu":
+        assert "bar.sync" in graph.emit("ptx")
+
+
+def test_only_a_gradient_pays_for_positions():
+    model = mlgraph.loads(
+        "graph f(x: f32[99]) { return sort(x) }\ngraph g(x: f32[99]) { return grad(sort(x)[3], x) }", "cpu"
+    )
+    assert "argsort" not in model.f.emit("fused")
+    assert "argsort" in model.g.emit("fused")
 
 
 @each_way

@@ -1,8 +1,8 @@
 """The schedules for the composites `sort` and `argsort`. Both are stable, and put NaN last.
 
-A very short row is sorted in registers, by ops that a loop's kernel can take in. Any other is sorted as integer
-codes (`codes.h`), by a merge sort. That does the same work whatever the data, so no input is slow, and the
-shape alone says how to share it out.
+A very short row is sorted in registers, by ops that a loop's kernel can take in. Any other is sorted as
+integer codes (`codes.h`), by a merge sort. That is n log n whatever the data, and the shape alone
+says how to share it out.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The merge sort on a CPU. Keys are packed into integer words, which `vectors.h` sorts, and then unpacked.
 
-Rows that fit the stack take one kernel. A longer row is cut into parts, which tasks sort. Then each launch merges
-runs two by two, with a task for each part of its result, until one run is left.
+Rows that fit the stack take one kernel. A longer row is cut into parts, which tasks sort. Then each launch
+merges runs two by two, with a task for each part of its result, until one run is left.
 """
 
 from __future__ import annotations
@@ -58,7 +58,8 @@ def sort_on_cpu(rewriter: Rewriter, keys: Value, gives_positions: bool) -> Value
         (words,) = kernels.add("merge.c", tasks, {"runs": words}, {"words": type_}, run=part << level)
     has_ties = key_bytes == 8 if gives_positions else is_float(dtype)
     operands["words"] = words
-    return kernels.add("unpack.c", tasks, operands, result | {"spare": type_}, has_ties=has_ties)[0]
+    result["spare"] = type_ if gives_positions and has_ties else type_.shaped((1,))
+    return kernels.add("unpack.c", tasks, operands, result, has_ties=has_ties)[0]
 
 
 def _vector_sort(word: str, lanes: int) -> str:

@@ -7,4 +7,5 @@ for (int n = 0; n < 2; n++) {
     if (ends[n] && has_ties) ends[n] = mlg_count_up_to_$WORD(sorted, length, sorted[ends[n] - 1] | ((1LL << bits) - 1));
 }
 const i64 at = row * length + ends[0];
-$NAME_unpack(keys + row * length, words + at, ends[1] - ends[0], out + at, spare + at, bits, $RANGE, 1);
+$WORD *room = bits && has_ties ? spare + at : spare;
+$NAME_unpack(keys + row * length, words + at, ends[1] - ends[0], out + at, room, bits, $RANGE, 1);
