@@ -1,5 +1,10 @@
 /* Comes before common.h in C. Declaring libm here is quicker than parsing math.h. */
 #define MLG_INLINE static inline __attribute__((always_inline, unused))
+#ifdef __clang__
+#define MLG_CALLED MLG_INLINE
+#else /* gcc makes a second version, which takes whole vectors */
+#define MLG_CALLED static __attribute__((noinline, const, unused, simd("notinbranch")))
+#endif
 #define MLG_UNROLL _Pragma("GCC unroll 16")
 #define MLG_VECTOR _Pragma("omp simd")
 #define MLG_ALIGNED __attribute__((aligned(64)))
@@ -8,4 +13,4 @@
 #define MLG_LIBM1(name) double name(double); float name##f(float);
 #define MLG_LIBM2(name) double name(double, double); float name##f(float, float);
 MLG_LIBM1(fabs) MLG_LIBM1(floor) MLG_LIBM1(ceil) MLG_LIBM1(rint) MLG_LIBM1(sqrt)
-MLG_LIBM2(fmod) MLG_LIBM2(copysign) MLG_LIBM2(pow) MLG_LIBM2(atan2)
+MLG_LIBM2(fmod) MLG_LIBM2(copysign)

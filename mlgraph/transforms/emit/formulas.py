@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,20 +12,41 @@ from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.formulas.arithmetic import Arithmetic, Real
 from mlgraph.transforms.emit.literals import literal
 
+_PARAMETERS = "xyz"
+MOST_REPEATED_LINES = 400  # of one formula in one kernel. gcc takes half a millisecond to vectorise each.
+
 
 class Speller:
-    """Spells the table's functions, and adds to `definitions` those that the prelude lacks."""
+    """Spells the table's functions, and adds to `definitions` those that the prelude lacks.
 
-    def __init__(self, language: str, definitions: dict[str, None]) -> None:
-        self.language, self._definitions = language, definitions
-        self._defined: set[tuple[str, str]] = set()
+    A long formula with many `uses` is called instead of inlined, so that C compiles it only once.
+    """
+
+    def __init__(self, language: str, definitions: dict[str, None], uses: Counter[tuple[str, str]]) -> None:
+        self.language, self._definitions, self._uses = language, definitions, uses
+        self._lengths: dict[tuple[str, str], int] = {}
+
+    def inlined(self, fn: str, dtype: str, *operands: str) -> str:
+        row = FUNCTIONS[fn]
+        if row.is_written_out(self.language, dtype) and (fn, dtype) not in self._lengths:
+            lines = _Body(self, dtype).lines_of(fn)
+            self._lengths[fn, dtype] = len(lines)
+            self._definitions["\n".join([f"MLG_INLINE {_header('mlg', fn, dtype)} {{", *lines, "}"])] = None
+        return row.spell(self.language, dtype, *operands)
 
     def spell(self, fn: str, dtype: str, *operands: str) -> str:
-        row = FUNCTIONS[fn]
-        if row.is_written_out(self.language, dtype) and (fn, dtype) not in self._defined:
-            self._defined.add((fn, dtype))
-            self._definitions[_Body(self, dtype).definition(fn)] = None
-        return row.spell(self.language, dtype, *operands)
+        inlined = self.inlined(fn, dtype, *operands)
+        repeated = (self._uses[fn, dtype] - 1) * self._lengths.get((fn, dtype), 0)
+        if self.language != "c" or repeated <= MOST_REPEATED_LINES:
+            return inlined
+        call = self.inlined(fn, dtype, *_PARAMETERS[: len(operands)])
+        self._definitions[f"MLG_CALLED {_header('mlg_called', fn, dtype)} {{ return {call}; }}"] = None
+        return f"mlg_called_{fn}_{dtype}({', '.join(operands)})"
+
+
+def _header(prefix: str, fn: str, dtype: str) -> str:
+    parameters = ", ".join(f"{dtype} {name}" for name in _PARAMETERS[: FUNCTIONS[fn].arity])
+    return f"{dtype} {prefix}_{fn}_{dtype}({parameters})"
 
 
 def _operator(fn: str, is_reversed: bool = False) -> Callable[..., Any]:
@@ -59,13 +81,12 @@ class _Body(Arithmetic):
         self._speller, self._depth, self._count = speller, 1, 0
         self._lines: list[str] = []
 
-    def definition(self, fn: str) -> str:
-        row, type_ = FUNCTIONS[fn], C_TYPES[self.dtype]
+    def lines_of(self, fn: str) -> list[str]:
+        row = FUNCTIONS[fn]
         assert row.formula
-        operands = [_Term(self, name, self.dtype) for name in "xyz"[: row.arity]]
+        operands = [_Term(self, name, self.dtype) for name in _PARAMETERS[: row.arity]]
         self._line(f"return {row.formula(self, *operands).name};")
-        parameters = ", ".join(f"{type_} {each.name}" for each in operands)
-        return "\n".join([f"MLG_INLINE {type_} mlg_{fn}_{type_}({parameters}) {{", *self._lines, "}"])
+        return self._lines
 
     def __getattr__(self, name: str) -> Callable[..., Real]:
         return partial(self.apply, name)
@@ -73,7 +94,7 @@ class _Body(Arithmetic):
     def apply(self, fn: str, *operands: Real) -> _Term:
         row = FUNCTIONS[fn]
         dtype = next((each.dtype for each in row.alike(operands) if isinstance(each, _Term)), self.dtype)
-        spelt = self._speller.spell(fn, dtype, *(_name(each, dtype) for each in operands))
+        spelt = self._speller.inlined(fn, dtype, *(_name(each, dtype) for each in operands))
         return self._define(row.result_dtype(dtype), spelt)
 
     def exact_fma(self, x: Real, y: Real, z: Real) -> Real:
