@@ -140,7 +140,7 @@ def test_source_as_editors_save_it(tmp_path, form):
         "ys = []; ys.append(x)": "items += [x]",
         "return x.shap": "did you mean 'shape'",
         "return np.exp(x)": "no prefix",
-        "return dot(x, x)": "a @ b",
+        "return mm(x, x)": "a @ b",
         "return zeros(2, float32)": "f32",
         "weight = 1; return wieght": "'wieght' is not defined ... did you mean 'weight'",
         "return sofmax(x)": "did you mean 'softmax'",

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from mlgraph.core.elements import is_complex
-from mlgraph.core.errors import CompileError, MissingError, Place, did_you_mean
+from mlgraph.core.errors import CompileError, Place, did_you_mean
 from mlgraph.core.messages import Message
 from mlgraph.core.signature import CountNeededError
 from mlgraph.dialects.tensor import TransposeOp
@@ -110,10 +110,8 @@ class Evaluator:
                 value.name = name
             return value
         if name not in self.namespace:
-            known = [*self.names, *self.namespace.visible_names()]
-            if hint := habits.NAMES.get(name) or did_you_mean(name, known):
-                raise CompileError(f"'{name}' is not defined", hint=hint)
-            raise MissingError(f"'{name}' is not defined")  # perhaps by a loop that took no step
+            own = [*self.names, *self.namespace.declarations]
+            raise habits.undefined(name, own, self.namespace.visible_names())
         return self.namespace[name]
 
     def bind(self, target: syntax.Expression, value: Any) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 
 from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_integer
-from mlgraph.core.errors import did_you_mean
+from mlgraph.core.errors import CompileError, MissingError, did_you_mean
 
 
 def _by_word(table: Mapping[str, str]) -> Mapping[str, str]:
@@ -29,8 +29,33 @@ KEYWORDS = _by_word(
     }
 )
 
+# Another package's name for the very same function, and then the library's.
+_SYNONYMS = {
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "absolute": "abs",
+    "fabs": "abs",
+    "amax": "max",
+    "amin": "min",
+    "around": "round",
+    "rint": "round",
+    "conjugate": "conj",
+    "cumulative_sum": "cumsum",
+    "cumulative_prod": "cumprod",
+    "expit": "sigmoid",
+    "psi": "digamma",
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+    "matrix_exp": "expm",
+    "movedim": "moveaxis",
+    "swapdims": "swapaxes",
+    "topk": "top_k",
+    "randperm": "random_permutation",
+    "take_along_dim": "take_along_axis",
+}
+
 NAMES = _by_word(
     {
+        **{name: f"it is called {ours}" for name, ours in _SYNONYMS.items()},
         "np jnp numpy torch jax math F": "the library's functions need no prefix: write exp(x)",
         "true false": "write True or False",
         "null none": "write None",
@@ -52,18 +77,14 @@ NAMES = _by_word(
         "map filter": "write a comprehension, such as [f(each) for each in items]",
         "e": "write exp(1)",
         "newaxis": "write None",
-        "dot matmul mm bmm": "write a @ b",
-        "tensordot inner": "use einsum",
-        "trace": "write sum(diagonal(x))",
-        "norm": "write sqrt(sum(x * x))",
+        "mm bmm mv": "write a @ b",
+        "inner": "use einsum",
         "pow": "write x ** y",
-        "log10": "write log(x) / log(10)",
-        "arctan atan": "write arctan2(x, 1)",
         "logical_and logical_or logical_not logical_xor": "use &, |, ~ and ^",
         "tensor asarray": "use array",
         "cat concat hstack vstack": "use concatenate or stack",
         "ravel flatten view": "use reshape; reshape(x, -1) gives one axis",
-        "permute moveaxis": "use transpose",
+        "permute": "use transpose",
         "unsqueeze": "use expand_dims",
         "clamp": "use clip",
         "astype to": "write cast(x, f32)",
@@ -72,13 +93,14 @@ NAMES = _by_word(
         "jacfwd jacrev": "compute y, and then write jacobian(y, x)",
         "custom_vjp custom_jvp": "use custom_gradient",
         "checkpoint remat": "use recompute",
-        "scan fori_loop while_loop cond": "write 'for', 'while' or 'if': they run inside the compiled code",
+        "scan fori_loop while_loop": "write 'for' or 'while': they run inside the compiled code",
+        "cond": "for a branch, write 'if'; the library has no condition number",
         "rand random uniform": "use random_uniform(shape)",
         "randn normal": "use random_normal(shape)",
         "randint": "use random_int(low, high, shape)",
         "copy clone": "a tensor is a value: y = x is enough",
         "at": "write x[i] = v or x[i] += v",
-        "append extend": "join lists with '+', as in items += [x]",
+        "append extend": "join lists with '+', as in items += [x], and tensors with concatenate",
     }
 )
 
@@ -114,6 +136,24 @@ _SYNTAX = (
 def syntax_advice(line: str, column: int) -> str | None:
     marked = f"{line[: column - 1][-200:]}\0{line[column - 1 :][:200]}"
     return next((advice for pattern, advice in _SYNTAX if re.search(pattern, marked)), None)
+
+
+def undefined(name: str, own: Sequence[str], library: Sequence[str]) -> CompileError:
+    """A name that another package has is no misspelling: the library's nearest would be another function."""
+    message, package = f"'{name}' is not defined", _package_with(name)
+    if hint := NAMES.get(name):
+        return CompileError(message, hint=hint)
+    typo = did_you_mean(name, own if package else [*own, *library])
+    lack = package and f"{package} has this function, but the library does not"
+    hint = "; ".join(filter(None, [lack, typo])) or None
+    return (CompileError if typo else MissingError)(message, hint=hint)  # perhaps a loop took no step
+
+
+def _package_with(name: str) -> str | None:
+    from mlgraph.frontend.syntax.known_names import NUMPY, PYTORCH, SCIPY
+
+    packages = {"NumPy": NUMPY, "SciPy": SCIPY, "PyTorch": PYTORCH}
+    return next((package for package, names in packages.items() if name in names.split()), None)
 
 
 def parameter_advice(name: str, known: Iterable[str]) -> str | None:

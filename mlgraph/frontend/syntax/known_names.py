@@ -1,0 +1,201 @@
+"""Written by tools/list_known_names.py. A name is under the first package that has it."""
+
+NUMPY = """
+abs absolute acos acosh add all allclose amax amin angle any append apply_along_axis apply_over_axes arange
+arccos arccosh arcsin arcsinh arctan arctan2 arctanh argmax argmin argpartition argsort argwhere around array
+array2string array_equal array_equiv array_repr array_split array_str asanyarray asarray asarray_chkfinite
+ascontiguousarray asfortranarray asin asinh asmatrix astype atan atan2 atanh atleast_1d atleast_2d atleast_3d
+average bartlett base_repr beta binary_repr bincount binomial bitwise_and bitwise_count bitwise_invert
+bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor blackman block bmat bool broadcast
+broadcast_arrays broadcast_shapes broadcast_to busday_count busday_offset busdaycalendar byte bytes can_cast
+cbrt cdouble ceil character chisquare choice cholesky choose clip clongdouble column_stack common_type
+complex128 complex256 complex64 complexfloating compress concat concatenate cond conj conjugate convolve copy
+copysign copyto corrcoef correlate cos cosh count_nonzero cov cross csingle cumprod cumsum cumulative_prod
+cumulative_sum datetime64 datetime_as_string datetime_data default_rng deg2rad degrees delete det diag
+diag_indices diag_indices_from diagflat diagonal diff digitize dirichlet divide divmod dot double dsplit
+dstack dtype ediff1d eig eigh eigvals eigvalsh einsum einsum_path empty empty_like equal errstate exp exp2
+expand_dims expm1 exponential extract eye f fabs fft fft2 fftfreq fftn fftshift fill_diagonal finfo fix
+flatiter flatnonzero flexible flip fliplr flipud float128 float16 float32 float64 float_power floating floor
+floor_divide fmax fmin fmod format_float_positional format_float_scientific frexp from_dlpack frombuffer
+fromfile fromfunction fromiter frompyfunc fromregex fromstring full full_like gamma gcd generic genfromtxt
+geometric geomspace get_bit_generator get_include get_printoptions get_state getbufsize geterr geterrcall
+gradient greater greater_equal gumbel half hamming hanning heaviside hfft histogram histogram2d
+histogram_bin_edges histogramdd hsplit hstack hypergeometric hypot i0 identity ifft ifft2 ifftn ifftshift
+ihfft iinfo imag indices inexact info inner insert int16 int32 int64 int8 intc integer interp intersect1d intp
+inv invert irfft irfft2 irfftn is_busday isclose iscomplex iscomplexobj isdtype isfinite isfortran isin isinf
+isnan isnat isneginf isposinf isreal isrealobj isscalar issubdtype iterable kaiser kron laplace lcm ldexp
+left_shift less less_equal lexsort linspace load loadtxt log log10 log1p log2 logaddexp logaddexp2 logical_and
+logical_not logical_or logical_xor logistic lognormal logseries logspace long longdouble longlong lstsq
+mask_indices matmul matrix matrix_norm matrix_power matrix_rank matrix_transpose matvec max maximum
+may_share_memory mean median memmap meshgrid min min_scalar_type minimum mintypecode mod modf moveaxis
+multi_dot multinomial multiply multivariate_normal nan_to_num nanargmax nanargmin nancumprod nancumsum nanmax
+nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd nansum nanvar ndarray ndenumerate ndim
+ndindex nditer negative negative_binomial nested_iters nextafter noncentral_chisquare noncentral_f nonzero
+norm normal not_equal number ones ones_like outer packbits pad pareto partition percentile permutation
+permute_dims piecewise pinv place poisson poly poly1d polyadd polyder polydiv polyfit polyint polymul polysub
+polyval positive pow power printoptions prod promote_types ptp put put_along_axis putmask qr quantile rad2deg
+radians rand randint randn random random_integers random_sample ranf ravel ravel_multi_index rayleigh real
+real_if_close recarray reciprocal record remainder repeat require reshape resize result_type rfft rfft2
+rfftfreq rfftn right_shift rint roll rollaxis roots rot90 round row_stack sample save savetxt savez
+savez_compressed searchsorted seed select set_bit_generator set_printoptions set_state setbufsize setdiff1d
+seterr seterrcall setxor1d shape shares_memory short show_config show_runtime shuffle sign signbit
+signedinteger sin sinc single sinh size slogdet solve sort sort_complex spacing split sqrt square squeeze
+stack standard_cauchy standard_exponential standard_gamma standard_normal standard_t std subtract sum svd
+svdvals swapaxes take take_along_axis tan tanh tensordot tensorinv tensorsolve test tile timedelta64 trace
+transpose trapezoid tri triangular tril tril_indices tril_indices_from trim_zeros triu triu_indices
+triu_indices_from true_divide trunc typename ubyte ufunc uint uint16 uint32 uint64 uint8 uintc uintp ulong
+ulonglong uniform union1d unique unique_all unique_counts unique_inverse unique_values unpackbits
+unravel_index unsignedinteger unstack unwrap ushort vander var vdot vecdot vecmat vector_norm vectorize void
+vonmises vsplit vstack wald weibull where zeros zeros_like zipf
+"""
+
+SCIPY = """
+agm ai_zeros airy airye alexandergovern alpha anderson anderson_ksamp anglit ansari arcsine argus
+assoc_laguerre assoc_legendre_p assoc_legendre_p_all bandwidth barnard_exact bayes_mvs bdtr bdtrc bdtri bdtrik
+bdtrin bei bei_zeros beip beip_zeros ber ber_zeros bernoulli berp berp_zeros besselpoly betabinom betainc
+betaincc betainccinv betaincinv betaln betanbinom betaprime bi_zeros binned_statistic binned_statistic_2d
+binned_statistic_dd binom binomtest block_diag boltzmann bootstrap boschloo_exact boxcox boxcox1p boxcox_llf
+boxcox_normmax boxcox_normplot bradford brunnermunzel btdtria btdtrib burr burr12 bws_test c_roots cauchy
+cdf2rdf cg_roots chatterjeexi chdtr chdtrc chdtri chdtriv chebyc chebys chebyt chebyu chi chi2
+chi2_contingency chndtr chndtridf chndtrinc chndtrix cho_factor cho_solve cho_solve_banded cholesky_banded
+circmean circstd circulant circvar clarkson_woodruff_transform comb combine_pvalues companion
+convolution_matrix cosdg coshm cosine cosm cosm1 cossin cotdg cramervonmises cramervonmises_2samp crystalball
+cumfreq dawsn dct dctn describe dft dgamma diagsvd differential_entropy digamma directional_stats diric
+dirichlet_multinomial dlaplace dpareto_lognorm dst dstn dunnett dweibull ecdf eig_banded eigh_tridiagonal
+eigvals_banded eigvalsh_tridiagonal ellip_harm ellip_harm_2 ellip_normal ellipe ellipeinc ellipj ellipk
+ellipkinc ellipkm1 elliprc elliprd elliprf elliprg elliprj energy_distance entr entropy epps_singleton_2samp
+erf erf_zeros erfc erfcinv erfcx erfi erfinv erlang euler eval_chebyc eval_chebys eval_chebyt eval_chebyu
+eval_gegenbauer eval_genlaguerre eval_hermite eval_hermitenorm eval_jacobi eval_laguerre eval_legendre
+eval_sh_chebyt eval_sh_chebyu eval_sh_jacobi eval_sh_legendre exp1 exp10 expectile expi expit expm expm_cond
+expm_frechet expn expon exponnorm exponpow exponweib exprel f_oneway factorial factorial2 factorialk
+false_discovery_control fatiguelife fdtr fdtrc fdtri fdtridfd fht fhtoffset fiedler fiedler_companion
+find_best_blas_type fisher_exact fisk fit fligner foldcauchy foldnorm fractional_matrix_power fresnel
+fresnel_zeros fresnelc_zeros fresnels_zeros friedmanchisquare funm gammainc gammaincc gammainccinv gammaincinv
+gammaln gammasgn gausshyper gaussian_kde gdtr gdtrc gdtria gdtrib gdtrix gegenbauer genexpon genextreme
+gengamma genhalflogistic genhyperbolic geninvgauss genlaguerre genlogistic gennorm genpareto geom
+get_blas_funcs get_lapack_funcs get_workers gibrat gmean gompertz goodness_of_fit gstd gumbel_l gumbel_r
+gzscore h1vp h2vp h_roots hadamard halfcauchy halfgennorm halflogistic halfnorm hankel hankel1 hankel1e
+hankel2 hankel2e he_roots helmert hermite hermitenorm hessenberg hfft2 hfftn hilbert hmean huber hyp0f1 hyp1f1
+hyp2f1 hypergeom hyperu hypsecant i0e i1 i1e idct idctn idst idstn ifht ihfft2 ihfftn inv_boxcox inv_boxcox1p
+invgamma invgauss invhilbert invpascal invweibull invwishart iqr irwinhall ishermitian issymmetric it2i0k0
+it2j0y0 it2struve0 itairy iti0k0 itj0y0 itmodstruve0 itstruve0 iv ive ivp j0 j1 j_roots jacobi jarque_bera
+jf_skew_t jn jn_zeros jnjnp_zeros jnp_zeros jnyn_zeros johnsonsb johnsonsu js_roots jv jve jvp k0 k0e k1 k1e
+kappa3 kappa4 kei kei_zeros keip keip_zeros kelvin kelvin_zeros kendalltau ker ker_zeros kerp kerp_zeros
+khatri_rao kl_div kn kolmogi kolmogorov kruskal ks_1samp ks_2samp ksone kstat kstatvar kstest kstwo kstwobign
+kurtosis kurtosistest kv kve kvp l_roots la_roots laguerre lambertw landau laplace_asymmetric ldl legendre
+legendre_p legendre_p_all leslie levene levy levy_l levy_stable linregress lmbda lmoment log_expit log_ndtr
+log_softmax log_wright_bessel loggamma logit loglaplace logm lognorm logrank logser logsumexp loguniform lomax
+lpmv lqmn lqn lu lu_factor lu_solve make_distribution mannwhitneyu mathieu_a mathieu_b mathieu_cem
+mathieu_even_coef mathieu_modcem1 mathieu_modcem2 mathieu_modsem1 mathieu_modsem2 mathieu_odd_coef mathieu_sem
+matmul_toeplitz matrix_balance matrix_normal matrix_t maxwell median_abs_deviation median_test mielke mode
+modfresnelm modfresnelp modstruve moment monte_carlo_test mood moyal multigammaln multiscale_graphcorr
+multivariate_hypergeom multivariate_t mvsdist nakagami nbdtr nbdtrc nbdtri nbdtrik nbdtrin nbinom ncf ncfdtr
+ncfdtri ncfdtridfd ncfdtridfn ncfdtrinc nchypergeom_fisher nchypergeom_wallenius nct nctdtr nctdtridf
+nctdtrinc nctdtrit ncx2 ndtr ndtri ndtri_exp next_fast_len nhypergeom normal_inverse_gamma normaltest
+norminvgauss nrdtrimn nrdtrisd null_space obl_ang1 obl_ang1_cv obl_cv obl_cv_seq obl_rad1 obl_rad1_cv obl_rad2
+obl_rad2_cv obrientransform order_statistic ordqz orth ortho_group orthogonal_procrustes owens_t p_roots
+page_trend_test pascal pbdn_seq pbdv pbdv_seq pbvv pbvv_seq pbwa pdtr pdtrc pdtri pdtrik pearson3 pearsonr
+percentileofscore perm permutation_test pinvh planck pmean poch pointbiserialr poisson_binom
+poisson_means_test polar polygamma power_divergence powerlaw powerlognorm powernorm powm1 ppcc_max ppcc_plot
+prev_fast_len pro_ang1 pro_ang1_cv pro_cv pro_cv_seq pro_rad1 pro_rad1_cv pro_rad2 pro_rad2_cv probplot
+ps_roots pseudo_huber psi qr_delete qr_insert qr_multiply qr_update quantile_test qz radian random_correlation
+random_table rankdata ranksums rdist recipinvgauss register_backend rel_breitwigner rel_entr relfreq rgamma
+riccati_jn riccati_yn rice roots_chebyc roots_chebys roots_chebyt roots_chebyu roots_gegenbauer
+roots_genlaguerre roots_hermite roots_hermitenorm roots_jacobi roots_laguerre roots_legendre roots_sh_chebyt
+roots_sh_chebyu roots_sh_jacobi roots_sh_legendre rq rsf2csf rv_continuous rv_discrete rv_histogram s_roots
+schur scoreatpercentile sem semicircular set_backend set_global_backend set_workers sh_chebyt sh_chebyu
+sh_jacobi sh_legendre shapiro shichi sici siegelslopes sigmaclip signm sindg sinhm sinm skellam skew
+skewcauchy skewnorm skewtest skip_backend smirnov smirnovi sobol_indices softmax softplus solve_banded
+solve_circulant solve_continuous_are solve_continuous_lyapunov solve_discrete_are solve_discrete_lyapunov
+solve_lyapunov solve_sylvester solve_toeplitz solve_triangular solveh_banded somersd spearmanr spearmanrho
+special_ortho_group spence sph_harm_y sph_harm_y_all sph_legendre_p sph_legendre_p_all spherical_in
+spherical_jn spherical_kn spherical_yn sqrtm stdtr stdtridf stdtrit stirling2 struve studentized_range
+subspace_angles t t_roots tandg tanhm tanm theilslopes tiecorrect tklmbda tmax tmean tmin toeplitz triang
+trim1 trim_mean trimboth truncate truncexpon truncnorm truncpareto truncweibull_min ts_roots tsem tstd
+ttest_1samp ttest_ind ttest_ind_from_stats ttest_rel tukey_hsd tukeylambda tvar u_roots uniform_direction
+unitary_group us_roots variation voigt_profile vonmises_fisher vonmises_line wasserstein_distance
+wasserstein_distance_nd weibull_max weibull_min weightedtau wilcoxon wishart wofz wrapcauchy wright_bessel
+wrightomega xlog1py xlogy y0 y0_zeros y1 y1_zeros y1p_zeros yeojohnson yeojohnson_llf yeojohnson_normmax
+yeojohnson_normplot yn yn_zeros ynp_zeros yulesimon yv yve yvp zeta zetac zipfian zmap zscore
+"""
+
+PYTORCH = """
+adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
+adaptive_max_pool1d_with_indices adaptive_max_pool2d adaptive_max_pool2d_with_indices adaptive_max_pool3d
+adaptive_max_pool3d_with_indices addbmm addcdiv addcmul addmm addmv addr adjoint affine_grid
+affine_grid_generator airy_ai alias_copy alpha_dropout aminmax are_deterministic_algorithms_enabled as_strided
+as_strided_copy as_strided_scatter as_tensor assert_int_or_pair autocast autocast_decrement_nesting
+autocast_increment_nesting avg_pool1d avg_pool2d avg_pool3d baddbmm bartlett_window batch_norm
+batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_elemt batch_norm_gather_stats
+batch_norm_gather_stats_with_counts batch_norm_stats batch_norm_update_stats bessel_j0 bessel_j1 bessel_y0
+bessel_y1 bilinear binary_cross_entropy binary_cross_entropy_with_logits blackman_window bmm boolean_dispatch
+broadcast_tensors bucketize cartesian_prod cat ccol_indices_copy cdist celu chain_matmul channel_shuffle
+chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v chebyshev_polynomial_w cholesky_ex
+cholesky_inverse cholesky_solve choose_qparams_optimized chunk clamp clamp_max clamp_min classproperty
+clear_autocast_cache clone col_indices_copy combinations compile compiled_with_cxx11_abi complex conj_physical
+constant_pad_nd conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
+cosine_embedding_loss cosine_similarity cross_entropy crow_indices_copy ctc_loss cudnn_affine_grid_generator
+cudnn_batch_norm cudnn_convolution cudnn_convolution_add_relu cudnn_convolution_relu
+cudnn_convolution_transpose cudnn_grid_sampler cudnn_is_acceptable cummax cummin cumulative_trapezoid
+dequantize detach detach_copy device diag_embed diagonal_copy diagonal_scatter dist div dropout dropout1d
+dropout2d dropout3d dsmm elu embedding embedding_bag empty_permuted empty_quantized empty_strided enable_grad
+eq expand_copy fake_quantize_per_channel_affine fake_quantize_per_tensor_affine fbgemm_linear_fp16_weight
+fbgemm_linear_fp16_weight_fp32_activation fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation
+fbgemm_linear_quantize_weight fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix feature_alpha_dropout
+feature_dropout fill flatten fold fork frac fractional_max_pool2d fractional_max_pool2d_with_indices
+fractional_max_pool3d fractional_max_pool3d_with_indices frobenius_norm from_file from_numpy
+fused_moving_avg_obs_fake_quant gather gaussian_nll_loss ge gelu geqrf ger get_autocast_cpu_dtype
+get_autocast_dtype get_autocast_gpu_dtype get_autocast_ipu_dtype get_autocast_xla_dtype get_default_device
+get_default_dtype get_deterministic_debug_mode get_device get_device_module get_file_path
+get_float32_matmul_precision get_num_interop_threads get_num_threads get_rng_state glu grid_sample
+grid_sampler grid_sampler_2d grid_sampler_3d group_norm grouped_mm gru gru_cell gt gumbel_softmax
+hamming_window handle_torch_function hann_window hardshrink hardsigmoid hardswish hardtanh has_torch_function
+has_torch_function_unary has_torch_function_variadic hash_tensor hermite_polynomial_h hermite_polynomial_he
+hinge_embedding_loss histc householder_product hsmm hspmm huber_loss igamma igammac import_ir_module
+import_ir_module_from_buffer index_add index_copy index_fill index_put index_reduce index_select indices_copy
+inference_mode init_num_threads initial_seed instance_norm int_repr interpolate inv_ex inverse
+is_anomaly_check_nan_enabled is_anomaly_enabled is_autocast_cache_enabled is_autocast_cpu_enabled
+is_autocast_enabled is_autocast_ipu_enabled is_autocast_xla_enabled is_complex is_conj
+is_deterministic_algorithms_warn_only_enabled is_distributed is_floating_point is_grad_enabled is_inference
+is_inference_mode_enabled is_neg is_nonzero is_same_size is_signed is_storage is_tensor is_vulkan_available
+is_warn_always_enabled istft kaiser_window kthvalue l1_loss laguerre_polynomial_l layer_norm layout ldl_factor
+ldl_factor_ex ldl_solve le leaky_relu legendre_polynomial_p lerp lgamma linear linear_cross_entropy lobpcg
+local_response_norm logcumsumexp logdet logsigmoid lp_pool1d lp_pool2d lp_pool3d lstm lstm_cell lt
+lu_factor_ex lu_unpack manual_seed margin_ranking_loss masked_fill masked_scatter masked_select matrix_exp
+matrix_sqrth max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
+max_pool3d_with_indices max_unpool1d max_unpool2d max_unpool3d memory_format merge_type_from_type_comment
+miopen_batch_norm miopen_convolution miopen_convolution_add_relu miopen_convolution_relu
+miopen_convolution_transpose miopen_ctc_loss miopen_depthwise_convolution miopen_rnn mish
+mkldnn_adaptive_avg_pool2d mkldnn_convolution mkldnn_linear_backward_weights mkldnn_max_pool2d
+mkldnn_max_pool3d mkldnn_rnn_layer mm modified_bessel_i0 modified_bessel_i1 modified_bessel_k0
+modified_bessel_k1 movedim mse_loss msort mul multi_head_attention_forward multi_margin_loss
+multilabel_margin_loss multilabel_soft_margin_loss mv mvlgamma narrow narrow_copy native_batch_norm
+native_channel_shuffle native_dropout native_group_norm native_layer_norm native_norm ne neg nll_loss no_grad
+nonzero_static norm_except_dim normalize nuclear_norm numel one_hot orgqr ormqr pairwise_distance parse_ir
+parse_schema parse_type_comment pca_lowrank pdist permute permute_copy pinverse pixel_shuffle pixel_unshuffle
+poisson_nll_loss prelu prepare_multiprocessing_environment profiler_allow_cudagraph_cupti_lazy_reinit_cuda12
+q_per_channel_axis q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qscheme
+quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic quantized_batch_norm quantized_gru
+quantized_gru_cell quantized_lstm quantized_lstm_cell quantized_max_pool1d quantized_max_pool2d
+quantized_max_pool3d quantized_rnn_relu_cell quantized_rnn_tanh_cell rand_like randint_like randn_like
+randperm range relu relu6 renorm repeat_interleave resolve_conj resolve_neg rms_norm rnn_relu rnn_relu_cell
+rnn_tanh rnn_tanh_cell row_indices_copy rrelu rsqrt rsub saddmm scalar_tensor scaled_dot_product_attention
+scaled_grouped_mm scaled_mm scaled_modified_bessel_k0 scaled_modified_bessel_k1 scatter scatter_add
+scatter_reduce segment_reduce select_copy select_scatter selu set_anomaly_enabled set_autocast_cache_enabled
+set_autocast_cpu_dtype set_autocast_cpu_enabled set_autocast_dtype set_autocast_enabled set_autocast_gpu_dtype
+set_autocast_ipu_dtype set_autocast_ipu_enabled set_autocast_xla_dtype set_autocast_xla_enabled
+set_default_device set_default_dtype set_default_tensor_type set_deterministic_debug_mode
+set_float32_matmul_precision set_flush_denormal set_grad_enabled set_num_interop_threads set_num_threads
+set_rng_state set_warn_always sgn shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u
+shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w sigmoid silu slice_copy slice_inverse
+slice_scatter smm smooth_l1_loss soft_margin_loss softmin softshrink softsign solve_ex sparse_bsc_tensor
+sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
+spherical_bessel_j0 split_copy split_with_sizes split_with_sizes_copy spmm squeeze_copy sspaddmm std_mean stft
+sub svd_lowrank swapdims sym_constrain_range sym_constrain_range_for_size sym_float sym_fresh_size sym_int
+sym_ite sym_max sym_min sym_not sym_sqrt sym_sum symeig t_copy take_along_dim tanhshrink tensor tensor_split
+thread_safe_generator threshold to_dlpack topk transpose_copy trapz triangular_solve triplet_margin_loss
+triplet_margin_with_distance_loss unbind unbind_copy unflatten unfold unfold_copy unify_type_list
+unique_consecutive unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze unsqueeze_copy upsample
+upsample_bilinear upsample_nearest use_deterministic_algorithms values_copy var_mean view_as_complex
+view_as_complex_copy view_as_real view_as_real_copy view_copy vmap wait while_loop
+"""
