@@ -273,7 +273,12 @@ class ReverseMode:
         given = [
             gradients.get(number) or adjoints.full(each.type, 0) for number, each in enumerate(op.outputs)
         ]
-        results = adjoints.insert(CallOp(rule, [*op.inputs, *op.results, *given]))
+        # What the rule does not read must not be saved, nor count towards the size of a tape.
+        forward = [
+            each if parameter.uses or each.type.size < 0 else adjoints.add(EmptyOp(each.type))
+            for each, parameter in zip((*op.inputs, *op.outputs), rule.block.args)
+        ]
+        results = adjoints.insert(CallOp(rule, [*forward, *given]))
         for operand, gradient in zip([each for each in op.inputs if is_float(each.type.dtype)], results):
             adjoints.accumulate(operand, gradient)
 
