@@ -8,6 +8,7 @@ its source, which the emulator's launcher runs.
 import ctypes
 import os
 import threading
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -256,3 +257,67 @@ class FakeCublas:
 
         self._machine.log.append(("gemm", self._stream.ptr))
         self._stream._add(multiply)
+
+
+class FakeCufft:
+    """It takes the arguments that cufft.h declares, and needs `work_per_point` complex numbers to work in."""
+
+    def __init__(self, machine):
+        self._machine, self.work_per_point, self.plans = machine, 8, []
+
+    def cufftCreate(self, handle):
+        handle.contents.value = len(self.plans)
+        self.plans.append(SimpleNamespace(allocates=True))
+
+    def cufftDestroy(self, handle):
+        pass
+
+    def cufftSetAutoAllocation(self, handle, allocates):
+        self.plans[handle.value].allocates = allocates.value
+
+    def cufftMakePlanMany64(
+        self, handle, rank, n, inembed, istride, idist, onembed, ostride, odist, kind, batch, size
+    ):
+        plan = self.plans[handle.value]
+        assert not (plan.allocates or self._machine.captures or inembed or onembed)
+        assert {type(each) for each in (istride, idist, ostride, odist, batch)} == {
+            n._type_,
+            ctypes.c_longlong,
+        }
+        plan.shape, plan.kind = (batch.value, *n[: rank.value]), kind.value
+        plan.size = size.contents.value = self.work_per_point * 16 * int(np.prod(plan.shape))
+
+    def cufftSetStream(self, handle, stream):
+        self.plans[handle.value].stream = self._machine.streams[stream.value or 0]
+
+    def cufftSetWorkArea(self, handle, address):
+        self.plans[handle.value].work = address.value
+
+    def cufftExecZ2Z(self, handle, source, target, direction):
+        transform = np.fft.fftn if direction.value == -1 else partial(np.fft.ifftn, norm="forward")
+        self._execute(handle, 0x69, source, target, transform)
+
+    def cufftExecD2Z(self, handle, source, target):
+        self._execute(handle, 0x6A, source, target, np.fft.rfftn)
+
+    def cufftExecZ2D(self, handle, source, target):
+        self._execute(handle, 0x6C, source, target, partial(np.fft.irfftn, norm="forward"))
+
+    def _execute(self, handle, kind, source, target, transform):
+        plan = self.plans[handle.value]
+        assert plan.kind == kind and source.value % 16 == target.value % 16 == 0
+        shape, work, goes_to_reals = plan.shape, plan.work, kind == 0x6C
+        given = (*shape[:-1], shape[-1] // 2 + 1) if goes_to_reals else shape
+
+        def run():
+            ctypes.memset(work, 0xFF, plan.size)
+            dtype = np.dtype(float if kind == 0x6A else complex)
+            memory = (ctypes.c_char * (dtype.itemsize * int(np.prod(given)))).from_address(source.value)
+            x = np.frombuffer(memory, dtype).reshape(given)
+            y = np.ascontiguousarray(transform(x, shape[1:], range(1, len(shape))))
+            ctypes.memmove(target, y.ctypes.data, y.nbytes)
+            if goes_to_reals:
+                x[...] = np.nan
+
+        self._machine.log.append(("fft", plan.stream.ptr))
+        plan.stream._add(run)

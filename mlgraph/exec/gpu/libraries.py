@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from mlgraph.core.errors import DeviceError
 from mlgraph.core.plan import LibraryCall
-from mlgraph.exec.gpu import cublas, cusolver
+from mlgraph.exec.gpu import cublas, cufft, cusolver
 from mlgraph.exec.gpu.interface import Span
 from mlgraph.exec.gpu.library_function import Arguments, Function, Functions
 
@@ -15,6 +15,7 @@ FUNCTIONS: Functions = MappingProxyType(
     {
         **cublas.FUNCTIONS,
         **cusolver.FUNCTIONS,
+        **cufft.FUNCTIONS,
     }
 )
 

@@ -8,9 +8,19 @@ from functools import cache
 from pathlib import Path
 from types import MappingProxyType
 
-from mlgraph.frontend.library import arithmetic, complex, creation, derivatives, lists, scans, shapes, sparse
+from mlgraph.frontend.library import (
+    arithmetic,
+    complex,
+    creation,
+    derivatives,
+    fourier,
+    lists,
+    scans,
+    shapes,
+    sparse,
+)
 
-_FAMILIES = (arithmetic, complex, creation, derivatives, lists, scans, shapes, sparse)
+_FAMILIES = (arithmetic, complex, creation, derivatives, fourier, lists, scans, shapes, sparse)
 BUILTINS = MappingProxyType({each.name: each for family in _FAMILIES for each in family.BUILTINS})
 
 # A graph starts at the margin, and ends on the same line or at the next brace at the margin.

@@ -24,7 +24,7 @@ from mlgraph.dialects.tensor import CallOp, CompositeOp, ContractOp, FuncOp
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.implement import large_matrices, small_matrices, sorting
+from mlgraph.transforms.implement import cufft, fourier, large_matrices, small_matrices, sorting
 from mlgraph.transforms.implement.cublas import multiply_with_cublas
 from mlgraph.transforms.implement.implementation import Implementation
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
@@ -37,6 +37,8 @@ IMPLEMENTATIONS = (
     *sorting.IMPLEMENTATIONS,
     *small_matrices.IMPLEMENTATIONS,
     *large_matrices.IMPLEMENTATIONS,
+    *fourier.IMPLEMENTATIONS,
+    *cufft.IMPLEMENTATIONS,
     Implementation("use-cublas", "hand large matrix products to cuBLAS", ContractOp, multiply_with_cublas),
 )
 
