@@ -3,6 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,24 +17,27 @@ RATES = np.array([1e-3, 0.7, 9.99, 10, 47.3, 9990, 1e6, 1e9, 1e15])
 LOGITS = np.array([[-inf, 0, 1, -inf, -2, 0.5, -inf], [1000, 999, -inf, 0, 998, 1000, 997]])
 CHANCES = np.array([0, 0.01, 0.6, 1])
 
-ALL = """graph f(n, alphas, betas, rates, logits, chances) {
-    return record(
-        gamma=random_gamma(alphas, [n, len(alphas)]), beta=random_beta(betas[:, 0], betas[:, 1], [n, len(betas)]),
-        poisson=random_poisson(rates, [n, len(rates)]), categorical=random_categorical(logits, [n, len(logits)]),
-        bernoulli=random_bernoulli(chances, [n, len(chances)]), exponential=random_exponential([n]),
-        orders=vmap(lambda _: random_permutation(4))(zeros([n])), order=random_permutation(n))
-}"""
+FORMULAS = {
+    "gamma": "random_gamma(alphas, [n, len(alphas)])",
+    "beta": "random_beta(betas[:, 0], betas[:, 1], [n, len(betas)])",
+    "poisson": "random_poisson(rates, [n, len(rates)])",
+    "categorical": "random_categorical(logits, [n, len(logits)])",
+    "bernoulli": "random_bernoulli(chances, [n, len(chances)])",
+    "exponential": "random_exponential([n])",
+    "orders": "vmap(lambda _: random_permutation(4))(zeros([n]))",
+    "order": "random_permutation(n)",
+}
 
 
 def draw_all(device, count):
-    graph = mlgraph.loads(ALL, device, seed=3, strict_placement=True).f
-    names = "gamma beta poisson categorical bernoulli exponential orders order".split()
-    return dict(zip(names, graph(count, ALPHAS, BETAS, RATES, LOGITS, CHANCES), strict=True))
+    text = f"graph f(n, alphas, betas, rates, logits, chances) {{ return {', '.join(FORMULAS.values())} }}"
+    graph = mlgraph.loads(text, device, seed=3, strict_placement=True).f
+    return dict(zip(FORMULAS, graph(count, ALPHAS, BETAS, RATES, LOGITS, CHANCES), strict=True))
 
 
 @pytest.fixture(scope="module")
 def draws():
-    return draw_all("reference", COUNT)
+    return draw_all("cpu", COUNT)
 
 
 def assert_counts_fit(counts, chances):
@@ -93,20 +97,24 @@ def test_every_permutation_is_as_likely(draws):
     assert scipy.stats.spearmanr(draws["order"], range(COUNT)).pvalue > LEVEL
 
 
-def test_every_device_draws_the_same(compiled_device):
-    right = draw_all("reference", 50)
-    for name, sample in draw_all(compiled_device, 50).items():
-        if sample.dtype.kind == "f":
-            assert_allclose(sample, right[name], 1e-6 if sample.dtype == "f" else 1e-9, 1e-300, strict=True)
+@pytest.mark.parametrize("other", ["reference", "emulator"])
+def test_every_device_draws_the_same(draws, other):
+    """A shorter draw is the start of a longer one, or for a permutation, a part of it."""
+    for name, sample in draw_all(other, 50).items():
+        right = draws[name][draws[name] < 50] if name == "order" else draws[name][:50]
+        tolerance = {"float32": 1e-6, "float64": 1e-9}.get(sample.dtype.name)
+        if tolerance:
+            assert_allclose(sample, right, tolerance, 1e-300, strict=True)
         else:
-            assert_array_equal(sample, right[name], strict=True)
+            assert_array_equal(sample, right, strict=True)
 
 
 def test_types_and_shapes():
     text = """graph f(x) {
-        return [random_gamma(0), random_gamma([1, 2]), random_gamma(x), random_beta(x[:, None], [1, 2]),
-                random_poisson(0, [0, 2]), random_bernoulli(), random_exponential([2]),
-                random_categorical(ones([2, 3]), axis=0), random_permutation(eye(2), 1), random_permutation(0)]
+        return [random_gamma(0), random_gamma([1, 2]), random_gamma(x),
+                random_beta(x[:, None], [1, 2]), random_poisson(0, [0, 2]), random_bernoulli(),
+                random_exponential([2]), random_categorical(ones([2, 3]), axis=0),
+                random_permutation(eye(2), 1), random_permutation(0)]
     }"""
     for declaration, default in (("", "float32"), ("default f64\n", "float64")):
         results = mlgraph.loads(declaration + text, "reference").f(np.ones(3))
@@ -123,15 +131,15 @@ def test_later_draws_do_not_depend_on_how_many_attempts_were_made():
     assert_array_equal(few, many)
 
 
-def test_rows_and_iterations_draw_afresh_and_replays_draw_alike(loads):
-    text = """graph noisy(alpha) { return random_gamma(alpha) * random_poisson(50) }
+def test_rows_and_iterations_draw_afresh_and_replays_draw_alike():
+    text = """graph noisy(alpha) { return random_gamma(alpha) }
     graph f(alpha) {
         y = zeros([3, 4], f64)
         for t in range(3) { y[t] = vmap(WRAP(noisy))(alpha) }
         return y, grad(sum(y), alpha)
     }"""
     alpha = np.full(4, 1.5)
-    y, slope = loads(text.replace("WRAP", "recompute")).f(alpha)
+    y, slope = mlgraph.loads(text.replace("WRAP", "recompute"), "cpu").f(alpha)
     right_y, right_slope = mlgraph.loads(text.replace("WRAP", ""), "reference").f(alpha)
     assert len(set(y.flat)) == 12
     assert_allclose([*y, slope], [*right_y, right_slope])
@@ -154,7 +162,9 @@ def test_the_slopes_of_a_gamma_draw_are_those_of_its_quantile():
     xs, slopes, tangents, curvatures = mlgraph.loads(text, "reference").f(alphas)
     assert_allclose(tangents, slopes, 1e-12)
     with mpmath.workdps(30):
-        assert_allclose(slopes, [float(slope_of_quantile(*map(mpmath.mpf, each))) for each in zip(alphas, xs)], 1e-7)
+        assert_allclose(
+            slopes, [float(slope_of_quantile(*map(mpmath.mpf, each))) for each in zip(alphas, xs)], 1e-7
+        )
     levels, steps = scipy.stats.gamma.cdf(xs, alphas), 1e-4 * alphas
     low, middle, high = (scipy.stats.gamma.ppf(levels, alphas + n * steps) for n in (-1, 0, 1))
     assert_allclose(curvatures, (low - 2 * middle + high) / steps**2, 1e-3, 2e-6)

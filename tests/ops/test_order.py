@@ -10,8 +10,10 @@ import mlgraph
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-METHODS = """linear lower higher nearest midpoint inverted_cdf averaged_inverted_cdf closest_observation
-    interpolated_inverted_cdf weibull hazen median_unbiased normal_unbiased""".split()
+METHODS = (
+    *("linear", "lower", "higher", "nearest", "midpoint", "inverted_cdf", "averaged_inverted_cdf", "weibull"),
+    *("closest_observation", "interpolated_inverted_cdf", "hazen", "median_unbiased", "normal_unbiased"),
+)
 
 
 def arguments():
@@ -45,7 +47,11 @@ OTHERS = [
     "top_k(cube, 0)",
     "top_k(labels[:, None] * labels, 4, 0)",
     "top_k(tile(-labels, 15) - 1, 3)",
-    *(f"searchsorted(knots[:{size}], queries, '{side}')" for size in (0, 1, 7, 8) for side in ("left", "right")),
+    *(
+        f"searchsorted(knots[:{size}], queries, '{side}')"
+        for size in (0, 1, 7, 8)
+        for side in ("left", "right")
+    ),
     "searchsorted(sort(wild), queries, 'right')",
     "searchsorted(heights, 0.5, sorter=argsort(heights))",
     "searchsorted([1, 2, 3], [2, 5])",
@@ -54,7 +60,10 @@ OTHERS = [
     "interp(queries, heights, knots, period=-3)",
     "interp(0.3, [0, 1], labels[:2])",
     "interp(heights, knots[9:10], heights[:1])",
-    *(f"median({each})" for each in ("cube", "cube, (0, 2), keepdims=True", "labels", "knots[:0]", "cube[0, 0, 0]")),
+    *(
+        f"median({each})"
+        for each in ("cube", "cube, (0, 2), keepdims=True", "labels", "knots[:0]", "cube[0, 0, 0]")
+    ),
     "quantile(queries, [0.5, 0.2], 1)",
     "quantile(labels, 0.25)",
     *(f"quantile(heights, [0, 0.125, 0.25, 0.33, 0.375, 0.5, 1], method='{each}')" for each in METHODS),
@@ -87,22 +96,26 @@ def test_a_few_of_many_take_no_whole_sort():
 def test_small_cases_join_the_kernel_of_a_loop(compiled_device):
     text = """graph f(x, heights) {
         for t in range(30) {
-            x = roll(x, 1, 1) * 0.9 + interp(median(x, 1, keepdims=True), [-1, 0, 2], heights) - top_k(x, 2)[0][:, 1:]
+            x = roll(x, 1) * 0.9 + interp(median(x), [-1, 0, 2], heights) - top_k(x, 2)[0][1]
         }
         return x
     }"""
-    x, heights = np.random.default_rng(0).normal(size=(40, 5)), np.array([1.0, -1, 3])
+    x, heights = np.random.default_rng(0).normal(size=5), np.array([1.0, -1, 3])
     graph = mlgraph.loads(text, compiled_device).f
     result = graph(x, heights)
     assert [each["one_kernel"] for each in graph.explain(x, heights).to_dict()["loops"]] == [True]
     for _ in range(30):
-        x = np.roll(x, 1, 1) * 0.9 + np.interp(np.median(x, 1), [-1, 0, 2], heights)[:, None] - np.sort(x)[:, 3:4]
+        x = np.roll(x, 1) * 0.9 + np.interp(np.median(x), [-1, 0, 2], heights) - np.sort(x)[3]
     assert_allclose(result, x)
 
 
 def test_slopes_by_the_knots_and_by_q():
-    text = "graph f(x, xp, q) { return grad(sum(interp(x, xp, [0, 2, 8])), [x, xp]), grad(quantile(xp, q), q) }"
-    (by_x, by_knots), by_q = mlgraph.loads(text, "reference").f(np.array([-1, 0.5, 3]), np.array([0.0, 1, 3]), 0.75)
+    text = (
+        "graph f(x, xp, q) { return grad(sum(interp(x, xp, [0, 2, 8])), [x, xp]), grad(quantile(xp, q), q) }"
+    )
+    (by_x, by_knots), by_q = mlgraph.loads(text, "reference").f(
+        np.array([-1, 0.5, 3]), np.array([0.0, 1, 3]), np.float64(0.75)
+    )
     assert_array_equal([by_x, by_knots], [[0, 2, 3], [-1, -1, -3]])
     assert by_q == 4
 

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
 from mlgraph.core.elements import NUMPY_TYPES, describe
+from mlgraph.core.target import Target
 from mlgraph.dialects import parse_module
-from mlgraph.exec.host import processor
 
 each_way = pytest.mark.parametrize(
     "disabled", [[], ["merge-sort", "unroll-sort"]], ids=["schedule", "decomposition"]
@@ -52,7 +52,14 @@ def hard_keys(shape, dtype):
         edges = [limits.min, limits.min + 1, 0, 1, limits.max - 1, limits.max]
         close = rng.integers(0, 100, shape)
     edges, ascending = np.array(edges, dtype), np.sort(spread)
-    kinds = spread, rng.choice(edges, shape), close, ascending, ascending[..., ::-1], np.full(shape, edges[-1])
+    kinds = (
+        spread,
+        rng.choice(edges, shape),
+        close,
+        ascending,
+        ascending[..., ::-1],
+        np.full(shape, edges[-1]),
+    )
     return [each.astype(dtype) for each in kinds]
 
 
@@ -69,7 +76,9 @@ def check_both(cases, device, **options):
 
 
 def test_short_rows_long_rows_and_hard_keys_on_a_cpu():
-    cases = [(dtype, shape) for dtype in ("f32", "f64") for shape in [(9, 7), (300, 9), (33, 100), (2, 20011)]]
+    cases = [
+        (dtype, shape) for dtype in ("f32", "f64") for shape in [(9, 7), (300, 9), (33, 100), (2, 20011)]
+    ]
     cases += [("i64", (5, 70)), ("u64", (2, 9001)), ("u32", (3, 300)), ("i16", (40000,)), ("u8", (3, 65))]
     check_both(cases, "cpu")
 
@@ -84,7 +93,7 @@ def test_every_vector_width(monkeypatch, compiler, vector_bytes):
         pytest.skip(f"there is no {compiler}")
     monkeypatch.setenv("CC", compiler)
     text = "graph f(x: f32[3, 333]) { return sort(x), argsort(x) }"
-    monkeypatch.setattr("mlgraph.exec.host.processor", lambda: processor()._replace(vector_bytes=vector_bytes))
+    monkeypatch.setattr("mlgraph.api.devices.host_target", lambda device: Target(device, vector_bytes))
     graph = mlgraph.loads(text, "cpu").f
     assert f"#define LANES {vector_bytes // 8}\n" in graph.emit("c")
     for keys in hard_keys((3, 333), np.dtype("f4")):
