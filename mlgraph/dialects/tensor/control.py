@@ -42,6 +42,7 @@ from mlgraph.dialects.types import TensorType, Value, short_type
 
 RECOMPUTE = "mlg.recompute"  # on a function whose gradient is to save only its arguments
 REPLAYS = "mlg.replays"  # on the backward half of such a function
+PLACELESS = "mlg.placeless"  # on library code that many lines share. Inlined, it takes the place of the call
 # A composite that is there only for its rule. Its setting `covers` has a "-" for each operand that the rule
 # gives no true gradient for.
 OWN_GRADIENT = "custom_gradient"

@@ -137,7 +137,7 @@ def _start(buffer: Span) -> c_void_p:
     return c_void_p(buffer.address)
 
 
-# ---- The emulation. Each function takes one matrix, and gives what the library writes but for the status. ----
+# The emulation. Each function takes one matrix, and gives what the library writes, but for the status.
 
 
 def _potrf(a: Array) -> Sequence[Array]:

@@ -136,7 +136,7 @@ def _libraries(evaluator: Evaluator, option: syntax.Keyword) -> tuple[str, ...]:
         is_path = isinstance(given, str) and re.search(r"/|\.(a|so|dylib)\b", given)
         found = environment.data.absolute(environment.file, given) if is_path else given
         if not (isinstance(found, str) and is_library(found)):
-            hint = 'give a name, as in link=["gsl"], or the path of a shared library, as in link=["lib/libown.so"]'
+            hint = 'give a name, as in link=["gsl"], or a shared library\'s path, such as "lib/libown.so"'
             raise CompileError(Message("cannot link {}", describe_value(given)), option.place, hint)
         return found
 

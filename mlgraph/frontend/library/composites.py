@@ -20,10 +20,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from xdsl.dialects.builtin import UnitAttr
+
 from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import add_argument, nested_ops
 from mlgraph.dialects.tensor import CallLike, CompositeOp, FuncOp, TensorType
+from mlgraph.dialects.tensor.control import PLACELESS
 from mlgraph.dialects.tensor.settings import is_setting
 from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
@@ -123,4 +126,6 @@ class _Outliner:
             raise CompileError(
                 f"the graphs of the composite {self._name} cannot use a state or random numbers"
             )
-        return function.finish(symbol, results)
+        built = function.finish(symbol, results)
+        built.attributes[PLACELESS] = UnitAttr()
+        return built

@@ -1,8 +1,8 @@
 """Hands factorisations and triangular solves to LAPACK on the CPU, and to cuSOLVER and cuBLAS on a GPU.
 
-Both keep columns contiguous, and have the same routines, so a call has the same buffers on either device. Each
-works on a copy of its operand. Transposing, masking and reading the status are tensor ops, which fuse with their
-neighbours. Here a tensor has the shape `[batch, rows, columns, parts]`, with two parts if it is complex.
+Both keep columns contiguous, and have the same routines, so a call has the same buffers on either device.
+Each works on a copy of its operand. Transposing, masking and reading the status are tensor ops, which fuse
+with their neighbours. Here a tensor is `[batch, rows, columns, parts]`, with two parts if it is complex.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class _Call:
         self, function: str, operands: Sequence[Value], results: Sequence[TensorType], operations: int,
         work: tuple[int, int, int] = (0, 0, 0), **settings: int,
     ) -> Sequence[Value]:  # fmt: skip
-        """`operations` is for one real matrix. `work` counts the elements, reals and integers that LAPACK needs."""
+        """`operations` is for one real matrix. `work` counts LAPACK's spare elements, reals and integers."""
         operations *= self.batch * self.parts**2
         arguments = {"batch": self.batch, "m": self.m, "n": self.n, "parts": self.parts, **settings}
         size = item_size(self.type.dtype)

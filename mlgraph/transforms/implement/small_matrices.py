@@ -1,7 +1,7 @@
 """Writes out the factorisation of a small matrix, or a solve with one, as straight scalar code.
 
-The kernel has a point for each matrix of the batch, or for each right-hand side, and no loop or branch. So the
-points become vector lanes or GPU threads, and a loop that holds one can still become a single kernel.
+The kernel has a point for each matrix of the batch, or for each right-hand side, and no loop or branch. So
+the points become vector lanes or GPU threads, and a loop that holds one can still become a single kernel.
 """
 
 from __future__ import annotations

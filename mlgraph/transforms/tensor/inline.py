@@ -26,7 +26,7 @@ from mlgraph.dialects.base import Op, arguments_of, clone, nested_ops, ops_of, r
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import CallOp, ConstantOp, FuncOp, YieldOp
 from mlgraph.dialects.tensor.builder import PIN
-from mlgraph.dialects.tensor.control import RECOMPUTE, REPLAYS, yielded
+from mlgraph.dialects.tensor.control import PLACELESS, RECOMPUTE, REPLAYS, yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
@@ -97,6 +97,9 @@ def inline_call(call: CallOp, function: FuncOp) -> None:
     for op in ops_of(function.block)[:-1]:
         copy = clone(op, values)
         call.parent.insert_op_before(copy, call)
+        if PLACELESS in function.attributes:
+            for each in copy.walk():
+                each.location = call.location
         if PIN in call.attributes:
             for each in copy.walk():
                 each.attributes.setdefault(PIN, call.attributes[PIN])

@@ -65,7 +65,8 @@ def _scheduled(op: CustomOp, device: str) -> ScheduledOp:
     assert body is not None
     file, line, text = body.data
     if op.link and device != "gpu":  # the toolchain reads this line
-        text = f"{LINK_PRAGMA}{json.dumps(op.link.data)}\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}"
+        directive = f"#line {line} {json.dumps(file, ensure_ascii=False)}"
+        text = f"{LINK_PRAGMA}{json.dumps(op.link.data)}\n{directive}\n{text}"
     source = Source(text, op.names.data, op.definitions.data, file, int(line))
     launch: Tasks | Grid = Tasks(op.tasks.data if op.tasks else 1)
     if device == "gpu" and op.launch:
