@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 from mlgraph.frontend.library import (
     arithmetic,
+    checks,
     complex,
     creation,
     derivatives,
@@ -20,7 +21,7 @@ from mlgraph.frontend.library import (
     sparse,
 )
 
-_FAMILIES = (arithmetic, complex, creation, derivatives, fourier, lists, scans, shapes, sparse)
+_FAMILIES = (arithmetic, checks, complex, creation, derivatives, fourier, lists, scans, shapes, sparse)
 BUILTINS = MappingProxyType({each.name: each for family in _FAMILIES for each in family.BUILTINS})
 
 # A graph starts at the margin, and ends on the same line or at the next brace at the margin.
