@@ -8,7 +8,7 @@ Regions follow the types, each as `do (%argument: type, ...) { ... }`.
 from __future__ import annotations
 
 from abc import ABC, ABCMeta, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
@@ -49,6 +49,11 @@ class _OpMeta(ABCMeta):
 class Op(IRDLOperation, metaclass=_OpMeta):
     if TYPE_CHECKING:
         results: SSAValues[OpResult[Any]]
+        verify_own_rules: ClassVar[Callable[[Any], None]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.verify_own_rules = cls.verify_  # as written, before xDSL adds the slow check of its definition
 
     def define(
         self,

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeVar, cast, get_args
 
 from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
-from xdsl.ir import Attribute, Block, Operation
+from xdsl.ir import Attribute, Block, Operation, Region
+from xdsl.traits import IsolatedFromAbove
 from xdsl.utils.exceptions import DiagnosticException, VerifyException
 
 from mlgraph.core.errors import CompileError, Place
 from mlgraph.core.recursion import deep_stack
 from mlgraph.core.signature import ANY_COUNT
 from mlgraph.dialects import buffer, kernel, tensor
-from mlgraph.dialects.attributes import Int, Ints, Text
+from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import ModuleMember, Op, arguments_of
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import STAGES, Options, stage_of
@@ -30,6 +31,7 @@ MOST_AXES = 32  # twice what a program may write, since windows and tiles add ax
 MOST_ELEMENTS = 2**56
 
 _NAMED = tensor.FuncOp | tensor.StateOp | kernel.KernelOp | buffer.ProcedureOp
+_REFERRING = _NAMED | tensor.CallLike | buffer.LaunchOp | buffer.InvokeOp
 _YIELDING = tensor.FuncOp | tensor.IfOp | Loop
 _BETWEEN_KERNELS = tensor.ConstantOp | tensor.EmptyOp | tensor.ReshapeOp | tensor.TransferOp
 _UNSCHEDULED = (
@@ -40,6 +42,8 @@ _COMPUTING = Primitive | tensor.CompositeOp | tensor.AssertOp | tensor.CheckInde
 _SELF_CONTAINED = (
     Primitive | kernel.LiteralOp | kernel.ApplyOp | kernel.ConvertOp | kernel.LoadOp | kernel.StoreOp
 )
+# All but the first come of a constraint that takes something for granted, such as the kind of a type.
+_FAULTS = DiagnosticException, AttributeError, LookupError, TypeError, ValueError
 
 
 @deep_stack
@@ -68,59 +72,66 @@ for _member in get_args(_NAMED | buffer.CheckOp):
 class _Verifier:
     def __init__(self, module: ModuleOp, alone: bool) -> None:
         self._module, self._alone, self._stage = module, alone, stage_of(module)
+        self._placed = self._stage not in STAGES[: STAGES.index("placed")]
         self._symbols: dict[tuple[type, str], Op] = {}
-        self._sound_forms: set[tuple[object, ...]] = set()
 
     def verify(self) -> None:
-        with _blaming(self._module):
+        op: Operation = self._module
+        try:
             _verify_options(self._module)
-        for op in self._module.ops:
-            if self._alone or isinstance(op, _NAMED | buffer.CheckOp):
-                with _blaming(op):
-                    self._op(op, set())
+            for op in self._module.ops:
+                if self._alone or isinstance(op, _NAMED | buffer.CheckOp):
+                    self._op(op, set(), set())
+        except _FAULTS as error:
+            raise _fault(op, error) from None
 
     def _block(self, block: Block, visible: set[AnyValue]) -> None:
         defined: list[AnyValue] = list(block.args)
         visible.update(defined)
+        admitted: set[type] = set()
         for op in block.ops:
-            with _blaming(op):
-                self._op(op, visible)
+            try:
+                self._op(op, visible, admitted)
+            except _FAULTS as error:
+                raise _fault(op, error) from None
             defined += op.results
             visible.update(op.results)
         visible.difference_update(defined)
 
-    def _op(self, op: Operation, visible: set[AnyValue]) -> None:
-        for number, operand in enumerate(op.operands):
-            if operand not in visible:
-                raise VerifyException(f"operand {number} is used before its definition, or outside its scope")
+    def _op(self, op: Operation, visible: set[AnyValue], admitted: set[type]) -> None:
+        """`admitted` holds the kinds of op that are known to have a place in this one's block."""
+        if not visible.issuperset(operands := op.inputs if isinstance(op, Op) else op.operands):
+            number = [each in visible for each in operands].index(False)
+            raise VerifyException(f"operand {number} is used before its definition, or outside its scope")
         if not isinstance(op, Op):
             if self._alone:
                 raise VerifyException("this op is of another dialect: lower it to mlg_tensor first")
             return
-        if op.regions:  # `verify_` does this too, but the blocks come first
-            op.get_irdl_definition().verify(op)
-        self._position(op)
-        _verify_attributes(op)
+        try:
+            if type(op) not in admitted:
+                self._position(op)
+                admitted.add(type(op))
+            _verify_attributes(op)
+            if op.regions:
+                self._blocks(op, visible)
+        except (CompileError, *_FAULTS):
+            if op.regions:  # a malformed op explains the faults in its blocks, so its own comes first
+                op.get_irdl_definition().verify(op)
+            raise
+        if not _is_plainly_sound(op, self._placed):
+            op.verify_()
+            _verify_values(op, self._placed)
+        if isinstance(op, _REFERRING):
+            self._references(op)
+
+    def _blocks(self, op: Op, visible: set[AnyValue]) -> None:
         for block in op.blocks:
             ends = not isinstance(op, _YIELDING) or isinstance(block.last_op, tensor.YieldOp)
             op.require(ends, "its block must end in mlg_tensor.yield")
             for argument in block.args:
-                _verify_type(op, argument.type)
+                _verify_type(argument.type)
         for block in op.blocks:
-            self._block(block, set() if isinstance(op, tensor.FuncOp | kernel.Body) else visible)
-        if not isinstance(op, _SELF_CONTAINED):
-            self._own_rules(op)
-        elif (form := _form(op)) not in self._sound_forms:
-            self._own_rules(op)
-            self._sound_forms.add(form)
-
-    def _own_rules(self, op: Op) -> None:
-        op.verify_()
-        for result in op.results:
-            _verify_type(op, result.type)
-        _verify_counts(op)
-        self._devices(op)
-        self._references(op)
+            self._block(block, set() if op.has_trait(IsolatedFromAbove) else visible)
 
     def _position(self, op: Op) -> None:
         parent = op.parent_op()
@@ -130,7 +141,7 @@ class _Verifier:
         else:
             op.require(parent is not self._module, "it must stand inside a function")
         around_kernels = isinstance(op, kernel.Body) or op.dialect_name() in ("mlg_tensor", "mlg_buffer")
-        if around_kernels and not self._before("placed"):
+        if around_kernels and self._placed:
             op.require(_enclosing(op, kernel.Body) is None, "it cannot stand inside a kernel")
         if isinstance(op, tensor.YieldOp):
             op.require(isinstance(parent, _YIELDING), "it must end a function, a loop or a branch")
@@ -158,16 +169,6 @@ class _Verifier:
             return body.schedule is None
         return body is not None
 
-    def _devices(self, op: Op) -> None:
-        values = [*op.inputs, *op.outputs, *(each for block in op.blocks for each in block.args)]
-        devices = {each.type.device for each in values if isinstance(each.type, TensorType)}
-        if self._before("placed"):
-            op.require(devices <= {None}, "tensors have no device before placement")
-            return
-        op.require(None not in devices, "after placement every tensor has a device")
-        spans = isinstance(op, tensor.TransferOp | tensor.CallOp | tensor.YieldOp | _YIELDING)
-        op.require(spans or len(devices) < 2, "its operands and results must be on one device")
-
     def _find(self, kind: type[T], name: str) -> T:
         if (kind, name) not in self._symbols:
             raise VerifyException(f"'{name}' is not declared before this op")
@@ -193,9 +194,63 @@ class _Verifier:
             self._symbols[key] = op
 
 
-def _form(op: Op) -> tuple[object, ...]:
-    types = [each.type for each in (*op.inputs, *op.outputs)]
-    return type(op), len(op.inputs), len(op.successors), *types, *op.properties.items()
+def _is_plainly_sound(op: Op, placed: bool) -> bool:
+    """The quick way to accept an op. Most of its rules read only its form, and forms outlast many passes."""
+    elements = op.properties.get("elements")
+    if op.attributes or op.successors or (type(elements) is Elements and len(elements.data[1]) > 256):
+        return False  # a form leaves out the first two, and would keep the third alive
+    try:
+        types = [each.type for each in op.inputs + op.outputs]
+        blocks = tuple(tuple(block.arg_types) for block in op.blocks) if op.regions else ()
+        _verify_form(type(op), placed, tuple(op.properties.items()), blocks, len(op.inputs), *types)
+        if not isinstance(op, _SELF_CONTAINED):
+            for trait in op.traits:
+                if not isinstance(trait, IsolatedFromAbove):  # the walk of its blocks has seen to that
+                    trait.verify(op)
+            op.verify_own_rules()
+    except _FAULTS:
+        return False
+    return True
+
+
+@lru_cache(maxsize=8192)
+def _verify_form(
+    kind: type[Op],
+    placed: bool,
+    properties: tuple[tuple[str, Attribute], ...],
+    blocks: tuple[tuple[Attribute, ...], ...],
+    operand_count: int,
+    *types: Attribute,
+) -> None:
+    """Verifies a stand-in for every op of this form. It stands nowhere, and its blocks are empty."""
+    op = kind.create(
+        operands=Block(arg_types=types[:operand_count]).args,
+        result_types=types[operand_count:],
+        properties=dict(properties),
+        regions=[Region(Block(arg_types=each)) for each in blocks],
+    )
+    op.get_irdl_definition().verify(op)
+    if isinstance(op, _SELF_CONTAINED):
+        op.verify_own_rules()
+    _verify_values(op, placed)
+
+
+def _verify_values(op: Op, placed: bool) -> None:
+    for result in op.results:
+        _verify_type(result.type)
+    _verify_counts(op)
+    _verify_devices(op, placed)
+
+
+def _verify_devices(op: Op, placed: bool) -> None:
+    values = [*op.inputs, *op.outputs, *(each for block in op.blocks for each in block.args)]
+    devices = {each.type.device for each in values if isinstance(each.type, TensorType)}
+    if not placed:
+        op.require(devices <= {None}, "tensors have no device before placement")
+        return
+    op.require(None not in devices, "after placement every tensor has a device")
+    spans = isinstance(op, tensor.TransferOp | tensor.CallOp | tensor.YieldOp | _YIELDING)
+    op.require(spans or len(devices) < 2, "its operands and results must be on one device")
 
 
 def _verify_options(module: ModuleOp) -> None:
@@ -218,24 +273,28 @@ def _verify_options(module: ModuleOp) -> None:
 
 
 def _verify_attributes(op: Op) -> None:
-    op.require(PIN not in op.attributes or pin_of(op) in DEVICES, f'{PIN} must be the text "cpu" or "gpu"')
+    if PIN in op.attributes:
+        op.require(pin_of(op) in DEVICES, f'{PIN} must be the text "cpu" or "gpu"')
     for name, value in op.properties.items():
-        if isinstance(value, Int | Ints):
+        if type(value) is Int or type(value) is Ints:  # `isinstance` is slow on xDSL's abstract classes
             numbers = (value.data,) if isinstance(value, Int) else value.data
             fit = all(hasattr(each, "__index__") and abs(each) < 2**63 for each in numbers)
             # What a kernel costs is an estimate, which no code holds.
             op.require(fit or isinstance(op, kernel.Body), f"'{name}' must hold integers of 64 bits")
     if isinstance(op, tensor.StateOp):
-        _verify_type(op, op.type)
+        _verify_type(op.type)
         op.require(ANY_COUNT not in op.type.shape, "a state's shape must be known")
 
 
-def _verify_type(op: Op, type_: Attribute) -> None:
+def _verify_type(type_: Attribute) -> None:
     if not isinstance(type_, TensorType) or type_.shape == (ANY_COUNT,):
         return
-    op.require(min(type_.shape, default=0) >= 0, f"the sizes of {list(type_.shape)} cannot be negative")
-    op.require(len(type_.shape) <= MOST_AXES, f"a tensor has at most {MOST_AXES} axes")
-    op.require(max((type_.size, *type_.shape)) <= MOST_ELEMENTS, f"{type_.short()} has too many elements")
+    if min(shape := type_.shape, default=0) < 0:
+        raise VerifyException(f"the sizes of {list(shape)} cannot be negative")
+    if len(shape) > MOST_AXES:
+        raise VerifyException(f"a tensor has at most {MOST_AXES} axes")
+    if max((type_.size, *shape)) > MOST_ELEMENTS:
+        raise VerifyException(f"{type_.short()} has too many elements")
 
 
 def _verify_counts(op: Op) -> None:
@@ -259,18 +318,11 @@ def _enclosing(op: Operation, kind: type[T]) -> T | None:
     return parent if parent is None or isinstance(parent, kind) else _enclosing(parent, kind)
 
 
-@contextmanager
-def _blaming(op: Operation) -> Iterator[None]:
-    try:
-        yield
-    except DiagnosticException as error:
-        raise _fault(op, str(error).strip().splitlines()[-1]) from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        # A constraint tripped over something that it takes for granted, such as the kind of a type.
-        raise _fault(op, f"its operands, results and properties do not fit together ({error})") from None
-
-
-def _fault(op: Operation, message: str) -> CompileError:
+def _fault(op: Operation, error: Exception) -> CompileError:
+    if isinstance(error, DiagnosticException):
+        message = str(error).strip().splitlines()[-1]
+    else:
+        message = f"its operands, results and properties do not fit together ({error})"
     name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
     function, hint = _enclosing(op, tensor.FuncOp), None
     if place_of(op) is None and _enclosing(op, kernel.Body) is None and function is not None:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, f32
-from xdsl.ir import Block
+from xdsl.ir import Block, Region
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
@@ -175,6 +175,26 @@ def test_constructors_leave_the_complaint_to_the_verifier(make):
 def test_a_type_that_does_not_exist(arguments):
     with pytest.raises(VerifyException):
         t.TensorType.of(*arguments)
+
+
+def test_a_sound_op_does_not_vouch_for_a_faulty_one_of_its_form():
+    def twins():
+        module = parsed(in_function("%y = cast(%x) : f64[3]\n%z = cast(%x) : f64[3]"))
+        verify_module(module)
+        return module, [op for op in module.walk() if isinstance(op, t.CastOp)][1]
+
+    module, twin = twins()
+    twin.add_region(Region(Block()))
+    with pytest.raises(mlgraph.CompileError, match=r"3:1: .*Expected 0 regions"):
+        verify_module(module)
+    module, twin = twins()
+    twin.parent.insert_op_before(t.YieldOp(twin.inputs[0]), twin)
+    with pytest.raises(mlgraph.CompileError, match="must be the last operation"):
+        verify_module(module)
+    module, _ = twins()
+    module.attributes["mlg.stage"] = Text("placed")
+    with pytest.raises(mlgraph.CompileError, match=r"2:1: .*every tensor has a device"):
+        verify_module(module)
 
 
 PROGRAM = """
