@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import partial
@@ -12,6 +13,17 @@ ROOT = Path(__file__).parents[1]
 
 def pytest_addoption(parser):
     parser.addoption("--devices", default="reference,cpu,emulator", help="the devices that tests run on")
+
+
+def pytest_configure():
+    """Nearly all garbage is the IR of a finished compilation, so frequent collections would find nothing."""
+    gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    """What has been imported stays, and no collection need walk it again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
@@ -32,6 +44,7 @@ def environment(tmp_path_factory):
         patch.setenv("MLGRAPH_VERIFY", "1")
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         patch.delenv("MLGRAPH_DEVICE", raising=False)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each subprocess compiles all of mlgraph
         yield
 
 
