@@ -1,5 +1,6 @@
 """Each example does the work that its header claims."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -36,13 +37,15 @@ def test_every_example_is_listed():
     assert {path.stem for path in EXAMPLES.glob("*.mlg")} == set(SMALL) | TESTED_APART
 
 
+@cache
+def first_steps(name, device):
+    graph, consts = SMALL[name]
+    return steps(load(name, device, consts=consts), graph, 3)
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_first_steps_agree_with_the_reference(compiled_device, name):
-    graph, consts = SMALL[name]
-    actual, right = (
-        steps(load(name, each, consts=consts), graph, 3) for each in (compiled_device, "reference")
-    )
-    assert_allclose(actual, right, rtol=1e-3)
+    assert_allclose(first_steps(name, compiled_device), first_steps(name, "reference"), rtol=1e-3)
 
 
 @pytest.mark.parametrize("seed", [0, 7])

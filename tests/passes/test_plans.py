@@ -145,18 +145,22 @@ INPUTS = (
 )
 
 
+def results_of_everything(device, disable=()):
+    model = mlgraph.loads(EVERYTHING, device=device, disable=disable)
+    model.state["w"] = INPUTS[0].T / 8
+    return model.f(*INPUTS)
+
+
+@pytest.fixture(scope="module")
+def right_results():
+    return results_of_everything("reference")
+
+
 @pytest.mark.parametrize("name", optional_rewrites())
-def test_results_hold_with_any_one_rewrite_disabled(name, pytestconfig):
+def test_results_hold_with_any_one_rewrite_disabled(name, right_results, pytestconfig):
     compiled = [each for each in pytestconfig.getoption("devices").split(",") if each != "reference"]
     device = compiled[-1] if "GPU" in optional_rewrites()[name] or "cu" in name else compiled[0]
-    results = []
-    for model in (
-        mlgraph.loads(EVERYTHING, device="reference"),
-        mlgraph.loads(EVERYTHING, device=device, disable=[name]),
-    ):
-        model.state["w"] = INPUTS[0].T / 8
-        results.append(model.f(*INPUTS))
-    for right, ours in zip(*results, strict=True):
+    for right, ours in zip(right_results, results_of_everything(device, [name]), strict=True):
         assert_allclose(ours, right, rtol=1e-4, atol=1e-5)
 
 

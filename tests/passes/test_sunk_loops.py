@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import threading
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +106,9 @@ def test_rows_that_meet_are_not_run_apart(step, compiled_device):
     assert_allclose(f(y), mlgraph.loads(text, device="reference").f(y), atol=1e-12)
 
 
-@pytest.mark.parametrize("steps", [40, 1009], ids=["one span", "uneven spans"])
-def test_sums_over_the_rows_leave_the_loop(steps, compiled_device):
+@cache
+def sums_over_the_rows(steps):
+    """A program, its arguments and its results, which take `reference` seconds."""
     text = f"""graph f(y, w) {{
         cost, peaks = 0 * w[0, 0], zeros([{steps}], f64)
         for t in range({steps}) {{
@@ -117,11 +119,17 @@ def test_sums_over_the_rows_leave_the_loop(steps, compiled_device):
         return cost, peaks, grad(cost, w)
     }}"""
     y, w = RNG.normal(size=(500, 2)), RNG.normal(size=(2, 2))
+    return text, y, w, mlgraph.loads(text, device="reference").f(y, w)
+
+
+@pytest.mark.parametrize("steps", [40, 1009], ids=["one span", "uneven spans"])
+def test_sums_over_the_rows_leave_the_loop(steps, compiled_device):
+    text, y, w, results = sums_over_the_rows(steps)
     f = mlgraph.loads(text, device=compiled_device).f
     report = f.explain(y, w).to_dict()
     assert [x["gradient"] for x in report["loops"] if "500 rows" in x["why"]] == [False, True]
     assert report["launches"] < 40
-    for actual, expected in zip(f(y, w), mlgraph.loads(text, device="reference").f(y, w)):
+    for actual, expected in zip(f(y, w), results):
         assert_allclose(actual, expected, rtol=1e-9)
 
 
