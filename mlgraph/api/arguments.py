@@ -110,7 +110,10 @@ def _is_sparse(value: object) -> bool:
 
 def as_matrix(value: Any, what: str, dtype: str | None) -> CompressedMatrix:
     if isinstance(value, CompressedMatrix):
-        return value if dtype in (None, value.type.dtype) else value.converted(dtype or "")
+        if dtype is None or dtype == value.type.dtype:
+            return value
+        require_real(value.values, dtype, what)
+        return value.converted(dtype)
     return CompressedMatrix(value, what, dtype)
 
 

@@ -41,6 +41,8 @@ def _type_of_literal(type_: ArgumentType) -> str | None:
     while isinstance(type_, Items) and type_.items:
         shape.append(len(type_.items))
         type_ = type_.items[0]
-    if not isinstance(type_, Known) or not isinstance(type_.value, int | float):
+    if not isinstance(type_, Known) or not isinstance(type_.value, int | float | complex):
         return None
-    return str(Dense({bool: "bool", int: "i64", float: "f32"}[type(type_.value)], tuple(shape)))
+    return str(
+        Dense({bool: "bool", int: "i64", float: "f32", complex: "c64"}[type(type_.value)], tuple(shape))
+    )

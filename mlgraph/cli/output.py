@@ -64,9 +64,9 @@ def write_results(results: Any, path: str) -> None:
     elif path.lower().endswith(".npz"):
         np.savez(stream, **arrays)
     else:
-        from safetensors.numpy import save
+        from mlgraph.exec.storage.tensor_file import write_tensors
 
-        stream.write(save(arrays))
+        write_tensors(stream, arrays, {})
     _write(path, stream.getvalue())
 
 

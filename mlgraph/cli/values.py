@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlgraph.api.arguments import MOST_AXES
-from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_float, item_size
+from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_complex, is_float, item_size
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.messages import readable_bytes
 from mlgraph.core.signature import Dense, Sparse
@@ -63,7 +63,7 @@ def plain_value(name: str, text: str) -> Any:
 
 
 def random_values(name: str, type_: Dense | Sparse, seed: int) -> Any:
-    """Floats are standard normal. Integers are 0 or 1, so that they can be labels and indices."""
+    """Floats and complex parts are standard normal. Integers are 0 or 1, to serve as labels and indices."""
     generator = np.random.default_rng([seed % 2**64, *name.encode(errors="replace")])
     count = type_.shape[0] * _STORED_IN_A_ROW if isinstance(type_, Sparse) else math.prod(type_.shape)
     if (size := count * item_size(type_.dtype)) > memory_bytes() or max(type_.shape, default=0) >= 2**48:
@@ -71,6 +71,8 @@ def random_values(name: str, type_: Dense | Sparse, seed: int) -> Any:
     if isinstance(type_, Sparse):
         return _random_matrix(type_, generator)
     dtype = NUMPY_TYPES[type_.dtype]
+    if is_complex(type_.dtype):
+        return generator.standard_normal((*type_.shape, 2), np.finfo(dtype).dtype).view(dtype)[..., 0]
     if is_float(type_.dtype):
         return generator.standard_normal(type_.shape, dtype)
     return generator.integers(0, 2, type_.shape, dtype)
@@ -108,10 +110,12 @@ def _literal(node: ast.expr) -> Any:
         return [_literal(item) for item in node.elts]
     if isinstance(node, ast.Name) and node.id.lower() in _WORDS:
         return _WORDS[node.id.lower()]
-    if isinstance(node, ast.Constant) and (node.value is None or isinstance(node.value, int | float | str)):
+    if isinstance(node, ast.Constant) and isinstance(node.value, int | float | complex | str | None):
         return node.value
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd):
         number = _literal(node.operand)
-        if isinstance(number, int | float):
+        if isinstance(number, int | float | complex):
             return -number if isinstance(node.op, ast.USub) else number
+    if isinstance(node, ast.BinOp):
+        return ast.literal_eval(node)  # which takes only a complex number, such as 1+2j
     raise ValueError("not a literal")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array
+from mlgraph.core.elements import NUMPY_TYPES, Array, is_complex
 from mlgraph.core.errors import InputError
 from mlgraph.core.signature import Sparse
 
@@ -23,14 +23,17 @@ class CompressedMatrix:
     """Has an attribute for each of `SPARSE_PARTS`. The transposed ones are made when first asked for."""
 
     def __init__(self, matrix: Any, what: str, dtype: str | None = None) -> None:
-        if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
-            raise InputError(f"{what} must be a real matrix, not {matrix.ndim}-dimensional {matrix.dtype}")
+        if matrix.ndim != 2 or matrix.dtype.kind not in (
+            "biuf" if dtype and not is_complex(dtype) else "biufc"
+        ):
+            wanted = "a matrix" if matrix.ndim != 2 else "a real matrix"
+            raise InputError(f"{what} must be {wanted}, not {matrix.ndim}-dimensional {matrix.dtype}")
         if max(matrix.shape) >= 2**31:
             raise InputError(f"{what} has 2**31 or more rows or columns")
         _check_indices(matrix, what)
         rows = matrix.tocsr()
         stored = int(rows.indptr[-1])
-        dtype = dtype or ("f64" if matrix.dtype == np.float64 else "f32")
+        dtype = dtype or {"d": "f64", "F": "c64", "D": "c128", "G": "c128"}.get(matrix.dtype.char, "f32")
         self.type = Sparse(dtype, tuple(map(int, matrix.shape)), stored)
         self.starts: Array = rows.indptr.astype(np.int64)
         self.columns: Array = rows.indices[:stored].astype(np.int32)

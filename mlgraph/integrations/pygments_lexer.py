@@ -37,7 +37,7 @@ class MlgLexer(RegexLexer):
             # In practice a long string is the body of a kernel.
             (r"(\"\"\"|''')([\s\S]*?)(\1)", bygroups(String, using(CppLexer), String)),
             (r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""", String),
-            (r"0[xXoObB][0-9a-fA-F_]+|(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?", Number),
+            (r"0[xXoObB][0-9a-fA-F_]+|(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?[jJ]?", Number),
             (_NAME, Name),
             (r":=|->|[-+*/%@&|^~<>=!]+", Operator),
             (r"[()\[\]{},:;.]", Punctuation),

@@ -123,7 +123,7 @@ def refusal(op: Operation) -> tuple[str, str] | None:
     if isinstance(op, CastOp) and not (is_complex(op.type.dtype) or op.type.dtype == "bool"):
         return cast_refusal(op.type.dtype)
     if isinstance(op, SparseProductOp):
-        return "a sparse matrix cannot be complex", "keep its real and imaginary parts as two matrices"
+        return "a sparse product takes real numbers", "multiply the real and the imaginary parts apart"
     if isinstance(op, GradOp) and holds_complex(op.y):
         return "a complex number has no gradient", "differentiate real(y), imag(y) or abs(y), or use jvp"
     if isinstance(op, JacobianOp) and all(any(map(holds_complex, x)) for x in (op.targets, op.variables)):

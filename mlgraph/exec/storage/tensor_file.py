@@ -3,6 +3,7 @@
 The `safetensors` package cannot read into an array, and even a slice costs a tensor's size in memory. It
 writes either to memory or to a temporary file of its own, which has no lock and so could never be swept up.
 The format is the length of a JSON header in eight bytes, that header, and each tensor's bytes with no gaps.
+It has no type for c128, so complex tensors are written as pairs of floats, and the metadata names them.
 """
 
 from __future__ import annotations
@@ -17,16 +18,18 @@ from typing import IO, Any
 
 import numpy as np
 
-from mlgraph.core.elements import Array, Shape
+from mlgraph.core.elements import Array, Shape, as_pairs
 from mlgraph.core.errors import InputError
 
 METADATA = "__metadata__"  # the header's one key that is not a tensor
+_COMPLEX = "mlgraph.complex"  # in the metadata: a JSON list of the tensors whose last axis holds two parts
 _BLOCK_ELEMENTS = 1 << 17
 _MOST_HEADER_BYTES = 100_000_000
 _TYPES = MappingProxyType(
     {"BOOL": np.dtype(np.bool_)}
     | {f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
     | {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
+    | {f"C{8 * size}": np.dtype(f"<c{size}") for size in (8, 16)}
 )
 
 
@@ -38,6 +41,8 @@ def blocks_of(array: Array) -> Iterator[Array]:
 
 def write_tensors(file: IO[bytes], arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
     codes = {dtype: code for code, dtype in _TYPES.items()}
+    if paired := {x: as_pairs(np.asarray(y, order="C")) for x, y in arrays.items() if y.dtype.kind == "c"}:
+        arrays, metadata = {**arrays, **paired}, {**metadata, _COMPLEX: json.dumps(sorted(paired))}
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # which aligns each of them
     header: dict[str, Any] = {METADATA: dict(metadata)}
     offset = 0
@@ -130,6 +135,9 @@ class TensorFile:
         self._data_start = position = 8 + length
         self._entries: dict[str, Any] = {**json.loads(self._file.read(length))}
         self.metadata: dict[str, str] = {**(self._entries.pop(METADATA, None) or {})}
+        for name in json.loads(self.metadata.get(_COMPLEX, "[]")):
+            entry = self._entries[name]
+            entry.update(dtype={"F32": "C64", "F64": "C128"}[entry["dtype"]], shape=entry["shape"][:-1])
         for start, end in sorted(entry["data_offsets"] for entry in self._entries.values()):
             if self._data_start + start != position or end < start:
                 raise ValueError("its tensors overlap or leave a gap")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from mlgraph.core.elements import real_of, with_precision
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.types import Value
@@ -141,9 +142,9 @@ def _locate_part(
     selection = Selection(function, x, items)
 
     def write(new: Any, add: bool = False) -> None:
-        is_f64 = isinstance(new, Tensor) and not is_weak(new) and new.dtype == "f64"
-        if is_f64 and x.type.dtype == "f32" and not into_state:
-            new = Tensor(function.implicit_cast(new.value, "f32"))
+        is_f64 = isinstance(new, Tensor) and not is_weak(new) and real_of(new.dtype) == "f64"
+        if is_f64 and real_of(x.type.dtype) == "f32" and not into_state:
+            new = Tensor(function.implicit_cast(new.value, with_precision(new.dtype, "f32")))
         whole.store(Tensor(selection.write(new, add)))
 
     add = partial(write, add=True) if selection.may_repeat else None

@@ -10,10 +10,19 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.core.elements import DTYPES, NUMPY_TYPES
+from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_complex
 from mlgraph.core.errors import CompileError, LimitError, Place, ResultError
 from mlgraph.core.messages import Message
-from mlgraph.core.signature import SPARSE_PARTS, ArgumentType, Dense, Items, Known, Signature
+from mlgraph.core.signature import (
+    ANY_COUNT,
+    SPARSE_PARTS,
+    ArgumentType,
+    CountNeededError,
+    Dense,
+    Items,
+    Known,
+    Signature,
+)
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.module import functions_used_by, members
 from mlgraph.dialects.tensor import CallOp, FuncOp, StateOp, TensorType
@@ -120,6 +129,8 @@ def _elaborate_in(unit: Unit, program: Program, graph: str, signature: Signature
         if isinstance(type_, Dense):
             parameters.append(name)
             return Tensor(add_argument(function.block, TensorType.of(*type_)))
+        if is_complex(type_.dtype) and type_.stored == ANY_COUNT:
+            raise CountNeededError  # to take its values apart
         return from_parts(
             type_, {part: argument(f"{name}.{part}", type_.part(part)) for part in SPARSE_PARTS}
         )

@@ -55,8 +55,8 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
     if isinstance(value, Tensor):
         if value.twin is not None and real_of(dtype if is_inexact(dtype) else own) == "f32":
             return function.cast(value.twin, dtype)
-        convert = function.implicit_cast if (value.dtype, dtype) == ("f32", "f64") else function.cast
-        return convert(value.value, dtype)
+        widens = (real_of(value.dtype), real_of(dtype)) == ("f32", "f64")
+        return (function.implicit_cast if widens else function.cast)(value.value, dtype)
     if is_inexact(own) and outranks(own, dtype) and np.size(as_numbers(value)):
         return function.cast(as_value(function, value, with_precision(own, "f64")), dtype)
     numbers = as_numbers(value)

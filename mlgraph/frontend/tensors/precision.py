@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, as_pairs, is_complex, real_of
 from mlgraph.core.errors import Place
 from mlgraph.core.plan import Remark
 from mlgraph.dialects.attributes import Texts
@@ -19,6 +19,7 @@ from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.tensor import (
     CallOp,
     CastOp,
+    ComplexOp,
     ConcatenateOp,
     ConstantOp,
     FuncOp,
@@ -27,6 +28,7 @@ from mlgraph.dialects.tensor import (
     IfOp,
     MapOp,
     PadOp,
+    PartOp,
     ReduceOp,
     UpdateOp,
     VmapOp,
@@ -38,8 +40,8 @@ from mlgraph.frontend.tensors.function import Unit
 from mlgraph.frontend.tensors.values import Cell
 
 _WARNING = "mlg.warning"  # an attribute of the module
-_WIDENED = "a computed f32 is widened to f64 here, so the result has only the precision of f32"
-_NARROWED = "an f64 is stored into an f32 here, which rounds it"
+_WIDENED = "a computed {0} is widened to {1} here, so the result has only the precision of {0}"
+_NARROWED = "{0} is stored into {1} here, which rounds it"
 _REMEDY = "declare 'default f64' at the top of the file, or if this is meant, convert with cast(x, {})"
 
 
@@ -52,8 +54,10 @@ def precision_warning(unit: Unit, functions: Sequence[FuncOp], reads: Mapping[Va
     for op in ops:
         if isinstance(op, CastOp) and op.value in unit.implicit_casts:
             dtype = op.type.dtype
-            if dtype == "f32" or origins.is_computed(op.x):
-                subject = _NARROWED if dtype == "f32" else _WIDENED
+            if (narrows := real_of(dtype) == "f32") or origins.is_computed(op.x):
+                types = [op.x.type.dtype, dtype]
+                named = [f"{'a' if is_complex(each) else 'an'} {each}" for each in types]
+                subject = _NARROWED.format(*named) if narrows else _WIDENED.format(*types)
                 return Remark("warning", subject, _REMEDY.format(dtype), place_of(op))
     return None
 
@@ -111,9 +115,9 @@ class _Origins:
             number = op.carried.index(value) if isinstance(value.owner, Block) else number
             return op.initial[number], yielded(op.block)[number]
         if _keeps_digits(op):
-            return [each for each in op.inputs if each.type.dtype == "f32"]
-        if isinstance(op, CastOp) and op.x.type.dtype != "f64":
-            return [op.x] if op.x.type.dtype == "f32" else ()
+            return [each for each in op.inputs if real_of(each.type.dtype) == "f32"]
+        if isinstance(op, CastOp) and real_of(op.x.type.dtype) != "f64":
+            return [op.x] if real_of(op.x.type.dtype) == "f32" else ()
         return () if isinstance(op, ConstantOp) and _is_exact(op.elements.array) else None
 
 
@@ -124,9 +128,10 @@ def _keeps_digits(op: object) -> TypeGuard[Op]:
         return op.kind.data in ("max", "min")
     if isinstance(op, PadOp):
         return _is_exact(op.fill.array)
-    return isinstance(op, View | GatherOp | ConcatenateOp | UpdateOp | IdentityOp)
+    return isinstance(op, View | GatherOp | ConcatenateOp | UpdateOp | IdentityOp | ComplexOp | PartOp)
 
 
 def _is_exact(numbers: Array) -> bool:
     """As 0.5 is and 0.1 is not: the shortest decimal that gives each f32 is that f32 to the last digit."""
+    numbers = as_pairs(numbers)
     return np.array_equal(numbers.astype(str).astype(np.float64), numbers, equal_nan=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -63,12 +63,8 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     on_left = isinstance(left, SparseMatrix)
     matrix: SparseMatrix = left if on_left else transposed(right)
     other = right if on_left else left
-    if is_complex(own_dtype(other)):
-        return _by_parts(
-            function,
-            lambda part: _sparse_matmul(function, *((left, part) if on_left else (part, right))),
-            other,
-        )
+    if is_complex(matrix.dtype) or is_complex(own_dtype(other)):
+        return _complex_sparse_matmul(function, left, right)
     is_strong = isinstance(other, Tensor) and not is_weak(other)
     dtype = wider(matrix.dtype, other.dtype) if is_strong else matrix.dtype
     dense = as_value(function, other, dtype)
@@ -96,10 +92,22 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     return Tensor(function.transpose(product, [order.index(axis) for axis in range(rank)]))
 
 
-def _by_parts(function: Function, linear: Callable[[Tensor], Tensor], z: Any) -> Tensor:
-    return function.tensor(
-        ComplexOp(*(linear(part_of(function, z, each)).value for each in ("real", "imag")))
-    )
+def _complex_sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
+    """From the products of the real and imaginary parts. A real side has only the one."""
+
+    def parts_of(x: Any) -> list[Any]:
+        is_sparse = isinstance(x, SparseMatrix)
+        if not is_complex(x.dtype if is_sparse else own_dtype(x)):
+            return [x]
+        parts = [part_of(function, x.parts[0] if is_sparse else x, which) for which in ("real", "imag")]
+        return [SparseMatrix(x.shape, (each, *x.parts[1:])) for each in parts] if is_sparse else parts
+
+    terms = [
+        _sparse_matmul(function, *pair).value for pair in itertools.product(parts_of(left), parts_of(right))
+    ]
+    if len(terms) == 4:
+        terms = [function.map("subtract", terms[0], terms[3]), function.map("add", terms[1], terms[2])]
+    return function.tensor(ComplexOp(*terms))
 
 
 def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = True) -> Tensor:
