@@ -12,7 +12,7 @@ from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.reads_first import put_reads_first
 from mlgraph.transforms.tensor.rewriter import Rewriter
-from mlgraph.transforms.tensor.simplify import algebra, contractions, control, ranges, views
+from mlgraph.transforms.tensor.simplify import algebra, contractions, control, pairs, ranges, views
 from mlgraph.transforms.tensor.simplify.parts import narrow_to_parts
 from mlgraph.transforms.tensor.write_through import WRITE_THROUGH
 
@@ -39,7 +39,7 @@ class Simplify(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         has_gradients = any(isinstance(op, Derivative) for op in all_ops(module))
-        rules = [*algebra.RULES, *views.RULES, *control.rules(has_gradients), *ranges.RULES]
+        rules = [*algebra.RULES, *views.RULES, *pairs.RULES, *control.rules(has_gradients), *ranges.RULES]
         # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
         rules += [WRITE_THROUGH] if has_gradients else contractions.RULES
         Rewriter(rules, run).rewrite_module(module)
