@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 
 from mlgraph.api.model import Model, model_of
 from mlgraph.api.source import Request, Source, compiling
+from mlgraph.core.elements import complex_of
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.signature import (
     ANY_COUNT,
@@ -22,6 +23,7 @@ from mlgraph.core.signature import (
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import (
     all_ops,
+    entry_of,
     functions_of,
     functions_used_by,
     members,
@@ -29,6 +31,7 @@ from mlgraph.dialects.module import (
     stage_of,
 )
 from mlgraph.dialects.tensor import CallLike, FuncOp, StateOp, TensorType
+from mlgraph.dialects.tensor.complex import COMPLEX_BINDINGS, is_complex_binding
 from mlgraph.dialects.tensor.control import backward_of
 from mlgraph.dialects.verify import verify_module
 from mlgraph.transforms.base import Compilation
@@ -90,6 +93,8 @@ class ModuleSource(Source):
     def __init__(self, module: ModuleOp) -> None:
         self.name, self.texts = "<module>", {}
         self._functions = functions_of(module)
+        self._entry = entry_of(module)
+        self._attributes = {x: y for x, y in module.attributes.items() if x == COMPLEX_BINDINGS}
         self._states = {state.symbol.data: state for state in members(module, StateOp)}
         for state in self._states.values():
             if not (state.fill or state.file):  # only the caller can give it a value
@@ -97,7 +102,7 @@ class ModuleSource(Source):
         used = {op.callee.data for op in all_ops(module) if isinstance(op, CallLike)}
         used |= {rule for op in all_ops(module) if (rule := backward_of(op))}
         self.outline = Outline(
-            {name: tuple(_parameters(function)) for name, function in self._functions.items()},
+            {name: tuple(_parameters(function, module)) for name, function in self._functions.items()},
             tuple(name for name in self._functions if name not in used),
             tuple(state.declaration for state in self._states.values()),
         )
@@ -115,7 +120,8 @@ class ModuleSource(Source):
         for callee in functions[:-1]:
             for name in _ONLY_FOR_THE_ENTRY:
                 callee.properties.pop(name, None)
-        return ModuleOp([*(self._states[name].clone() for name in entry.read_states), *functions])
+        states = [self._states[name].clone() for name in entry.read_states]
+        return ModuleOp([*states, *functions], dict(self._attributes) if entry is self._entry else {})
 
 
 def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
@@ -132,11 +138,13 @@ def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
     return found
 
 
-def _parameters(function: FuncOp) -> Iterator[Parameter]:
+def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
     matrices = _sparse_arguments(function)
     for name, value in function.arguments:
         owner, _, part = name.rpartition(".")
-        if owner not in matrices or part not in SPARSE_PARTS:
+        if function is entry_of(module) and is_complex_binding(module, "argument", name):
+            yield Parameter(name, complex_of(value.type.dtype), value.type.shape[:-1])
+        elif owner not in matrices or part not in SPARSE_PARTS:
             yield Parameter(name, value.type.dtype, value.type.shape)
         elif part == SPARSE_PARTS[0]:
             yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)

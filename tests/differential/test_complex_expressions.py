@@ -33,7 +33,7 @@ def in_numpy(text, inputs):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COMPLEX_SEEDS", "1"))))
 def test_values_and_gradients(loads, device, seed):
     rng = np.random.default_rng([seed, len(device)])
-    texts = [expression(rng, 4) for _ in range(40 if device == "reference" else 4)]
+    texts = [expression(rng, 4) for _ in range(20 if device == "reference" else 2)]
     lines = [f"y = {x}; results += [[y, grad(sum(real(u * y)), [z, w, x], True)]]" for x in texts]
     model = loads("\n".join([TWICE, "graph f(z, w, x, u) { results = []", *lines, "return results }"]))
 

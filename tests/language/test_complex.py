@@ -25,9 +25,10 @@ SMOOTH = [
 ]  # fmt: skip
 WHOLE = [
     "sum(z, 0)", "prod(z)", "prod(z, 1)", "mean(z, 1)", "var(z, 0)", "std(z)", "cumsum(z, 1)",
-    "cumprod(z, 0)", "z @ w.T", "x.T @ w", "z[0] @ x.T", "einsum('ij,ij,kj->k', z, w, x)", "outer(z[0], w[1])",
-    "z[1:, ::-2]", "(z * w)[[2, 0, 2]]", "roll(z, 1, 1)", "tril(z + w)", "stack([z, z * x, x], 1)",
-    "pad(z, 1, constant_values=1 - 2j)", "linspace(z[0], 1j, 4)", "logsumexp(z, 1)",
+    "cumprod(z, 0)", "z @ w.T", "x.T @ w", "z[0] @ x.T", "einsum('ij,ij,kj->k', z, w, x)",
+    "outer(z[0], w[1])", "z[1:, ::-2]", "(z * w)[[2, 0, 2]]", "roll(z, 1, 1)", "tril(z + w)",
+    "stack([z, z * x, x], 1)", "pad(z, 1, constant_values=1 - 2j)", "linspace(z[0], 1j, 4)",
+    "logsumexp(z, 1)",
 ]  # fmt: skip
 STEPS = ["z == w", "z != z[0]", "round(3 * z, 1)", "any(z[0] * 0)", "isfinite(z / 0)", "cast(z, c128) == z"]
 CORNERS = ["prod(z[:0], 0)", "cumprod(z[:1], 0)", "z[:, :0] @ w[:0]", "z[:0] * 1j", "z ** 0", "z[0, 0] * 2"]
@@ -73,8 +74,14 @@ def test_functions_are_accurate_at_any_size_and_on_both_sides_of_their_cuts(dtyp
     near_one = np.exp(1j * np.array([1e-4, -0.01]))
     points = [*(normal(rng, (20, 1)) * sizes).flat, *on_axes, *(complex(z.imag, z.real) for z in on_axes)]
     z = np.array([*points, *near_one, 1 + 1e-4j, -1.001, 0.999j], dtype)
-    expressions = [*FUNCTIONS, "(z + z) / conj(z)", "1 / z", "angle(z)"]
-    results = mlgraph.loads(f"graph f(z) {{ return {', '.join(expressions)} }}", "cpu").f(z)
+    # exp2 rounds its angle, so like a power it is only as accurate as its condition allows.
+    expressions = [
+        *(each for each in FUNCTIONS if each != "exp2(z)"),
+        "(z + z) / conj(z)",
+        "1 / z",
+        "angle(z)",
+    ]
+    results = mlgraph.loads(f"graph f(z) {{ return {', '.join(expressions)} }}", "reference").f(z)
     for expression, actual in zip(expressions, results, strict=True):
         right = in_numpy(expression, z=z.astype(np.clongdouble))
         if expression == "log1p(z)":  # NumPy's rounds 1 + z
@@ -100,7 +107,7 @@ def test_zeros_infinities_and_nan(loads):
 
 def test_derivatives_to_second_order_in_both_modes():
     """Some points lie on the axes and the diagonal, where a formula changes sides."""
-    expressions, step = SMOOTH + WHOLE, 1e-6
+    expressions, step = [each.replace("arccosh(z)", "arccosh(z + 1)") for each in SMOOTH + WHOLE], 1e-6
     case = """results += [case(lambda z, w, x: {}, z, w, x, v)]\n"""
     text = """graph case(f, z, w, x, v) {
         y = f(z, w, x)
@@ -112,12 +119,10 @@ def test_derivatives_to_second_order_in_both_modes():
     text += f"graph f(z, w, x, v) {{ results = []\n{''.join(map(case.format, expressions))}return results }}"
     model, given, v = mlgraph.loads(text, "reference"), operands(complex), list(operands(complex, 1).values())
     given["z"][0, :2], given["w"][0] = [0.7 + 0.7j, 0.5j], [2, -2j, 1 + 1j, -1, 1j]
-    given["z"][1, 0] = 0.6
+    given["z"][1, 0] = 0.6  # which is on the cut of arccosh alone
     points = [{name: x + t * each for (name, x), each in zip(given.items(), v)} for t in (0, step, -step)]
     here, ahead, behind = (model.f(**each, v=v) for each in points)
     for n, expression in enumerate(expressions):
-        if "arccosh" in expression:  # 0.6 is on its cut, and so is 0.5j for none of the others
-            continue
         first, second, tangent = here[n]
         high, low = (in_numpy(expression, **each) for each in points[1:])
         assert_allclose(tangent, (high - low) / (2 * step), 1e-6, 1e-7, err_msg=expression, strict=True)

@@ -29,7 +29,8 @@ from mlgraph.dialects.tensor.ops import (
 from mlgraph.dialects.tensor.traits import PureUnlessVariable
 from mlgraph.dialects.types import AnyValue, TensorType, Value
 
-COMPLEX_BINDINGS = "mlg.complex"  # on a lowered module: what the caller sees as complex, as in "result 0"
+# On a module that had complex numbers: what its caller still sees as complex, as in "result 0".
+COMPLEX_BINDINGS = "mlg.complex"
 
 NO_ORDER = "complex numbers have no order"
 _ORDERED = ("less", "less_equal", "greater", "greater_equal", "maximum", "minimum")

@@ -42,7 +42,8 @@ UNKNOWN = TensorType.of("f32")
 # fmt: off
 COMPLEX_FUNCTIONS = frozenset({
     "add", "subtract", "multiply", "divide", "power", "negative", "equal", "not_equal", "where", "abs",
-    "sign", "round", "sqrt", "exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tan", "tanh",
+    "sign", "round", "sqrt", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan",
+    "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh",
 })
 # fmt: on
 

@@ -1,7 +1,7 @@
 """The elementwise functions of complex numbers, in real arithmetic.
 
-The derivative passes see only these formulas. So each side of a `where` is the function itself on a whole
-neighbourhood, and a part's size is taken by `where` and never by `abs`, whose slope at 0 is 0.
+The derivative passes may see nothing but a formula. So each side of a `where` is the function itself on a
+whole neighbourhood, and a part's size is taken by `where` and never by `abs`, whose slope at 0 is 0.
 """
 
 from __future__ import annotations
@@ -48,13 +48,12 @@ def _divide(z: Complex, w: Complex) -> Complex:
     return Complex((u + v * ratio) / scale, im / scale)
 
 
+def _reciprocal(z: Complex) -> Complex:
+    return _divide(z.full(1), z)
+
+
 def _abs(z: Complex) -> Real:
-    """Its slope at 0 is 0."""
-    largest = z.re.abs().maximum(z.im.abs()).fixed()
-    x, y = z.re / largest, z.im / largest
-    is_infinite = z.re.abs().equal(math.inf) | z.im.abs().equal(math.inf)
-    size = where(largest.equal(0), largest, largest * (x * x + y * y).sqrt())
-    return where(is_infinite, size.full(math.inf), size)
+    return z.re.hypot(z.im)
 
 
 def _sign(z: Complex) -> Complex:
@@ -67,9 +66,12 @@ def _scaled(size: Real, factor: Real) -> Real:
     return factor if size.number == 1 or factor.number == 0 else size.strong_multiply(factor)
 
 
+def _polar(size: Real, angle: Real) -> Complex:
+    return Complex(_scaled(size, angle.cos()), _scaled(size, angle.sin()))
+
+
 def _exp(z: Complex) -> Complex:
-    size = z.re.exp()
-    return Complex(_scaled(size, z.im.cos()), _scaled(size, z.im.sin()))
+    return _polar(z.re.exp(), z.im)
 
 
 def _expm1(z: Complex) -> Complex:
@@ -97,24 +99,32 @@ def _in_base(base: float) -> Callable[[Complex], Complex]:
 def _sqrt(z: Complex) -> Complex:
     """The larger part comes from a sum that cannot cancel, and the smaller from that."""
     x, y = z
-    is_left, is_below = x < 0, (y < 0) | (1 / y < 0)  # the sign of a zero picks the side of the cut
+    is_left, sign = x < 0, y.full(1).copysign(y)  # even a zero's sign picks the side of the cut
     large = (0.5 * _abs(z) + 0.5 * where(is_left, -x, x)).sqrt()
     small = 0.5 * y / where(large.equal(0) | y.abs().equal(math.inf), large.full(1), large)
-    sign = where(is_below, y.full(-1), y.full(1))
     return where(is_left, Complex(small * sign, large * sign), Complex(large, small))
 
 
+def _short_exponent(w: Complex) -> float | None:
+    """One that needs no logarithm."""
+    n = w.re.number if w.im.number == 0 else None
+    return n if n is not None and (n == 0.5 or (abs(n) < _LONGEST_POWER and n == int(n))) else None
+
+
 def _power(z: Complex, w: Complex) -> Complex:
-    exponent = w.re.number if w.im.number == 0 else None
+    exponent = _short_exponent(w)
+    if exponent is None:
+        return _exp(multiply(w, _log(z), _scaled))
     if exponent == 0.5:
         return _sqrt(z)
-    if exponent is not None and abs(exponent) < _LONGEST_POWER and exponent == int(exponent):
-        power = _whole_power(z, abs(int(exponent)))
-        return _divide(z.full(1), power) if exponent < 0 else power
-    power = _exp(multiply(w, _log(z), _scaled))
-    for small in (1, 2):  # at 0 the logarithm has lost their slopes
-        power = where(z.equals_real(0) & w.equals_real(small), _whole_power(z, small), power)
-    return power
+    power = _whole_power(z, abs(int(exponent)))
+    return _reciprocal(power) if exponent < 0 else power
+
+
+def _power_slopes(z: Complex, w: Complex, result: Complex) -> tuple[Complex, ...]:
+    """As for floats, a zero factor wins. At 0 the logarithm would lose the second derivative of a square."""
+    lower = where(z.equals_real(0) & w.equals_real(2), z, _power(z, Complex(w.re - 1, w.im)))
+    return multiply(w, lower, _scaled), multiply(result, _log(z), _scaled)
 
 
 def _whole_power(z: Complex, exponent: int) -> Complex:
@@ -125,18 +135,12 @@ def _whole_power(z: Complex, exponent: int) -> Complex:
     return multiply(square, z) if exponent % 2 else square
 
 
-def _hyperbolic(x: Real) -> tuple[Real, Real]:
-    return 0.5 * (x.expm1() - (-x).expm1()), 0.5 * (x.exp() + (-x).exp())
-
-
 def _sinh(z: Complex) -> Complex:
-    sinh, cosh = _hyperbolic(z.re)
-    return Complex(_scaled(sinh, z.im.cos()), _scaled(cosh, z.im.sin()))
+    return Complex(_scaled(z.re.sinh(), z.im.cos()), _scaled(z.re.cosh(), z.im.sin()))
 
 
 def _cosh(z: Complex) -> Complex:
-    sinh, cosh = _hyperbolic(z.re)
-    return Complex(_scaled(cosh, z.im.cos()), _scaled(sinh, z.im.sin()))
+    return Complex(_scaled(z.re.cosh(), z.im.cos()), _scaled(z.re.sinh(), z.im.sin()))
 
 
 def _tanh(z: Complex) -> Complex:
@@ -145,6 +149,26 @@ def _tanh(z: Complex) -> Complex:
     decay = (-2 * where(z.re < 0, -z.re, z.re)).exp()
     scale = cos * cos + (tanh * sin) * (tanh * sin)
     return Complex(tanh / scale, sin * cos * (4 * decay / ((1 + decay) * (1 + decay))) / scale)
+
+
+def _arcsin(z: Complex) -> Complex:
+    """This and the next two are Kahan's forms: two roots have the cuts, and nothing cancels."""
+    (a, b), (c, d) = _sqrt(Complex(1 - z.re, -z.im)), _sqrt(Complex(1 + z.re, z.im))
+    return Complex(z.re.arctan2(a * c - b * d), (a * d - b * c).arcsinh())
+
+
+def _arccos(z: Complex) -> Complex:
+    (a, b), (c, d) = _sqrt(Complex(1 - z.re, -z.im)), _sqrt(Complex(1 + z.re, z.im))
+    return Complex(2 * a.arctan2(c), (b * c - a * d).arcsinh())
+
+
+def _arccosh(z: Complex) -> Complex:
+    (a, b), (c, d) = _sqrt(Complex(z.re - 1, z.im)), _sqrt(Complex(z.re + 1, z.im))
+    return Complex((a * c + b * d).arcsinh(), 2 * b.arctan2(c))
+
+
+def _arctanh(z: Complex) -> Complex:
+    return _subtract(_log1p(z), _log1p(_negative(z))).each(lambda part: 0.5 * part)
 
 
 def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
@@ -167,13 +191,40 @@ FORMULAS: Mapping[str, Callable[..., Complex | Real]] = MappingProxyType(
         "round": lambda z: z.each(lambda part: part.round()),
         "sqrt": _sqrt,
         "exp": _exp,
+        "exp2": lambda z: _polar(z.re.exp2(), math.log(2) * z.im),
         "expm1": _expm1,
         "log": _log,
         "log1p": _log1p,
         "log2": _in_base(2),
+        "log10": _in_base(10),
         "sin": _turned(_sinh),
         "cos": lambda z: _cosh(Complex(-z.im, z.re)),
         "tan": _turned(_tanh),
+        "sinh": _sinh,
+        "cosh": _cosh,
         "tanh": _tanh,
+        "arcsin": _arcsin,
+        "arccos": _arccos,
+        "arctan": _turned(_arctanh),
+        "arcsinh": _turned(_arcsin),
+        "arccosh": _arccosh,
+        "arctanh": _arctanh,
     }
 )
+
+# For the common functions that choose a side: the derivative by each operand, from those and the result.
+SLOPES: Mapping[str, Callable[..., tuple[Complex, ...]]] = MappingProxyType(
+    {
+        "divide": lambda z, w, r: (inverse := _reciprocal(w), _negative(multiply(r, inverse))),
+        "power": _power_slopes,
+        "sqrt": lambda z, r: (_divide(z.full(0.5), r),),
+        "log": lambda z, r: (_reciprocal(z),),
+        "log1p": lambda z, r: (_reciprocal(Complex(z.re + 1, z.im)),),
+    }
+)
+
+
+def has_slopes(fn: str, last: Complex) -> bool:
+    """Given the last operand. A real divisor or a small exponent makes a formula short already."""
+    is_short = {"divide": last.im.number == 0, "power": _short_exponent(last) is not None}.get(fn)
+    return fn in SLOPES and not is_short

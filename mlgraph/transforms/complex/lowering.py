@@ -10,8 +10,9 @@ no rules here, and a gradient by pairs is `dy/dRe + 1j * dy/dIm` as it stands.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, Region
@@ -21,7 +22,7 @@ from mlgraph.core.errors import CompileError
 from mlgraph.dialects.attributes import Ints, Text, Texts
 from mlgraph.dialects.base import Op, arguments_of, erase, ops_of
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.module import entry_of, functions_of
+from mlgraph.dialects.module import all_ops, entry_of, functions_of
 from mlgraph.dialects.tensor import (
     Builder,
     CastOp,
@@ -30,6 +31,7 @@ from mlgraph.dialects.tensor import (
     ConcatenateOp,
     ConstantOp,
     ContractOp,
+    FuncOp,
     GatherOp,
     JacobianOp,
     MapOp,
@@ -40,12 +42,14 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.complex import COMPLEX_BINDINGS, holds_complex, refusal
 from mlgraph.dialects.tensor.control import OWN_GRADIENT
+from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.complex import products
-from mlgraph.transforms.complex.functions import FORMULAS
+from mlgraph.transforms.complex.functions import FORMULAS, has_slopes
 from mlgraph.transforms.complex.numbers import Complex, Real, where
+from mlgraph.transforms.complex.slopes import with_rule
 
 
 def lower_module(module: ModuleOp) -> None:
@@ -53,16 +57,25 @@ def lower_module(module: ModuleOp) -> None:
     bindings = {f"argument {name}": value for name, value in entry.arguments}
     bindings |= {f"state {name}": value for name, value in entry.read_states.items()}
     bindings |= {f"result {number}": value for number, value in enumerate(entry.returned)}
-    if names := tuple(name for name, value in bindings.items() if holds_complex(value)):
-        module.attributes[COMPLEX_BINDINGS] = Texts(names)
-    for function in functions_of(module).values():
+    module.attributes[COMPLEX_BINDINGS] = Texts(tuple(x for x, y in bindings.items() if holds_complex(y)))
+    has_derivatives = any(isinstance(op, Derivative) for op in all_ops(module))
+    functions = functions_of(module)
+    symbols = (name for number in count(1) if (name := f"complex.{number}") not in functions)
+
+    def declare(before: FuncOp, block: Block) -> FuncOp:
+        Builder.replacing(before).insert(function := FuncOp(next(symbols), block))
+        return function
+
+    for function in functions.values():
         builder = Builder.replacing(function)
-        builder.insert(_Lowering().copied(builder, function))
+        lowering = _Lowering(partial(declare, function) if has_derivatives else None)
+        builder.insert(lowering.copied(builder, function))
         erase(function)
 
 
 class _Lowering:
-    def __init__(self) -> None:
+    def __init__(self, declare: Callable[[Block], FuncOp] | None) -> None:
+        self._declare = declare  # the functions of a derivative rule, if one may be needed
         self._tensors: dict[Value, Value] = {}  # real ones, and pairs
         self._parts: dict[Value, Sequence[Value]] = {}
 
@@ -127,7 +140,10 @@ class _Lowering:
         if isinstance(op, MapOp) and op.fn.data == "where":
             return where(Real(builder, self._tensors[op.inputs[0]]), *map(number, op.inputs[1:]))
         if isinstance(op, MapOp):
-            return FORMULAS[op.fn.data](*map(number, op.inputs))
+            fn, operands = op.fn.data, list(map(number, op.inputs))
+            if self._declare and has_slopes(fn, operands[-1]):
+                return with_rule(builder, fn, operands, self._declare)
+            return FORMULAS[fn](*operands)
         if isinstance(op, CastOp):
             return self._cast(builder, op)
         if isinstance(op, ContractOp):

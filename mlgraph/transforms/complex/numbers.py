@@ -14,7 +14,7 @@ import numpy as np
 
 from mlgraph.core.elements import NUMPY_TYPES, convert
 from mlgraph.dialects.elementwise import FUNCTIONS
-from mlgraph.dialects.tensor import Builder, ConcatenateOp, IdentityOp
+from mlgraph.dialects.tensor import Builder, ConcatenateOp
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
@@ -50,10 +50,6 @@ class Real:
             return Real(self.builder, self.builder.cast(self.value, dtype))
         return self.full(convert(self._array(), dtype), dtype)
 
-    def fixed(self) -> Real:
-        """The same numbers, through which no gradient passes."""
-        return Real(self.builder, self.builder.add(IdentityOp(self.value, "stop_gradient")))
-
     def __getattr__(self, fn: str) -> Callable[..., Real]:
         return partial(self.apply, fn, self)
 
@@ -77,9 +73,6 @@ class Real:
 
     def __truediv__(self, other: Real | float) -> Real:
         return self.divide(other)
-
-    def __rtruediv__(self, other: float) -> Real:
-        return self.apply("divide", other, self)
 
     def __lt__(self, other: Real | float) -> Real:
         return self.less(other)
@@ -140,5 +133,5 @@ def multiply(z: Complex, w: Complex, times: Callable[[Real, Real], Real] = Real.
     ac, bd, ad, bc = (None if 0 in (x.number, y.number) else times(x, y) for x, y in terms)
     if not (some := ac or bd or ad or bc):  # one factor is zero, and the other may be NaN
         return Complex(times(a, c) - times(b, d), times(a, d) + times(b, c))
-    re = ac - bd if ac and bd else ac or (-bd if bd else some.full(0))
+    re = ac - bd if ac and bd else ac or (0 - bd if bd else some.full(0))
     return Complex(re, ad + bc if ad and bc else ad or bc or some.full(0))

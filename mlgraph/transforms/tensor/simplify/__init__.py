@@ -7,6 +7,7 @@ from typing import ClassVar
 from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.dialects.module import all_ops
+from mlgraph.dialects.tensor.complex import COMPLEX_BINDINGS
 from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
@@ -39,7 +40,8 @@ class Simplify(Pass):
 
     def run(self, module: ModuleOp, run: Run) -> None:
         has_gradients = any(isinstance(op, Derivative) for op in all_ops(module))
-        rules = [*algebra.RULES, *views.RULES, *pairs.RULES, *control.rules(has_gradients), *ranges.RULES]
+        rules = [*algebra.RULES, *views.RULES, *control.rules(has_gradients), *ranges.RULES]
+        rules += pairs.RULES if COMPLEX_BINDINGS in module.attributes else ()
         # A contraction's gradient spreads NaN from a masked row, where that of a multiply and a sum does not.
         rules += [WRITE_THROUGH] if has_gradients else contractions.RULES
         Rewriter(rules, run).rewrite_module(module)
