@@ -31,6 +31,7 @@ from mlgraph.frontend.elaborate.library import Library
 from mlgraph.frontend.elaborate.namespace import Definition, Namespace
 from mlgraph.frontend.elaborate.parameters import check_names, dtype_of, is_size, spell_size
 from mlgraph.frontend.library import library_slots
+from mlgraph.frontend.library.modules import shipped_modules
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.syntax.parser import decode, normalise, shared_parser
 from mlgraph.frontend.tensors.environment import Environment, RandomGenerator
@@ -50,13 +51,15 @@ class Program:
         """`file` names the source in messages, and its imports are relative to it."""
         versions = versions or FileVersions()
         self.sources: dict[str, str] = {}
-        self.files_read: dict[str, str] = {}  # the SHA-256 of each import and data file, by absolute path
+        # The SHA-256 of each import and data file, by absolute path. None for one that must stay absent.
+        self.files_read: dict[str, Any] = {}
         self.data = DataFiles(versions, self.files_read)
         self.unit = Unit(prefix=INITIALISER_PREFIX)
         self.generator = RandomGenerator()
         self._library = Library()
         self._overrides = dict(consts or {})
         self._namespaces: dict[str, Namespace] = {}
+        self._shipped: dict[str, Namespace] = {}
         self._directory = Path(versions.directory)
         self._depth = 0
         with self.quoting_errors():
@@ -99,14 +102,16 @@ class Program:
         if path.suffix.lower() == ".onnx":
             hint = f"translate it, and import that: mlgraph import {node.path} -o {path.stem}.mlg"
             raise CompileError(f"{node.path} is an ONNX model, not .mlg source", node.place, hint)
+        if not os.path.lexists(path) and node.path in shipped_modules():
+            self.files_read[str(path)] = None  # the program's own file would win
+            return self._shipped_module(node.path)
         try:
             if known := self._namespaces.get(os.path.realpath(path)):
                 return known
             source = path.read_bytes()
         except (OSError, ValueError) as error:
-            raise CompileError(
-                f"cannot import {node.path}: {getattr(error, 'strerror', error)}", node.place
-            ) from None
+            message = f"cannot import {node.path}: {getattr(error, 'strerror', error)}"
+            raise CompileError(message, node.place, did_you_mean(node.path, shipped_modules())) from None
         self.files_read[str(path)] = hashlib.sha256(source).hexdigest()
         prefix = f"{path.stem}."
         taken = [each.file for each in self._namespaces.values() if each.prefix == prefix]
@@ -114,6 +119,17 @@ class Program:
             message = f"the states of {node.path} would be named like those of {(taken or [path.stem])[0]}"
             raise CompileError(message, node.place, "rename one of them")
         return self._load(os.path.normpath(Path(importer.file).parent / node.path), source, prefix)
+
+    def _shipped_module(self, name: str) -> Namespace:
+        """Its public names. As library code, it has its caller's default float and its caller's place."""
+        if name not in self._shipped:
+            nodes = shared_parser().parse(shipped_modules()[name].read_text(encoding="utf-8"), name)
+            whole = Namespace(Environment(name), "", self._library, self._resolve)
+            whole.is_library = True
+            whole.declare(nodes)
+            public = self._shipped[name] = Namespace(whole.environment, "", {}, lambda _, each: whole[each])
+            public.declare(node for each, node in whole.declarations.items() if not each.startswith("_"))
+        return self._shipped[name]
 
     @property
     def main_declarations(self) -> Mapping[str, syntax.Declaration]:
