@@ -4,16 +4,16 @@ from op_rows import FLOATS, summing
 # They hold each of the three composites, with odd and even lengths, and terms that irfft must ignore.
 TABLE = {
     "fourier": [
-        summing("imag(rfft2(x)) + real(ifft(x, 3))", (3, 4), types=FLOATS, finite=True),
+        summing("imag(rfft2(x))", (3, 4), types=FLOATS, finite=True),
         summing(
             "irfft(x + 1j * y, 5, 0) + irfft(y + 1j * x, 4, 0)[0]", (3, 2), (3, 2), types=FLOATS, finite=True
         ),
     ]
 }
 
-MEANINGS = {name: getattr(np.fft, name) for name in ("ifft", "rfft2", "irfft")}
+MEANINGS = {name: getattr(np.fft, name) for name in ("rfft2", "irfft")}
 
 TESTED_ELSEWHERE = {
-    "ops/test_fourier.py": "fft fft2 fftn ifft2 ifftn rfft rfftn irfft2 irfftn"
+    "ops/test_fourier.py": "fft ifft fft2 fftn ifft2 ifftn rfft rfftn irfft2 irfftn"
     " fftfreq rfftfreq fftshift ifftshift"
 }
