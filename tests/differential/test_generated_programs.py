@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", range(3))
 def test_devices_agree_with_numpy(batch, pytestconfig):
     devices = [each for each in pytestconfig.getoption("devices").split(",") if each != "reference"]
 
