@@ -163,7 +163,7 @@ def test_the_slopes_of_a_gamma_draw_are_those_of_its_quantile():
     assert_allclose(tangents, slopes, 1e-12)
     with mpmath.workdps(30):
         assert_allclose(
-            slopes, [float(slope_of_quantile(*map(mpmath.mpf, each))) for each in zip(alphas, xs)], 1e-7
+            slopes, [float(slope_of_quantile(*map(mpmath.mpf, each))) for each in zip(alphas, xs)], 1e-9
         )
     levels, steps = scipy.stats.gamma.cdf(xs, alphas), 1e-4 * alphas
     low, middle, high = (scipy.stats.gamma.ppf(levels, alphas + n * steps) for n in (-1, 0, 1))

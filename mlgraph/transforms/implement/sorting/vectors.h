@@ -9,15 +9,19 @@
 typedef WORD VECTOR __attribute__((vector_size(LANES * sizeof(WORD)), aligned(sizeof(WORD)), may_alias));
 
 #ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)") /* or it unrolls before it inlines, and leaves a loop */
 #define SHUFFLE(x, y, f, n) __builtin_shufflevector(x, y, EACH_LANE(f, n))
 #else
+#define UNROLL MLG_UNROLL
 #define SHUFFLE(x, y, f, n) __builtin_shuffle(x, y, (VECTOR){EACH_LANE(f, n)})
 #endif
 #define PARTNER(lane, mask) ((lane ^ (mask)) % LANES)
 #define UPPER_FROM_SECOND(lane, mask) (lane + LANES * ((lane ^ (mask)) < lane))
-#define ZIPPED(lane, half) (lane / 2 + half * LANES / 2 + lane % 2 * LANES)
+#define ZIP (LANES * $BYTES == 32 ? LANES / 2 : LANES)
+#define ZIPPED(lane, half) (lane / ZIP * ZIP + lane % ZIP / 2 + half * ZIP / 2 + lane % 2 * LANES)
+#define CROSSED(lane, half) (lane % ZIP + half * LANES / 2 + lane / ZIP * LANES)
 
-/* Leaves the lesser of each two lanes in x. GCC does not see min and max in the portable form. */
+/* Leaves the lesser of each two lanes in x. Compilers do not always see min and max in the portable form. */
 MLG_INLINE void mlg_order_$WORD(VECTOR *x, VECTOR *y) {
     VECTOR a = *x, b = *y;
 #if !defined __clang__ && defined __AVX512F__ && LANES * $BYTES == 64 && $BYTES == 4
@@ -30,29 +34,37 @@ MLG_INLINE void mlg_order_$WORD(VECTOR *x, VECTOR *y) {
     *y = __builtin_ia32_pmaxsq512_mask((native)a, (native)b, (native)a, -1);
 #elif !defined __clang__ && defined __AVX2__ && LANES == 8 && $BYTES == 4
     *x = __builtin_ia32_pminsd256(a, b), *y = __builtin_ia32_pmaxsd256(a, b);
+#elif defined __clang__ && __clang_major__ >= 14
+    *x = __builtin_elementwise_min(a, b), *y = __builtin_elementwise_max(a, b);
 #else
     VECTOR swaps = (VECTOR)(b < a);
     *x = (b & swaps) | (a & ~swaps), *y = (a & swaps) | (b & ~swaps);
 #endif
 }
 
-/* Sorts a bitonic sequence of two vectors. Each zip brings the next round's partners into the same lane. */
+/* Sorts a bitonic sequence of two vectors. Each zip brings the next round's partners into the same lane.
+   AVX2 zips each half of a vector apart, so there the halves are first crossed over, and afterwards back. */
 MLG_INLINE void mlg_sort_bitonic_$WORD(VECTOR *v) {
-    MLG_UNROLL for (int round = 0; round <= __builtin_ctz(LANES); round++) {
-        VECTOR x = v[0], y = v[1];
+    if (ZIP < LANES) mlg_order_$WORD(v, v + 1);
+    VECTOR x = ZIP < LANES ? SHUFFLE(v[0], v[1], CROSSED, 0) : v[0];
+    VECTOR y = ZIP < LANES ? SHUFFLE(v[0], v[1], CROSSED, 1) : v[1];
+    UNROLL for (int round = 0; round <= __builtin_ctz(ZIP); round++) {
         mlg_order_$WORD(&x, &y);
-        v[0] = SHUFFLE(x, y, ZIPPED, 0), v[1] = SHUFFLE(x, y, ZIPPED, 1);
+        VECTOR low = SHUFFLE(x, y, ZIPPED, 0);
+        y = SHUFFLE(x, y, ZIPPED, 1), x = low;
     }
+    v[0] = ZIP < LANES ? SHUFFLE(x, y, CROSSED, 0) : x;
+    v[1] = ZIP < LANES ? SHUFFLE(x, y, CROSSED, 1) : y;
 }
 
 /* Merges the two sorted halves of 2, 4 or 8 vectors. */
 MLG_INLINE void mlg_merge_halves_$WORD(VECTOR *v, const int count) {
     VECTOR mirrored[4];
-    MLG_UNROLL for (int n = 0; n < count / 2; n++) mirrored[n] = SHUFFLE(v[count - 1 - n], v[0], PARTNER, LANES - 1);
-    MLG_UNROLL for (int n = 0; n < count / 2; n++) v[count / 2 + n] = mirrored[n];
-    if (count == 8) MLG_UNROLL for (int n = 0; n < 4; n++) mlg_order_$WORD(v + n, v + n + 4);
-    if (count >= 4) MLG_UNROLL for (int n = 0; n < count; n++) if (!(n & 2)) mlg_order_$WORD(v + n, v + n + 2);
-    MLG_UNROLL for (int n = 0; n < count; n += 2) mlg_sort_bitonic_$WORD(v + n);
+    UNROLL for (int n = 0; n < count / 2; n++) mirrored[n] = SHUFFLE(v[count - 1 - n], v[0], PARTNER, LANES - 1);
+    UNROLL for (int n = 0; n < count / 2; n++) v[count / 2 + n] = mirrored[n];
+    if (count == 8) UNROLL for (int n = 0; n < 4; n++) mlg_order_$WORD(v + n, v + n + 4);
+    if (count >= 4) UNROLL for (int n = 0; n < count; n++) if (!(n & 2)) mlg_order_$WORD(v + n, v + n + 2);
+    UNROLL for (int n = 0; n < count; n += 2) mlg_sort_bitonic_$WORD(v + n);
 }
 
 /* Sorts each `run` of words, a power of two that is no longer than a block. Both sizes are whole blocks. */
@@ -82,7 +94,7 @@ static __attribute__((noinline, unused)) void mlg_sort_blocks_$WORD(WORD *words,
 }
 
 MLG_INLINE WORD *mlg_filled_up_$WORD(WORD *block, const WORD *words, i64 size) {
-    MLG_UNROLL for (int n = 0; n < 4; n++) ((VECTOR *)block)[n] = (VECTOR){0} + LARGEST;
+    UNROLL for (int n = 0; n < 4; n++) ((VECTOR *)block)[n] = (VECTOR){0} + LARGEST;
     if (size > 0) __builtin_memcpy(block, words, size * sizeof(WORD));
     return block;
 }
@@ -95,7 +107,7 @@ static __attribute__((noinline, unused)) void mlg_merge_$WORD(
     WORD last[BLOCK] MLG_ALIGNED;
     VECTOR v[8];
     const WORD *next = a_end - a >= BLOCK ? a : mlg_filled_up_$WORD(last, a, a_end - a);
-    MLG_UNROLL for (int n = 0; n < 4; n++) v[4 + n] = ((const VECTOR *)next)[n];
+    UNROLL for (int n = 0; n < 4; n++) v[4 + n] = ((const VECTOR *)next)[n];
     a += mlg_least(a_end - a, BLOCK);
     for (; size > 0; size -= BLOCK, out += BLOCK) {
         if (__builtin_expect(a_end - a >= BLOCK && b_end - b >= BLOCK, 1)) {
@@ -108,14 +120,14 @@ static __attribute__((noinline, unused)) void mlg_merge_$WORD(
             next = from_a ? a : b;
             if (from_a) a += taken; else b += taken;
             if (!taken && size == BLOCK) {
-                MLG_UNROLL for (int n = 0; n < 4; n++) ((VECTOR *)out)[n] = v[4 + n];
+                UNROLL for (int n = 0; n < 4; n++) ((VECTOR *)out)[n] = v[4 + n];
                 return;
             }
             if (taken < BLOCK) next = mlg_filled_up_$WORD(last, next, taken);
         }
-        MLG_UNROLL for (int n = 0; n < 4; n++) v[n] = v[4 + n], v[4 + n] = ((const VECTOR *)next)[n];
+        UNROLL for (int n = 0; n < 4; n++) v[n] = v[4 + n], v[4 + n] = ((const VECTOR *)next)[n];
         mlg_merge_halves_$WORD(v, 8);
-        MLG_UNROLL for (int n = 0; n < 4; n++) ((VECTOR *)(size < BLOCK ? last : out))[n] = v[n];
+        UNROLL for (int n = 0; n < 4; n++) ((VECTOR *)(size < BLOCK ? last : out))[n] = v[n];
     }
     if (size) __builtin_memcpy(out - BLOCK, last, (size + BLOCK) * sizeof(WORD));
 }
@@ -158,8 +170,11 @@ MLG_INLINE i64 mlg_count_up_to_$WORD(const WORD *words, i64 size, WORD bound) {
 #undef BLOCK
 #undef LARGEST
 #undef EACH_LANE
+#undef UNROLL
 #undef SHUFFLE
 #undef PARTNER
 #undef UPPER_FROM_SECOND
+#undef ZIP
 #undef ZIPPED
+#undef CROSSED
 #undef ROUND
