@@ -69,7 +69,8 @@ def scaled_bessel(order):
 # fmt: off
 TARGETS = (
     Target("EXPM1", "(exp(x) - 1 - x) / x^2", lambda x: (mp.expm1(x) - x) / x**2, -0.347, 0.347, scale=2),
-    Target("EXP2", "(2^x - 1) / x", lambda x: (2**x - 1) / x, -0.501, 0.501, scale=1.4),
+    Target("EXP2", "(2^x - 1 - x log 2) / x^2", lambda x: (2**x - 1 - x * mp.ln2) / x**2, -0.501, 0.501,
+           scale=1),
     Target("SINH", "(sinh(x) - x) / x^3, in x^2", beyond_linear(mp.sinh), 0, 1, scale=1),
     Target("LOG1P", "(log(1 + x) - x) / x^2", lambda x: (mp.log1p(x) - x) / x**2, -0.293, 0.4143, scale=2),
     Target("LOG2_BEYOND_CUBE", "2 (atanh(x) - x - x^3 / 3) / (x^5 log 2), in x^2",

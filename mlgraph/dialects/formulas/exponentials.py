@@ -24,11 +24,11 @@ def _two_to_the(f: Arithmetic, whole: Real) -> Real:
     return f.from_bits((whole + (f.limits.maxexp - 1)) << f.limits.nmant)
 
 
-def _scaled(f: Arithmetic, excess: Real, whole: Real) -> Real:
-    """(1 + excess) 2^whole. Two factors let it overflow and underflow as it should."""
+def _scaled(f: Arithmetic, excess: Real, whole: Real, base: Real = 1) -> Real:
+    """(base + excess) 2^whole. Two factors let it overflow and underflow as it should."""
     half = whole >> 1
     first = _two_to_the(f, half)
-    return f.fma(excess, first, first) * _two_to_the(f, whole - half)
+    return f.fma(excess, first, base * first) * _two_to_the(f, whole - half)
 
 
 def _reduced_expm1(f: Arithmetic, x: Real) -> tuple[Real, Real]:
@@ -64,7 +64,7 @@ def exp2(f: Arithmetic, x: Real) -> Real:
     def within() -> Real:
         shifted = x + rounder(f)
         r = x - (shifted - rounder(f))
-        return _scaled(f, r * f.fitted(fits.EXP2, r, 1), f.float_bits(shifted))
+        return _scaled(f, f.fma(r * r, f.fitted(fits.EXP2, r), r * LN_2[0]), f.float_bits(shifted))
 
     return f.choose(f.abs(x) < 1.5 * f.limits.maxexp, within, lambda: _out_of_range(f, x))
 
@@ -171,20 +171,25 @@ def _log2_in_two_parts(f: Arithmetic, x: Real) -> tuple[Real, Real]:
 
 
 def power(f: Arithmetic, x: Real, y: Real) -> Real:
-    """For f64. The low part of the logarithm enters last, so that nothing waits for it."""
+    """For f64. It rounds almost as if once, so that a power that a float can hold, such as 9^3, is exact."""
     size = f.abs(x)
 
     def of_size() -> Real:
         high, low = _log2_in_two_parts(f, size)
 
-        def within() -> Real:
-            shifted = f.fma(y, high, rounder(f))
-            r = f.exact_fma(y, high, rounder(f) - shifted)
-            correction = y * LN_2[0] * low
-            excess = f.fma(f.fma(r, correction, r), f.fitted(fits.EXP2, r), correction)
-            return _scaled(f, excess, f.float_bits(shifted))
+        exponent = y * high
 
-        return f.choose(f.abs(y * high) < 1.5 * f.limits.maxexp, within, lambda: _out_of_range(f, y * high))
+        def within() -> Real:
+            shifted = exponent + rounder(f)
+            r = exponent - (shifted - rounder(f))
+            base = f.exact_fma(r, LN_2[0], 1)
+            base_lost = f.fma(r, LN_2[1], f.exact_fma(r, LN_2[0], 1 - base))
+            correction = f.fma(y, low, f.exact_fma(y, high, -exponent)) * LN_2[0]
+            square = f.fma(r * r, correction, r * r)
+            excess = f.fma(square, f.fitted(fits.EXP2, r), f.fma(base, correction, base_lost))
+            return _scaled(f, excess, f.float_bits(shifted), base)
+
+        return f.choose(f.abs(exponent) < 1.5 * f.limits.maxexp, within, lambda: _out_of_range(f, exponent))
 
     def at_edges() -> Real:
         return f.where(y == 0, 1, f.where(size == 1, 1 + 0 * f.sign(y), _out_of_range(f, y * (size - 1))))

@@ -127,7 +127,7 @@ def arccos(f: Arithmetic, x: Real) -> Real:
 
 def _arctan_to_one(f: Arithmetic, t: Real) -> Real:
     z = t * t
-    return f.fma(t * z, f.fitted(fits.ARCTAN, z), t)
+    return f.choose(t == 1, lambda: math.pi / 4, lambda: f.fma(t * z, f.fitted(fits.ARCTAN, z), t))
 
 
 def arctan(f: Arithmetic, x: Real) -> Real:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from mlgraph.core.errors import CompileError
+from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.tensor import Builder, MapOp
 from mlgraph.dialects.types import Value
 
@@ -13,7 +15,10 @@ from mlgraph.dialects.types import Value
 def partial_derivatives(builder: Builder, op: MapOp) -> dict[int, Callable[[Value], Value]]:
     """For each operand that has one, what multiplies a gradient or a tangent by it."""
     *operands, result = (_Formula(builder, each) for each in (*op.inputs, op.value))
-    derivatives = op.function.derivatives(result, *operands, result) if op.function.derivatives else ()
+    try:
+        derivatives = op.function.derivatives(result, *operands, result) if op.function.derivatives else ()
+    except CompileError as refusal:
+        raise CompileError(refusal.message, place_of(op)) from None
     return {
         number: partial(_times, builder, derivative, number in op.function.masks)
         for number, derivative in enumerate(derivatives)

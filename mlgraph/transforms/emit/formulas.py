@@ -7,23 +7,39 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mlgraph.core.elements import C_TYPES, ELEMENTS, unsigned_like
+from mlgraph.core.elements import C_TYPES, item_size, unsigned_like
+from mlgraph.dialects.base import nested_ops
 from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.formulas.arithmetic import Arithmetic, Real
+from mlgraph.dialects.kernel import ApplyOp, KernelOp
 from mlgraph.transforms.emit.literals import literal
 
 _PARAMETERS = "xyz"
-MOST_REPEATED_LINES = 400  # of one formula in one kernel. gcc takes half a millisecond to vectorise each.
+MOST_REPEATED_LINES = 300  # of one formula in one kernel. gcc takes half a millisecond to vectorise each.
+
+
+def copies_in(kernel: KernelOp) -> Counter[tuple[str, str]]:
+    """How often gcc would compile each function, for each type.
+
+    A step of a vector loop fills a vector of its narrowest type, so beside flags it takes eight of f64.
+    """
+    narrowest = min((item_size(each.type.dtype) for each in kernel.buffers), default=1)
+    copies: Counter[tuple[str, str]] = Counter()
+    for op in nested_ops(kernel.block):
+        if isinstance(op, ApplyOp):
+            dtype = op.inputs[-1].type.dtype
+            copies[op.fn.data, dtype] += max(1, item_size(dtype) // narrowest)
+    return copies
 
 
 class Speller:
     """Spells the table's functions, and adds to `definitions` those that the prelude lacks.
 
-    A long formula with many `uses` is called instead of inlined, so that C compiles it only once.
+    A long formula with many `copies` is called instead of inlined, so that C compiles it only once.
     """
 
-    def __init__(self, language: str, definitions: dict[str, None], uses: Counter[tuple[str, str]]) -> None:
-        self.language, self._definitions, self._uses = language, definitions, uses
+    def __init__(self, language: str, definitions: dict[str, None], copies: Counter[tuple[str, str]]) -> None:
+        self.language, self._definitions, self._copies = language, definitions, copies
         self._lengths: dict[tuple[str, str], int] = {}
 
     def inlined(self, fn: str, dtype: str, *operands: str) -> str:
@@ -36,7 +52,7 @@ class Speller:
 
     def spell(self, fn: str, dtype: str, *operands: str) -> str:
         inlined = self.inlined(fn, dtype, *operands)
-        repeated = (self._uses[fn, dtype] - 1) * self._lengths.get((fn, dtype), 0)
+        repeated = (self._copies[fn, dtype] - 1) * self._lengths.get((fn, dtype), 0)
         if self.language != "c" or repeated <= MOST_REPEATED_LINES:
             return inlined
         call = self.inlined(fn, dtype, *_PARAMETERS[: len(operands)])
@@ -98,7 +114,7 @@ class _Body(Arithmetic):
         return self._define(row.result_dtype(dtype), spelt)
 
     def exact_fma(self, x: Real, y: Real, z: Real) -> Real:
-        if self._speller.language == "cuda" or ELEMENTS[self.dtype].size < 8:
+        if self._speller.language == "cuda" or item_size(self.dtype) < 8:
             return self.apply("fma", x, y, z)
         operands = ", ".join(_name(each, self.dtype) for each in (x, y, z))
         return self._define(self.dtype, f"mlg_exact_fma_f64({operands})")

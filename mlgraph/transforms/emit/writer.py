@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import ClassVar
 from xdsl.ir import Block
 
 from mlgraph.core.elements import C_TYPES, integer_range, is_float, is_integer
-from mlgraph.dialects.base import Op, nested_ops, ops_of
+from mlgraph.dialects.base import Op, ops_of
 from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.index import spell
 from mlgraph.dialects.kernel import (
@@ -37,7 +36,7 @@ from mlgraph.dialects.kernel import (
     YieldOp,
 )
 from mlgraph.dialects.types import AnyValue, BufferType, IndexType
-from mlgraph.transforms.emit.formulas import Speller
+from mlgraph.transforms.emit.formulas import Speller, copies_in
 from mlgraph.transforms.emit.literals import literal
 
 
@@ -54,9 +53,7 @@ class Writer:
     def __init__(self, kernel: KernelOp) -> None:
         self.kernel = kernel
         self.instances: dict[str, None] = {}  # text that must stand before it, such as a macro's call
-        applied = (op for op in nested_ops(kernel.block) if isinstance(op, ApplyOp))
-        uses = Counter((op.fn.data, op.inputs[-1].type.dtype) for op in applied)
-        self._speller = Speller(self.language, self.instances, uses)
+        self._speller = Speller(self.language, self.instances, copies_in(kernel))
         self.lines: list[str] = []
         self._depth = 0
         self._names: dict[AnyValue, str] = {
