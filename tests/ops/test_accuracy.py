@@ -24,14 +24,17 @@ def sweep(dtype):
     x = np.concatenate(
         [anywhere[np.isfinite(anywhere)], rng.normal(0, 2, 20_000), rng.uniform(-90, 90, 9000)]
     )
-    x = np.concatenate([x, near.ravel()]).astype(dtype)
+    x = np.concatenate([x, near.ravel(), np.pi / 2 * rng.integers(1, 2**45, 1000)]).astype(dtype)
     return x[np.abs(x) >= np.finfo(dtype).tiny]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_elementary_functions_are_within_4_ulp(loads, dtype):
     x = sweep(dtype)
-    y = np.random.default_rng(1).normal(0, 3, x.shape).astype(dtype)
+    rng = np.random.default_rng(1)
+    y = rng.normal(0, 3, x.shape).astype(dtype)
+    with np.errstate(all="ignore"):  # powers all the way to overflow
+        y[::2] = rng.uniform(-1, 1, len(y[::2])) * np.finfo(dtype).maxexp / np.log2(np.abs(x[::2]))
     calls = [*(f"{name}(x)" for name in EXACT), "arctan2(x, y)", "x ** y"]
     results = loads(f"graph f(x, y) {{ return {', '.join(calls)} }}").f(x, y)
     wide, limits = x.astype(np.longdouble), np.finfo(dtype)

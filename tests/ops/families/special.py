@@ -27,16 +27,15 @@ TABLE = {
     "special": [
         *(floating(f"{name}(x)", rounds=True) for name in ("erfc", "ndtr", "log_ndtr", "i0e", "i1e")),
         *(floating(f"{name}(x)", rounds=True) for name in ("gammaln", "digamma")),
-        floating("lgamma(x)", numpy="gammaln(x)", rounds=True, positive=True),
         floating("erfinv(x / 4)", rounds=True),
         *(floating(f"{name}(x / 4)", positive=True) for name in ("ndtri", "logit")),
         of_two("logaddexp(x, y)", rounds=True),
         of_two("xlogy(x, y)", positive=True),
-        of_two("betaln(abs(x) + 0.25, 8 * abs(y) + 0.25)", rounds=True, finite=True),
     ],
 }
 
-_IN_SCIPY = "erfc erfinv ndtr log_ndtr ndtri gammaln digamma betaln i0e i1e logit xlogy"
+_IN_SCIPY = "erfc erfinv ndtr log_ndtr ndtri gammaln digamma i0e i1e logit xlogy"
 MEANINGS = {name: getattr(scipy.special, name) for name in _IN_SCIPY.split()}
 
-TESTED_ELSEWHERE = {}
+# Their second derivatives would take the C compiler many seconds.
+TESTED_ELSEWHERE = {"ops/test_special.py": "lgamma betaln gammainc gammaincc betainc"}
