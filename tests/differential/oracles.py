@@ -1,12 +1,14 @@
 """The library's functions in NumPy and in PyTorch, to run a generated program's Python form."""
 
 import numpy as np
+from science import science_in_numpy, science_in_torch
 
 TYPES = {"bool": np.bool_, "u8": np.uint8, "i8": np.int8, "i32": np.int32, "i64": np.int64}
 TYPES |= {"i16": np.int16, "f32": np.float32, "f64": np.float64}
 TORCH_TYPES = tuple(TYPES)  # it has next to no arithmetic in the others
 TYPES |= {"u16": np.uint16, "u32": np.uint32, "u64": np.uint64}
 MOVEMENTS = ("transpose", "reshape", "flip", "tile", "repeat", "broadcast_to", "roll")
+_SCIENCE = science_in_numpy()
 
 
 def _cast(x, dtype):
@@ -54,7 +56,7 @@ def _reduction(function, widens=False):
 
 def numpy_names():
     same = "maximum minimum clip abs where tanh exp log sin sqrt ones pad concatenate argmax array s_"
-    return TYPES | {name: getattr(np, name) for name in (*MOVEMENTS, *same.split())} | {
+    return TYPES | {name: getattr(np, name) for name in (*MOVEMENTS, *same.split())} | _SCIENCE | {
         "at": lambda x, subscript: np.asarray(x)[subscript],
         "updated": _updated,
         "cast": _cast,
@@ -73,6 +75,8 @@ def numpy_names():
         "cummin": np.minimum.accumulate,
         "sort": lambda x, axis: np.sort(x, axis, kind="stable"),
         "argsort": lambda x, axis: np.argsort(x, axis, kind="stable"),
+        "top_k": lambda x, k: [np.sort(x, kind="stable")[..., : -k - 1 : -1]],
+        "searchsorted": np.searchsorted,
         "grad": lambda y, variables: [np.full_like(each, np.nan) for each in variables],
         "jvp": lambda y, variables, tangents: np.full_like(y, np.nan),
     }  # fmt: skip
@@ -123,7 +127,7 @@ def torch_names(torch):
     same = "minimum where tanh exp log sin sqrt sigmoid softmax cumsum cumprod argmax"
     return types | {name: getattr(torch, name) for name in same.split()} | {
         name: movement(getattr(np, name)) for name in MOVEMENTS
-    } | {
+    } | science_in_torch(torch) | {
         "s_": np.s_,
         "array": lambda x: x,
         "whole": lambda x: x,

@@ -12,6 +12,7 @@ from math import prod
 
 import numpy as np
 from oracles import TORCH_TYPES, TYPES, numpy_names
+from science import forms_for, written_out
 
 SMALL = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33)
 LARGE = (64, 65, 100, 130, 257, 600, 5000, 20011)
@@ -191,7 +192,7 @@ class Generator:
             self.reduction,
             self.reduction,
         ]
-        kinds += [self.product, self.product, self.indexed, self.joined, self.ordered]
+        kinds += [self.product, self.product, self.indexed, self.joined, self.ordered, self.scientific]
         kinds += [self.scrambled] * (not self.order)
         x = self.random.choice(kinds)(self.pick())
         return x if prod(x.shape) <= self.most_elements and len(x.shape) <= 5 else self.pick()
@@ -249,6 +250,16 @@ class Generator:
         if x.shape and prod(x.shape):
             forms += ["log(softmax({0}, -1))", "log(sum(exp({0}), axis=[-1], keepdims=False))"]
         return self.term(self.random.choice(forms).format(x.text), exact=False)
+
+    def scientific(self, x):
+        if self.specials:
+            return self.smooth(x)
+        if not self.order and x.exact and x.shape and prod(x.shape) and self.random.randrange(3) == 0:
+            x, count = self.numeric(x), self.random.randint(1, x.shape[-1])
+            forms = [f"top_k({x.text}, {count})[0]", f"searchsorted(sort(reshape({x.text}, [-1]), 0), {x.text})"]
+            return self.bounded(self.term(self.random.choice(forms)))
+        x = self.cast(x, x.dtype if x.is_float else self.float)
+        return self.term(f"{self.random.choice(forms_for(x.shape))}(tanh({x.text} / 4))", exact=False)
 
     def choice(self, x):
         left = self.fitted(self.float, x.shape, exact=True)
@@ -569,7 +580,7 @@ def _python_subscripts(text):
 
 
 def as_mlg(line):
-    line = line.replace("{", "[").replace("}", "]").replace("whole(", "(")
+    line = written_out(line.replace("{", "[").replace("}", "]").replace("whole(", "("))
     return re.sub(r"end$", "}", re.sub(r":$", " {", line))
 
 
