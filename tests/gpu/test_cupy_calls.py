@@ -232,3 +232,21 @@ def test_the_devices_errors_become_ours_and_no_others_do(machine):
     error = RecursionError("of a handler")
     with pytest.raises(RecursionError, match="of a handler"):
         model.double(X)
+
+
+def test_cusolver_is_called_as_its_headers_say_and_never_captured(machine, monkeypatch):
+    from fake_solvers import FakeCusolver, SolvingCublas
+
+    text = "graph f(s, t) { return cholesky(s), solve(s, t[:9]), qr(t)[0], eigh(s)[0], abs(svd(t)[2]) }"
+    t = np.random.default_rng(0).normal(size=(11, 9))
+    s, la = np.stack([t.T @ t, np.eye(9) + 1]), np.linalg
+    right = la.cholesky(s), la.solve(s, t[:9]), la.qr(t)[0], la.eigh(s)[0], abs(la.svd(t)[2])
+    monkeypatch.setattr("mlgraph.exec.gpu.cublas.open_library", lambda name: SolvingCublas(machine))
+    for work in (100, 1 << 20):  # the second is more than the plan has room for
+        solver = FakeCusolver(machine, work)
+        monkeypatch.setattr("mlgraph.exec.gpu.cusolver.open_library", lambda name, solver=solver: solver)
+        graph = mlgraph.loads(text, device="gpu").f
+        for _ in range(2):
+            for ours, theirs in zip(graph(s, t), right, strict=True):
+                np.testing.assert_allclose(ours, theirs, atol=1e-11)
+    assert not logged(machine, "graph")

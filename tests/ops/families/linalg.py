@@ -1,9 +1,10 @@
+import mpmath
 import numpy as np
 import scipy.linalg
 from op_rows import FLOATS, NUMBERS, SAME, TOTAL, op, summing
 
 GRAM = "x.T @ x / 16 + diag(arange(1, 4, dtype=x.dtype))"  # well conditioned, with distinct eigenvalues
-DOMINANT = "tanh(x) + 4 * eye(3)[::-1]"  # well conditioned, once its rows are exchanged
+DOMINANT = "tanh(x) + 4 * eye(3, dtype=x.dtype)[::-1]"  # well conditioned, once its rows are exchanged
 
 
 def factoring(expression, *inputs):
@@ -27,12 +28,12 @@ TABLE = {
     "linalg": [
         factoring(f"cholesky({GRAM})", (4, 3)),
         factoring(f"cho_solve(cholesky({GRAM}), y)", (4, 3), (3,)),
-        factoring("solve_triangular(tanh(x) + 3 * eye(3), y, trans=1)", (3, 3), (3, 2)),
+        factoring("solve_triangular(tanh(x) + 3 * eye(3, dtype=x.dtype), y, trans=1)", (3, 3), (3, 2)),
         factoring(f"solve({DOMINANT}, y)", (3, 3), (2, 3, 1)),
         factoring(f"inv({DOMINANT})", (3, 3)),
         factoring(f"det({DOMINANT})", (3, 3)),
         factoring(f"slogdet({DOMINANT})[1]", (3, 3)),
-        factoring("lstsq(tanh(x) + 3 * eye(3, 2), y)", (3, 2), (3,)),
+        factoring("lstsq(tanh(x) + 3 * eye(3, 2, dtype=x.dtype), y)", (3, 2), (3,)),
         factoring(f"qr(({DOMINANT})[:, 1:])[0]", (3, 3)),
         factoring(f"abs(eigh({GRAM})[1])", (4, 3)),
         factoring("svd(x)[1]", (2, 3)),
@@ -47,7 +48,7 @@ MEANINGS = {
     "lstsq": lambda a, b: np.linalg.lstsq(a, b)[0],
     "cho_solve": lambda factor, b: scipy.linalg.cho_solve((factor, True), b),
     "solve_triangular": scipy.linalg.solve_triangular,
-    "expm": lambda a: scipy.linalg.expm(a.astype(float)),
+    "expm": lambda a: np.array(mpmath.expm(mpmath.matrix(a.tolist())).tolist(), float),  # SciPy's loses digits
 }
 
 TESTED_ELSEWHERE = {}
