@@ -58,7 +58,12 @@ def races():
         "spectral": ("spectral", "JAX", jitted(jax.grad(spectral)), grid),
         "gammas": ("gammas", "SciPy", scipy.special.gammaln, (rng.uniform(0.1, 50, 1_000_000),)),
         "order": ("ordered", "NumPy", np.sort, (normal(1_000_000, "f"),)),
-        "best": ("best", "PyTorch", lambda x: tuple(torch.from_numpy(x).topk(5)), (normal((16, 50_000), "f"),)),
+        "best": (
+            "best",
+            "PyTorch",
+            lambda x: tuple(torch.from_numpy(x).topk(5)),
+            (normal((16, 50_000), "f"),),
+        ),
     }
 
 

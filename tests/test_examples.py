@@ -23,6 +23,7 @@ SMALL = {
 
 # These are slow to compile, so their own tests below cover the devices. `regression` imports `nuts`.
 TESTED_APART = {"ode", "nuts", "regression"}
+TESTED_APART |= {"gaussian_process", "hierarchical_counts"}  # in test_statistics_examples.py
 
 
 def steps(model, graph, count):

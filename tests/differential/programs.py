@@ -256,7 +256,10 @@ class Generator:
             return self.smooth(x)
         if not self.order and x.exact and x.shape and prod(x.shape) and self.random.randrange(3) == 0:
             x, count = self.numeric(x), self.random.randint(1, x.shape[-1])
-            forms = [f"top_k({x.text}, {count})[0]", f"searchsorted(sort(reshape({x.text}, [-1]), 0), {x.text})"]
+            forms = [
+                f"top_k({x.text}, {count})[0]",
+                f"searchsorted(sort(reshape({x.text}, [-1]), 0), {x.text})",
+            ]
             return self.bounded(self.term(self.random.choice(forms)))
         x = self.cast(x, x.dtype if x.is_float else self.float)
         return self.term(f"{self.random.choice(forms_for(x.shape))}(tanh({x.text} / 4))", exact=False)

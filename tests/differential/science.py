@@ -50,7 +50,8 @@ def _cholesky(m, s):
 
 
 # `s` is symmetric, with distinct eigenvalues from 1 to 4.
-GRAM = "swapaxes(x, -1, -2) @ x / x.shape[-2] / x.shape[-1] ** 2 + diag(linspace(1, 3, x.shape[-1], dtype=x.dtype))"
+GRAM = "swapaxes(x, -1, -2) @ x / x.shape[-2] / x.shape[-1] ** 2"
+GRAM += " + diag(linspace(1, 3, x.shape[-1], dtype=x.dtype))"
 MATRICES = {
     "cholesky(s)": _cholesky,
     "solve(tril(s) + s, s)": lambda m, s: m.solve(m.tril(s) + s, s),

@@ -67,7 +67,9 @@ def test_large_matrices_agree_with_numpy(loads, device, size, dtype):
     check_everything(model, arguments)
     if device != "reference":
         shared = {each.partition(".")[2] for each in libraries(model.main, *arguments)}
-        assert shared - {"gesdd", "gesvd"} == {"potrf", "getrf", "trsm", "geqrf", "syevd"} and len(shared) == 6
+        assert (
+            shared - {"gesdd", "gesvd"} == {"potrf", "getrf", "trsm", "geqrf", "syevd"} and len(shared) == 6
+        )
 
 
 def test_the_decompositions_do_without_a_library():
@@ -81,12 +83,19 @@ def test_without_scipy_explain_names_the_extra():
 import mlgraph, numpy as np
 graph = mlgraph.loads("graph main(a) { return cholesky(a) }", device="cpu").main
 print(graph(4 * np.eye(10)).trace(), graph.explain(np.eye(10)))"""
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert printed.startswith("20.0 ") and "line 1: LAPACK would be faster: pip install 'mlgraph[linalg]'" in printed
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
+    assert (
+        printed.startswith("20.0 ")
+        and "line 1: LAPACK would be faster: pip install 'mlgraph[linalg]'" in printed
+    )
 
 
 def test_blocks_on_any_number_of_threads_give_the_same_bits():
-    text = "graph main(a, s) { return inv(a), cholesky(s), cholesky(s - 2000 * (arange(300) == 290), check=False) }"
+    text = """graph main(a, s) {
+        return inv(a), cholesky(s), cholesky(s - 2000 * (arange(300) == 290), check=False)
+    }"""
     a, s = (each[0] for each in operands(300, "d")[:2])
     s /= 10
     alone, together = (mlgraph.loads(text, device="cpu", threads=n).main(a, s) for n in (1, 3))
@@ -145,10 +154,9 @@ def test_a_fixed_number_of_sweeps_is_enough(size):
 def test_bad_matrices_name_their_line_or_give_nan(loads, size):
     calls = ["cholesky(a", "solve(a, a", "inv(a", "solve_triangular(a, a", "eigh(a", "lstsq(a, a"]
     lines = [f"if which == {number} {{ x = leaves({call}))[-1] }}" for number, call in enumerate(calls)]
-    model = loads(
-        "\n".join(["graph checked(a, which: i64) { x = a", *lines, "return x }"])
-        + f"\ngraph unchecked(a) {{ return {', '.join(f'leaves({call}, check=False))[-1]' for call in calls)} }}"
-    )
+    unchecked = ", ".join(f"leaves({call}, check=False))[-1]" for call in calls)
+    lines += "return x }", f"graph unchecked(a) {{ return {unchecked} }}"
+    model = loads("\n".join(["graph checked(a, which: i64) { x = a", *lines]))
     good = np.eye(size)
     singular, infinite = np.diag(np.arange(size) * 1.0), np.where(good, inf, nan)
     for number, cause in enumerate(["not positive definite", *["singular"] * 3, *["NaN or an infinity"] * 2]):
@@ -171,14 +179,18 @@ def test_empty_singular_and_non_finite_matrices_get_numpys_answers():
     assert results[0].tolist() == [1, 1] and {each.shape for each in results[1:]} == {(2, 0, 0)}
     assert on_reference("det(a), slogdet(a), norm(a[:0])", a=flat) == (0, (0, -inf), 0)
     assert_allclose(on_reference("lstsq(a, a[0] + 1)", a=flat), lstsq(flat, flat[0] + 1)[0])
-    assert np.isnan(on_reference("det(a), inv(a)[0, 0], qr(a)[1][0, 0], expm(a)[0, 0]", a=flat * [nan, inf])).all()
+    assert np.isnan(
+        on_reference("det(a), inv(a)[0, 0], qr(a)[1][0, 0], expm(a)[0, 0]", a=flat * [nan, inf])
+    ).all()
 
 
 def test_derivatives_where_a_factor_has_none():
     flat = np.array([[1.0, 2], [2, 4]])
     assert_allclose(on_reference("grad(det(a), a)", a=flat), [[4, -2], [-2, 1]])
     assert_array_equal(on_reference("grad(norm(a) + norm(a[0], 3), a)", a=0 * flat), 0 * flat)
-    slopes = on_reference("grad(sum(eigh(a)[0]), a), grad(sum(svd(a)[1]), a), grad(sum(lstsq(a, a[0])), a)", a=np.eye(2))
+    slopes = on_reference(
+        "grad(sum(eigh(a)[0]), a), grad(sum(svd(a)[1]), a), grad(sum(lstsq(a, a[0])), a)", a=np.eye(2)
+    )
     assert_allclose(slopes, [np.eye(2), np.eye(2), [[0, 1], [-1, 0]]], atol=1e-15)
     assert not np.isfinite(on_reference("grad(sum(eigh(a)[1]), a)", a=np.eye(2))).all()
 
@@ -193,7 +205,7 @@ def test_a_symmetric_matrix_has_a_symmetric_gradient():
 @pytest.mark.parametrize(
     "formula",
     [
-        "cho_solve(cholesky(a + 9 * eye(3)), b)",
+        "cho_solve(cholesky(a + 9 * eye(3, dtype=f64)), b)",
         "solve(a, b) * det(a) * slogdet(a)[0]",
         "qr(H(b))[1] + qr(a)[0][:2]",
         "eigh(a)[1] @ svd(b)[0] @ svd(a)[2][:2]",
@@ -227,7 +239,9 @@ def test_the_other_norms_and_keywords():
     assert_allclose(norms, [np.linalg.norm(t, each, (1, 2)) for each in orders])
     norms = on_reference("[norm(a, each, 1) for each in [0, 1, inf, -inf, -1.5]]", a=a)
     assert_allclose(norms, [np.linalg.norm(a, each, 1) for each in (0, 1, inf, -inf, -1.5)])
-    formula = "cholesky(triu(s), upper=True), eigh(a, 'U').eigenvalues, qr(H(b), 'r'), det(a), solve(a.real[0], b)"
+    formula = (
+        "cholesky(triu(s), upper=True), eigh(a, 'U').eigenvalues, qr(H(b), 'r'), det(a), solve(a.real[0], b)"
+    )
     right = cholesky(s, upper=True), eigh(a, "U")[0], qr(adjoint(b), "r"), det(a), solve(a.real[0], b)
     for ours, theirs in zip(on_reference(formula, a=a, s=s, b=b), right, strict=True):
         assert_allclose(ours, theirs, atol=1e-12)

@@ -129,7 +129,7 @@ def type_letter(dtype: str, parts: int = 1) -> str:
 def elements_in(buffer: Span, parts: int = 1) -> Array:
     """A view of a buffer of the emulator's."""
     memory = (ctypes.c_char * buffer.size).from_address(buffer.address)
-    elements = np.frombuffer(memory, NUMPY_TYPES[buffer.dtype])
+    elements: Array = np.frombuffer(memoryview(memory), NUMPY_TYPES[buffer.dtype])
     return elements if parts == 1 else elements.view(f"c{2 * elements.itemsize}")
 
 

@@ -39,7 +39,8 @@ class _Call:
     """The sizes of one composite, and the ops round its library call."""
 
     def __init__(self, rewriter: Rewriter, op: CompositeOp) -> None:
-        self.rewriter, self.op, self.type = rewriter, op, op.inputs[0].type
+        self.rewriter, self.op = rewriter, op
+        self.type: TensorType = op.inputs[0].type
         self.parts = 1 + op.symbol.data.startswith("complex_")
         self.on_gpu = self.type.device == "gpu"
         self.batch, self.m, self.n, _ = self.shape_of(op.inputs[0])

@@ -42,13 +42,18 @@ TABLE = {
 }
 
 MEANINGS = {
-    **{name: getattr(np.linalg, name) for name in ("cholesky", "solve", "inv", "det", "slogdet", "qr", "eigh")},
+    **{
+        name: getattr(np.linalg, name)
+        for name in ("cholesky", "solve", "inv", "det", "slogdet", "qr", "eigh")
+    },
     "norm": np.linalg.norm,
     "svd": np.linalg.svd,
     "lstsq": lambda a, b: np.linalg.lstsq(a, b)[0],
     "cho_solve": lambda factor, b: scipy.linalg.cho_solve((factor, True), b),
     "solve_triangular": scipy.linalg.solve_triangular,
-    "expm": lambda a: np.array(mpmath.expm(mpmath.matrix(a.tolist())).tolist(), float),  # SciPy's loses digits
+    "expm": lambda a: np.array(
+        mpmath.expm(mpmath.matrix(a.tolist())).tolist(), float
+    ),  # SciPy's loses digits
 }
 
 TESTED_ELSEWHERE = {}
