@@ -333,6 +333,13 @@ def test_nan_to_num_mends_each_part_of_a_complex_number():
     )
 
 
+def test_a_loop_index_stays_a_number():
+    text = "graph f(y) { for n in range(50) { y += gammainc(n + 1, 30) + gammaln(n + 1) }; return y }"
+    n = np.arange(1, 51)
+    right = np.sum(scipy.special.gammainc(n, 30) + scipy.special.gammaln(n))
+    assert_allclose(mlgraph.loads(text, device="reference").f(np.zeros(())), right, 1e-13)
+
+
 def test_numbers_give_numbers_of_full_precision():
     calls = {
         "lgamma(7)": np.log(720),

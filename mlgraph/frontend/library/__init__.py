@@ -16,12 +16,25 @@ from mlgraph.frontend.library import (
     derivatives,
     fourier,
     lists,
+    precision,
     scans,
     shapes,
     sparse,
 )
 
-_FAMILIES = (arithmetic, checks, complex, creation, derivatives, fourier, lists, scans, shapes, sparse)
+_FAMILIES = (
+    arithmetic,
+    checks,
+    complex,
+    creation,
+    derivatives,
+    fourier,
+    lists,
+    precision,
+    scans,
+    shapes,
+    sparse,
+)
 BUILTINS = MappingProxyType({each.name: each for family in _FAMILIES for each in family.BUILTINS})
 
 # A graph starts at the margin, and ends on the same line or at the next brace at the margin.
