@@ -38,7 +38,7 @@ BY_LIBRARY = {
     "eigh(a)[0]": lambda a, s, t, b: eigh(a)[0],
     "svd(a)[1]": lambda a, s, t, b: svd(a)[1],
 }
-HELPERS = "graph H(a) { return conj(swapaxes(a, -1, -2)) }\n"
+HELPERS = "graph H(a) { return conj(a.mT) }\n"
 EVERYTHING = HELPERS + f"graph main(a, s, t, b) {{ return {', '.join(BY_LIBRARY)} }}"
 
 
@@ -184,6 +184,17 @@ def test_empty_singular_and_non_finite_matrices_get_numpys_answers():
     ).all()
 
 
+def test_a_pivot_is_judged_by_its_own_rounding_error():
+    with pytest.raises(mlgraph.RunError, match="singular"):
+        on_reference("inv(a)", a=np.arange(1.0, 10).reshape(3, 3))
+    for a in (np.array([[1, 1], [1e-30, 2e-30]]), scipy.linalg.hilbert(11)):
+        assert_allclose(on_reference("inv(a)", a=a), inv(a), rtol=0.05)
+
+
+def test_numbers_take_the_type_of_the_other_side():
+    assert on_reference("solve([[0.1]], b)", b=np.ones(1)) == 10
+
+
 def test_derivatives_where_a_factor_has_none():
     flat = np.array([[1.0, 2], [2, 4]])
     assert_allclose(on_reference("grad(det(a), a)", a=flat), [[4, -2], [-2, 1]])
@@ -256,6 +267,7 @@ def test_the_other_norms_and_keywords():
         ("solve(ones([2, 3, 3]), ones([4, 3, 1]))", "do not broadcast"),
         ("svd(t, full_matrices=True)", "only the reduced form"),
         ("cho_solve([t[:2], True], t[0])", "the lower factor alone"),
+        ("t[0].mT", "needs a matrix"),
         ("norm(t, 3)", "order of a matrix norm"),
         ("cross(t, t)", "3 elements"),
         ("tensordot(t, t, 1)", "do not fit"),

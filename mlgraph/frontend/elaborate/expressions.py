@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from mlgraph.core.errors import CompileError, Place, did_you_mean
 from mlgraph.core.messages import Message
 from mlgraph.core.signature import CountNeededError
 from mlgraph.dialects.tensor import TransposeOp
+from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.elaborate import branches
 from mlgraph.frontend.elaborate.namespace import Definition, Namespace
@@ -293,6 +295,8 @@ class Evaluator:
             if base.parts[0].shape[0] < 0:
                 raise CountNeededError
             return base.parts[0]
+        if name == "mT":
+            return through(function, base, partial(_swap_last, function))
         if name == "T":
             return through(
                 function, base, lambda x: function.add(TransposeOp(x, range(len(x.type.shape))[::-1]))
@@ -324,6 +328,12 @@ class Evaluator:
             message,
             hint=did_you_mean(name, ("T", "shape", "ndim", "size", "dtype", "values", "real", "imag")),
         )
+
+
+def _swap_last(function: Function, x: Value) -> Value:
+    if len(x.type.shape) < 2:
+        raise CompileError(Message("'.mT' needs a matrix or a batch of them, but this is {}", x.type))
+    return function.swap_last(x)
 
 
 def _keeps_states(callee: Any, parameter: int | str) -> bool:

@@ -75,7 +75,7 @@ class _Kernel(KernelBuilder):
     def __init__(self, op: CompositeOp, operands: Sequence[Value], columns: int = 1) -> None:
         self._views = {each: _views_behind(each) for each in operands}
         self._sources = [chain[-1].source if chain else each for each, chain in self._views.items()]
-        self._results, self._batch = op.outputs, prod(op.value.type.shape[:-2])
+        self._results, self._batch = op.outputs, prod(op.inputs[0].type.shape[:-2])
         buffers = [BufferType.holding(each.type) for each in (*self._sources, *op.outputs)]
         super().__init__(Block(arg_types=[*buffers, IndexType(self._batch * columns)]))
         *arguments, point = arguments_of(self.block)
@@ -193,6 +193,17 @@ def unroll_lu(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
     return kernel.finish(rewriter, _flat([row[:size] for row in rows]), [row[size] for row in rows], [parity])
 
 
+def unroll_singularity_test(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
+    if not _is_small(op):
+        return None
+    kernel = _Kernel(op, op.inputs)
+    sizes = [[abs(each) for each in row] for row in kernel.matrix(op.inputs[0])]
+    is_singular, tolerance = sizes[0][0].equals(0), sizes[0][0].literal(op.settings["tolerance"])
+    for k, (row, column) in list(enumerate(zip(sizes, _transposed(sizes))))[1:]:
+        is_singular = is_singular.apply("or", row[k].apply("less_equal", tolerance * _dot(row[:k], column)))
+    return kernel.finish(rewriter, [is_singular])
+
+
 def unroll_lu_solve(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
     if not _is_small(op):
         return None
@@ -261,6 +272,7 @@ IMPLEMENTATIONS = tuple(
         ("cholesky", unroll_cholesky),
         ("solve_triangular", unroll_substitution),
         ("lu", unroll_lu),
+        ("lu_is_singular", unroll_singularity_test),
         ("lu_solve", unroll_lu_solve),
         ("qr", unroll_qr),
     )
