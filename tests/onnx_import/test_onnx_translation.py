@@ -234,3 +234,9 @@ def test_bit_casts_of_inputs_and_constants():
     a, b, c = onnx_backend.prepare(model, "reference").run([np.float64([-2, 0.3]).view(np.uint64)])
     assert (a.tolist(), b, c.tolist()) == ([-2, 0.3], 0xBDCCCCCD, [-1, np.inf])
     assert "a constant NaN" in refusal(parsed(graph, 26, tenth=np.float32(np.nan), bits=bits))
+
+
+def test_a_value_may_have_the_name_of_a_function_that_its_operators_become():
+    graph = "g (float[2] sinh) => (float[2] y) { arcsinh = Sinh(sinh)  y = Asinh(arcsinh) }"
+    x = np.array([-3, 1e-6], np.float32)
+    np.testing.assert_allclose(mlgraph.loads(text_of(parsed(graph)), device="reference").main(x), x, 1e-6)

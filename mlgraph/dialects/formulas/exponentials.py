@@ -91,22 +91,22 @@ def sinh(f: Arithmetic, x: Real) -> Real:
 
 
 def _factored(f: Arithmetic, x: Real) -> tuple[Real, Real, Real]:
-    """n, t and 2^-n, where a normal x is 2^n (1 + t) and 1 + t is within a factor of sqrt 2 of 1."""
+    """n, m and 2^-n, where a normal x is 2^n m and m is within a factor of sqrt 2 of 1."""
     width, bias = f.limits.nmant, f.limits.maxexp - 1
     least = (bias - 1 << width) + int((math.sqrt(2) - 1) * 2**width)  # the bits of sqrt(1 / 2)
     bits = f.float_bits(x) + ((bias << width) - least)
     biased = bits >> width
     n = f.from_bits(biased | (bias + width << width)) - (2.0**width + bias)
-    t = f.from_bits((bits & (1 << width) - 1) + least) - 1
-    return n, t, f.from_bits((2 * bias - biased) << width)
+    m = f.from_bits((bits & (1 << width) - 1) + least)
+    return n, m, f.from_bits((2 * bias - biased) << width)
 
 
 def _factored_if_subnormal(f: Arithmetic, x: Real) -> tuple[Real, Real]:
     """Subnormals reach a formula only on a processor that does not flush them."""
     is_tiny = x < float(f.limits.tiny)
     scaled, offset = f.choose(is_tiny, lambda: (x * 2.0**60, 60), lambda: (x, 0))
-    n, t, _ = _factored(f, scaled)
-    return n - offset, t
+    n, m, _ = _factored(f, scaled)
+    return n - offset, m
 
 
 def _logarithm_at_edges(f: Arithmetic, x: Real) -> Real:
@@ -117,7 +117,8 @@ def log1p(f: Arithmetic, x: Real) -> Real:
     u = 1 + x
 
     def reduced() -> tuple[Real, Real, Real]:
-        n, t, scale = _factored(f, u)
+        n, m, scale = _factored(f, u)
+        t = m - 1
         lost = f.where(n < 60, (x - (u - 1)) * scale, 0)  # by rounding 1 + x
         return t, f.fma(n, LN_2[0], t), f.fma(lost, f.fma(t, t - 1, 1), n * LN_2[1])
 
@@ -131,7 +132,8 @@ def log1p(f: Arithmetic, x: Real) -> Real:
 
 def log2(f: Arithmetic, x: Real) -> Real:
     def within() -> Real:
-        n, t = _factored_if_subnormal(f, x)
+        n, m = _factored_if_subnormal(f, x)
+        t = m - 1
         return f.fma(t * t * LOG2_E[0], f.fitted(fits.LOG1P, t), f.fma(t, LOG2_E[0], n))
 
     return f.choose((x > 0) & (x < math.inf), within, lambda: _logarithm_at_edges(f, x))
@@ -141,7 +143,8 @@ def log10(f: Arithmetic, x: Real) -> Real:
     """The large terms are added without error, so that a power of ten gives a whole number."""
 
     def within() -> Real:
-        n, t = _factored_if_subnormal(f, x)
+        n, m = _factored_if_subnormal(f, x)
+        t = m - 1
         coarse = round(LOG10_2[0] * 2**12) / 2**12  # so short that its product with n is exact
         high, low = f.split(*LOG10_E)
         total = f.exact_fma(t, high, n * coarse)
@@ -154,8 +157,9 @@ def log10(f: Arithmetic, x: Real) -> Real:
 
 def _log2_in_two_parts(f: Arithmetic, x: Real) -> tuple[Real, Real]:
     """log(1 + t) = 2 (s + s^3 / 3 + ...) for s = t / (2 + t). Two terms keep their rounding errors."""
-    n, t = _factored_if_subnormal(f, x)
-    s = t / (2 + t)
+    n, m = _factored_if_subnormal(f, x)
+    t = m - 1
+    s = t / (m + 1)
     by_s, by_cube = 2 * LOG2_E[0], 2 * LOG2_E[0] / 3
     z, first = s * s, s * by_s
     cube = z * s
@@ -180,7 +184,7 @@ def power(f: Arithmetic, x: Real, y: Real) -> Real:
         exponent = y * high
 
         def within() -> Real:
-            shifted = exponent + rounder(f)
+            shifted = f.fma(y, high, rounder(f))
             r = exponent - (shifted - rounder(f))
             base = f.exact_fma(r, LN_2[0], 1)
             base_lost = f.fma(r, LN_2[1], f.exact_fma(r, LN_2[0], 1 - base))

@@ -29,7 +29,7 @@ def _gaussian(f: Arithmetic, x: Real, rate: float) -> Real:
 
 
 def _erf_near_zero(f: Arithmetic, x: Real) -> Real:
-    return f.fma(x, f.fitted(fits.ERF, x * x), x)
+    return x * (1 + f.fitted(fits.ERF, x * x))
 
 
 def erf(f: Arithmetic, x: Real) -> Real:

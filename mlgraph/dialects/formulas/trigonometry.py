@@ -56,17 +56,19 @@ def _reduced_huge(f: Arithmetic, x: Real) -> tuple[Real, Real]:
     back = shift ^ 63
     a, b, c = (word << shift | later >> 1 >> back for word, later in pairwise(words))
     pieces = a >> 16, (a << 32 | b >> 32) & 2**48 - 1, (b << 16 | c >> 48) & 2**48 - 1, c & 2**48 - 1
-    first, second, *others = (
+    first, second, third, fourth = (
         f.from_bits(piece | 1023 + 6 - 48 * number << 52) - 2.0 ** (6 - 48 * number)
         for number, piece in enumerate(pieces)
     )
     m = f.from_bits(bits & 2**63 + 2**52 - 1 | 1023 + 52 << 52)
     quarters = f.exact_fma(m, first, f.round(m * first * 0.25) * -4)
-    shifted = f.fma(m, second, quarters) + rounder(f)
-    fraction = f.exact_fma(m, second, quarters - (shifted - rounder(f)))
-    for piece in others:
-        fraction = f.exact_fma(m, piece, fraction)
-    return f.fma(fraction, HALF_PI[0], f.fma(fraction, HALF_PI[1], x - x)), shifted
+    product = m * second
+    shifted = (quarters + product) + rounder(f)
+    high, low = quarters - (shifted - rounder(f)) + product, f.exact_fma(m, second, -product)
+    is_tiny = f.abs(high) < 2.0**-20  # then each term may cancel against the sum so far
+    tiny = f.exact_fma(m, fourth, f.exact_fma(m, third, high + low))
+    high, low = f.where(is_tiny, tiny, high), f.where(is_tiny, 0, f.fma(m, third, low))
+    return f.fma(high, HALF_PI[0], f.fma(high, HALF_PI[1], f.fma(low, HALF_PI[0], x - x))), shifted
 
 
 def _in_quadrant(f: Arithmetic, r: Real, quadrant: Real) -> Real:
