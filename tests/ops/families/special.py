@@ -1,5 +1,7 @@
 """Elementary and special functions. test_accuracy.py and test_special.py hold them to their errors."""
 
+import mpmath
+import numpy as np
 import scipy.special
 from op_rows import FLOAT, FLOATS, SAME, op, unary
 
@@ -34,8 +36,16 @@ TABLE = {
     ],
 }
 
-_IN_SCIPY = "erfc erfinv ndtr log_ndtr ndtri gammaln digamma i0e i1e logit xlogy"
+
+def digamma(x):
+    """SciPy's loses digits beside the negative poles."""
+    rough = float(scipy.special.digamma(x))
+    return float(mpmath.digamma(x)) if np.isfinite(rough) else rough
+
+
+_IN_SCIPY = "erfc erfinv ndtr log_ndtr ndtri gammaln i0e i1e logit xlogy"
 MEANINGS = {name: getattr(scipy.special, name) for name in _IN_SCIPY.split()}
+MEANINGS["digamma"] = np.vectorize(digamma, otypes=[float])
 
 # Their second derivatives would take the C compiler many seconds.
 TESTED_ELSEWHERE = {"ops/test_special.py": "lgamma betaln gammainc gammaincc betainc"}
