@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlgraph.core.elements import complex_of, is_complex, is_float, real_of
+from mlgraph.core.elements import is_complex, is_float, real_of
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.tensor import ComplexOp, PartOp
@@ -61,5 +61,4 @@ BUILTINS = (
     Builtin("_from_pairs", from_pairs),
     Builtin("_is_complex", _is_complex),
     Builtin("_real_type", lambda function, dtype: ElementType(real_of(as_dtype(dtype)))),
-    Builtin("_complex_type", lambda function, dtype: ElementType(complex_of(as_dtype(dtype)))),
 )
