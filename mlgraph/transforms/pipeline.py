@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from mlgraph.core.errors import CompileError, InputError, did_you_mean
 from mlgraph.core.recursion import deep_stack
+from mlgraph.dialects.base import Op
 from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.types import DEVICES
 from mlgraph.dialects.verify import verify_module
@@ -108,14 +109,18 @@ def run_passes(
 
 def _snapshot(module: ModuleOp) -> list[object]:
     """All that the verifier reads. Many passes change none of it, and this is far quicker than verifying."""
-    return [
-        (
-            (op, op.parent, *op.operands),
-            (op.result_types, [block.arg_types for region in op.regions for block in region.blocks]),
-            (dict(op.properties), dict(op.attributes)),
-        )
-        for op in module.walk()
-    ]
+    facts: list[object] = [dict(module.attributes), dict(module.properties)]
+    blocks = list(module.body.blocks)
+    for block in blocks:
+        facts += block, block.arg_types
+        for op in block.ops:
+            operands = op.inputs if isinstance(op, Op) else tuple(op.operands)
+            facts += op, operands, op.properties.copy(), op.attributes.copy()
+            facts += [result.type for result in op.results]
+            for region in op.regions:
+                facts.append(region)
+                blocks += region.blocks
+    return facts
 
 
 def advance(
