@@ -61,6 +61,7 @@ NAMES = _by_word(
         "null none": "write None",
         "float float32 float16": "the element type is f32, and cast(x, f32) converts to it",
         "float64 double": "the element type is f64",
+        "complex64 complex128": "the complex element types are c64 and c128",
         "int int64 long": "the element type is i64: cast(x, i64) converts a tensor, and floor(x) a number",
         **{
             NUMPY_TYPES[dtype].name: f"the element type is {dtype}"

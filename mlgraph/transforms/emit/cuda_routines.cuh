@@ -47,19 +47,6 @@ template <class Word, class T, class Function> MLG_INLINE void mlg_update(T *pla
     } while (seen != expected);
 }
 
-// Where the i-th of some positions goes when its sorted run is merged with the neighbouring one. NaN sorts last.
-template <class Key> MLG_INLINE i64 mlg_merged_place(const Key *keys, const i64 *runs, i64 i, i64 run, i64 count) {
-    i64 own = i & ~(run - 1), other = own ^ run, low = other, high = other + run < count ? other + run : count;
-    Key mine = keys[runs[i]];
-    while (low < high) {
-        i64 middle = (low + high) / 2;
-        Key theirs = keys[runs[middle]], left = other < own ? theirs : mine, right = other < own ? mine : theirs;
-        bool right_first = right < left || (left != left && right == right);
-        if (right_first == (other > own)) low = middle + 1; else high = middle;
-    }
-    return (own & ~run) + (i - own) + (low - other);
-}
-
 MLG_INLINE void mlg_report(i64 *record, i64 check, i64 culprit) {
     if (atomicCAS((u64 *)record, 0ULL, (u64)check) == 0) record[1] = culprit;
 }
