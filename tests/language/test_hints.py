@@ -26,6 +26,10 @@ def hint_for(name, before=""):
         ("erfcx", "SciPy has this function, but the library does not"),
         ("eig", "NumPy has this function, but the library does not"),
         ("logsigmoid", "PyTorch has this function, but the library does not"),
+        ("log_sigmoid", "JAX has this function, but the library does not"),
+        ("random_binomial", "NumPy has this function, but the library does not"),
+        ("random_nromal", "did you mean 'random_normal'?"),
+        ("percentile", "write quantile(x, q / 100)"),
         ("asin", "it is called arcsin"),
         ("expit", "it is called sigmoid"),
         ("psi", "it is called digamma"),
@@ -42,7 +46,10 @@ def test_a_name_of_the_program_is_still_offered():
 
 @pytest.mark.parametrize(
     "module",
-    ["numpy", "numpy.linalg", "numpy.fft", "scipy.special", "scipy.linalg", "scipy.fft", "scipy.stats"],
+    [
+        *("numpy", "numpy.linalg", "numpy.fft", "numpy.random", "scipy.special", "scipy.linalg", "scipy.fft"),
+        *("scipy.stats", "scipy.integrate", "scipy.optimize", "scipy.sparse.linalg"),
+    ],
 )
 def test_no_function_of_numpy_or_scipy_is_taken_for_a_misspelling(module):
     """If a new release fails this, run tools/list_known_names.py."""

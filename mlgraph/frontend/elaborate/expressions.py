@@ -281,9 +281,10 @@ class Evaluator:
         function = self.function
         if isinstance(base, Namespace):
             if name not in base.declarations:
-                raise CompileError(
-                    f"{base.file} does not define '{name}'", hint=did_you_mean(name, base.declarations)
-                )
+                # The nearest of a shipped module's names may well be another distribution.
+                names = base.declarations
+                hint = f"it has {', '.join(sorted(names))}" if base.is_library else did_you_mean(name, names)
+                raise CompileError(f"{base.file} does not define '{name}'", hint=hint)
             return base[name]
         if isinstance(base, Record) and name in base.names:
             return base[base.names.index(name)]

@@ -128,6 +128,7 @@ class Program:
             whole.is_library = True
             whole.declare(nodes)
             public = self._shipped[name] = Namespace(whole.environment, "", {}, lambda _, each: whole[each])
+            public.is_library = True
             public.declare(node for each, node in whole.declarations.items() if not each.startswith("_"))
         return self._shipped[name]
 

@@ -43,6 +43,9 @@ _SYNONYMS = {
     "cumulative_prod": "cumprod",
     "expit": "sigmoid",
     "psi": "digamma",
+    "erf_inv": "erfinv",
+    "bessel_i0e": "i0e",
+    "bessel_i1e": "i1e",
     "igamma": "gammainc",
     "igammac": "gammaincc",
     "matrix_exp": "expm",
@@ -56,7 +59,7 @@ _SYNONYMS = {
 NAMES = _by_word(
     {
         **{name: f"it is called {ours}" for name, ours in _SYNONYMS.items()},
-        "np jnp numpy torch jax math F": "the library's functions need no prefix: write exp(x)",
+        "np jnp numpy scipy torch jax math F": "the library's functions need no prefix: write exp(x)",
         "true false": "write True or False",
         "null none": "write None",
         "float float32 float16": "the element type is f32, and cast(x, f32) converts to it",
@@ -96,9 +99,21 @@ NAMES = _by_word(
         "checkpoint remat": "use recompute",
         "scan fori_loop while_loop": "write 'for' or 'while': they run inside the compiled code",
         "cond": "for a branch, write 'if'; the library has no condition number",
-        "rand random uniform": "use random_uniform(shape)",
-        "randn normal": "use random_normal(shape)",
-        "randint": "use random_int(low, high, shape)",
+        "percentile": "write quantile(x, q / 100)",
+        "interp1d": "for straight lines, use interp(x, xp, fp)",
+        "mgrid ogrid": 'use meshgrid(..., indexing="ij")',
+        "euler_gamma": "write -digamma(1)",
+        "rand random uniform random_sample": "use random_uniform(shape)",
+        "randn normal standard_normal": "use random_normal(shape)",
+        "randint random_randint random_integers": "use random_int(low, high, shape)",
+        "permutation shuffle random_shuffle": "use random_permutation(x)",
+        "choice random_choice": "index with random_int, random_categorical or random_permutation",
+        "standard_exponential": "use random_exponential(shape)",
+        "standard_gamma": "use random_gamma(alpha, shape)",
+        **{
+            name: f'random_{name} draws from it, and "mlgraph/distributions.mlg" has its log-density'
+            for name in ("bernoulli", "categorical", "exponential", "poisson")
+        },
         "copy clone": "a tensor is a value: y = x is enough",
         "at": "write x[i] = v or x[i] += v",
         "append extend": "join lists with '+', as in items += [x], and tensors with concatenate",
@@ -151,9 +166,9 @@ def undefined(name: str, own: Sequence[str], library: Sequence[str]) -> CompileE
 
 
 def _package_with(name: str) -> str | None:
-    from mlgraph.frontend.syntax.known_names import NUMPY, PYTORCH, SCIPY
+    from mlgraph.frontend.syntax.known_names import JAX, NUMPY, PYTORCH, SCIPY
 
-    packages = {"NumPy": NUMPY, "SciPy": SCIPY, "PyTorch": PYTORCH}
+    packages = {"NumPy": NUMPY, "SciPy": SCIPY, "PyTorch": PYTORCH, "JAX": JAX}
     return next((package for package, names in packages.items() if name in names.split()), None)
 
 

@@ -34,7 +34,14 @@ ndindex nditer negative negative_binomial nested_iters nextafter noncentral_chis
 norm normal not_equal number ones ones_like outer packbits pad pareto partition percentile permutation
 permute_dims piecewise pinv place poisson poly poly1d polyadd polyder polydiv polyfit polyint polymul polysub
 polyval positive pow power printoptions prod promote_types ptp put put_along_axis putmask qr quantile rad2deg
-radians rand randint randn random random_integers random_sample ranf ravel ravel_multi_index rayleigh real
+radians rand randint randn random random_beta random_binomial random_bytes random_chisquare random_choice
+random_default_rng random_dirichlet random_exponential random_f random_gamma random_geometric
+random_get_bit_generator random_get_state random_gumbel random_hypergeometric random_integers random_laplace
+random_logistic random_lognormal random_logseries random_multinomial random_multivariate_normal
+random_negative_binomial random_noncentral_chisquare random_noncentral_f random_normal random_pareto
+random_permutation random_poisson random_power random_ranf random_rayleigh random_sample random_seed
+random_set_bit_generator random_set_state random_shuffle random_test random_triangular random_uniform
+random_vonmises random_wald random_weibull random_zipf ranf ravel ravel_multi_index rayleigh real
 real_if_close recarray reciprocal record remainder repeat require reshape resize result_type rfft rfft2
 rfftfreq rfftn right_shift rint roll rollaxis roots rot90 round row_stack sample save savetxt savez
 savez_compressed searchsorted seed select set_bit_generator set_printoptions set_state setbufsize setdiff1d
@@ -50,73 +57,117 @@ vonmises vsplit vstack wald weibull where zeros zeros_like zipf
 """
 
 SCIPY = """
-agm ai_zeros airy airye alexandergovern alpha anderson anderson_ksamp anglit ansari arcsine argus
-assoc_laguerre assoc_legendre_p assoc_legendre_p_all bandwidth barnard_exact bayes_mvs bdtr bdtrc bdtri bdtrik
-bdtrin bei bei_zeros beip beip_zeros ber ber_zeros bernoulli berp berp_zeros besselpoly betabinom betainc
-betaincc betainccinv betaincinv betaln betanbinom betaprime bi_zeros binned_statistic binned_statistic_2d
-binned_statistic_dd binom binomtest block_diag boltzmann bootstrap boschloo_exact boxcox boxcox1p boxcox_llf
-boxcox_normmax boxcox_normplot bradford brunnermunzel btdtria btdtrib burr burr12 bws_test c_roots cauchy
-cdf2rdf cg_roots chatterjeexi chdtr chdtrc chdtri chdtriv chebyc chebys chebyt chebyu chi chi2
-chi2_contingency chndtr chndtridf chndtrinc chndtrix cho_factor cho_solve cho_solve_banded cholesky_banded
-circmean circstd circulant circvar clarkson_woodruff_transform comb combine_pvalues companion
-convolution_matrix cosdg coshm cosine cosm cosm1 cossin cotdg cramervonmises cramervonmises_2samp crystalball
-cumfreq dawsn dct dctn describe dft dgamma diagsvd differential_entropy digamma directional_stats diric
-dirichlet_multinomial dlaplace dpareto_lognorm dst dstn dunnett dweibull ecdf eig_banded eigh_tridiagonal
-eigvals_banded eigvalsh_tridiagonal ellip_harm ellip_harm_2 ellip_normal ellipe ellipeinc ellipj ellipk
-ellipkinc ellipkm1 elliprc elliprd elliprf elliprg elliprj energy_distance entr entropy epps_singleton_2samp
-erf erf_zeros erfc erfcinv erfcx erfi erfinv erlang euler eval_chebyc eval_chebys eval_chebyt eval_chebyu
-eval_gegenbauer eval_genlaguerre eval_hermite eval_hermitenorm eval_jacobi eval_laguerre eval_legendre
-eval_sh_chebyt eval_sh_chebyu eval_sh_jacobi eval_sh_legendre exp1 exp10 expectile expi expit expm expm_cond
-expm_frechet expn expon exponnorm exponpow exponweib exprel f_oneway factorial factorial2 factorialk
-false_discovery_control fatiguelife fdtr fdtrc fdtri fdtridfd fht fhtoffset fiedler fiedler_companion
-find_best_blas_type fisher_exact fisk fit fligner foldcauchy foldnorm fractional_matrix_power fresnel
-fresnel_zeros fresnelc_zeros fresnels_zeros friedmanchisquare funm gammainc gammaincc gammainccinv gammaincinv
-gammaln gammasgn gausshyper gaussian_kde gdtr gdtrc gdtria gdtrib gdtrix gegenbauer genexpon genextreme
-gengamma genhalflogistic genhyperbolic geninvgauss genlaguerre genlogistic gennorm genpareto geom
-get_blas_funcs get_lapack_funcs get_workers gibrat gmean gompertz goodness_of_fit gstd gumbel_l gumbel_r
-gzscore h1vp h2vp h_roots hadamard halfcauchy halfgennorm halflogistic halfnorm hankel hankel1 hankel1e
-hankel2 hankel2e he_roots helmert hermite hermitenorm hessenberg hfft2 hfftn hilbert hmean huber hyp0f1 hyp1f1
-hyp2f1 hypergeom hyperu hypsecant i0e i1 i1e idct idctn idst idstn ifht ihfft2 ihfftn inv_boxcox inv_boxcox1p
-invgamma invgauss invhilbert invpascal invweibull invwishart iqr irwinhall ishermitian issymmetric it2i0k0
-it2j0y0 it2struve0 itairy iti0k0 itj0y0 itmodstruve0 itstruve0 iv ive ivp j0 j1 j_roots jacobi jarque_bera
-jf_skew_t jn jn_zeros jnjnp_zeros jnp_zeros jnyn_zeros johnsonsb johnsonsu js_roots jv jve jvp k0 k0e k1 k1e
-kappa3 kappa4 kei kei_zeros keip keip_zeros kelvin kelvin_zeros kendalltau ker ker_zeros kerp kerp_zeros
-khatri_rao kl_div kn kolmogi kolmogorov kruskal ks_1samp ks_2samp ksone kstat kstatvar kstest kstwo kstwobign
-kurtosis kurtosistest kv kve kvp l_roots la_roots laguerre lambertw landau laplace_asymmetric ldl legendre
-legendre_p legendre_p_all leslie levene levy levy_l levy_stable linregress lmbda lmoment log_expit log_ndtr
-log_softmax log_wright_bessel loggamma logit loglaplace logm lognorm logrank logser logsumexp loguniform lomax
-lpmv lqmn lqn lu lu_factor lu_solve make_distribution mannwhitneyu mathieu_a mathieu_b mathieu_cem
-mathieu_even_coef mathieu_modcem1 mathieu_modcem2 mathieu_modsem1 mathieu_modsem2 mathieu_odd_coef mathieu_sem
-matmul_toeplitz matrix_balance matrix_normal matrix_t maxwell median_abs_deviation median_test mielke mode
-modfresnelm modfresnelp modstruve moment monte_carlo_test mood moyal multigammaln multiscale_graphcorr
-multivariate_hypergeom multivariate_t mvsdist nakagami nbdtr nbdtrc nbdtri nbdtrik nbdtrin nbinom ncf ncfdtr
-ncfdtri ncfdtridfd ncfdtridfn ncfdtrinc nchypergeom_fisher nchypergeom_wallenius nct nctdtr nctdtridf
-nctdtrinc nctdtrit ncx2 ndtr ndtri ndtri_exp next_fast_len nhypergeom normal_inverse_gamma normaltest
-norminvgauss nrdtrimn nrdtrisd null_space obl_ang1 obl_ang1_cv obl_cv obl_cv_seq obl_rad1 obl_rad1_cv obl_rad2
-obl_rad2_cv obrientransform order_statistic ordqz orth ortho_group orthogonal_procrustes owens_t p_roots
-page_trend_test pascal pbdn_seq pbdv pbdv_seq pbvv pbvv_seq pbwa pdtr pdtrc pdtri pdtrik pearson3 pearsonr
-percentileofscore perm permutation_test pinvh planck pmean poch pointbiserialr poisson_binom
-poisson_means_test polar polygamma power_divergence powerlaw powerlognorm powernorm powm1 ppcc_max ppcc_plot
-prev_fast_len pro_ang1 pro_ang1_cv pro_cv pro_cv_seq pro_rad1 pro_rad1_cv pro_rad2 pro_rad2_cv probplot
-ps_roots pseudo_huber psi qr_delete qr_insert qr_multiply qr_update quantile_test qz radian random_correlation
-random_table rankdata ranksums rdist recipinvgauss register_backend rel_breitwigner rel_entr relfreq rgamma
-riccati_jn riccati_yn rice roots_chebyc roots_chebys roots_chebyt roots_chebyu roots_gegenbauer
+abcd_normalize affine_transform agm ai_zeros airy airye alexandergovern alpha anderson anderson_ksamp anglit
+ansari approx_fprime approximate_taylor_polynomial arcsine argrelextrema argrelmax argrelmin argus
+array_namespace aslinearoperator assoc_laguerre assoc_legendre_p assoc_legendre_p_all band_stop_obj bandwidth
+barnard_exact barycentric_interpolate basinhopping bayes_mvs bdtr bdtrc bdtri bdtrik bdtrin bei bei_zeros beip
+beip_zeros ber ber_zeros bernoulli berp berp_zeros bessel besselap besselpoly betabinom betainc betaincc
+betainccinv betaincinv betaln betanbinom betaprime bi_zeros bicg bicgstab bilinear bilinear_zpk binary_closing
+binary_dilation binary_erosion binary_fill_holes binary_hit_or_miss binary_opening binary_propagation
+binned_statistic binned_statistic_2d binned_statistic_dd binom binomtest bisect bisplev bisplrep black_tophat
+block_array block_diag bode boltzmann bootstrap boschloo_exact boxcox boxcox1p boxcox_llf boxcox_normmax
+boxcox_normplot bracket bradford braycurtis brent brenth brentq broyden1 broyden2 brunnermunzel brute
+bsr_array bsr_matrix btdtria btdtrib burr burr12 buttap butter buttord bws_test c_roots canberra cauchy
+cdf2rdf cdist center_of_mass cg cg_roots cgs chatterjeexi chdtr chdtrc chdtri chdtriv cheb1ap cheb1ord cheb2ap
+cheb2ord cheby1 cheby2 chebyc chebys chebyshev chebyt chebyu check_COLA check_NOLA check_grad
+check_random_state chi chi2 chi2_contingency chirp chndtr chndtridf chndtrinc chndtrix cho_factor cho_solve
+cho_solve_banded cholesky_banded choose_conv_method circmean circstd circulant circvar cityblock
+clarkson_woodruff_transform closest_STFT_dual_window coherence comb combine_pvalues companion complex_ode
+cont2discrete convolution_matrix convolve1d convolve2d coo_array coo_matrix correlate1d correlate2d
+correlation correlation_lags cosdg coshm cosine cosm cosm1 cossin cotdg cramervonmises cramervonmises_2samp
+crystalball csc_array csc_matrix csd cspline1d cspline1d_eval cspline2d csr_array csr_matrix cubature cumfreq
+cumulative_simpson cumulative_trapezoid curve_fit czt czt_points dawsn dblquad dbode dct dctn decimate
+deconvolve deque describe detrend dfreqresp dft dgamma dia_array dia_matrix diagbroyden diags diags_array
+diagsvd dice differential_entropy differential_evolution digamma dimpulse direct directed_hausdorff
+directional_stats diric dirichlet_multinomial distance_transform_bf distance_transform_cdt
+distance_transform_edt dlaplace dlsim dlti dok_array dok_matrix dpareto_lognorm dst dstep dstn dual_annealing
+dunnett dweibull ecdf eig_banded eigh_tridiagonal eigs eigsh eigvals_banded eigvalsh_tridiagonal ellip
+ellip_harm ellip_harm_2 ellip_normal ellipap ellipe ellipeinc ellipj ellipk ellipkinc ellipkm1 ellipord
+elliprc elliprd elliprf elliprg elliprj energy_distance entr entropy envelope epps_singleton_2samp erf
+erf_zeros erfc erfcinv erfcx erfi erfinv erlang euclidean euler eval_chebyc eval_chebys eval_chebyt
+eval_chebyu eval_gegenbauer eval_genlaguerre eval_hermite eval_hermitenorm eval_jacobi eval_laguerre
+eval_legendre eval_sh_chebyt eval_sh_chebyu eval_sh_jacobi eval_sh_legendre excitingmixing exp1 exp10
+expectile expi expit expm expm_cond expm_frechet expm_multiply expn expon exponnorm exponpow exponweib exprel
+extrema eye_array f_oneway factorial factorial2 factorialk factorized false_discovery_control fatiguelife fdtr
+fdtrc fdtri fdtridfd fftconvolve fht fhtoffset fiedler fiedler_companion filtfilt find find_best_blas_type
+find_objects find_peaks find_peaks_cwt findfreqs firls firwin firwin2 firwin_2d fisher_exact fisk fit
+fixed_point fixed_quad fligner fmin_bfgs fmin_cg fmin_cobyla fmin_l_bfgs_b fmin_ncg fmin_powell fmin_slsqp
+fmin_tnc fminbound foldcauchy foldnorm fourier_ellipsoid fourier_gaussian fourier_shift fourier_uniform
+fractional_matrix_power freqresp freqs freqs_zpk freqz freqz_sos freqz_zpk fresnel fresnel_zeros
+fresnelc_zeros fresnels_zeros friedmanchisquare fsolve funm funm_multiply_krylov gammainc gammaincc
+gammainccinv gammaincinv gammaln gammasgn gammatone gauss_spline gausshyper gaussian_filter gaussian_filter1d
+gaussian_gradient_magnitude gaussian_kde gaussian_laplace gausspulse gcrotmk gdtr gdtrc gdtria gdtrib gdtrix
+gegenbauer generate_binary_structure generate_knots generic_filter generic_filter1d generic_gradient_magnitude
+generic_laplace genexpon genextreme gengamma genhalflogistic genhyperbolic geninvgauss genlaguerre genlogistic
+gennorm genpareto geom geometric_transform get_blas_funcs get_index_dtype get_lapack_funcs get_window
+get_workers gibrat gmean gmres golden gompertz goodness_of_fit grey_closing grey_dilation grey_erosion
+grey_opening griddata group_delay gstd gumbel_l gumbel_r gzscore h1vp h2vp h_roots hadamard halfcauchy
+halfgennorm halflogistic halfnorm hankel hankel1 hankel1e hankel2 hankel2e he_roots helmert hermite
+hermitenorm hessenberg hfft2 hfftn hilbert hilbert2 hmean huber hyp0f1 hyp1f1 hyp2f1 hypergeom hyperu
+hypsecant i0e i1 i1e idct idctn idst idstn ifht ihfft2 ihfftn iircomb iirdesign iirfilter iirnotch iirpeak
+impulse interp1d interp2d interpn inv_boxcox inv_boxcox1p invgamma invgauss invhilbert invpascal invres
+invresz invweibull invwishart iqr irwinhall is_lazy_array is_sptriangular is_valid_dm is_valid_y ishermitian
+isotonic_regression issparse isspmatrix isspmatrix_bsr isspmatrix_coo isspmatrix_csc isspmatrix_csr
+isspmatrix_dia isspmatrix_dok isspmatrix_lil issymmetric istft it2i0k0 it2j0y0 it2struve0 itairy
+iterate_structure iti0k0 itj0y0 itmodstruve0 itstruve0 iv ive ivp j0 j1 j_roots jaccard jacobi jarque_bera
+jensenshannon jf_skew_t jn jn_zeros jnjnp_zeros jnp_zeros jnyn_zeros johnsonsb johnsonsu js_roots jv jve jvp
+k0 k0e k1 k1e kaiser_atten kaiser_beta kaiserord kappa3 kappa4 kei kei_zeros keip keip_zeros kelvin
+kelvin_zeros kendalltau ker ker_zeros kerp kerp_zeros khatri_rao kl_div kmeans kmeans2 kn kolmogi kolmogorov
+krogh_interpolate kronsum kruskal ks_1samp ks_2samp ksone kstat kstatvar kstest kstwo kstwobign kurtosis
+kurtosistest kv kve kvp l_roots la_roots label labeled_comprehension lagrange laguerre lambertw landau
+laplace_asymmetric ldl least_squares leastsq lebedev_rule legendre legendre_p legendre_p_all leslie levene
+levy levy_l levy_stable lfilter lfilter_zi lfiltic lgmres lil_array lil_matrix line_search
+linear_sum_assignment linearmixing linprog linprog_verbose_callback linregress lmbda lmoment load_npz lobpcg
+log_expit log_ndtr log_softmax log_wright_bessel loggamma logit loglaplace logm lognorm logrank logser
+logsumexp loguniform lomax lombscargle lp2bp lp2bp_zpk lp2bs lp2bs_zpk lp2hp lp2hp_zpk lp2lp lp2lp_zpk lpmv
+lqmn lqn lsim lsmr lsq_linear lsqr lti lu lu_factor lu_solve mahalanobis make_distribution make_interp_spline
+make_lsq_spline make_smoothing_spline make_splprep make_splrep mannwhitneyu map_coordinates mathieu_a
+mathieu_b mathieu_cem mathieu_even_coef mathieu_modcem1 mathieu_modcem2 mathieu_modsem1 mathieu_modsem2
+mathieu_odd_coef mathieu_sem matmul_toeplitz matrix_balance matrix_normal matrix_t max_len_seq maximum_filter
+maximum_filter1d maximum_position maxwell medfilt medfilt2d median_abs_deviation median_filter median_test
+mielke milp minimize minimize_scalar minimum_filter minimum_filter1d minimum_phase minimum_position minkowski
+minres mode modfresnelm modfresnelp modstruve moment monte_carlo_test mood morphological_gradient
+morphological_laplace moyal multigammaln multiscale_graphcorr multivariate_hypergeom multivariate_t mvsdist
+nakagami nbdtr nbdtrc nbdtri nbdtrik nbdtrin nbinom ncf ncfdtr ncfdtri ncfdtridfd ncfdtridfn ncfdtrinc
+nchypergeom_fisher nchypergeom_wallenius nct nctdtr nctdtridf nctdtrinc nctdtrit ncx2 ndtr ndtri ndtri_exp
+newton newton_cotes newton_krylov next_fast_len nhypergeom nnls normal_inverse_gamma normalize normaltest
+norminvgauss nquad nrdtrimn nrdtrisd nsum null_space num_obs_dm num_obs_y oaconvolve obl_ang1 obl_ang1_cv
+obl_cv obl_cv_seq obl_rad1 obl_rad1_cv obl_rad2 obl_rad2_cv obrientransform ode odeint onenormest order_filter
+order_statistic ordqz orth ortho_group orthogonal_procrustes owens_t p_roots pade page_trend_test partial
+pascal pbdn_seq pbdv pbdv_seq pbvv pbvv_seq pbwa pchip pchip_interpolate pdist pdtr pdtrc pdtri pdtrik
+peak_prominences peak_widths pearson3 pearsonr percentile_filter percentileofscore periodogram perm
+permutation_test pinvh place_poles planck pmean poch pointbiserialr poisson_binom poisson_means_test polar
+polygamma power_divergence powerlaw powerlognorm powernorm powm1 ppcc_max ppcc_plot prev_fast_len prewitt
+pro_ang1 pro_ang1_cv pro_cv pro_cv_seq pro_rad1 pro_rad1_cv pro_rad2 pro_rad2_cv probplot ps_roots
+pseudo_huber psi py_vq qmc_quad qmr qr_delete qr_insert qr_multiply qr_update qspline1d qspline1d_eval
+qspline2d quad quad_vec quadratic_assignment quantile_test qz radian random_array random_correlation
+random_table rank_filter rankdata ranksums rdist recipinvgauss register_backend rel_breitwigner rel_entr
+relfreq remez resample resample_poly residue residuez rgamma riccati_jn riccati_yn rice ridder rng_integers
+rogerstanimoto romb root root_scalar roots_chebyc roots_chebys roots_chebyt roots_chebyu roots_gegenbauer
 roots_genlaguerre roots_hermite roots_hermitenorm roots_jacobi roots_laguerre roots_legendre roots_sh_chebyt
-roots_sh_chebyu roots_sh_jacobi roots_sh_legendre rq rsf2csf rv_continuous rv_discrete rv_histogram s_roots
-schur scoreatpercentile sem semicircular set_backend set_global_backend set_workers sh_chebyt sh_chebyu
-sh_jacobi sh_legendre shapiro shichi sici siegelslopes sigmaclip signm sindg sinhm sinm skellam skew
-skewcauchy skewnorm skewtest skip_backend smirnov smirnovi sobol_indices softmax softplus solve_banded
-solve_circulant solve_continuous_are solve_continuous_lyapunov solve_discrete_are solve_discrete_lyapunov
-solve_lyapunov solve_sylvester solve_toeplitz solve_triangular solveh_banded somersd spearmanr spearmanrho
-special_ortho_group spence sph_harm_y sph_harm_y_all sph_legendre_p sph_legendre_p_all spherical_in
-spherical_jn spherical_kn spherical_yn sqrtm stdtr stdtridf stdtrit stirling2 struve studentized_range
-subspace_angles t t_roots tandg tanhm tanm theilslopes tiecorrect tklmbda tmax tmean tmin toeplitz triang
-trim1 trim_mean trimboth truncate truncexpon truncnorm truncpareto truncweibull_min ts_roots tsem tstd
-ttest_1samp ttest_ind ttest_ind_from_stats ttest_rel tukey_hsd tukeylambda tvar u_roots uniform_direction
-unitary_group us_roots variation voigt_profile vonmises_fisher vonmises_line wasserstein_distance
-wasserstein_distance_nd weibull_max weibull_min weightedtau wilcoxon wishart wofz wrapcauchy wright_bessel
-wrightomega xlog1py xlogy y0 y0_zeros y1 y1_zeros y1p_zeros yeojohnson yeojohnson_llf yeojohnson_normmax
-yeojohnson_normplot yn yn_zeros ynp_zeros yulesimon yv yve yvp zeta zetac zipfian zmap zscore
+roots_sh_chebyu roots_sh_jacobi roots_sh_legendre rosen rosen_der rosen_hess rosen_hess_prod rotate rq rsf2csf
+russellrao rv_continuous rv_discrete rv_histogram s_roots safely_cast_index_arrays save_npz savgol_coeffs
+savgol_filter sawtooth schur scoreatpercentile sem semicircular sepfir2d set_backend set_global_backend
+set_workers seuclidean sh_chebyt sh_chebyu sh_jacobi sh_legendre shapiro shgo shichi shift show_options sici
+siegelslopes sigmaclip signm simpson sindg sinhm sinm skellam skew skewcauchy skewnorm skewtest skip_backend
+smirnov smirnovi sobel sobol_indices softmax softplus sokalsneath solve_banded solve_bvp solve_circulant
+solve_continuous_are solve_continuous_lyapunov solve_discrete_are solve_discrete_lyapunov solve_ivp
+solve_lyapunov solve_sylvester solve_toeplitz solve_triangular solveh_banded somersd sos2tf sos2zpk sosfilt
+sosfilt_zi sosfiltfilt sosfreqz spalde sparray spbandwidth spdiags spearmanr spearmanrho special_ortho_group
+spectrogram spence sph_harm_y sph_harm_y_all sph_legendre_p sph_legendre_p_all spherical_in spherical_jn
+spherical_kn spherical_yn spilu splantider splder splev spline_filter spline_filter1d splint splprep splrep
+splu spmatrix sproot spsolve spsolve_triangular sqeuclidean sqrtm squareform ss2tf ss2zpk standard_deviation
+stdtr stdtridf stdtrit step stft stirling2 struve studentized_range subspace_angles sum_labels svds sweep_poly
+symiirorder1 symiirorder2 t t_roots tandg tanhm tanhsinh tanm tf2sos tf2ss tf2zpk tfqmr theilslopes tiecorrect
+tklmbda tmax tmean tmin toeplitz toms748 tplquad triang trim1 trim_mean trimboth truncate truncexpon truncnorm
+truncpareto truncweibull_min ts_roots tsem tstd ttest_1samp ttest_ind ttest_ind_from_stats ttest_rel tukey_hsd
+tukeylambda tvar u_roots uniform_direction uniform_filter uniform_filter1d unique_roots unit_impulse
+unitary_group upfirdn us_roots use_solver value_indices variance variation vectorized_filter vectorstrength
+voigt_profile vonmises_fisher vonmises_line vq wasserstein_distance wasserstein_distance_nd watershed_ift
+weibull_max weibull_min weightedtau welch white_tophat whiten wiener wilcoxon wishart wofz wrapcauchy
+wright_bessel wrightomega xlog1py xlogy xp_capabilities xp_copy xp_size y0 y0_zeros y1 y1_zeros y1p_zeros
+yeojohnson yeojohnson_llf yeojohnson_normmax yeojohnson_normplot yn yn_zeros ynp_zeros yule yulesimon yv yve
+yvp zeta zetac zipfian zmap zoom zoom_fft zpk2sos zpk2ss zpk2tf zscore
 """
 
 PYTORCH = """
@@ -128,18 +179,18 @@ as_strided_copy as_strided_scatter as_tensor assert_int_or_pair autocast autocas
 autocast_increment_nesting avg_pool1d avg_pool2d avg_pool3d baddbmm bartlett_window batch_norm
 batch_norm_backward_elemt batch_norm_backward_reduce batch_norm_elemt batch_norm_gather_stats
 batch_norm_gather_stats_with_counts batch_norm_stats batch_norm_update_stats bessel_j0 bessel_j1 bessel_y0
-bessel_y1 bilinear binary_cross_entropy binary_cross_entropy_with_logits blackman_window bmm boolean_dispatch
-broadcast_tensors bucketize cartesian_prod cat ccol_indices_copy cdist celu chain_matmul channel_shuffle
+bessel_y1 binary_cross_entropy binary_cross_entropy_with_logits blackman_window bmm boolean_dispatch
+broadcast_tensors bucketize cartesian_prod cat ccol_indices_copy celu chain_matmul channel_shuffle
 chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v chebyshev_polynomial_w cholesky_ex
 cholesky_inverse cholesky_solve choose_qparams_optimized chunk clamp clamp_max clamp_min classproperty
 clear_autocast_cache clone col_indices_copy combinations compile compiled_with_cxx11_abi complex conj_physical
 constant_pad_nd conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
 cosine_embedding_loss cosine_similarity cross_entropy crow_indices_copy ctc_loss cudnn_affine_grid_generator
 cudnn_batch_norm cudnn_convolution cudnn_convolution_add_relu cudnn_convolution_relu
-cudnn_convolution_transpose cudnn_grid_sampler cudnn_is_acceptable cummax cummin cumulative_trapezoid
-dequantize detach detach_copy device diag_embed diagonal_copy diagonal_scatter dist div dropout dropout1d
-dropout2d dropout3d dsmm elu embedding embedding_bag empty_permuted empty_quantized empty_strided enable_grad
-eq expand_copy fake_quantize_per_channel_affine fake_quantize_per_tensor_affine fbgemm_linear_fp16_weight
+cudnn_convolution_transpose cudnn_grid_sampler cudnn_is_acceptable cummax cummin dequantize detach detach_copy
+device diag_embed diagonal_copy diagonal_scatter dist div dropout dropout1d dropout2d dropout3d dsmm elu
+embedding embedding_bag empty_permuted empty_quantized empty_strided enable_grad eq expand_copy
+fake_quantize_per_channel_affine fake_quantize_per_tensor_affine fbgemm_linear_fp16_weight
 fbgemm_linear_fp16_weight_fp32_activation fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation
 fbgemm_linear_quantize_weight fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix feature_alpha_dropout
 feature_dropout fill flatten fold fork frac fractional_max_pool2d fractional_max_pool2d_with_indices
@@ -158,8 +209,8 @@ is_anomaly_check_nan_enabled is_anomaly_enabled is_autocast_cache_enabled is_aut
 is_autocast_enabled is_autocast_ipu_enabled is_autocast_xla_enabled is_complex is_conj
 is_deterministic_algorithms_warn_only_enabled is_distributed is_floating_point is_grad_enabled is_inference
 is_inference_mode_enabled is_neg is_nonzero is_same_size is_signed is_storage is_tensor is_vulkan_available
-is_warn_always_enabled istft kaiser_window kthvalue l1_loss laguerre_polynomial_l layer_norm layout ldl_factor
-ldl_factor_ex ldl_solve le leaky_relu legendre_polynomial_p lerp lgamma linear linear_cross_entropy lobpcg
+is_warn_always_enabled kaiser_window kthvalue l1_loss laguerre_polynomial_l layer_norm layout ldl_factor
+ldl_factor_ex ldl_solve le leaky_relu legendre_polynomial_p lerp lgamma linear linear_cross_entropy
 local_response_norm logcumsumexp logdet logsigmoid lp_pool1d lp_pool2d lp_pool3d lstm lstm_cell lt
 lu_factor_ex lu_unpack manual_seed margin_ranking_loss masked_fill masked_scatter masked_select matrix_exp
 matrix_sqrth max_pool1d max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d
@@ -171,17 +222,17 @@ mkldnn_max_pool3d mkldnn_rnn_layer mm modified_bessel_i0 modified_bessel_i1 modi
 modified_bessel_k1 movedim mse_loss msort mul multi_head_attention_forward multi_margin_loss
 multilabel_margin_loss multilabel_soft_margin_loss mv mvlgamma narrow narrow_copy native_batch_norm
 native_channel_shuffle native_dropout native_group_norm native_layer_norm native_norm ne neg nll_loss no_grad
-nonzero_static norm_except_dim normalize nuclear_norm numel one_hot orgqr ormqr pairwise_distance parse_ir
-parse_schema parse_type_comment pca_lowrank pdist permute permute_copy pinverse pixel_shuffle pixel_unshuffle
-poisson_nll_loss prelu prepare_multiprocessing_environment profiler_allow_cudagraph_cupti_lazy_reinit_cuda12
-q_per_channel_axis q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qscheme
-quantize_per_channel quantize_per_tensor quantize_per_tensor_dynamic quantized_batch_norm quantized_gru
-quantized_gru_cell quantized_lstm quantized_lstm_cell quantized_max_pool1d quantized_max_pool2d
-quantized_max_pool3d quantized_rnn_relu_cell quantized_rnn_tanh_cell rand_like randint_like randn_like
-randperm range relu relu6 renorm repeat_interleave resolve_conj resolve_neg rms_norm rnn_relu rnn_relu_cell
-rnn_tanh rnn_tanh_cell row_indices_copy rrelu rsqrt rsub saddmm scalar_tensor scaled_dot_product_attention
-scaled_grouped_mm scaled_mm scaled_modified_bessel_k0 scaled_modified_bessel_k1 scatter scatter_add
-scatter_reduce segment_reduce select_copy select_scatter selu set_anomaly_enabled set_autocast_cache_enabled
+nonzero_static norm_except_dim nuclear_norm numel one_hot orgqr ormqr pairwise_distance parse_ir parse_schema
+parse_type_comment pca_lowrank permute permute_copy pinverse pixel_shuffle pixel_unshuffle poisson_nll_loss
+prelu prepare_multiprocessing_environment profiler_allow_cudagraph_cupti_lazy_reinit_cuda12 q_per_channel_axis
+q_per_channel_scales q_per_channel_zero_points q_scale q_zero_point qscheme quantize_per_channel
+quantize_per_tensor quantize_per_tensor_dynamic quantized_batch_norm quantized_gru quantized_gru_cell
+quantized_lstm quantized_lstm_cell quantized_max_pool1d quantized_max_pool2d quantized_max_pool3d
+quantized_rnn_relu_cell quantized_rnn_tanh_cell rand_like randint_like randn_like randperm range relu relu6
+renorm repeat_interleave resolve_conj resolve_neg rms_norm rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell
+row_indices_copy rrelu rsqrt rsub saddmm scalar_tensor scaled_dot_product_attention scaled_grouped_mm
+scaled_mm scaled_modified_bessel_k0 scaled_modified_bessel_k1 scatter scatter_add scatter_reduce
+segment_reduce select_copy select_scatter selu set_anomaly_enabled set_autocast_cache_enabled
 set_autocast_cpu_dtype set_autocast_cpu_enabled set_autocast_dtype set_autocast_enabled set_autocast_gpu_dtype
 set_autocast_ipu_dtype set_autocast_ipu_enabled set_autocast_xla_dtype set_autocast_xla_enabled
 set_default_device set_default_dtype set_default_tensor_type set_deterministic_debug_mode
@@ -190,12 +241,37 @@ set_rng_state set_warn_always sgn shifted_chebyshev_polynomial_t shifted_chebysh
 shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w sigmoid silu slice_copy slice_inverse
 slice_scatter smm smooth_l1_loss soft_margin_loss softmin softshrink softsign solve_ex sparse_bsc_tensor
 sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
-spherical_bessel_j0 split_copy split_with_sizes split_with_sizes_copy spmm squeeze_copy sspaddmm std_mean stft
-sub svd_lowrank swapdims sym_constrain_range sym_constrain_range_for_size sym_float sym_fresh_size sym_int
-sym_ite sym_max sym_min sym_not sym_sqrt sym_sum symeig t_copy take_along_dim tanhshrink tensor tensor_split
+spherical_bessel_j0 split_copy split_with_sizes split_with_sizes_copy spmm squeeze_copy sspaddmm std_mean sub
+svd_lowrank swapdims sym_constrain_range sym_constrain_range_for_size sym_float sym_fresh_size sym_int sym_ite
+sym_max sym_min sym_not sym_sqrt sym_sum symeig t_copy take_along_dim tanhshrink tensor tensor_split
 thread_safe_generator threshold to_dlpack topk transpose_copy trapz triangular_solve triplet_margin_loss
 triplet_margin_with_distance_loss unbind unbind_copy unflatten unfold unfold_copy unify_type_list
 unique_consecutive unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze unsqueeze_copy upsample
 upsample_bilinear upsample_nearest use_deterministic_algorithms values_copy var_mean view_as_complex
 view_as_complex_copy view_as_real view_as_real_copy view_copy vmap wait while_loop
+"""
+
+JAX = """
+after_all all_gather all_to_all approx_max_k approx_min_k associative_scan axis_index axis_size ball
+batch_matmul bessel_i0e bessel_i1e bessel_jn bitcast_convert_type bits broadcast_in_dim broadcast_like
+broadcast_to_rank broadcasted_iota categorical clz collapse composite conv conv_dimension_numbers
+conv_general_dilated conv_general_dilated_local conv_general_dilated_patches conv_general_permutations
+conv_general_shape_tuple conv_shape_tuple conv_transpose conv_transpose_shape_tuple conv_with_general_padding
+convert_element_type create_token cumlogsumexp custom_linear_solve custom_root dce_sink dot_general
+dot_product_attention double_sided_maxwell dynamic_index_in_dim dynamic_slice dynamic_slice_in_dim
+dynamic_update_index_in_dim dynamic_update_slice dynamic_update_slice_in_dim erf_inv fold_in fori_loop
+generalized_normal get_scaled_dot_general_config hard_sigmoid hard_silu hard_swish hard_tanh igamma_grad_a
+index_in_dim index_take integer_pow iota is_finite key key_data key_dtype key_impl log1mexp log_sigmoid
+logmeanexp map mulhi optimization_barrier orthogonal padtype_to_pads pbroadcast pcast platform_dependent pmax
+pmin population_count ppermute precv psend pshuffle psum psum_scatter pswapaxes rademacher ragged_all_to_all
+ragged_dot ragged_dot_general random_ball random_bernoulli random_bits random_categorical random_cauchy
+random_clone random_double_sided_maxwell random_fold_in random_gamma_grad random_generalized_normal random_key
+random_key_data random_key_dtype random_key_impl random_loggamma random_maxwell random_orthogonal
+random_rademacher random_split random_t random_truncated_normal random_weibull_min random_wrap_key_data reduce
+reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum reduce_window
+reduce_window_shape_tuple reduce_xor rem rev rng_bit_generator rng_uniform scaled_dot scaled_dot_general
+scaled_matmul scan scatter_apply scatter_max scatter_min scatter_mul scatter_sub select_n shape_as_value
+shift_left shift_right_arithmetic shift_right_logical slice slice_in_dim soft_sign sort_key_val sparse_plus
+sparse_sigmoid squareplus stage standardize stop_gradient swish switch top_k truncated_normal
+with_sharding_constraint wrap_key_data
 """
