@@ -333,6 +333,14 @@ def test_nan_to_num_mends_each_part_of_a_complex_number():
     )
 
 
+def test_integers_and_numbers_go_straight_to_the_float_type():
+    k, p, small = np.array([2, 2**24 + 1]), np.array([0.3, 0.5]), np.uint8([1, 200])
+    text = "graph f(k, p, n: u8[2]) { return betainc(k, k + 1, p), betainc(k, 0.1, p), betaln(n, 300) }"
+    large, fraction, narrow = mlgraph.loads(text, device="reference").f(k, p, small)
+    assert_allclose([large, fraction], [scipy.special.betainc(k, b, p) for b in (k + 1, 0.1)], 1e-10)
+    assert_allclose(narrow, scipy.special.betaln(small, 300.0), 1e-6)
+
+
 def test_a_loop_index_stays_a_number():
     text = "graph f(y) { for n in range(50) { y += gammainc(n + 1, 30) + gammaln(n + 1) }; return y }"
     n = np.arange(1, 51)
