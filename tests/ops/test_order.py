@@ -59,6 +59,8 @@ OTHERS = [
     "interp(queries, knots, heights, -1, 2)",
     "interp(queries, heights, knots, period=-3)",
     "interp(0.3, [0, 1], labels[:2])",
+    "interp(wild, [-inf, 0, 1, inf], heights[:4])",
+    "interp(heights, [0, 1], [1j, 2], right=3j)",
     "interp(heights, knots[9:10], heights[:1])",
     *(
         f"median({each})"
