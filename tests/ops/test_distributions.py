@@ -128,6 +128,10 @@ def test_edges_and_parameters_out_of_range():
     assert_allclose(actual, list(edges.values()), rtol=1e-12, atol=1e-15)
 
 
+def test_a_parameter_that_has_overflowed_adds_nothing_to_a_gradient():
+    assert_array_equal(run("grad(sum(dist.gamma(x, y)), x)", np.ones(()), np.array([3, inf])), 1)
+
+
 def test_batches_of_parameters_broadcast():
     logits, k = VECTORS, np.array([[0], [1], [1]])
     assert_allclose(
@@ -156,6 +160,7 @@ def test_the_float_type_is_the_callers():
         ("gamma(1, 2, 3, 4)", "give either scale or rate"),
         ("normal(1j)", "takes real numbers"),
         ("multivariate_normal([1, 2], cov=eye(3))", "does not fit"),
+        ("multinomial(1)", "hint: it has bernoulli, beta, binomial, "),
         ("_density(1, 1, True)", "does not define '_density'"),
     ],
 )
