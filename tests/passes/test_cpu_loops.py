@@ -68,3 +68,9 @@ def test_a_truth_value_as_an_index_reads_element_1_and_not_the_last(dtype):
     x, table = np.resize([2, 0, -3, 1, 0], 64).astype(dtype), np.arange(10, 26).astype(dtype)
     ours, right = (mlgraph.loads(text, device=each).f(x, x > 0, table) for each in ("cpu", "reference"))
     assert np.array(ours).tolist() == np.array(right).tolist()
+
+
+@pytest.mark.parametrize(("axis", "schedule"), [(0, "lanes"), (1, "rows")])
+def test_vectors_run_along_every_other_element_sooner_than_a_long_stride(axis, schedule):
+    graph = mlgraph.loads(f"graph f(z) {{ return sum(z.real, {axis}) }}", "cpu").f
+    assert f'schedule = "{schedule}"' in graph.emit("lowered", np.ones((64, 64), "c8"))

@@ -24,16 +24,21 @@ def suits_rows(kernel: KernelOp) -> bool:
         return False
     (point,) = kernel.domain
     outer = split_dimension(point, kernel.block)
-    along = across = 0
+    along = across = 0.0
     for reduction in reductions:
         inner = split_dimension(reduction.variable, reduction.block, {point: joined(outer)})
         if inner[-1].type.size < SHORTEST_ROW and outer[-1].type.size > inner[-1].type.size:
             return False
         for op in accesses(reduction.block):
             index = index_in_full(op).substitute({point: joined(outer), reduction.variable: joined(inner)})
-            along += index.stride(inner[-1]) not in (0, 1)
-            across += index.stride(outer[-1]) not in (0, 1)
+            along += _load_cost(index.stride(inner[-1]))
+            across += _load_cost(index.stride(outer[-1]))
     return along <= across or outer[-1].type.size < 4
+
+
+def _load_cost(stride: int | None) -> float:
+    """A part of complex numbers is every other element, which takes a shuffle and no load for each lane."""
+    return 0 if stride in (0, 1) else 0.25 if stride == 2 else 1
 
 
 def lower_along_rows(kernel: KernelOp) -> None:
