@@ -50,6 +50,11 @@ def test_each_kind_of_length_and_layout(loads, device):
     check(loads, cases[3:5] + cases[-1:] if device == "emulator" else cases)  # cuFFT treats all lengths alike
 
 
+def test_a_short_chirp_is_stored_and_a_long_one_computed():
+    assert '"cos"' not in mlgraph.loads("graph f(x) { return fft(x) }", "cpu").f.emit("fused", pairs(131))
+    check(mlgraph.loads, [("fft(x)", pairs(131_101, dtype=np.float32))], device="reference")
+
+
 def test_another_compiler_and_vector_width(monkeypatch):
     if not shutil.which("clang"):
         pytest.skip("clang is not installed")

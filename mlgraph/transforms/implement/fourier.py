@@ -22,7 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlgraph.core.elements import Array, Shape, item_size
+from mlgraph.core.elements import Array, Shape, as_pairs, item_size
+from mlgraph.core.roots import roots_of_unity
 from mlgraph.dialects.tensor import CompositeOp
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.transforms.implement.implementation import Implementation
@@ -191,11 +192,7 @@ def _order(radices: Sequence[int], sign: int) -> Array:
 
 
 def _roots(k: Array, n: int, sign: int) -> Array:
-    """exp(sign * 2j * pi * k / n), as pairs of long doubles. Whole quarter turns are exact."""
-    quarters = (8 * k + n) // (2 * n)
-    angle = (4 * k - quarters * n) * (2 * np.arctan(np.longdouble(1)) / n)
-    roots = np.exp(1j * angle) * np.array([1, 1j, -1, -1j])[quarters % 4]
-    return np.stack([roots.real, sign * roots.imag], -1)
+    return as_pairs(roots_of_unity(sign * k, n))
 
 
 def _roots_in_two_levels(n: int, sign: int) -> tuple[Array, int]:
