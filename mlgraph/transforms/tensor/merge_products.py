@@ -9,6 +9,8 @@ A product with few rows spends its time reading the other operand. Two are merge
 2. only primitives stand between them, since nothing else may be reordered; and
 3. they have the same depth, which is the most products on any path to them. So neither feeds the other,
    and no two merged products wait for each other.
+
+A complex matrix times a vector is left alone. Its four products fuse into one pass over both parts.
 """
 
 from __future__ import annotations
@@ -20,8 +22,9 @@ from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.module import functions_of
-from mlgraph.dialects.tensor import Builder, ConcatenateOp, ContractOp
+from mlgraph.dialects.tensor import Builder, ConcatenateOp, ContractOp, MapOp, SliceOp
 from mlgraph.dialects.tensor.builder import pin_of
+from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run, move_before
@@ -67,7 +70,11 @@ def _merge_siblings(ops: list[Op], end: Op, run: Run) -> None:
             side = int(rows < columns)  # the one that is shared
             if min(rows, columns) <= NARROW and op.inputs[side].type.size >= SMALLEST_SHARED:
                 groups[op.inputs[side], side, depth, pin_of(op)].append(op)
-    merged = [(side, group) for (_, side, _, _), group in groups.items() if len(group) > 1]
+    merged = [
+        (side, group)
+        for (shared, side, _, _), group in groups.items()
+        if len(group) > 1 and not (sum(min(op.sizes[1:3]) for op in group) == 2 and _is_complex_part(shared))
+    ]
     if not merged:
         return
     # In order of depth, with its contractions last, all of a group's operands come before its first member.
@@ -76,6 +83,17 @@ def _merge_siblings(ops: list[Op], end: Op, run: Run) -> None:
     for side, group in merged:
         run.remark("rewrite", MergeProducts.name, group[0], f"{len(group)} products became one")
         _merge(group, side)
+
+
+def _is_complex_part(x: Value) -> bool:
+    """Whether it is computed, element by element, from one half of a tensor of pairs."""
+    size, op = x.type.size, x.owner
+    while isinstance(op, View | MapOp):
+        source = op.inputs[0]
+        if isinstance(op, SliceOp) and source.type.shape == (*op.type.shape[:-1], 2):
+            return source.type.size == 2 * size
+        op = source.owner
+    return False
 
 
 def _merge(group: list[ContractOp], side: int) -> None:
