@@ -20,9 +20,7 @@ def exportable(tensor: Any) -> Any:
     is_narrow = _NARROW_FLOAT.search(str(getattr(tensor, "dtype", "")))
     if hasattr(tensor, "_is_zerotensor") and tensor._is_zerotensor():
         tensor = tensor.clone()  # a gradient that PyTorch knows to be zero has no memory to export
-    if hasattr(
-        tensor, "resolve_neg"
-    ):  # PyTorch negates and conjugates lazily, and exports the memory as it is
+    if hasattr(tensor, "resolve_neg"):  # PyTorch negates and conjugates lazily, but exports memory as it is
         tensor = tensor.detach().resolve_conj().resolve_neg()
         return tensor.float() if is_narrow else tensor
     return tensor.astype("float32") if is_narrow else tensor

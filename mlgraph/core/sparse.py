@@ -23,9 +23,8 @@ class CompressedMatrix:
     """Has an attribute for each of `SPARSE_PARTS`. The transposed ones are made when first asked for."""
 
     def __init__(self, matrix: Any, what: str, dtype: str | None = None) -> None:
-        if matrix.ndim != 2 or matrix.dtype.kind not in (
-            "biuf" if dtype and not is_complex(dtype) else "biufc"
-        ):
+        kinds = "biuf" if dtype and not is_complex(dtype) else "biufc"
+        if matrix.ndim != 2 or matrix.dtype.kind not in kinds:
             wanted = "a matrix" if matrix.ndim != 2 else "a real matrix"
             raise InputError(f"{what} must be {wanted}, not {matrix.ndim}-dimensional {matrix.dtype}")
         if max(matrix.shape) >= 2**31:

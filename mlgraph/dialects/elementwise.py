@@ -191,7 +191,7 @@ def _popcount(x: Array) -> Any:
 
 def _rounding(name: str, libm: str, numpy: Callable[..., Any]) -> Function:
     def meaning(x: Array) -> Any:
-        return numpy(x) if x.dtype.kind == "f" else x
+        return numpy(x) if x.dtype.kind in "fc" else x
 
     return Function(name, 1, "any", meaning, f"{libm}{{f}}({{0}})", c_integer="{0}")
 

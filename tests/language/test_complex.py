@@ -175,6 +175,7 @@ def test_numbers_stay_numbers():
                 2j,
             ],
             "return conj(1j), complex(1, 2), complex(3), real(2), sum([1, 1j])": [-1j, 1 + 2j, 3, 2, 1 + 1j],
+            "return round(1.3 - 2.6j), round(1.46j, 1)": [1 - 3j, 1.5j],
             "return [1j * 1j == -1, 1j in [1j], isnan((-1) ** 0.5), isinf(complex(0, inf))]": [True] * 4,
         },
         "reference",
@@ -235,6 +236,9 @@ def test_widening_a_computed_c64_warns():
         "return array([1j], f64)": "does not convert to f64",
         "x[0] = 1j": "cannot store c64 ... real(z)",
         "graph f(a: f32[3]) { return a }§return f(x * 1j)": "must be f32[3] ... real(z)",
+        "z = x * 1j; z.real = x": "cannot assign to '.real' ... complex(re, im)",
+        "for k in range(3) { x = fft(x) }; return x": "but c64[3] at the end ... cast(x, c64)",
+        "return zeros(3, complex)": "expected an element type ... c64 and c128",
         "return x[1j]": "must be an integer",
         "return complex(x, 1j)": "must be real",
         "return grad(sum(x * 1j), x)": "has no gradient ... real(y)",
@@ -251,13 +255,13 @@ def test_a_program_may_use_the_new_names_as_its_own():
     text = """
         const c64 = f64
         graph angle(a: c64[3]) { return a }
-        graph count(p) { state p.real = 7; state p.conj = 8 }
-        graph read(p) { return p.real + p.conj }
-        state w = 1.0
+        graph count(p) { state p.real = 7; state p.conj = 8; state p.mT = 10 }
+        graph read(p) { return p.mT + p.real + p.conj + p.imag[0, 0] }
+        state w = ones([2, 2])
         §complex = 2; count(w); return angle(x) * complex, read(w), record(imag=3).imag"""
     doubled, *others = run(text)
     assert_array_equal(doubled, np.array([2.0, 4, 6]), strict=True)
-    assert others == [15, 3]
+    assert others == [25, 3]
 
 
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
@@ -267,10 +271,12 @@ def test_a_chain_is_one_kernel_and_small_loops_sink(target):
         graph chain(z, x) { return turn(z * z + conj(z), x) / (z + 2) }
         graph scaled(z, x) { return x * z }
         graph product(z, x) { return x @ z }
+        graph applied(z, x) { return conj(z).T @ z[1] }
         graph escape(c) { z, n = 0j, 0; while abs(z) < 2 and n < 50 { z = z * z + c; n += 1 }; return n }
         graph picture(z, x) { return vmap(vmap(escape))(z) }"""
     model, given = mlgraph.loads(text, target), (np.ones((300, 300), "c8"), np.ones((300, 300), "f4"))
     assert model.chain.emit("buffered", *given).count("launch") == 1
     assert model.scaled.emit("optimized", *given).count('"multiply"') == 2
     assert model.product.emit("optimized", *given).count("contract") == 2
+    assert "mlg-merge-products" not in model.applied.explain(*given).to_text()
     assert "for each of 90,000 rows" in model.picture.explain(*given).to_text()

@@ -111,6 +111,8 @@ def _locate(evaluator: Evaluator, target: syntax.Expression, into_state: bool) -
             return existing(item)
         if not isinstance(base, Record) or target.name not in base.names:
             hint = "update a state with ':='" if is_state(item) else None
+            if target.name in ("real", "imag") and not hint:
+                hint = "make the whole anew, with complex(re, im)"
             raise CompileError(
                 Message("cannot assign to '.{}' of {}", target.name, describe_value(base)), hint=hint
             )

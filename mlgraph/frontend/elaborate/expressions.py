@@ -7,7 +7,6 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from mlgraph.core.elements import is_complex
 from mlgraph.core.errors import CompileError, Place, did_you_mean
 from mlgraph.core.messages import Message
 from mlgraph.core.signature import CountNeededError
@@ -296,15 +295,15 @@ class Evaluator:
             if base.parts[0].shape[0] < 0:
                 raise CountNeededError
             return base.parts[0]
+        if name in ("mT", "real", "imag") and isinstance(base, Cell) and base.is_stand_in:
+            raise WhichStateError(f"the state may have a slot '{name}'")  # which would hide the attribute
         if name == "mT":
             return through(function, base, partial(_swap_last, function))
         if name == "T":
             return through(
                 function, base, lambda x: function.add(TransposeOp(x, range(len(x.type.shape))[::-1]))
             )
-        # A real state may have a slot of such a name, which is not known until the state is.
-        is_tensor = isinstance(base, Tensor | Cell) and (is_complex(base.dtype) or not is_state(base))
-        if name in ("real", "imag") and (is_tensor or is_number(base)):
+        if name in ("real", "imag") and (isinstance(base, Tensor | Cell) or is_number(base)):
             return part_of(function, base, name)
         if name in ("shape", "ndim", "size", "dtype"):
             if is_number(base) or isinstance(base, tuple):

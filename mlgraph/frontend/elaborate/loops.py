@@ -17,7 +17,7 @@ from typing import Any
 
 from xdsl.ir import Block, BlockArgument
 
-from mlgraph.core.elements import wider
+from mlgraph.core.elements import is_complex, wider
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.dialects.base import add_argument, arguments_of, block_of, ops_of
@@ -300,9 +300,12 @@ def _changed(name: str, before: str, final: Any) -> CompileError:
         return CompileError(
             Message("a run-time loop cannot change '{}', {}", name, before), hint="write 'unroll for'"
         )
+    hint = "a run-time loop keeps each variable's type; 'unroll for' lets it change"
+    if isinstance(final, Tensor) and is_complex(final.dtype):
+        hint += f", or start it as complex with cast({name}, {final.dtype})"
     return CompileError(
         Message(
             "'{}' is {} before this loop, but {} at the end of its body", name, before, describe_value(final)
         ),
-        hint="a run-time loop keeps each variable's type; 'unroll for' lets it change",
+        hint=hint,
     )

@@ -121,7 +121,7 @@ def _specialise(caller: Function, body: Body, names: Locals, states: list[Cell])
         return known
 
     function = Function(unit, body.environment, body.place, is_callee=True)
-    stand_ins = {cell: Cell(cell.name, cell.dtype, cell.shape) for cell in states}
+    stand_ins = {cell: Cell(cell.name, cell.dtype, cell.shape, is_stand_in=True) for cell in states}
 
     def parameter(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

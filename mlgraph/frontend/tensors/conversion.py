@@ -25,6 +25,7 @@ from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import combine, form_of, is_weak, outranks, own_dtype
 from mlgraph.frontend.tensors.values import (
+    Builtin,
     Cell,
     ElementType,
     Form,
@@ -227,6 +228,8 @@ def as_dtype(value: Any) -> str:
     if not isinstance(value, ElementType):
         hint = "a shape is one list, as in zeros([2, 3])" if isinstance(value, int) else None
         hint = "write the type without quotes" if isinstance(value, str) else hint
+        if isinstance(value, Builtin) and value.name == "complex":
+            hint = "the complex element types are c64 and c128"
         raise CompileError(
             Message("expected an element type such as f32, but this is {}", describe_value(value)), hint=hint
         )

@@ -102,6 +102,7 @@ class Cell:
     file: FileArray | None = None
     computed: tuple[Initialiser, int] | None = None  # which result of which initialiser
     owner: Cell | None = None  # the state that this is a slot of
+    is_stand_in: bool = False  # for whichever state a parameter names, whose slots are not known
 
     @property
     def type(self) -> TensorType:
