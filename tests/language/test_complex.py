@@ -137,6 +137,7 @@ def test_control_flow_and_transformations(device):
         {
             "z = complex(x, 1); return grad(sum(abs(z) ** 2), z)": [2 + 2j, 4 + 2j, 6 + 2j],
             "z = x * 0j; return grad(sum(abs(z) + angle(z) + real(z ** (x - 1))), z)": [0, 1, 0],
+            "z = x[0] * 1e-25j; return grad(angle(z), z) * 1e-25, (z * 1e30) ** -20": [-1, 0],
             "r = x * 0; return hessian(sum(abs(r * 1j) ** 2), r)[0]": [2, 0, 0],
             "z = x + 1j; return vjp(z * z, z, [1j, 0, 0]), jvp(conj(z), z, [1j, 0, 0])": [
                 [2 + 2j, 0, 0],
@@ -175,6 +176,7 @@ def test_numbers_stay_numbers():
                 2j,
             ],
             "return conj(1j), complex(1, 2), complex(3), real(2), sum([1, 1j])": [-1j, 1 + 2j, 3, 2, 1 + 1j],
+            "return angle(-1j, deg=True), angle(-1, deg=True)": [-90, 180],
             "return round(1.3 - 2.6j), round(1.46j, 1)": [1 - 3j, 1.5j],
             "return [1j * 1j == -1, 1j in [1j], isnan((-1) ** 0.5), isinf(complex(0, inf))]": [True] * 4,
         },

@@ -117,8 +117,8 @@ def _power(z: Complex, w: Complex) -> Complex:
         return _exp(multiply(w, _log(z), _scaled))
     if exponent == 0.5:
         return _sqrt(z)
-    power = _whole_power(z, abs(int(exponent)))
-    return _reciprocal(power) if exponent < 0 else power
+    base = _reciprocal(z) if exponent < 0 else z  # first, since that of an overflowed power would be NaN
+    return _whole_power(base, abs(int(exponent)))
 
 
 def _power_slopes(z: Complex, w: Complex, result: Complex) -> tuple[Complex, ...]:
