@@ -20,9 +20,10 @@ X = np.arange(6, dtype="f").reshape(2, 3)
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp('a "b, é')
-    (folder / "own.c").write_text("float tripled(float x) { return 3 * x; }")
-    command = ["cc", "-shared", "-fPIC", "own.c", "-Wl,-soname,libthrice.so", "-o", "libthrice.so"]
-    subprocess.run(command, cwd=folder, check=True)
+    for file, name, factor in [("thrice", "thrice", 3), ("twice", "twice", 2), ("namesake", "thrice", 4)]:
+        text = "".join(f"float {each}(float x) {{ return {factor} * x; }}" for each in ("tripled", "gammaf"))
+        command = ["cc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,lib{name}.so", "-o", f"lib{file}.so"]
+        subprocess.run(command, cwd=folder, check=True, input=text, text=True)
     return folder
 
 
@@ -33,6 +34,18 @@ def loaded(folder, link, device="cpu"):
 
 def test_a_path_is_relative_to_the_source_file(folder, device):
     np.testing.assert_array_equal(loaded(folder, '["m", "libthrice.so"]', device).main(X), 3 * X + 1)
+
+
+def test_each_kernel_calls_its_own_library(folder):
+    """The C library has a `gammaf` too."""
+    kernel = 'kernel {0}(x: f32) -> (y: f32) {{ c(link="lib{0}.so") "float {1}(float); *y = {1}(*x);" }}\n'
+    text = "".join(kernel.format(each, "gammaf") for each in ("twice", "thrice"))
+    text += kernel.format("namesake", "tripled") + "graph main(x) { return twice(x), thrice(x) }\n"
+    (folder / "own.mlg").write_text(text + "graph other(x) { return namesake(x) }")
+    model = mlgraph.load(folder / "own.mlg", device="cpu")
+    assert model.main(X[0, 1]) == (2, 3)
+    with pytest.raises(mlgraph.CompileError, match=r"own.mlg:3:.*'tripled' from a library other than"):
+        model.other(X[0, 1])
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,13 @@ def load_private(binary: bytes, spare_folder: Path | None, kind: type[ctypes.CDL
                     raise UndefinedSymbolError(match[match.lastindex or 0]) from None
                 fault = error
             else:
-                weakref.finalize(library, _unmap, library._handle).atexit = False
-                return library
+                return unmap_when_unused(library)
     raise DeviceError(f"cannot load the compiled code: {fault}", hint=_remedy(fault))
+
+
+def unmap_when_unused(library: ctypes.CDLL) -> ctypes.CDLL:
+    weakref.finalize(library, _unmap, library._handle).atexit = False
+    return library
 
 
 @cache

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from mlgraph.core.plan import Plan
+from mlgraph.core.symbols import LINK_PRAGMA
 from mlgraph.exec.cpu.loader import address_of
 from mlgraph.exec.cpu.runtime import runtime_source
 from mlgraph.exec.cpu.toolchain import Build, Toolchain
@@ -124,7 +125,11 @@ def _shared_runtime() -> _Runtime:
 
 
 def _balanced(texts: Sequence[str], count: int) -> list[list[int]]:
+    """A kernel that links libraries stands alone, since another's may define the same names."""
     units: list[list[int]] = [[] for _ in range(count)]
     for number in sorted(range(len(texts)), key=lambda n: -len(texts[n])):
-        min(units, key=lambda unit: sum(len(texts[n]) for n in unit)).append(number)
+        if LINK_PRAGMA in texts[number]:
+            units.append([number])
+        else:
+            min(units[:count], key=lambda unit: sum(len(texts[n]) for n in unit)).append(number)
     return [sorted(unit) for unit in units if unit]

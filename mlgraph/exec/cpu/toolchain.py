@@ -108,7 +108,12 @@ class Build:
         # Two models must not meet in the variables of a custom kernel.
         load = load_private if has_static_variables(self._lines) else load_shared
         try:
-            library = load(binary, cache.directory, kind)
+            if linked_libraries(self._lines):
+                from mlgraph.exec.cpu.linking import load_linked
+
+                library = load_linked(binary, cache.directory, self._lines)
+            else:
+                library = load(binary, cache.directory, kind)
         except UndefinedSymbolError as error:
             raise blame_symbol(error.symbol, self._lines) or error from None
         except DeviceError as error:
@@ -120,7 +125,7 @@ class Build:
     def _start_compiler(self) -> None:
         toolchain = self._toolchain
         name = "source.c" if toolchain.language == "c" else "source.cpp"
-        arguments = ["-shared", "-fPIC", "-pipe", name, "-o", _OUTPUT, *self._flags]
+        arguments = ["-shared", "-fPIC", "-pipe", name, "-o", _OUTPUT]
         for library in linked_libraries(self._lines):
             is_path = os.path.isabs(library)
             arguments += (
@@ -128,6 +133,7 @@ class Build:
                 if is_path
                 else [f"-l{library}"]
             )
+        arguments += self._flags  # after a kernel's own libraries, which come before `-lm`
         if self._gcc_flags and toolchain.is_gcc:
             arguments += self._gcc_flags
         if sys.platform == "darwin":
