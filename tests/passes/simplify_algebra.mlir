@@ -13,12 +13,14 @@ builtin.module {
     %b = mlg_tensor.map(%a, %minus_zero) {fn = "add"} : f32[4]
     %c = mlg_tensor.map(%b, %zero) {fn = "add"} : f32[4]
     %d = mlg_tensor.map(%c, %zero) {fn = "multiply"} : f32[4]
-    // The exponent folds to 2, and the two squares are one.
+    // The exponent folds to 2, the two squares are one, and so is a choice between them.
     // CHECK-NEXT: [[SQUARE:%\w+]] = mlg_tensor.map([[NAN]], [[NAN]]) {fn = "multiply"}
     // CHECK-NEXT: mlg_tensor.yield([[SQUARE]], [[SQUARE]])
     %two = mlg_tensor.map(%one, %one) {fn = "add"} : f32[4]
     %e = mlg_tensor.map(%d, %two) {fn = "power"} : f32[4]
     %f = mlg_tensor.map(%d, %d) {fn = "multiply"} : f32[4]
-    mlg_tensor.yield(%e, %f)
+    %less = mlg_tensor.map(%x, %one) {fn = "less"} : bool[4]
+    %g = mlg_tensor.map(%less, %e, %f) {fn = "where"} : f32[4]
+    mlg_tensor.yield(%e, %g)
   }
 }

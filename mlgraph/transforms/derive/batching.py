@@ -125,7 +125,7 @@ class Batcher:
         if isinstance(op, IfOp):
             return self._choice(op, rows) if op.condition in rows.varying else self._branch(op, rows)
         is_shared = rows.varying.isdisjoint(op.inputs)
-        if is_shared and (rows.mask is None or isinstance(op, Primitive) or is_batched(op)):
+        if is_shared and (rows.mask is None or isinstance(op, Primitive)):
             return _shared(op, rows)
         if isinstance(op, AssertOp):
             return rows.insert(AssertOp(rows.masked(rows.stacked(op.condition), True), op.message.data))
@@ -160,11 +160,15 @@ class Batcher:
 
     def _batched(self, op: CompositeOp, rows: Rows) -> Sequence[Value]:
         """It cannot fail, so it needs no mask. But the rule may give NaN for the rows that do not run."""
+        if rows.varying.isdisjoint(op.inputs):
+            runs = rows.any_runs() if backward_of(op) else None
+            operands = [_stopped_unless(runs, rows.copy_of(each), rows) for each in op.inputs]
+            return rows.insert(clone(op, dict(zip(op.inputs, operands))))
         variant = Variant(op.callee.data, rows.count, (True,) * len(op.inputs), False, stacks_results=True)
         callee, operands = self.function(variant), [rows.stacked(each) for each in op.inputs]
         if rule := backward_of(op):
             rule = self._rule(op, variant._replace(function=rule)).symbol.data
-            operands = [rows.masked(x) if is_float(x.type.dtype) else x for x in operands]
+            operands = [_stopped_unless(rows.mask, each, rows) for each in operands]
         return rows.insert(CompositeOp(op.symbol.data, callee, operands, op.settings, rule))
 
     def _rule(self, op: Op, variant: Variant) -> FuncOp:
@@ -249,6 +253,13 @@ class Batcher:
             finals.append(final)
         rows.insert(YieldOp(*finals))
         return rows.block
+
+
+def _stopped_unless(runs: Value | None, x: Value, rows: Rows) -> Value:
+    """Only a derivative sees the choice, so a broadcast or a loop's invariant stays one."""
+    if runs is None or not is_float(x.type.dtype):
+        return x
+    return rows.select(runs, x, rows.add(IdentityOp(x, "stop_gradient")))
 
 
 def _shared(op: Op, rows: Rows) -> Sequence[Value]:

@@ -54,6 +54,8 @@ def simplify_map(rewriter: Rewriter, op: MapOp) -> Value | None:
         return x.owner.inputs[0]
     if fn == "where" and first is not None:
         return op.inputs[1] if first else y
+    if fn == "where" and op.inputs[1] is y:
+        return y
     if fn in ("multiply", "divide") and last == 1:
         return x
     if fn == "multiply" and first == 1:
