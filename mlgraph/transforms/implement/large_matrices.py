@@ -21,14 +21,12 @@ from mlgraph.dialects.tensor import CompositeOp, IotaOp
 from mlgraph.dialects.tensor.ops import is_batched
 from mlgraph.dialects.types import BufferType, IndexType, TensorType, Value
 from mlgraph.transforms.implement.implementation import Implementation
-from mlgraph.transforms.implement.layouts import Layout, where_it_lies
+from mlgraph.transforms.implement.layouts import Layout, repeated_axes, where_it_lies
 from mlgraph.transforms.kernel.builder import KernelBuilder
 from mlgraph.transforms.kernel.scheduled import library_call
 from mlgraph.transforms.tensor.rewriter import Rewriter
 
-LARGEST_LEFT_ALONE = (
-    16  # elements of a matrix. Its decomposition is quicker than a call, and a loop can hold it
-)
+LARGEST_LEFT_ALONE = 16  # elements. So small a decomposition is quicker than a call, and a loop can hold it
 MOST_ELEMENTS = 2**28  # so that the 32-bit size of any workspace fits
 BLOCK = 64  # columns of workspace with which LAPACK's blocked routines run at full speed
 MOST_SHARES = 64  # of a batch, each with a workspace of its own
@@ -170,28 +168,36 @@ def _svd(call: _Call) -> list[Value]:
     return [call.swapped(u), s, call.swapped(vh)]
 
 
-def _layout_of_triangle(call: _Call) -> tuple[Value, Layout]:
-    a, n = call.op.inputs[0], call.n
-    return where_it_lies(a, call.batch, n, n) if call.parts == 1 else (a, Layout(0, 0, n, n * n))
+def _shared_axes(call: _Call) -> list[int]:
+    """The axes of the batch along which the matrix is the same."""
+    a = call.op.inputs[0]
+    return [axis for axis in repeated_axes(a) if axis < len(a.type.shape) - 1 - call.parts]
 
 
 def _solve_triangular(call: _Call) -> list[Value]:
-    """The library sees every matrix transposed, so it divides from the right."""
-    rewriter, settings, b = call.rewriter, call.op.settings, call.rows(call.op.inputs[1])
-    a, layout = _layout_of_triangle(call)
-    batch, n, columns, parts = b.type.shape
-    if is_shared := batch > 1 and layout.stride == 0:
-        b = rewriter.reshape(rewriter.transpose(b, (1, 0, 2, 3)), (1, n, batch * columns, parts))
-    call.batch, call.m = b.type.shape[0], b.type.shape[2]
+    """The library sees every matrix transposed, so it divides from the right.
+
+    The right-hand sides that share a triangle become the columns of one.
+    """
+    rewriter, settings, (a, b), n = call.rewriter, call.op.settings, call.op.inputs, call.n
+    shared, columns_axis = _shared_axes(call), len(b.type.shape) - call.parts
+    for axis in shared:
+        a = rewriter.slice_axis(a, axis, 0, 1)
+    own = [axis for axis in range(columns_axis) if axis not in shared]
+    order = [*own, *shared, *range(columns_axis, len(b.type.shape))]
+    b = rewriter.transpose(b, order)
+    call.batch = call.shape_of(a)[0]
+    call.m = b.type.size // (call.batch * n * call.parts)
+    columns = rewriter.reshape(b, (call.batch, n, call.m, call.parts))
+    a, layout = where_it_lies(a, call.batch, n, n) if call.parts == 1 else (a, Layout(0, 0, n, n * n))
     arguments: Mapping[str, int] = layout._asdict() | {
         "upper": settings["lower"] ^ layout.transposed,
         "transposed": settings["transposed"] ^ layout.transposed,
         "unit": settings["unit"],
     }
-    (x,) = call.run("trsm", [a, b], [b.type], call.m * n * n, (0, 0, 0), **arguments)
-    return [
-        rewriter.transpose(rewriter.reshape(x, (n, batch, columns, parts)), (1, 0, 2, 3)) if is_shared else x
-    ]
+    (x,) = call.run("trsm", [a, columns], [columns.type], call.m * n * n, (0, 0, 0), **arguments)
+    restored = [order.index(axis) for axis in range(len(order))]
+    return [rewriter.transpose(rewriter.reshape(x, b.type.shape), restored)]
 
 
 def _by_library(
@@ -200,14 +206,14 @@ def _by_library(
     if op.value.type.device != device or not is_batched(op):
         return None
     call = _Call(rewriter, op)
-    if not LARGEST_LEFT_ALONE < call.m * call.n <= MOST_ELEMENTS:
+    is_bounded = call.on_gpu or build in (_qr, _eigh, _svd)
+    if call.m * call.n <= LARGEST_LEFT_ALONE or (is_bounded and call.m * call.n > MOST_ELEMENTS):
         return None
     if call.on_gpu:
-        is_shared = build is _solve_triangular and _layout_of_triangle(call)[1].stride == 0
-        if call.batch > call.n and not is_shared:
-            return (
-                None  # the library takes a call for each matrix, and the decomposition a step for each column
-            )
+        shared = _shared_axes(call) if build is _solve_triangular else []
+        # The library takes a call for each matrix, and the decomposition a step for each column.
+        if call.batch // prod(call.type.shape[axis] for axis in shared) > call.n:
+            return None
     elif not rewriter.run.options.target.has_lapack:
         rewriter.run.remark("library", "LAPACK would be faster: pip install 'mlgraph[linalg]'", op)
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mlgraph.dialects.index import Index, Symbol, flatten
-from mlgraph.dialects.tensor import ScatterOp, SliceOp, UpdateOp
+from mlgraph.dialects.tensor import BroadcastOp, ReshapeOp, ScatterOp, SliceOp, TransposeOp, UpdateOp
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.kernel import views
@@ -33,6 +33,17 @@ def where_it_lies(operand: Value, batch: int, rows: int, columns: int) -> tuple[
         if layout := _layout(index, *symbols):
             found = operand, layout
     return found
+
+
+def repeated_axes(operand: Value) -> list[int]:
+    """Those along which a broadcast makes it the same."""
+    symbols = [Symbol(size) for size in operand.type.shape]
+    index = flatten([Index.of(each) for each in symbols], operand.type.shape)
+    while isinstance(view := operand.owner, ReshapeOp | TransposeOp | BroadcastOp):
+        operand, index = view.source, views.in_source(view, index, lambda _, position, __: position)
+        if sum(1 for _ in index.quotients()) > views.MOST_DIVISIONS:
+            return []
+    return [axis for axis, each in enumerate(symbols) if not index.mentions(each)]
 
 
 def _would_outlive_source(view: View) -> bool:
