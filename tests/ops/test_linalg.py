@@ -114,10 +114,16 @@ def test_lapack_runs_beside_a_gpu():
 
 
 def test_a_matrix_that_the_rows_share_is_factored_and_read_once():
-    graph = mlgraph.loads("graph main(a, b) { return jacobian(solve(a, b), b) }", device="cpu").main
-    a = operands(100, "d")[0][0]
-    assert_allclose(graph(a, a[0]), inv(a), atol=1e-14)
-    assert graph.explain(a, a[0]).to_dict()["arena_bytes"] < 8 * a.nbytes
+    text = """graph main(a, b) {
+        first, chosen = b[0], vmap(lambda row: solve(a[0], row) if row[0] > 0 else row)(b)
+        return jacobian(solve(a[0], first), first), chosen, solve_triangular(a, b[:, None, :, None])
+    }"""
+    graph, a, b = mlgraph.loads(text, device="cpu").main, operands(100, "d")[1], normal(50, 100)
+    slopes, chosen, crossed = graph(a, b)
+    assert_allclose(slopes, inv(a[0]), atol=1e-14)
+    assert_allclose(chosen, np.where(b[:, :1] > 0, solve(a[0], b.T).T, b), atol=1e-14)
+    assert_allclose(crossed, solve(np.triu(a), b[:, None, :, None]), atol=1e-14)
+    assert graph.explain(a, b).to_dict()["arena_bytes"] < 8 * a.nbytes
 
 
 def test_a_batch_of_small_systems_in_a_loop_is_one_kernel(compiled_device):
@@ -151,15 +157,18 @@ def test_a_fixed_number_of_sweeps_is_enough(size):
 
 
 @pytest.mark.parametrize("size", [2, 9])
-def test_bad_matrices_name_their_line_or_give_nan(loads, size):
+def test_bad_matrices_name_their_line_or_give_nan(loads, device, size):
     calls = ["cholesky(a", "solve(a, a", "inv(a", "solve_triangular(a, a", "eigh(a", "lstsq(a, a"]
+    if size == 2 and device != "reference":
+        del calls[4:]  # they have no scalar code, and are slow to compile
     lines = [f"if which == {number} {{ x = leaves({call}))[-1] }}" for number, call in enumerate(calls)]
     unchecked = ", ".join(f"leaves({call}, check=False))[-1]" for call in calls)
     lines += "return x }", f"graph unchecked(a) {{ return {unchecked} }}"
     model = loads("\n".join(["graph checked(a, which: i64) { x = a", *lines]))
     good = np.eye(size)
     singular, infinite = np.diag(np.arange(size) * 1.0), np.where(good, inf, nan)
-    for number, cause in enumerate(["not positive definite", *["singular"] * 3, *["NaN or an infinity"] * 2]):
+    causes = ["not positive definite", *["singular"] * 3, *["NaN or an infinity"] * 2]
+    for number, cause in enumerate(causes[: len(calls)]):
         batch = np.stack([good, infinite if number > 3 else singular])
         with pytest.raises(mlgraph.RunError, match=f":{number + 2}:.*the matrix .*{cause}"):
             model.checked(batch, number)
@@ -179,9 +188,8 @@ def test_empty_singular_and_non_finite_matrices_get_numpys_answers():
     assert results[0].tolist() == [1, 1] and {each.shape for each in results[1:]} == {(2, 0, 0)}
     assert on_reference("det(a), slogdet(a), norm(a[:0])", a=flat) == (0, (0, -inf), 0)
     assert_allclose(on_reference("lstsq(a, a[0] + 1)", a=flat), lstsq(flat, flat[0] + 1)[0])
-    assert np.isnan(
-        on_reference("det(a), inv(a)[0, 0], qr(a)[1][0, 0], expm(a)[0, 0]", a=flat * [nan, inf])
-    ).all()
+    spread = "det(a), inv(a)[0, 0], inv([[1, inf], [1, 1]])[0, 0], qr(a)[1][0, 0], expm(a)[0, 0]"
+    assert np.isnan(on_reference(spread, a=flat * [nan, inf])).all()
 
 
 def test_a_pivot_is_judged_by_its_own_rounding_error():
@@ -192,13 +200,36 @@ def test_a_pivot_is_judged_by_its_own_rounding_error():
 
 
 def test_numbers_take_the_type_of_the_other_side():
-    assert on_reference("solve([[0.1]], b)", b=np.ones(1)) == 10
+    assert on_reference("solve([[0.1]], b), dot(2, [0.1]) * b", b=np.ones(1)) == (10, 0.2)
+
+
+def test_a_long_regression_in_f32_keeps_its_intercept_and_finds_its_rank():
+    years = RNG.integers(1990, 2020, 10_000)
+    a = np.stack([years * 0 + 1, years, years < 2000, years >= 2000], 1).astype("f")
+    b = 3 + a[:, 1] / 2
+    line, collinear = on_reference("lstsq(a[:, :2], b), lstsq(a[:, [0, 2, 3]], b, rcond=-1)", a=a, b=b)
+    assert_allclose(line, [3, 0.5], rtol=0.1)
+    assert_allclose(collinear, lstsq(a[:, [0, 2, 3]], b)[0], rtol=1e-4)
+
+
+def test_a_matrix_in_a_branch_that_no_row_takes_has_no_gradient():
+    formula = "grad(sum(vmap(lambda x: x * sum(inv(a)) if x > 0 else x)(b)), a)"
+    assert_array_equal(on_reference(formula, a=np.zeros((2, 2)), b=-np.ones(3)), 0)
+
+
+def test_the_determinant_of_a_singular_matrix_has_its_second_derivative_or_nan():
+    a, formula = np.arange(1.0, 17).reshape(4, 4), "hessian(det(a), a)[0, 0]"
+    assert_array_equal(on_reference(formula, a=a[1:, 1:]), [[0, 0, 0], [0, 16, -15], [0, -12, 11]])
+    assert np.isnan(on_reference(formula, a=a)).all()
+    a += 9 * np.eye(4)
+    assert_allclose(on_reference(formula, a=a)[1:, 1:], det(a[1:, 1:]) * inv(a[1:, 1:]).T)
 
 
 def test_derivatives_where_a_factor_has_none():
     flat = np.array([[1.0, 2], [2, 4]])
-    assert_allclose(on_reference("grad(det(a), a)", a=flat), [[4, -2], [-2, 1]])
-    assert_array_equal(on_reference("grad(norm(a) + norm(a[0], 3), a)", a=0 * flat), 0 * flat)
+    blocks = scipy.linalg.block_diag(flat, np.eye(2))
+    assert_allclose(on_reference("grad(det(a), a)[:2, :2]", a=blocks), [[4, -2], [-2, 1]])
+    assert_array_equal(on_reference("grad(norm(a) + norm(a[0], 3) + norm(a, 2), a)", a=0 * flat), 0 * flat)
     slopes = on_reference(
         "grad(sum(eigh(a)[0]), a), grad(sum(svd(a)[1]), a), grad(sum(lstsq(a, a[0])), a)", a=np.eye(2)
     )

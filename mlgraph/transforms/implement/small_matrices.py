@@ -200,7 +200,8 @@ def unroll_singularity_test(rewriter: Rewriter, op: CompositeOp) -> Sequence[Val
     sizes = [[abs(each) for each in row] for row in kernel.matrix(op.inputs[0])]
     is_singular, tolerance = sizes[0][0].equals(0), sizes[0][0].literal(op.settings["tolerance"])
     for k, (row, column) in list(enumerate(zip(sizes, _transposed(sizes))))[1:]:
-        is_singular = is_singular.apply("or", row[k].apply("less_equal", tolerance * _dot(row[:k], column)))
+        margin = row[k] - tolerance * _dot(row[:k], column)
+        is_singular = is_singular.apply("or", margin.apply("less_equal", margin.literal(0)))
     return kernel.finish(rewriter, [is_singular])
 
 
