@@ -2,5 +2,5 @@
 
 A formula is a Python function of an `Arithmetic` and the operands. Given NumPy arrays it computes its result,
 for the reference device and for constants. Given the emitter's terms it writes itself out as C or CUDA, with
-no loop, call or table, so that a loop over it vectorises. One formula serves f32 and f64.
+no loop or table, so that a loop over it vectorises. One formula serves f32 and f64.
 """

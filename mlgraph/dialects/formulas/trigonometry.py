@@ -25,7 +25,7 @@ def _cosine(f: Arithmetic, r: Real) -> Real:
 
 
 def _reduced(f: Arithmetic, x: Real) -> tuple[Real, Real]:
-    """r and the low bits of n, where an f64 x is n pi / 2 + r."""
+    """r and the low bits of n, where an f64 x is n pi / 2 + r, and is not huge."""
 
     def moderate() -> tuple[Real, Real]:
         shifted = f.fma(x, 2 / math.pi, rounder(f))
@@ -34,10 +34,7 @@ def _reduced(f: Arithmetic, x: Real) -> tuple[Real, Real]:
             r = f.exact_fma(whole, -part, r)
         return r, shifted
 
-    def beyond_small() -> Real:
-        return f.choose(f.abs(x) < HUGE_ANGLE, moderate, lambda: _reduced_huge(f, x))
-
-    r, shifted = f.choose(f.abs(x) < math.pi / 4, lambda: (x, rounder(f)), beyond_small)
+    r, shifted = f.choose(f.abs(x) < math.pi / 4, lambda: (x, rounder(f)), moderate)
     return r, f.float_bits(shifted)
 
 
@@ -68,7 +65,9 @@ def _reduced_huge(f: Arithmetic, x: Real) -> tuple[Real, Real]:
     is_tiny = f.abs(high) < 2.0**-20  # then each term may cancel against the sum so far
     tiny = f.exact_fma(m, fourth, f.exact_fma(m, third, high + low))
     high, low = f.where(is_tiny, tiny, high), f.where(is_tiny, 0, f.fma(m, third, low))
-    return f.fma(high, HALF_PI[0], f.fma(high, HALF_PI[1], f.fma(low, HALF_PI[0], x - x))), shifted
+    return f.fma(high, HALF_PI[0], f.fma(high, HALF_PI[1], f.fma(low, HALF_PI[0], x - x))), f.float_bits(
+        shifted
+    )
 
 
 def _in_quadrant(f: Arithmetic, r: Real, quadrant: Real) -> Real:
@@ -76,22 +75,39 @@ def _in_quadrant(f: Arithmetic, r: Real, quadrant: Real) -> Real:
     return f.choose(quadrant & 2 == 0, lambda: value, lambda: -value)
 
 
+def _tangent(f: Arithmetic, r: Real, quadrant: Real) -> Real:
+    z = r * r
+    tangent = f.fma(r * z, f.fitted(fits.TANGENT, z), r)
+    return f.choose(quadrant & 1 == 0, lambda: tangent, lambda: -1 / tangent)
+
+
+def huge_sin(f: Arithmetic, x: Real) -> Real:
+    return _in_quadrant(f, *_reduced_huge(f, x))
+
+
+def huge_cos(f: Arithmetic, x: Real) -> Real:
+    r, quadrant = _reduced_huge(f, x)
+    return _in_quadrant(f, r, quadrant + 1)
+
+
+def huge_tan(f: Arithmetic, x: Real) -> Real:
+    return _tangent(f, *_reduced_huge(f, x))
+
+
 def sin(f: Arithmetic, x: Real) -> Real:
-    return f.choose(x == 0, lambda: x, lambda: _in_quadrant(f, *_reduced(f, x)))
+    usual = f.choose(x == 0, lambda: x, lambda: _in_quadrant(f, *_reduced(f, x)))
+    return f.beyond(HUGE_ANGLE, x, huge_sin, usual)
 
 
 def cos(f: Arithmetic, x: Real) -> Real:
     r, quadrant = _reduced(f, x)
-    return _in_quadrant(f, r, quadrant + 1)
+    return f.beyond(HUGE_ANGLE, x, huge_cos, _in_quadrant(f, r, quadrant + 1))
 
 
 def tan(f: Arithmetic, x: Real) -> Real:
     if f.dtype == "f32":  # whose reduction is in the prelude
         return f.sin(x) / f.cos(x)
-    r, quadrant = _reduced(f, x)
-    z = r * r
-    tangent = f.fma(r * z, f.fitted(fits.TANGENT, z), r)
-    return f.choose(quadrant & 1 == 0, lambda: f.where(x == 0, x, tangent), lambda: -1 / tangent)
+    return f.beyond(HUGE_ANGLE, x, huge_tan, f.where(x == 0, x, _tangent(f, *_reduced(f, x))))
 
 
 def sin_and_cos_of_half_turns(f: Arithmetic, x: Real) -> tuple[Real, Real]:

@@ -2,8 +2,10 @@
 #define MLG_INLINE static inline __attribute__((always_inline, unused))
 #ifdef __clang__
 #define MLG_CALLED MLG_INLINE
+#define MLG_RARE MLG_INLINE
 #else /* gcc makes a second version, which takes whole vectors */
 #define MLG_CALLED static __attribute__((noinline, const, unused, simd("notinbranch")))
+#define MLG_RARE static __attribute__((noinline, const, unused, cold))
 #endif
 #define MLG_UNROLL _Pragma("GCC unroll 16")
 #define MLG_VECTOR _Pragma("omp simd")

@@ -10,12 +10,12 @@ from typing import Any
 from mlgraph.core.elements import C_TYPES, item_size, unsigned_like
 from mlgraph.dialects.base import nested_ops
 from mlgraph.dialects.elementwise import FUNCTIONS
-from mlgraph.dialects.formulas.arithmetic import Arithmetic, Real
+from mlgraph.dialects.formulas.arithmetic import Arithmetic, Formula, Real
 from mlgraph.dialects.kernel import ApplyOp, KernelOp
 from mlgraph.transforms.emit.literals import literal
 
 _PARAMETERS = "xyz"
-MOST_REPEATED_LINES = 300  # of one formula in one kernel. gcc takes half a millisecond to vectorise each.
+MOST_REPEATED_LINES = 100  # of one formula in one kernel. gcc takes half a millisecond to vectorise each.
 
 
 def copies_in(kernel: KernelOp) -> Counter[tuple[str, str]]:
@@ -45,10 +45,22 @@ class Speller:
     def inlined(self, fn: str, dtype: str, *operands: str) -> str:
         row = FUNCTIONS[fn]
         if row.is_written_out(self.language, dtype) and (fn, dtype) not in self._lengths:
-            lines = _Body(self, dtype).lines_of(fn)
+            assert row.formula
+            lines = _Body(self, dtype).lines_of(row.formula, row.arity)
             self._lengths[fn, dtype] = len(lines)
             self._definitions["\n".join([f"MLG_INLINE {_header('mlg', fn, dtype)} {{", *lines, "}"])] = None
         return row.spell(self.language, dtype, *operands)
+
+    def rarely(self, formula: Formula, dtype: str, limit: str) -> str:
+        """The name of a function that is the formula from the limit on, and 0 below it.
+
+        gcc compiles the formula once, as scalar code. A vector loop only tests each lane.
+        """
+        name, lines = f"mlg_{formula.__name__}_{dtype}", _Body(self, dtype).lines_of(formula, 1)
+        test = f"return fabs(x) < {limit} ? 0 : {name}(x);"
+        self._definitions["\n".join([f"MLG_RARE {dtype} {name}({dtype} x) {{", *lines, "}"])] = None
+        self._definitions[f"MLG_CALLED {dtype} {name}_or_0({dtype} x) {{ {test} }}"] = None
+        return f"{name}_or_0"
 
     def spell(self, fn: str, dtype: str, *operands: str) -> str:
         inlined = self.inlined(fn, dtype, *operands)
@@ -97,11 +109,9 @@ class _Body(Arithmetic):
         self._speller, self._depth, self._count = speller, 1, 0
         self._lines: list[str] = []
 
-    def lines_of(self, fn: str) -> list[str]:
-        row = FUNCTIONS[fn]
-        assert row.formula
-        operands = [_Term(self, name, self.dtype) for name in _PARAMETERS[: row.arity]]
-        self._line(f"return {row.formula(self, *operands).name};")
+    def lines_of(self, formula: Formula, arity: int) -> list[str]:
+        operands = [_Term(self, name, self.dtype) for name in _PARAMETERS[:arity]]
+        self._line(f"return {formula(self, *operands).name};")
         return self._lines
 
     def __getattr__(self, name: str) -> Callable[..., Real]:
@@ -118,6 +128,12 @@ class _Body(Arithmetic):
             return self.apply("fma", x, y, z)
         operands = ", ".join(_name(each, self.dtype) for each in (x, y, z))
         return self._define(self.dtype, f"mlg_exact_fma_f64({operands})")
+
+    def beyond(self, limit: float, x: Real, rare: Formula, usual: Real) -> Real:
+        """`usual` where |x| is below the limit, and elsewhere a long formula of x that is seldom needed."""
+        function = self._speller.rarely(rare, self.dtype, literal(limit, self.dtype))
+        seldom = self._define(self.dtype, f"{function}({x.name})")  # gcc cannot vectorise a call in a branch
+        return self.choose(self.abs(x) < limit, lambda: usual, lambda: seldom)
 
     def from_bits(self, bits: Real) -> Real:
         return self.apply(f"bits_as_{self.dtype}", bits)
