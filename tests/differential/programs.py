@@ -252,7 +252,8 @@ class Generator:
         return self.term(self.random.choice(forms).format(x.text), exact=False)
 
     def scientific(self, x):
-        if self.specials:
+        """The library promises second derivatives. Higher ones take many seconds to compile."""
+        if self.specials or self.order > 2:
             return self.smooth(x)
         if not self.order and x.exact and x.shape and prod(x.shape) and self.random.randrange(3) == 0:
             x, count = self.numeric(x), self.random.randint(1, x.shape[-1])

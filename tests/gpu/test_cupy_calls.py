@@ -166,7 +166,7 @@ def test_the_target_has_the_cards_architecture_and_size(machine, monkeypatch):
         assert f"gpu_architecture = #mlg_tensor.int<{capability}>" in module
         assert f"multiprocessors = #mlg_tensor.int<{size}>" in module
     monkeypatch.setenv("MLGRAPH_DEVICE", "gpu:1")
-    assert "gpu_architecture=86, multiprocessors=28\n" in command("doctor").out
+    assert "gpu_architecture=86, multiprocessors=28," in command("doctor").out
 
 
 def test_a_capture_that_another_thread_breaks_falls_back_to_launches(machine, cuda):

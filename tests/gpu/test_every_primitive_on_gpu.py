@@ -86,4 +86,6 @@ def test_the_program_holds_every_primitive():
         "mlg_tensor.transfer",
         "mlg_tensor.identity",
         "mlg_tensor.argsort",  # for which the library writes a composite
+        "mlg_tensor.complex",  # these two are gone after the first pass
+        "mlg_tensor.part",
     }

@@ -52,6 +52,7 @@ def test_the_safetensors_package_agrees_on_the_format():
     arrays = {
         f'{dtype} "é" {shape}': np.arange(np.prod(shape, dtype=int)).astype(numpy_type).reshape(shape).T
         for dtype, numpy_type in NUMPY_TYPES.items()
+        if numpy_type.kind != "c"  # which is stored as pairs
         for shape in [(), (0, 2), (3,), (401, 333)]
     }
     write_checkpoint("ours", Checkpoint(arrays))
