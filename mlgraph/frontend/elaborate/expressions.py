@@ -256,7 +256,9 @@ class Evaluator:
         return self.call(callee, arguments, keywords)
 
     def _subscript(self, node: syntax.Subscript, each_item: Evaluate) -> Any:
-        base = each_item(node.base) if self._may_update(node) else self.evaluate(node.base)
+        # Asking at every link of `x[i][j]...` would take quadratic time.
+        reads_first = each_item != self.evaluate and self._may_update(node)
+        base = each_item(node.base) if reads_first else self.evaluate(node.base)
         items = [self.value(item) for item in node.items]
         self.at(node.place)
         return self.indexed(base, items)
