@@ -7,7 +7,7 @@ run: .venv/has-runtime
 	$(BIN)/mlgraph run examples/policy.mlg --steps 200
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,8 @@ A row is an expression over `x`, `y` and `z`, and their shapes. Python evaluates
 op_meanings.py to get the right answer, unless the row gives other text for that.
 """
 
+import os
+
 from families import FAMILIES
 from op_rows import (
     ALL,
@@ -290,3 +292,10 @@ TESTED_ELSEWHERE = {
     "language/test_values_and_types.py": "len range zip enumerate record leaves",
     **{file: names for family in FAMILIES for file, names in family.TESTED_ELSEWHERE.items()},
 }
+
+
+def share_of(device, rows):
+    """Compiling is slow, so `cpu` and `emulator` take half each, unless EVERY_TYPE is set."""
+    if device not in ("cpu", "emulator") or os.environ.get("EVERY_TYPE"):
+        return rows
+    return rows[device == "emulator" :: 2]

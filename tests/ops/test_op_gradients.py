@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from op_meanings import meaning
 from op_rows import Indices
-from op_table import TABLE
+from op_table import TABLE, share_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 
@@ -55,8 +55,9 @@ def numpy_slope(row, arrays, weight, directions):
 
 
 @pytest.mark.parametrize("family", TABLE)
-def test_gradients(loads, family):
-    rows = [row for row in TABLE[family] if is_differentiable(row)]
+def test_gradients(loads, device, family):
+    rows = share_of(device, [row for row in TABLE[family] if is_differentiable(row)])
+    assert rows
     cases = [
         CASE.format(
             names=", ".join("xyz"[: len(row.inputs)]),

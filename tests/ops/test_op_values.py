@@ -13,7 +13,7 @@ import pytest
 from numpy import inf, nan
 from op_meanings import meaning
 from op_rows import ALL, FLOAT, FLOATS, NUMBER, TOTAL, Indices
-from op_table import TABLE, TESTED_ELSEWHERE
+from op_table import TABLE, TESTED_ELSEWHERE, share_of
 
 from mlgraph.core.elements import NUMPY_TYPES, describe
 from mlgraph.frontend.elaborate.program import Program
@@ -82,14 +82,16 @@ def check(row, actual, right):
 def rows_for(device, family, dtype):
     """Compiling is slow, so beyond the elementwise primitives each row takes f32 and one other type."""
     rows = [row for row in TABLE[family] if dtype in row.types]
-    if device == "reference" or dtype == "f32" or family in ELEMENTWISE or os.environ.get("EVERY_TYPE"):
+    if device == "reference" or dtype == "f32" or os.environ.get("EVERY_TYPE"):
         return rows
 
     def other_type(row):
         others = [each for each in row.types if each != "f32"]
         return others[TABLE[family].index(row) % len(others)]
 
-    return [row for row in rows if other_type(row) == dtype]
+    if family in ELEMENTWISE:  # a function of floats only casts an integer
+        return [row for row in rows if dtype in (*FLOATS, other_type(row)) or row.result is not FLOAT]
+    return [row for row in share_of(device, TABLE[family]) if row in rows and other_type(row) == dtype]
 
 
 def program(rows):
