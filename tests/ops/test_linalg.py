@@ -307,3 +307,26 @@ def test_the_other_norms_and_keywords():
 def test_mistakes_are_refused(formula, message):
     with pytest.raises(mlgraph.CompileError, match=f":2:.*{message}"):
         on_reference(formula, t=np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_a_batch_of_small_solves_stores_no_factors(target):
+    graph = mlgraph.loads("graph main(a, b) { return solve(a, b) }", device=target).main
+    report = graph.explain(normal(1000, 4, 4), normal(1000, 4, 1)).to_dict()
+    assert report["arena_bytes"] < 1000 * 8
+
+
+def test_joined_kernels_keep_what_others_need(loads):
+    graph = loads("""graph main(s, b) {
+        low = cholesky(s, check=False)
+        white = solve_triangular(low, b, lower=True, check=False)
+        early = cholesky(2 * s, check=False)
+        moved = solve_triangular(early, early[..., :1] + b, lower=True, check=False)
+        shared = solve_triangular(cholesky(s[:1] * 3, check=False), b, lower=True, check=False)
+        return low, white, moved, shared, solve(s, solve(s, b)), inv(s)
+    }""").main
+    s, b = operands(3, "d")[1], normal(2, 3, 1)
+    low, early = cholesky(s), cholesky(2 * s)
+    right = [low, solve(low, b), solve(early, early[..., :1] + b), solve(cholesky(s[:1] * 3), b)]
+    for ours, theirs in zip(graph(s, b), [*right, solve(s, solve(s, b)), inv(s)], strict=True):
+        assert_allclose(ours, theirs, atol=1e-13)

@@ -27,6 +27,7 @@ from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.implement import cufft, fourier, large_matrices, small_matrices, sorting
 from mlgraph.transforms.implement.cublas import multiply_with_cublas
 from mlgraph.transforms.implement.implementation import Implementation
+from mlgraph.transforms.implement.join import join_kernels
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.decompose import Decompose
 from mlgraph.transforms.tensor.inline import Inline
@@ -81,6 +82,8 @@ class Implement(Pass):
             Decompose().run(module, run)  # an implementation may be made of any primitives
         elif built or rewriter.has_fired:
             remove_dead_code(module)
+        if built and run.allows("fuse-consumers"):
+            join_kernels(list(all_ops(module)))
 
 
 def _called_from(entry: FuncOp, functions: Mapping[str, FuncOp]) -> list[FuncOp]:
