@@ -1,22 +1,19 @@
 #!/usr/bin/env python3
 """Races the scientific library against JAX, SciPy, NumPy or PyTorch, whichever is best at each program.
 
-The method is that of loops/race.py. The peers' BLAS has one thread, since on two cores more make JAX slower.
+The method is that of race.py.
 """
 
-import os
 import statistics
 import sys
 from pathlib import Path
-
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
 import torch
-from loops.race import ROUNDS, seconds
+from race import ROUNDS, seconds
 
 import mlgraph
 
