@@ -23,6 +23,9 @@ ELEMENTWISE = {
     "logaddexp(x, -x) * hypot(x, 1)": lambda m, x: m.log(m.exp(x) + m.exp(-x)) * m.sqrt(x * x + 1),
     "arctan(sinh(x)) + arcsinh(cosh(x))": lambda m, x: m.arctan(m.sinh(x)) + m.arcsinh(m.cosh(x)),
     "imag(exp(1j * x) / complex(2, x))": lambda m, x: (2 * m.sin(x) - x * m.cos(x)) / (4 + x * x),
+    "silu(3 * x) + gelu(3 * x, 'none')": lambda m, x: (
+        3 * x / (1 + m.exp(-3 * x)) + 1.5 * x * m.erfc(-3 * x / 2**0.5)
+    ),
     "angle(complex(2, x)) * abs(x + 1j)": lambda m, x: m.arctan(x / 2) * m.sqrt(x * x + 1),
 }
 
@@ -32,12 +35,25 @@ def _waves(m, x, wave):
     return x @ m.constant(wave(2 * np.pi * np.outer(steps, steps) / len(steps)) / len(steps))
 
 
+def _smoothed_loss(m, x, labels):
+    """The cross-entropy of each row with these labels, smoothed by a quarter."""
+    logs = x - m.log(m.exp(x).sum(-1)[..., None])
+    return -((0.75 * labels + 0.25 / x.shape[-1]) * logs).sum(-1)
+
+
 # Along the last axis.
 ROWS = {
     "real(fft(x, norm='forward') * (1 + 2j))": lambda m, x: _waves(m, x, np.cos) + 2 * _waves(m, x, np.sin),
     "imag(ifft(x * 1j) ** 2)": lambda m, x: -2 * _waves(m, x, np.cos) * _waves(m, x, np.sin),
     "irfft(conj(rfft(x)), x.shape[-1])": lambda m, x: x[..., -np.arange(x.shape[-1])],
     "diff(x, prepend=0)": lambda m, x: x - x @ m.constant(np.eye(x.shape[-1], k=1)),
+    "rms_norm(x, eps=0.1)": lambda m, x: x / m.sqrt((x * x).mean(-1)[..., None] + 0.1),
+    "cross_entropy(x, zeros(x.shape[:-1], i64), label_smoothing=0.25, reduction='none')": lambda m, x: (
+        _smoothed_loss(m, x, m.constant(np.eye(x.shape[-1])[0]))
+    ),
+    "cross_entropy(x, x * x, label_smoothing=0.25, reduction='none')": lambda m, x: _smoothed_loss(
+        m, x, x * x
+    ),
 }
 
 

@@ -38,10 +38,15 @@ def log_softmax(x, axis=-1):
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def cross_entropy(logits, labels):
+def cross_entropy(logits, labels, ignore_index=-100, label_smoothing=0, reduction="mean"):
+    logs = log_softmax(logits)
     if labels.dtype.kind == "f":
-        return -(labels * log_softmax(logits)).sum(-1).mean()
-    return -np.take_along_axis(log_softmax(logits), labels[..., None], -1).mean()
+        return -(labels * logs).sum(-1).mean()
+    losses = -np.take_along_axis(logs, labels[..., None], -1)[..., 0]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * logs.mean(-1)
+    counted = labels != ignore_index
+    return losses[counted].mean() if reduction == "mean" else np.where(counted, losses, 0)
 
 
 def sparse(indices, values, shape):
@@ -124,6 +129,7 @@ MEANINGS = {
     "logsumexp": scipy.special.logsumexp,
     "one_hot": lambda i, n: i[..., None] == np.arange(n),
     "relu": lambda x: np.where(x <= 0, 0, x),
+    "rms_norm": lambda x, weight, eps: x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": scipy.special.expit,
     "softmax": lambda x, axis=-1: np.exp(log_softmax(x, axis)),

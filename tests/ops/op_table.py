@@ -59,6 +59,8 @@ TABLE = {
         unary("sigmoid(x)"),
         unary("softplus(x)"),
         unary("gelu(x)", rounds=True),
+        unary("gelu(x, 'none')", numpy="x * ndtr(x)", rounds=True),
+        unary("silu(x)", numpy="x * sigmoid(x)", rounds=True),
         unary("relu(x)", SAME, types=NUMBERS),
         unary("isnan(x)", BOOL),
         unary("isinf(x)", BOOL),
@@ -267,6 +269,10 @@ TABLE = {
         summing("layer_norm(x, eps=0.5)", (2, 1)),
         summing("cross_entropy(x, y)", CUBE, Indices((3, 4), 0, 5)),
         summing("cross_entropy(x, softmax(y))", (2, 3), (2, 3), types=FLOATS, finite=True),
+        summing(
+            "cross_entropy(x, y, 1, 0.25, 'none')", (6, 3), Indices((6,), 0, 3), types=FLOATS, finite=True
+        ),
+        summing("rms_norm(x, weight=y, eps=0.5)", (3, 7), (7,), types=FLOATS),
         summing("conv2d(x, y)", (1, 2, 4, 5), (3, 2, 2, 3), result=SAME),
         summing("conv2d(x, y, z, (2, 1), 1, (1, 2), groups=2)", IMAGES, (2, 2, 3, 2), (2,), result=SAME),
         summing("conv2d(x, y, padding='same')", (2, 4, 3), (1, 2, 2, 3), result=SAME),

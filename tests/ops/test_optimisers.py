@@ -12,10 +12,10 @@ PROGRAM = """
     }}"""
 
 
-def sgd(p, gradients, lr, momentum=0):
+def sgd(p, gradients, lr, momentum=0, weight_decay=0):
     velocity = 0
     for g in gradients:
-        velocity = momentum * velocity + g
+        velocity = momentum * velocity + g + weight_decay * p
         p = p - lr * velocity
     return p, {"velocity": velocity} if momentum else {}
 
@@ -33,6 +33,7 @@ def adam(p, gradients, lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0
     [
         (sgd, "f32", {"lr": 0.1}),
         (sgd, "f64", {"lr": 0.1, "momentum": 0.9}),
+        (sgd, "f64", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.2}),
         (adam, "f32", {}),
         (adam, "f32", {"lr": 0.5, "beta1": 0, "beta2": 0}),
         (adam, "f64", {"lr": 0.1, "beta1": 0.5, "beta2": 0.8, "eps": 0.01, "weight_decay": 0.2}),

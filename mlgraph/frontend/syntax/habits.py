@@ -54,6 +54,7 @@ _SYNONYMS = {
     "topk": "top_k",
     "randperm": "random_permutation",
     "take_along_dim": "take_along_axis",
+    "swish": "silu",
 }
 
 NAMES = _by_word(
@@ -92,6 +93,19 @@ NAMES = _by_word(
         "unsqueeze": "use expand_dims",
         "clamp": "use clip",
         "astype to": "write cast(x, f32)",
+        "scaled_dot_product_attention sdpa": "use attention(q, k, v, mask, causal, scale)",
+        "dot_product_attention": "use attention, whose heads come before its tokens",
+        "conv convolution conv_general_dilated": "use conv1d, conv2d or conv3d, with the channels first",
+        "conv_transpose": "use conv_transpose2d",
+        "conv_transpose1d": "use conv_transpose2d, with a height of 1",
+        "instance_norm": "use group_norm, with a group for each channel",
+        "standardize": "along the last axis, use layer_norm",
+        "adaptive_avg_pool2d": "for one value in each channel, write mean(x, [-2, -1])",
+        "nll_loss": "use cross_entropy, which takes log-probabilities as well as logits",
+        "linear": "write x @ w.T + b",
+        "embedding": "index the table: write w[ids]",
+        "adamw": "use adam, whose weight_decay is decoupled",
+        "clip_grad_norm clip_grad_norm_ clip_by_global_norm": "use clip_by_norm(grads, limit)",
         "detach": "use stop_gradient",
         "backward value_and_grad": "compute the loss, and then write grad(loss, x)",
         "jacfwd jacrev": "compute y, and then write jacobian(y, x)",
@@ -120,7 +134,10 @@ NAMES = _by_word(
     }
 )
 
-_PARAMETERS = MappingProxyType({"dim": "axis", "dims": "axes", "size": "shape", "learning_rate": "lr"})
+_PARAMETERS = MappingProxyType(
+    {"dim": "axis", "dims": "axes", "size": "shape", "learning_rate": "lr", "epsilon": "eps"}
+    | {"is_causal": "causal", "attn_mask": "mask", "train": "training", "target": "labels"}
+)
 
 # Each pattern must match a line in which a NUL stands before the token that the parser refused.
 _SYNTAX = (

@@ -161,7 +161,7 @@ def bit_shift(node: Node, x: Value, count: Value, *, direction: Literal["LEFT", 
 
 
 def gelu(node: Node, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Result:
-    return f"gelu({x})" if approximate == "tanh" else f"0.5 * {x} * (1 + erf({x} * sqrt(0.5)))"
+    return f"gelu({x})" if approximate == "tanh" else f'gelu({x}, approximate="none")'
 
 
 def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Result:

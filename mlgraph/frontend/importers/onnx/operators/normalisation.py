@@ -73,8 +73,7 @@ def layer_normalisation(
 def rms_normalisation(
     node: Node, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Stash = 1
 ) -> Result:
-    axes = list(range(axis_of(axis, x.rank), x.rank))
-    text = f"{x} * rsqrt(mean(square({x}), {axes}, keepdims=True) + {epsilon})"
+    text = f"rms_norm({x}, {x}.shape[{axis}:], eps={epsilon})"
     return f"{text if x.dtype == scale.dtype else f'cast({text}, {scale.dtype})'} * {scale}"
 
 
