@@ -24,6 +24,7 @@ SMALL = {
 # These are slow to compile, so their own tests below cover the devices. `regression` imports `nuts`.
 TESTED_APART = {"ode", "nuts", "regression"}
 TESTED_APART |= {"gaussian_process", "hierarchical_counts"}  # in test_statistics_examples.py
+TESTED_APART |= {"resnet", "ppo"}  # in test_network_examples.py
 
 
 def steps(model, graph, count):
