@@ -35,7 +35,13 @@ _REFERRING = _NAMED | tensor.CallLike | buffer.LaunchOp | buffer.InvokeOp
 _YIELDING = tensor.FuncOp | tensor.IfOp | Loop
 _BETWEEN_KERNELS = tensor.ConstantOp | tensor.EmptyOp | tensor.ReshapeOp | tensor.TransferOp
 _UNSCHEDULED = (
-    kernel.ReductionOp | kernel.ProductOp | kernel.ScanStepOp | kernel.FailOp | kernel.OnceOp | kernel.VoteOp
+    kernel.ReductionOp
+    | kernel.ProductOp
+    | kernel.ConvolveOp
+    | kernel.ScanStepOp
+    | kernel.FailOp
+    | kernel.OnceOp
+    | kernel.VoteOp
 )
 _COMPUTING = Primitive | tensor.CompositeOp | tensor.AssertOp | tensor.CheckIndexOp
 # Their own rules read only their types and properties, so one of each form answers for all.

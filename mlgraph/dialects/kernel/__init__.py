@@ -22,6 +22,7 @@ from mlgraph.dialects.kernel.control import (
     work_in,
     yielded,
 )
+from mlgraph.dialects.kernel.convolution import ConvolveOp
 from mlgraph.dialects.kernel.indexed import IndexAttr, Indexed
 from mlgraph.dialects.kernel.kernels import Body, FusedOp, KernelOp, ScheduledOp
 from mlgraph.dialects.kernel.scalar import (
@@ -41,10 +42,40 @@ from mlgraph.dialects.types import IndexType, ScalarType
 
 # fmt: off
 __all__ = [
-    "KERNEL", "AddressOp", "ApplyOp", "Body", "Combining", "ConvertOp", "EvaluateOp", "FailOp", "FusedOp",
-    "GuardOp", "IndexAttr", "Indexed", "KernelOp", "LibraryCallOp", "LiteralOp", "LoadOp", "LocalOp",
-    "LoopOp", "OnceOp", "ProductOp", "ReductionOp", "ReportOp", "RoutineOp", "ScanStepOp", "ScheduledOp",
-    "StoreOp", "VerbatimOp", "VoteOp", "WhileOp", "WithinOp", "YieldOp", "work_in", "yielded",
+    "KERNEL",
+    "AddressOp",
+    "ApplyOp",
+    "Body",
+    "Combining",
+    "ConvertOp",
+    "ConvolveOp",
+    "EvaluateOp",
+    "FailOp",
+    "FusedOp",
+    "GuardOp",
+    "IndexAttr",
+    "Indexed",
+    "KernelOp",
+    "LibraryCallOp",
+    "LiteralOp",
+    "LoadOp",
+    "LocalOp",
+    "LoopOp",
+    "OnceOp",
+    "ProductOp",
+    "ReductionOp",
+    "ReportOp",
+    "RoutineOp",
+    "ScanStepOp",
+    "ScheduledOp",
+    "StoreOp",
+    "VerbatimOp",
+    "VoteOp",
+    "WhileOp",
+    "WithinOp",
+    "YieldOp",
+    "work_in",
+    "yielded",
 ]
 
 KERNEL = Dialect(
@@ -52,7 +83,7 @@ KERNEL = Dialect(
     [
         FusedOp, ScheduledOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, LoadOp,
         StoreOp, LocalOp, AddressOp, FailOp, ReportOp, YieldOp, GuardOp, LoopOp, WhileOp, OnceOp,
-        VoteOp, ReductionOp, ScanStepOp, ProductOp, RoutineOp, VerbatimOp, LibraryCallOp,
+        VoteOp, ReductionOp, ScanStepOp, ProductOp, ConvolveOp, RoutineOp, VerbatimOp, LibraryCallOp,
     ],
     [ScalarType, IndexType, IndexAttr, Scalars],
 )

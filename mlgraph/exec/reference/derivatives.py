@@ -20,7 +20,7 @@ from mlgraph.core.elements import Array
 from mlgraph.core.errors import Place
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import is_backward, place_of
-from mlgraph.dialects.tensor import CastOp, ContractOp, MapOp
+from mlgraph.dialects.tensor import CastOp, ContractOp, ConvolutionOp, MapOp
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.exec.reference.interpreter import ReferenceExecutable, is_leaf
@@ -77,8 +77,8 @@ class HiddenDerivativeFinder(ReferenceExecutable):
 
 def _is_left_out(op: Op, operands: Sequence[Array]) -> Any:
     """Where a product has a factor that is left out."""
-    if isinstance(op, ContractOp):
-        return np.matmul(*(np.minimum(labels_of(each), 1) for each in operands)) == 0
+    if isinstance(op, ContractOp | ConvolutionOp):
+        return op.evaluate(*(np.minimum(labels_of(each), 1) for each in operands)) == 0
     if not isinstance(op, MapOp) or op.fn.data not in ("multiply", "divide", "chain", "strong_multiply"):
         return False
     first, second = (labels_of(each) == _LEFT_OUT for each in operands)

@@ -16,6 +16,7 @@ from mlgraph.dialects.tensor import (
     CastOp,
     ConcatenateOp,
     ContractOp,
+    ConvolutionOp,
     GatherOp,
     MapOp,
     PadOp,
@@ -54,7 +55,19 @@ def inherited(op: Op, operands: Sequence[Array]) -> Any:
         return np.maximum.accumulate(labels[0], op.axis.data)
     if isinstance(op, ContractOp):
         return np.maximum(*(each.max(axis, keepdims=True, initial=0) for each, axis in zip(labels, (-1, -2))))
+    if isinstance(op, ConvolutionOp):
+        return _in_windows(op, *labels)
     return max(labels_of(each).max(initial=0) for each in operands)
+
+
+def _in_windows(op: ConvolutionOp, x: Array, filter_: Array) -> Any:
+    """There are few different labels, so each is looked for by a convolution of its own."""
+    largest = np.zeros(op.type.shape, np.float32)
+    for label in np.union1d(x, filter_):
+        in_x, in_filter = ((each == label).astype(np.float32) for each in (x, filter_))
+        found = op.evaluate(in_x, np.ones_like(in_filter)) + op.evaluate(np.ones_like(in_x), in_filter)
+        largest[found > 0] = label
+    return largest
 
 
 def labels_of(array: Array) -> Array:

@@ -31,6 +31,7 @@ from mlgraph.dialects.tensor import (
     ConcatenateOp,
     ConstantOp,
     ContractOp,
+    ConvolutionOp,
     FuncOp,
     GatherOp,
     JacobianOp,
@@ -146,8 +147,9 @@ class _Lowering:
             return FORMULAS[fn](*operands)
         if isinstance(op, CastOp):
             return self._cast(builder, op)
-        if isinstance(op, ContractOp):
-            return products.matrix_product(builder, *map(number, op.inputs))
+        if isinstance(op, ContractOp | ConvolutionOp):
+            kind = op.on if isinstance(op, ConvolutionOp) else ContractOp
+            return products.bilinear(builder, kind, *map(number, op.inputs))
         if isinstance(op, ReduceOp) and op.kind.data == "prod":
             return products.product(builder, number(op.x), op.axes.data)
         if isinstance(op, Scan) and op.reduction == "prod":

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 
 from xdsl.ir import Block
 
-from mlgraph.dialects.base import arguments_of
-from mlgraph.dialects.tensor import Builder, ContractOp, EmptyOp, ForOp, TensorType, YieldOp
+from mlgraph.dialects.base import Op, arguments_of
+from mlgraph.dialects.tensor import Builder, EmptyOp, ForOp, TensorType, YieldOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.complex.numbers import Complex, Real, multiply
 
 
-def matrix_product(builder: Builder, left: Complex, right: Complex) -> Complex:
+def bilinear(builder: Builder, make: Callable[[Value, Value], Op], left: Complex, right: Complex) -> Complex:
     """Four real products, or two if a factor is real. Three would lose digits."""
-    return multiply(left, right, lambda x, y: Real(builder, builder.add(ContractOp(x.value, y.value))))
+    return multiply(left, right, lambda x, y: Real(builder, builder.add(make(x.value, y.value))))
 
 
 def product(builder: Builder, z: Complex, axes: Sequence[int]) -> Complex:

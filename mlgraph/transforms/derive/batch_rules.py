@@ -17,6 +17,7 @@ from mlgraph.dialects.tensor import (
     CastOp,
     ConcatenateOp,
     ContractOp,
+    ConvolutionOp,
     GatherOp,
     IdentityOp,
     MapOp,
@@ -128,6 +129,30 @@ def batch_contract(op: ContractOp, rows: Rows) -> Value:
     if op.left not in rows.varying and op.type.shape[-1] == 1:  # so that the rows stay first
         left, right = right, left
     return rows.einsum(*left, *right, ["row", *leading, "m", "n"])
+
+
+@batch.register
+def batch_convolution(op: ConvolutionOp, rows: Rows) -> Value:
+    """The rows become more images, more outputs in each group, or more groups."""
+    images, groups, _, outputs, axes = geometry = op.geometry
+
+    def merged(x: Value, axis: int, blocks: int = 1) -> Value:
+        shape = x.type.shape
+        split = *shape[:axis], blocks, shape[axis] // blocks, *shape[axis + 1 :]
+        stack = rows.move_axis(rows.reshape(rows.masked(rows.stacked(x)), (rows.count, *split)), 0, axis + 1)
+        return rows.reshape(stack, (*shape[:axis], rows.count * shape[axis], *shape[axis + 1 :]))
+
+    if op.filter not in rows.varying:
+        return rows.add(op.on(merged(op.x, 0), rows.copy_of(op.filter)))
+    if op.x not in rows.varying:
+        result = rows.add(op.on(rows.copy_of(op.x), merged(op.filter, 0, groups)))
+        shape = images * groups, rows.count, outputs * geometry.positions
+    elif rows.count:
+        result = rows.add(ConvolutionOp(merged(op.x, 1), merged(op.filter, 0), axes, rows.count * groups))
+        shape = images, rows.count, groups * outputs * geometry.positions
+    else:
+        return rows.full(op.type.shaped((0, *op.type.shape)), 0)
+    return rows.move_axis(rows.reshape(result, shape), 1, 0)
 
 
 @batch.register

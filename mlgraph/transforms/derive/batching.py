@@ -28,6 +28,7 @@ from mlgraph.dialects.tensor import (
     CheckIndexOp,
     CompositeOp,
     ContractOp,
+    ConvolutionOp,
     CustomOp,
     EmptyOp,
     ForOp,
@@ -267,7 +268,7 @@ def _shared(op: Op, rows: Rows) -> Sequence[Value]:
     if rows.mask is not None and isinstance(op, EmptyOp) and not is_float(op.type.dtype):
         return [rows.full(op.type, 0)]  # a loop that is skipped leaves this tape of indices unwritten
     results = rows.insert(clone(op, rows.copies))
-    if rows.mask is not None and isinstance(op, ContractOp | SparseProductOp):
+    if rows.mask is not None and isinstance(op, ContractOp | ConvolutionOp | SparseProductOp):
         return [rows.add(IdentityOp(results[0], "speculated"))]
     return results
 

@@ -13,6 +13,7 @@ from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of
 from mlgraph.dialects.tensor import (
     CallLike,
     ContractOp,
+    ConvolutionOp,
     MapOp,
     ReduceOp,
     Scan,
@@ -69,7 +70,7 @@ class Linearity:
             fn = op.fn.data
             is_scaled = (fn in _PRODUCTS and len(operands) == 1) or (fn, operands) == ("divide", (0,))
             return is_scaled or fn in ("add", "subtract", "negative", "where")
-        if isinstance(op, ContractOp | SparseProductOp):
+        if isinstance(op, ContractOp | ConvolutionOp | SparseProductOp):
             return 0 not in operands or len(operands) == 1
         if isinstance(op, ReduceOp | Scan):
             return (op.kind.data if isinstance(op, ReduceOp) else op.reduction) == "sum"

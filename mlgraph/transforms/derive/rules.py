@@ -13,6 +13,7 @@ from mlgraph.dialects.tensor import (
     CastOp,
     ConcatenateOp,
     ContractOp,
+    ConvolutionOp,
     GatherOp,
     IdentityOp,
     MapOp,
@@ -29,6 +30,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.transposed_convolution import filter_transpose, input_transpose
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.partials import partial_derivatives
@@ -196,6 +198,22 @@ def pull_back_contract(op: ContractOp, g: Value, adjoints: Adjoints) -> None:
         adjoints.accumulate(op.left, times(op.right, is_left=False))
     if op.right in adjoints.active:
         adjoints.accumulate(op.right, times(op.left, is_left=True))
+
+
+@pull_back.register
+def pull_back_convolution(op: ConvolutionOp, g: Value, adjoints: Adjoints) -> None:
+    def for_input(g: Value, filter_: Value) -> Value:
+        return input_transpose(adjoints, g, filter_, op.geometry)
+
+    def for_filter(g: Value, x: Value) -> Value:
+        return filter_transpose(adjoints, x, g, op.geometry)
+
+    for operand, other, product in ((op.x, op.filter, for_input), (op.filter, op.x, for_filter)):
+        if operand in adjoints.active:
+            is_guarded = _is_speculated(op.value)
+            adjoints.accumulate(
+                operand, chain_product(adjoints, g, other, product) if is_guarded else product(g, other)
+            )
 
 
 def _is_speculated(value: Value) -> bool:

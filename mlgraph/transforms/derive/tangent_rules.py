@@ -13,6 +13,7 @@ from mlgraph.dialects.tensor import (
     CastOp,
     ConcatenateOp,
     ContractOp,
+    ConvolutionOp,
     EmptyOp,
     GatherOp,
     IdentityOp,
@@ -104,6 +105,12 @@ def push_forward_contract(op: ContractOp, tangents: Sequence[Tangent], builder: 
     left, right = tangents
     pairs = (left, op.right), (op.left, right)
     return total(builder, [builder.add(ContractOp(a, b)) for a, b in pairs if a and b])
+
+
+@push_forward.register
+def push_forward_convolution(op: ConvolutionOp, tangents: Sequence[Tangent], builder: Builder) -> Tangent:
+    pairs = (tangents[0], op.filter), (op.x, tangents[1])
+    return total(builder, [builder.add(op.on(a, b)) for a, b in pairs if a and b])
 
 
 @push_forward.register

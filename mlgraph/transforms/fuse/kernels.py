@@ -25,6 +25,7 @@ from mlgraph.dialects.tensor import (
     CheckIndexOp,
     ConcatenateOp,
     ContractOp,
+    ConvolutionOp,
     EmptyOp,
     ReduceOp,
     Scan,
@@ -36,6 +37,7 @@ from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.types import Scalar, ScalarType, Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.body import Body
+from mlgraph.transforms.fuse.convolution import write_convolution
 from mlgraph.transforms.fuse.groups import Frame, Group
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
@@ -53,6 +55,8 @@ def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value], run: 
     head = group.first.op
     if isinstance(head, ContractOp):
         _write_product(body, head)
+    elif isinstance(head, ConvolutionOp):
+        write_convolution(body, head)
     elif isinstance(head, SparseProductOp):
         write_sparse_product(body, head, run.allows("split-sparse-rows"))
     elif isinstance(head, Scan):

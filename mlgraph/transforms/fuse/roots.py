@@ -35,6 +35,7 @@ from mlgraph.dialects.tensor import (
     ConcatenateOp,
     ConstantOp,
     ContractOp,
+    ConvolutionOp,
     EmptyOp,
     FuncOp,
     GatherOp,
@@ -95,6 +96,7 @@ class Tile(NamedTuple):
     depth: Symbol
     width: Symbol
     is_right: bool
+    is_dense: bool = False  # whether it must be contiguous in depth
 
 
 class Access(NamedTuple):
@@ -173,6 +175,8 @@ class Roots:
             self._store(op.value)
         if isinstance(op, ContractOp):
             self._visit_product(op)
+        elif isinstance(op, ConvolutionOp):
+            self._visit_convolution(op)
         elif isinstance(op, SparseProductOp):
             access = self._root(op, "sparse", op.type.size)
             self.needed_whole.update(op.inputs)
@@ -201,6 +205,26 @@ class Roots:
         ):
             index = flatten([Index.of(each) for each in point], [each.type.size for each in point])
             self._read(operand, Access(root, index, repeats, tile))
+
+    def _visit_convolution(self, op: ConvolutionOp) -> None:
+        root, geometry = self._root(op, "product", op.type.size).root, op.geometry
+        images, groups, channels, outputs, _ = geometry
+        width = REUSED_WIDTH[op.type.device or "cpu"]
+        # Many positions read a small filter, so it pays to have its channels and taps in one run.
+        run = geometry.taps if geometry.taps > geometry.positions else geometry.depth
+        for operand, sizes, repeats in (
+            (op.x, (images, groups, channels, geometry.places), -(-outputs // width)),
+            (
+                op.filter,
+                (groups, outputs, geometry.depth // run, run),
+                -(-images * geometry.positions // width),
+            ),
+        ):
+            point = list(map(Symbol, sizes))
+            index = flatten([Index.of(each) for each in point], sizes)
+            self._read(
+                operand, Access(root, index, repeats, Tile(point[-1], Symbol(1), False, is_dense=True))
+            )
 
     def _visit_overwrite(self, op: UpdateOp | ScatterOp) -> None:
         access = self._root(op, "piece" if isinstance(op, UpdateOp) else "scatter", op.written.type.size)
@@ -361,6 +385,8 @@ def _stays_strided(op: View, access: Access, tile: Tile) -> bool:
     along_width = index.stride(tile.width)
     if index.stride(tile.depth) is None or along_width is None:
         return False
+    if tile.is_dense and index.stride(tile.depth) not in (0, 1):
+        return False
     # A right operand that a loop would transpose in every iteration is transposed once, outside it.
     hoisted = isinstance(op, TransposeOp) and op.parent is not access.root.op.parent
     return not (hoisted and tile.is_right and along_width != 1)
@@ -371,7 +397,7 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = 6) -> set[Value
     op = value.owner
     if value.type.size <= negligible or isinstance(op, IotaOp) or uniform_value(value) is not None:
         return set()
-    if isinstance(op, ContractOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp):
+    if isinstance(op, ContractOp | ConvolutionOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp):
         return None  # what follows a product belongs in its kernel
     if not isinstance(op, MapOp | CastOp | View):
         return {value} if value.type.size > 1 else set()
@@ -395,4 +421,4 @@ def _follows_product(value: Value, depth: int = 4) -> bool:
     op = without_reshapes(value).owner
     if isinstance(op, MapOp) and depth:
         return any(_follows_product(operand, depth - 1) for operand in op.inputs)
-    return isinstance(op, ContractOp | SparseProductOp)
+    return isinstance(op, ContractOp | ConvolutionOp | SparseProductOp)

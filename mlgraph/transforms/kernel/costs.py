@@ -12,6 +12,7 @@ from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.index import Variable
 from mlgraph.dialects.kernel import (
     ApplyOp,
+    ConvolveOp,
     LoadOp,
     LoopOp,
     ProductOp,
@@ -38,6 +39,8 @@ def work_of(block: Block) -> int:
             total += steps_of(op) * (work_of(op.block) + max(1, len(work_in(op.combiner))))
         elif isinstance(op, _Looping):
             total += steps_of(op) * (1 + sum(map(work_of, op.blocks)))
+        elif isinstance(op, ConvolveOp):
+            total += op.geometry.depth
         elif isinstance(op, ApplyOp):
             total += FUNCTIONS[op.fn.data].cost
         else:
@@ -51,6 +54,8 @@ def operations_in(block: Block, weighted: bool = False) -> int:
     for op in ops_of(block):
         if isinstance(op, ProductOp):
             total += 2 * steps_of(op)
+        elif isinstance(op, ConvolveOp):
+            total += 2 * op.geometry.depth
         elif isinstance(op, ApplyOp):
             total += FUNCTIONS[op.fn.data].cost if weighted else 1
         else:

@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from mlgraph.dialects import buffer as steps
 from mlgraph.dialects.base import Op, arguments_of, clone, nested_ops, ops_of
 from mlgraph.dialects.index import Index, Variable, unflatten
-from mlgraph.dialects.kernel import KernelOp, LoadOp, LoopOp, ProductOp, ReductionOp, StoreOp
+from mlgraph.dialects.kernel import ConvolveOp, KernelOp, LoadOp, LoopOp, ProductOp, ReductionOp, StoreOp
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.types import Buffer, BufferType, IndexType
 from mlgraph.transforms.kernel.accesses import accesses
@@ -211,7 +211,11 @@ def _body_of(kernel: KernelOp, launch: Op) -> Block:
         raise Declined(f"{line_of(launch)} runs the custom kernel {kernel.custom_name.data}")
     if kernel.work_varies or any(each.type.size < 0 for each in kernel.buffers):
         raise Declined(f"{line_of(launch)} has a sparse product")
-    if kernel.schedule or kernel.holds or any(isinstance(op, LoopOp) for op in nested_ops(kernel.block)):
+    if (
+        kernel.schedule
+        or kernel.holds
+        or any(isinstance(op, LoopOp | ConvolveOp) for op in nested_ops(kernel.block))
+    ):
         raise Declined(
             f"{line_of(launch)} has a schedule of its own, for {kernel.symbol.data.rpartition('_')[0]}"
         )

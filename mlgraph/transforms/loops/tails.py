@@ -19,6 +19,7 @@ from mlgraph.dialects.tensor import (
     ArgsortOp,
     ConstantOp,
     ContractOp,
+    ConvolutionOp,
     EmptyOp,
     ForOp,
     IfOp,
@@ -90,6 +91,8 @@ def _would_sink(head: Sequence[Op], rows: int, device: str) -> bool:
 def _work_of(op: Op) -> int:
     if isinstance(op, ContractOp):
         return op.type.size * op.sizes[-1]
+    if isinstance(op, ConvolutionOp):
+        return op.type.size * op.geometry.depth
     if isinstance(op, View | ConstantOp | EmptyOp) or not isinstance(op, Primitive):
         return 0
     return (op.x if isinstance(op, ReduceOp) else op.part if isinstance(op, UpdateOp) else op.value).type.size

@@ -30,6 +30,7 @@ from mlgraph.dialects.tensor import (
     CheckIndexOp,
     ConcatenateOp,
     ContractOp,
+    ConvolutionOp,
     CumsumOp,
     EmptyOp,
     GatherOp,
@@ -46,6 +47,7 @@ from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.affine import are_distinct
+from mlgraph.transforms.tensor.convolutions import split_convolution, unfold
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.repeats import last_repeats
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
@@ -63,6 +65,7 @@ class Decompose(Pass):
     name = "mlg-decompose"
     accepts = ("placed",)
     switches: ClassVar[dict[str, str]] = {
+        "direct-convolutions": "convolve without storing the input's windows as a matrix",
         "split-products": "cut the inner dimension of a product whose result is too small to share out",
         "split-scans": "do a long scan, such as cumsum, in blocks on a GPU",
         "write-through-views": "write a part of a slice or a transpose straight to the whole tensor",
@@ -75,6 +78,8 @@ class Decompose(Pass):
             Rule(None, (CheckIndexOp, AssertOp), _remove_empty_check),
             *COMPOSING_RULES,
             WRITE_THROUGH,
+            Rule(None, (ConvolutionOp,), unfold),
+            Rule("split-products", (ConvolutionOp,), split_convolution),
             Rule(None, (ContractOp,), _expand_narrow_product),
             Rule("split-products", (ContractOp,), _split_product),
             Rule(None, (ReduceOp,), _split_reduction),
@@ -104,7 +109,7 @@ def _remove_empty(rewriter: Rewriter, op: Primitive) -> Value | None:
         return op.x
     if isinstance(op, ReduceOp):
         return rewriter.full(op.type, REDUCTIONS[op.kind.data].identity(op.type.dtype))
-    assert isinstance(op, PadOp | ContractOp | SparseProductOp | GatherOp)
+    assert isinstance(op, PadOp | ContractOp | ConvolutionOp | SparseProductOp | GatherOp)
     return rewriter.full(op.type, op.fill.array if isinstance(op, PadOp) else 0)
 
 

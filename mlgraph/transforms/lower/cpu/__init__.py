@@ -15,9 +15,10 @@ from __future__ import annotations
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp
+from mlgraph.dialects.kernel import ConvolveOp, KernelOp, ProductOp, ReductionOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.lower.cpu.convolution import lower_convolution
 from mlgraph.transforms.lower.cpu.lanes import lower_across_lanes
 from mlgraph.transforms.lower.cpu.loops import lower_loop
 from mlgraph.transforms.lower.cpu.maps import lower_map
@@ -41,6 +42,8 @@ class LowerToCpu(Pass):
                 lower_loop(kernel)
             elif any(isinstance(op, ProductOp) for op in kernel.block.ops):
                 lower_product(kernel, run.options.target)
+            elif any(isinstance(op, ConvolveOp) for op in kernel.block.ops):
+                lower_convolution(kernel, run.options.target)
             elif not any(isinstance(op, ReductionOp) for op in kernel.block.ops):
                 lower_map(kernel)
             elif suits_rows(kernel):

@@ -12,6 +12,7 @@ from mlgraph.core.symbols import LINK_PRAGMA
 from mlgraph.dialects.attributes import Int, Ints, Text
 from mlgraph.dialects.base import Op, arguments_of, nested_ops
 from mlgraph.dialects.kernel import (
+    ConvolveOp,
     FusedOp,
     KernelOp,
     ProductOp,
@@ -89,6 +90,8 @@ def _kind_of(block: Block) -> str:
     for op in nested_ops(block):
         if isinstance(op, ProductOp):
             return "product"
+        if isinstance(op, ConvolveOp):
+            return "convolution"
         if isinstance(op, ReductionOp):
             return op.order.data if op.order else "sparse" if op.inputs else "reduce"
     return "map"
@@ -103,6 +106,8 @@ def _traffic(block: Block, points: int) -> int:
             count *= steps_of(parent) if isinstance(parent, ReductionOp | ProductOp) else 1
             if isinstance(parent, ProductOp):  # a left operand serves every column, and a right one every row
                 count //= arguments_of(block)[-1 if parent.left.is_ancestor(op) else -2].type.size
+            if isinstance(parent, ConvolveOp):  # it reads each element that its index can reach
+                count = points_in(op.inputs[op.LEADING :])
             parent = parent.parent_op()
         key, size = (op.buffer, isinstance(op, StoreOp)), op.buffer.type.size
         total = touched.get(key, 0) + count

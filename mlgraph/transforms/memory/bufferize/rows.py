@@ -10,7 +10,16 @@ from xdsl.ir import Block
 from mlgraph.dialects.attributes import Int, Ints, Text
 from mlgraph.dialects.base import Op, arguments_of, captures, nested_ops
 from mlgraph.dialects.index import Index, Symbol, unflatten
-from mlgraph.dialects.kernel import Indexed, KernelOp, LocalOp, ProductOp, ReductionOp, ScanStepOp, StoreOp
+from mlgraph.dialects.kernel import (
+    ConvolveOp,
+    Indexed,
+    KernelOp,
+    LocalOp,
+    ProductOp,
+    ReductionOp,
+    ScanStepOp,
+    StoreOp,
+)
 from mlgraph.dialects.types import BufferType, IndexType
 from mlgraph.transforms.kernel.accesses import joined, split_dimension
 from mlgraph.transforms.kernel.builder import KernelBuilder
@@ -26,7 +35,7 @@ class Rows:
         reductions = [op for op in around if isinstance(op, ReductionOp) and not op.inputs]
         # Where the places hang on a sum, or on a sparse matrix, finding them would be the work itself.
         self.are_known = around == reductions and not any(
-            isinstance(op, ReductionOp | ProductOp | ScanStepOp | LocalOp) for op in self._ops
+            isinstance(op, ReductionOp | ProductOp | ConvolveOp | ScanStepOp | LocalOp) for op in self._ops
         )
         variables = [*kernel.domain, *(op.variable for op in reductions)]
         dimensions = {each: split_dimension(each, kernel.block) for each in variables}

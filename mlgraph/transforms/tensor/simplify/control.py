@@ -12,6 +12,7 @@ from mlgraph.dialects.tensor import (
     BroadcastOp,
     CompositeOp,
     ContractOp,
+    ConvolutionOp,
     ForOp,
     IdentityOp,
     IfOp,
@@ -61,7 +62,7 @@ def hoist_invariants(rewriter: Rewriter, op: Loop, has_gradients: bool = False) 
         if is_speculative and isinstance(each, CompositeOp) and not is_argsort(each):
             continue  # its gradient might not stay zero
         if _is_outside(each.inputs, (body, op.block)) and _is_harmless(each):
-            if is_speculative and isinstance(each, ContractOp | SparseProductOp):
+            if is_speculative and isinstance(each, ContractOp | ConvolutionOp | SparseProductOp):
                 _mark_speculated(rewriter, each, op)
                 continue
             if each.inputs:

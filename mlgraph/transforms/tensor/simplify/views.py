@@ -9,6 +9,7 @@ from mlgraph.dialects.tensor import (
     BroadcastOp,
     CastOp,
     ConcatenateOp,
+    ConvolutionOp,
     MapOp,
     PadOp,
     ReduceOp,
@@ -20,6 +21,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.tensor.convolutions import absorb_padding
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 
 
@@ -155,6 +157,7 @@ COMPOSING_RULES = (
 )
 RULES = (
     *COMPOSING_RULES,
+    Rule("compose-views", (ConvolutionOp,), absorb_padding),
     Rule("delay-broadcasts", (MapOp, CastOp), delay_past_map),
     Rule("delay-broadcasts", (TransposeOp, ReshapeOp), delay_past_view),
 )

@@ -1,0 +1,107 @@
+"""The convolution primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.irdl import irdl_op_definition, prop_def, traits_def
+
+from mlgraph.core.elements import Array
+from mlgraph.dialects.attributes import Int, Ints
+from mlgraph.dialects.base import operand_of
+from mlgraph.dialects.convolution import Axis, Geometry
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.traits import PureUnlessVariable
+from mlgraph.dialects.types import TensorType, Value
+
+
+@irdl_op_definition
+class ConvolutionOp(Primitive):
+    """Slides a filter `[G * O, C, K...]` over an input `[N, G * C, S...]`, and gives `[N, G * O, P...]`.
+
+    Each of the `groups` has channels of its own. Along each spatial axis, position `p` multiplies tap `k` by
+    the input's element `p * stride + k * dilation - padding`, which is 0 outside the input.
+
+    1. The operands have one element type, which is not `bool`, and one rank, of at least three.
+    2. There is a positive stride, a positive dilation and a padding for each spatial axis.
+    3. `groups` is positive, and the channels are as above. The result may have any spatial sizes.
+    """
+
+    name = "mlg_tensor.convolution"
+    traits = traits_def(PureUnlessVariable())
+    x = operand_of(TensorType)
+    filter = operand_of(TensorType)
+    groups = prop_def(Int)
+    strides = prop_def(Ints)
+    dilations = prop_def(Ints)
+    padding = prop_def(Ints)
+
+    def __init__(self, x: Value, filter_: Value, axes: Sequence[Axis], groups: int = 1) -> None:
+        shape = (*x.type.shape[:1], *filter_.type.shape[:1], *(each.positions for each in axes))
+        self.define(
+            [x, filter_],
+            [x.type.shaped(shape)],
+            groups=Int(groups),
+            strides=Ints(tuple(each.stride for each in axes)),
+            dilations=Ints(tuple(each.dilation for each in axes)),
+            padding=Ints(tuple(each.padding for each in axes)),
+        )
+
+    @property
+    def geometry(self) -> Geometry:
+        (images, _, *sizes), (outputs, channels, *taps) = self.x.type.shape, self.filter.type.shape
+        steps = self.strides.data, self.dilations.data, self.padding.data
+        axes = tuple(map(Axis, sizes, self.type.shape[2:], taps, *steps))
+        return Geometry(images, self.groups.data, channels, outputs // self.groups.data, axes)
+
+    def on(self, x: Value, filter_: Value) -> ConvolutionOp:
+        """The same op, on operands with the same spatial sizes."""
+        return ConvolutionOp(x, filter_, self.geometry.axes, self.groups.data)
+
+    def evaluate(self, *operands: Array) -> Any:
+        """A matrix product for each tap or for each position, whichever are fewer."""
+        images, groups, channels, outputs, axes = geometry = self.geometry
+        x, filter_ = (np.asarray(each) for each in operands)
+        for number, axis in enumerate(axes, 2):
+            places = np.arange(max(0, axis.span)) - axis.padding
+            with_zero = np.insert(x, axis.size, 0, number)
+            x = with_zero.take(np.where((places >= 0) & (places < axis.size), places, axis.size), number)
+
+        def window(corner: Sequence[int], axes: Sequence[Axis]) -> Array:
+            parts = (slice(k * a.dilation, None, a.stride) for k, a in zip(corner, axes))
+            return x[(..., *parts)][(..., *(slice(a.positions) for a in axes))]
+
+        wide = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
+        result = np.zeros((images, groups, outputs, geometry.positions), wide)
+        filter_ = filter_.reshape(groups, outputs, channels, geometry.taps).astype(wide)
+        if not (result.size and filter_.size):
+            pass
+        elif geometry.taps <= geometry.positions:
+            for number, tap in enumerate(np.ndindex(*self.filter.type.shape[2:])):
+                result += filter_[..., number] @ window(tap, axes).reshape(images, groups, channels, -1)
+        else:
+            for number, position in enumerate(np.ndindex(*self.type.shape[2:])):
+                terms = window(position, [each.swapped for each in axes]).reshape(images, groups, -1, 1)
+                result[..., number] = (filter_.reshape(groups, outputs, -1) @ terms)[..., 0]
+        return result.reshape(self.type.shape).astype(x.dtype)
+
+    def verify_(self) -> None:
+        x, filter_, groups = self.x.type, self.filter.type, self.groups.data
+        lists = self.strides.data, self.dilations.data, self.padding.data
+        self.require(
+            len(x.shape) == len(filter_.shape) >= 3 and filter_ == x.shaped(filter_.shape),
+            f"cannot convolve {x.short()} with {filter_.short()}",
+        )
+        self.require(x.dtype != "bool", "cast bool to a number before convolving it")
+        self.require(
+            {*map(len, lists), len(self.type.shape) - 2} == {len(x.shape) - 2},
+            "give a stride, a dilation, a padding and a size for each spatial axis",
+        )
+        self.require(min(*lists[0], *lists[1], groups) > 0, "strides, dilations and groups must be positive")
+        self.require(
+            x.shape[1] == groups * filter_.shape[1] and filter_.shape[0] % groups == 0,
+            f"the channels of {x.short()} do not fit {filter_.short()} in {groups} groups",
+        )
+        self.require_result(x.shaped((x.shape[0], filter_.shape[0], *self.type.shape[2:])))

@@ -1,0 +1,40 @@
+"""The convolution primitive and its transpose, for `convolution.mlg` to check the arguments of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlgraph.dialects.convolution import Axis, Geometry
+from mlgraph.dialects.tensor import ConvolutionOp
+from mlgraph.dialects.tensor.transposed_convolution import input_transpose
+from mlgraph.dialects.types import Value
+from mlgraph.frontend.tensors.conversion import as_value
+from mlgraph.frontend.tensors.function import Function
+from mlgraph.frontend.tensors.promotion import common_dtype
+from mlgraph.frontend.tensors.values import Builtin, Tensor
+
+
+def _operands(function: Function, x: Any, weight: Any) -> tuple[Value, Value, str]:
+    dtype = common_dtype([x, weight], function.default_float)
+    first, second = (as_value(function, each, "i64" if dtype == "bool" else dtype) for each in (x, weight))
+    return first, second, dtype
+
+
+def convolve(function: Function, x: Any, weight: Any, groups: int, sizes: Any, *steps: Any) -> Tensor:
+    """`sizes` are the result's, and `steps` the strides, the dilations and the padding in front."""
+    x, weight, dtype = _operands(function, x, weight)
+    axes = list(map(Axis, x.type.shape[2:], sizes, weight.type.shape[2:], *steps))
+    return Tensor(function.cast(function.add(ConvolutionOp(x, weight, axes, groups)), dtype))
+
+
+def spread(function: Function, x: Any, weight: Any, groups: int, sizes: Any, *steps: Any) -> Tensor:
+    """The transpose of the convolution that takes an input of these sizes to the sizes of `x`."""
+    x, weight, dtype = _operands(function, x, weight)
+    (images, outputs, *positions), (_, channels, *taps) = x.type.shape, weight.type.shape
+    geometry = Geometry(
+        images, groups, channels, outputs // groups, list(map(Axis, sizes, positions, taps, *steps))
+    )
+    return Tensor(function.cast(input_transpose(function, x, weight, geometry), dtype))
+
+
+BUILTINS = (Builtin("_convolve", convolve), Builtin("_convolve_transposed", spread))

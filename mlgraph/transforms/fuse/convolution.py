@@ -1,0 +1,78 @@
+"""Writes a convolution's kernel. No form of it stores the input's windows.
+
+A CPU's keeps the geometry, so that its schedule can compute each element of the input once and slide over
+it. A GPU's is an implicit product: a `product` whose right operand finds its place in the input, or a plain
+`reduction` if too few outputs share a window to fill a tile.
+"""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+from mlgraph.dialects.convolution import Geometry
+from mlgraph.dialects.index import Index, flatten, unflatten
+from mlgraph.dialects.kernel import ConvolveOp, ProductOp, ReductionOp, WithinOp, YieldOp
+from mlgraph.dialects.tensor import ConvolutionOp
+from mlgraph.dialects.types import Scalar
+from mlgraph.transforms.fuse.body import Body
+from mlgraph.transforms.kernel.combiners import reduction_by, region_of
+from mlgraph.transforms.kernel.views import is_within
+
+FEWEST_TILED = 4  # outputs in a group
+
+
+def write_convolution(body: Body, op: ConvolutionOp) -> None:
+    geometry = op.geometry
+    images, groups, channels, outputs, axes = geometry
+    shape = images, groups, outputs, geometry.positions
+
+    def input_at(channel: Index, place: Index) -> Scalar:
+        sizes = images, groups, channels, geometry.places
+        return body.element(op.x, flatten([image, group, channel, place], sizes))
+
+    def filter_at(term: Index) -> Scalar:
+        return body.element(op.filter, flatten([group, output, term], (groups, outputs, geometry.depth)))
+
+    def window_at(term: Index) -> Scalar:
+        channel, tap = unflatten(term, (channels, geometry.taps))
+        bounds = list(zip(_places(geometry, position, tap), op.x.type.shape[2:]))
+
+        def inside() -> list[Scalar]:
+            point = [x if is_within(x, size) else body.named(x, size) for x, size in bounds]
+            return [input_at(channel, flatten(point, op.x.type.shape[2:]))]
+
+        if not (tests := [body.add(WithinOp(*each)) for each in bounds if not is_within(*each)]):
+            return inside()[0]
+        condition = reduce(partial(body.apply, "and"), tests)
+        return body.either(condition, inside, lambda: [body.literal(0, op.type.dtype)])[0]
+
+    if op.type.device != "gpu":
+        image, group, output, position = body.point(*shape)
+        with body.nested(channels, geometry.places) as first:
+            body.insert(YieldOp(input_at(*map(Index.of, first.args))))
+        with body.nested(channels, geometry.taps) as second:
+            body.insert(
+                YieldOp(filter_at(flatten(list(map(Index.of, second.args)), (channels, geometry.taps))))
+            )
+        body.known[op.value] = body.add(ConvolveOp(first, second, axes))
+    elif outputs >= FEWEST_TILED:
+        group, output, column = body.point(groups, outputs, images * geometry.positions)
+        image, position = unflatten(column, (images, geometry.positions))
+        with body.nested(geometry.depth) as first:
+            body.insert(YieldOp(filter_at(Index.of(first.args[0]))))
+        with body.nested(geometry.depth) as second:
+            body.insert(YieldOp(window_at(Index.of(second.args[0]))))
+        body.known[op.value] = body.add(ProductOp(first, second))
+    else:
+        image, group, output, position = unflatten(body.point(op.type.size)[0], shape)
+        with body.nested(geometry.depth) as first:
+            term = Index.of(first.args[0])
+            body.insert(YieldOp(body.apply("multiply", filter_at(term), window_at(term))))
+        body.known[op.value] = body.add(ReductionOp(first, *region_of(reduction_by("sum", op.type.dtype))))
+    body.write_members(body.group.roots, flatten([image, group, output, position], shape))
+
+
+def _places(geometry: Geometry, position: Index, tap: Index) -> list[Index]:
+    positions = unflatten(position, [each.positions for each in geometry.axes])
+    taps = unflatten(tap, [each.taps for each in geometry.axes])
+    return [p * x.stride + k * x.dilation - x.padding for p, k, x in zip(positions, taps, geometry.axes)]

@@ -1,0 +1,121 @@
+"""Fills a patch from an operand's block, a channel at a time.
+
+The block runs once for each element, over long runs of neighbours, into a box that stays in the first cache.
+A routine of the prelude then copies the box's rows to their places, and adds the padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from math import prod
+
+from xdsl.ir import Block
+
+from mlgraph.dialects.base import arguments_of
+from mlgraph.dialects.index import Index, flatten
+from mlgraph.dialects.kernel import AddressOp, RoutineOp, WithinOp, work_in, yielded
+from mlgraph.dialects.types import Buffer, IndexValue, Scalar
+from mlgraph.transforms.kernel.views import Bound, is_within
+from mlgraph.transforms.lower.cpu.convolution.patch import Patch
+from mlgraph.transforms.lower.cpu.tasks import Task
+
+
+@contextmanager
+def grid(task: Task, shape: Sequence[int]) -> Iterator[list[Index]]:
+    with ExitStack() as loops:
+        yield [loops.enter_context(task.loop(size)) for size in shape]
+
+
+def copy_rows(
+    task: Task, lanes: int, target: Buffer, source: Buffer, starts: Buffer, length: int,
+    stride: int = 1, inside: Bound | None = None,
+) -> None:  # fmt: skip
+    """Rows that follow each other, from their starts in the source. A row that starts below 0 is all zeros.
+
+    So is an element whose place, counted from `inside`'s index, leaves its range. Whole vectors are read and
+    written, so both buffers need room behind them.
+    """
+    dtype, (first, size) = target.type.dtype, inside or (Index(), length * stride)
+    name = f"copy_rows_{dtype}_{lanes}_{stride}"
+    numbers = [task.evaluate(each) for each in (Index(starts.type.size), Index(length), first, Index(size))]
+    instance = f"MLG_COPY_ROWS({name}, {dtype}, {lanes}, {stride})"
+    task.insert(RoutineOp(name, [target, source, starts, *numbers], (), instance))
+
+
+class Stager:
+    def __init__(
+        self, task: Task, patch: Patch, block: Block, roles: Sequence[IndexValue], lanes: int
+    ) -> None:
+        """`roles` has the two variables of the block that are the patch's image and its channel."""
+        self._task, self._patch, self._block, self._lanes = task, patch, block, lanes
+        self._image, self._channel = roles
+        dtype, (self._margin, behind) = yielded(block)[0].type.dtype, patch.margins(lanes)
+        self.local = task.local(dtype, patch.channels * patch.size + lanes)
+        if not patch.is_its_box:
+            self._box = task.local(dtype, self._margin + patch.images * prod(patch.box) + behind)
+            self._starts = task.local("i64", prod(patch.rows))
+
+    def fill(self, lanes: Sequence[Index], shifts: Sequence[Index]) -> None:
+        """For the blocks of lanes and of shifts that have these origins."""
+        task, patch = self._task, self._patch
+        corner = [
+            p * x.stride + k * x.dilation - x.padding for p, k, x in zip(lanes[1:], shifts[1:], patch.axes)
+        ]
+        if not patch.is_its_box:
+            self._find_rows(lanes[0], corner)
+        with task.loop(patch.channels, limit=Index(self._channel.type.size) - shifts[0]) as channel:
+            task.indices[self._channel] = shifts[0] + channel
+            if patch.is_its_box:
+                self._compute(self.local, channel * patch.size, lanes[0], corner)
+                return
+            self._compute(self._box, Index(self._margin), lanes[0], corner)
+            last, is_whole = patch.blocks[-1], patch.whole < len(patch.axes)
+            with task.loop(patch.copies[-1]) as copy:
+                place = copy * last.dilation
+                target = task.add(AddressOp(self.local, channel * patch.size + copy * prod(patch.shape[1:])))
+                source = task.add(AddressOp(self._box, place + self._margin - last.padding * is_whole))
+                inside = corner[-1] + place, last.size
+                copy_rows(
+                    task, self._lanes, target, source, self._starts, patch.lengths[-1], last.stride, inside
+                )
+
+    def _find_rows(self, first_image: Index, corner: Sequence[Index]) -> None:
+        task, patch, count = self._task, self._patch, len(corner) - 1
+        with grid(task, patch.rows) as row:
+            bounds, in_box = [(first_image + row[-1], self._image.type.size)], [row[-1]]
+            for number, axis in enumerate(patch.blocks[:-1]):
+                offset = row[count + number] * axis.stride + row[number] * axis.dilation
+                bounds += (corner[number] + offset, axis.size), (offset, axis.span)
+                in_box.append(offset if number < patch.whole else corner[number] + offset)
+            start = task.evaluate(flatten([*in_box, Index()], [patch.images, *patch.box]))
+            if condition := self._all_within(bounds):
+                start = task.apply("where", condition, start, task.literal(-1, "i64"))
+            task.store(start, self._starts, flatten(row, patch.rows))
+
+    def _compute(self, box: Buffer, start: Index, first_image: Index, corner: Sequence[Index]) -> None:
+        """What lies outside the input is left as it was."""
+        task, patch = self._task, self._patch
+        cut, sizes = patch.whole - 1, [each.size for each in patch.axes]
+        inner, shape = prod(sizes[cut + 1 :]), [patch.images, *patch.box[:cut]]
+        length = patch.box[cut] * inner
+        with grid(task, shape) as (image, *outer), ExitStack() as guards:
+            point = [each + offset for each, offset in zip(corner, outer)]
+            if condition := self._all_within(
+                [(first_image + image, self._image.type.size), *zip(point, sizes)]
+            ):
+                guards.enter_context(task.when(condition))
+            first = task.apply("maximum", task.evaluate(corner[cut] * -inner), task.literal(0, "i64"))
+            stop = task.at_most(length, (Index(sizes[cut]) - corner[cut]) * inner)
+            with task.span(first, stop, length, "vector") as step:
+                place = flatten([*point, corner[cut]], sizes) * inner + step
+                task.indices[self._image] = task.named(first_image + image, self._image.type.size)
+                task.indices[arguments_of(self._block)[1]] = task.named(place, prod(sizes))
+                task.copy_all(work_in(self._block))
+                element = task.values[yielded(self._block)[0]]
+                task.store(element, box, start + flatten([image, *outer], shape) * length + step)
+
+    def _all_within(self, bounds: Sequence[Bound]) -> Scalar | None:
+        tests = [self._task.add(WithinOp(*each)) for each in bounds if not is_within(*each)]
+        return reduce(partial(self._task.apply, "and"), tests) if tests else None
