@@ -1,6 +1,5 @@
 """What the library's functions mean where NumPy lacks them or differs, written as directly as possible."""
 
-import itertools
 from functools import partial
 
 import numpy as np
@@ -64,21 +63,40 @@ def pair(sizes):
     return (sizes, sizes) if isinstance(sizes, int) else sizes
 
 
-def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
-    if x.ndim == 3:
-        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    outputs, channels, height, width = weight.shape
-    (down, right), (dy, dx) = pair(stride), pair(dilation)
-    spans = (height - 1) * dy, (width - 1) * dx
-    widths = [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in pair(padding)]
+def convolution(rank, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+    if x.ndim == rank + 1:
+        return convolution(rank, x[None], weight, bias, stride, padding, dilation, groups)[0]
+    outputs, channels, *taps = weight.shape
+    stride, dilation = np.broadcast_to(stride, rank), np.broadcast_to(dilation, rank)
+    spans = (np.array(taps) - 1) * dilation
+    widths = (
+        zip(spans // 2, spans - spans // 2)
+        if padding == "same"
+        else zip(*[np.broadcast_to(padding, rank)] * 2)
+    )
     x = np.pad(x, [(0, 0), (0, 0), *widths])
-    rows, columns = range(0, x.shape[2] - spans[0], down), range(0, x.shape[3] - spans[1], right)
-    result = np.zeros((len(x), outputs, len(rows), len(columns)), x.dtype)
-    for output, (i, top), (j, left) in itertools.product(range(outputs), enumerate(rows), enumerate(columns)):
+    result = np.zeros((len(x), outputs, *((x.shape[2:] - spans - 1) // stride + 1)), x.dtype)
+    for output, *position in np.ndindex(result.shape[1:]):
         first = output // (outputs // groups) * channels
-        patch = x[:, first : first + channels, top::dy, left::dx][..., :height, :width]
-        result[:, output, i, j] = (patch * weight[output]).sum((1, 2, 3)).astype(x.dtype)
-    return result if bias is None else result + bias[:, None, None]
+        window = map(slice, position * stride, position * stride + spans + 1, dilation)
+        terms = x[:, first : first + channels, *window] * weight[output]
+        result[:, output, *position] = terms.sum(tuple(range(1, x.ndim))).astype(x.dtype)
+    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
+
+
+def transposed_convolution(rank, x, weight, bias=None, stride=1, padding=0, extra=0, groups=1, dilation=1):
+    stride, padding, extra, dilation = (
+        np.broadcast_to(each, rank) for each in (stride, padding, extra, dilation)
+    )
+    outputs, spans = weight.shape[1], (np.array(weight.shape[2:]) - 1) * dilation
+    sizes = (np.array(x.shape[2:]) - 1) * stride + spans + 1 + extra
+    result = np.zeros((len(x), groups * outputs, *sizes), x.dtype)
+    for image, channel, *position in np.ndindex(x.shape):
+        first = channel // (len(weight) // groups) * outputs
+        window = map(slice, position * stride, position * stride + spans + 1, dilation)
+        result[image, first : first + outputs, *window] += x[image, channel, *position] * weight[channel]
+    result = result[..., *map(slice, padding, sizes - padding)]
+    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 
 def pool(combine, x, kernel_size, stride, padding, dilation, ceil_mode):
@@ -121,7 +139,9 @@ MEANINGS = {
     **vars(np),
     **NUMPY_TYPES,
     **{each.__name__: each for each in (cast, power, log_softmax, cross_entropy, sparse, clip_by_norm)},
-    **{each.__name__: each for each in (popcount, conv2d, max_pool2d, avg_pool2d, gelu, layer_norm)},
+    **{each.__name__: each for each in (popcount, max_pool2d, avg_pool2d, gelu, layer_norm)},
+    **{f"conv{rank}d": partial(convolution, rank) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": partial(transposed_convolution, rank) for rank in (1, 2, 3)},
     "bitcast": lambda x, dtype: x.view(dtype),
     "argsort": partial(np.argsort, kind="stable"),
     "sort": lambda x, axis=-1: np.sort(x, axis, kind="stable"),

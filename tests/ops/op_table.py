@@ -276,6 +276,13 @@ TABLE = {
         summing("conv2d(x, y)", (1, 2, 4, 5), (3, 2, 2, 3), result=SAME),
         summing("conv2d(x, y, z, (2, 1), 1, (1, 2), groups=2)", IMAGES, (2, 2, 3, 2), (2,), result=SAME),
         summing("conv2d(x, y, padding='same')", (2, 4, 3), (1, 2, 2, 3), result=SAME),
+        summing("conv1d(x, y, None, 2, 3)", (2, 2, 7), (3, 2, 3), result=SAME),
+        summing("conv3d(x, y, groups=2)", (2, 2, 3, 3), (2, 1, 2, 2, 1), result=SAME),
+        summing("conv_transpose1d(x, y, None, 2, 0, 1, 1, 2)", (1, 2, 3), (2, 2, 2), result=SAME),
+        summing(
+            "conv_transpose2d(x, y, z, (2, 1), 1, (1, 0), 2)", (1, 2, 2, 3), (2, 1, 3, 2), (2,), result=SAME
+        ),
+        summing("conv_transpose3d(x, y, stride=2)", (1, 1, 1, 2, 2), (1, 2, 2, 2, 2), result=SAME),
         op("max_pool2d(x, 2)", (1, 2, 5, 6)),
         op("max_pool2d(x, (3, 2), stride=2, padding=1, dilation=(1, 2), ceil_mode=True)", (2, 6, 5)),
         summing("avg_pool2d(x, 3, 2, 1)", (1, 2, 5, 6)),

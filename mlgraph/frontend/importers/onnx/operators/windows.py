@@ -84,22 +84,19 @@ def _brief(sizes: Sequence[Size]) -> object:
 
 def convolved(x: str, weight: str, bias: Value | None, window: Window, groups: int) -> str:
     biases = [bias] if bias else []
-    if len(window.kernel) > 2:
+    if len(window.kernel) > 3:
         slid = window.slid(window.padded(x))
         return call("convolve", slid, weight, *biases, groups=(groups, 1))
-    padding: list[Size] = [before if window.is_symmetric else 0 for before, _ in window.pads]
-    x = x if window.is_symmetric else window.padded(x)
-    line = len(window.kernel) == 1  # convolved as an image of one row
-    text = call(
-        "conv2d",
-        *(f"{each}[:, :, None]" if line else each for each in (x, weight)),
+    return call(
+        f"conv{len(window.kernel)}d",
+        x if window.is_symmetric else window.padded(x),
+        weight,
         *biases,
-        stride=(_brief([1] * line + window.strides), 1),
-        padding=(_brief([*[0] * line, *padding]), 0),
-        dilation=(_brief([1] * line + window.dilations), 1),
+        stride=(_brief(window.strides), 1),
+        padding=(_brief([before if window.is_symmetric else 0 for before, _ in window.pads]), 0),
+        dilation=(_brief(window.dilations), 1),
         groups=(groups, 1),
     )
-    return f"{text}[:, :, 0]" if line else text
 
 
 def conv(
@@ -136,29 +133,64 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Result:
-    """A convolution, with the weights reversed, of the input spread out by the strides."""
     rank = x.rank - 2
     kernel = list(kernel_shape or weight.shape[2:])
     strides, dilations = list(strides or [1] * rank), list(dilations or [1] * rank)
-    margins: list[list[Size]] = []
+    reaches = [(size - 1) * dilation for size, dilation in zip(kernel, dilations)]
+    cuts: list[list[Size]] = []  # from each end of all that the input reaches. A negative one adds zeros.
     counts: list[Size] = []
-    for axis, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        reach, extra = (kernel[axis] - 1) * dilations[axis], output_padding[axis] if output_padding else 0
+    for axis, (size, stride, reach) in enumerate(zip(x.shape[2:], strides, reaches, strict=True)):
+        extra = output_padding[axis] if output_padding else 0
         full = (size - 1) * stride + (reach + extra + 1)
         cut: list[Size] = [pads[axis], pads[axis + rank]] if pads and auto_pad == "NOTSET" else [0, 0]
         if output_shape or auto_pad.startswith("SAME"):
             total = full - output_shape[axis - rank] if output_shape else reach + extra + 1 - stride
             cut = _halves(at_least_zero(total), auto_pad == "SAME_UPPER")
             cut[1] = total - cut[0]
-        margins.append([reach - cut[0], reach - cut[1] + extra])
+        cuts.append([cut[0], cut[1] - extra])
         counts.append(full - cut[0] - cut[1])
-    spread = node.let("spread", f"spread_out({x}, {strides}, {margins})")
-    flipped = node.let("weight", call("reversed_weight", weight, groups=(group, 1)))
     none: list[list[Size]] = [[0, 0]] * rank
     window = Window(kernel, [1] * rank, dilations, none, none, counts)
-    return Shaped(
-        convolved(spread, flipped, bias, window, group), window.shape(x.shape[0], weight.shape[1] * group)
+    if rank > 3:  # a convolution, with the weights reversed, of the input spread out by the strides
+        margins = [[reach - each for each in cut] for reach, cut in zip(reaches, cuts)]
+        spread = node.let("spread", f"spread_out({x}, {strides}, {margins})")
+        flipped = node.let("weight", call("reversed_weight", weight, groups=(group, 1)))
+        text = convolved(spread, flipped, bias, window, group)
+    else:
+        text = _transposed(x, weight, bias, strides, dilations, cuts, group)
+    return Shaped(text, window.shape(x.shape[0], weight.shape[1] * group))
+
+
+def _transposed(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    strides: Ints,
+    dilations: Ints,
+    cuts: list[list[Size]],
+    groups: int,
+) -> str:
+    """The library cuts both ends alike, and can give a little back to the far one. Other cuts follow it."""
+    extras = [before - after for before, after in cuts]
+    fits = all(
+        is_natural(before) and isinstance(extra, int) and 0 <= extra < stride
+        for (before, _), extra, stride in zip(cuts, extras, strides)
     )
+    text = call(
+        f"conv_transpose{len(cuts)}d",
+        x,
+        weight,
+        *[bias] * bool(bias and fits),
+        stride=(_brief(strides), 1),
+        padding=(_brief([before for before, _ in cuts]) if fits else 0, 0),
+        output_padding=(_brief(extras) if fits else 0, 0),
+        groups=(groups, 1),
+        dilation=(_brief(dilations), 1),
+    )
+    if fits:
+        return text
+    text = call("spread_out", text, [1] * len(cuts), [[0 - each for each in cut] for cut in cuts])
+    return f"{text} + reshape({bias}, {[-1, *[1] * len(cuts)]})" if bias else text
 
 
 def _window_axes(x: Value) -> list[int]:
