@@ -18,6 +18,9 @@ EXPRESSIONS = [
     "sum(roll(x, C // 2, 2) * y, axis=2)", "stack([x, y, x * y], 3) * 2", "x * y[:1, :1] + y[..., :1]",
     "grad(sum(x[:, ::2, ::3] ** 2) + sum(x[..., ::-2] * y[..., ::2]), x)", "min(cast(x * 30, i8), axis=0)",
     "grad(sum(max_pool2d(x, 3, stride=2, padding=1) ** 2), x)", "grad(sum(x[..., arange(C) // 3] * y), x)",
+    "grad(sum(max_pool1d(round(x), 5, 3, 2) ** 2), x)", "grad(sum(group_norm(x, 1) * y), x)",
+    "grad(sum(avg_pool2d(x, (4, 5), (1, 2), 2, True) ** 2), x)",
+    "grad(sum(batch_norm(tile(x, [2, 1, 2]), None, None, training=True) ** 3), x)",
 ]  # fmt: skip
 
 

@@ -59,10 +59,6 @@ def clip_by_norm(grads, limit):
     return [each * min(1, limit / norm) for each in grads] if norm else grads
 
 
-def pair(sizes):
-    return (sizes, sizes) if isinstance(sizes, int) else sizes
-
-
 def convolution(rank, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
     if x.ndim == rank + 1:
         return convolution(rank, x[None], weight, bias, stride, padding, dilation, groups)[0]
@@ -99,33 +95,6 @@ def transposed_convolution(rank, x, weight, bias=None, stride=1, padding=0, extr
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 
-def pool(combine, x, kernel_size, stride, padding, dilation, ceil_mode):
-    """`combine` takes the elements of a window, and its number of places counting the padding."""
-
-    def windows(size, kernel, step, pad, gap):
-        room = size + 2 * pad - (kernel - 1) * gap - 1
-        for start in range(-pad, room - pad + (step if ceil_mode else 1), step):
-            places = [each for each in range(start, start + kernel * gap, gap) if each < size + pad]
-            if start < size:
-                yield [each for each in places if 0 <= each < size], len(places)
-
-    options = map(pair, (kernel_size, stride or kernel_size, padding, dilation))
-    rows, columns = (list(windows(*each)) for each in zip(x.shape[-2:], *options))
-    pooled = [[combine(x[..., r, :][..., c], m * n) for c, n in columns] for r, m in rows]
-    return np.moveaxis(np.array(pooled), (0, 1), (-2, -1))
-
-
-def max_pool2d(x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False):
-    return pool(lambda window, _: window.max((-2, -1)), x, kernel_size, stride, padding, dilation, ceil_mode)
-
-
-def avg_pool2d(x, kernel_size, stride=None, padding=0, ceil_mode=False, count_include_pad=True):
-    def average(window, places):
-        return window.sum((-2, -1)) / places if count_include_pad else window.mean((-2, -1))
-
-    return pool(average, x, kernel_size, stride, padding, 1, ceil_mode)
-
-
 def gelu(x):
     # (1 + tanh(u)) / 2, without the cancellation far below zero.
     return x * scipy.special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
@@ -139,7 +108,7 @@ MEANINGS = {
     **vars(np),
     **NUMPY_TYPES,
     **{each.__name__: each for each in (cast, power, log_softmax, cross_entropy, sparse, clip_by_norm)},
-    **{each.__name__: each for each in (popcount, max_pool2d, avg_pool2d, gelu, layer_norm)},
+    **{each.__name__: each for each in (popcount, gelu, layer_norm)},
     **{f"conv{rank}d": partial(convolution, rank) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": partial(transposed_convolution, rank) for rank in (1, 2, 3)},
     "bitcast": lambda x, dtype: x.view(dtype),

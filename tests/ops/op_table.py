@@ -283,11 +283,6 @@ TABLE = {
             "conv_transpose2d(x, y, z, (2, 1), 1, (1, 0), 2)", (1, 2, 2, 3), (2, 1, 3, 2), (2,), result=SAME
         ),
         summing("conv_transpose3d(x, y, stride=2)", (1, 1, 1, 2, 2), (1, 2, 2, 2, 2), result=SAME),
-        op("max_pool2d(x, 2)", (1, 2, 5, 6)),
-        op("max_pool2d(x, (3, 2), stride=2, padding=1, dilation=(1, 2), ceil_mode=True)", (2, 6, 5)),
-        summing("avg_pool2d(x, 3, 2, 1)", (1, 2, 5, 6)),
-        summing("avg_pool2d(x, 3, 2, 1, ceil_mode=True)", (1, 6, 5)),
-        summing("avg_pool2d(x, (2, 3), None, 1, count_include_pad=False)", (1, 4, 5)),
         summing("clip_by_norm([x, y], 1.5)[1]", (2, 3), (4,), types=FLOATS, finite=True),
         summing("clip_by_norm(x, 100)", (2, 3), types=FLOATS, finite=True),
     ],

@@ -74,3 +74,16 @@ def test_a_truth_value_as_an_index_reads_element_1_and_not_the_last(dtype):
 def test_vectors_run_along_every_other_element_sooner_than_a_long_stride(axis, schedule):
     graph = mlgraph.loads(f"graph f(z) {{ return sum(z.real, {axis}) }}", "cpu").f
     assert f'schedule = "{schedule}"' in graph.emit("lowered", np.ones((64, 64), "c8"))
+
+
+@pytest.mark.parametrize(
+    ("expression", "shape"),
+    [
+        ("max_pool2d(a, 3, 2, 1)", (40, 31, 1100)),
+        ("grad(sum(max_pool2d(a, 3, 2) ** 2), a)", (70, 27, 27)),
+        ("avg_pool2d(a, 3, 1, 1)", (600, 7, 7)),
+    ],
+)
+def test_windows_are_read_in_whole_vectors_without_guards(expression, shape):
+    computing = [(size, body) for size, body in compiled(expression, shape) if "apply" in body]
+    assert computing and all(size % 4 == 0 and "guard" not in body for size, body in computing)

@@ -6,10 +6,12 @@ A rule builds ordinary ops, so what it builds can be differentiated again.
 from __future__ import annotations
 
 from functools import singledispatch
+from math import gcd, prod
 
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.tensor import (
     BroadcastOp,
+    Builder,
     CastOp,
     ConcatenateOp,
     ContractOp,
@@ -28,7 +30,6 @@ from mlgraph.dialects.tensor import (
     UpdateOp,
     WindowOp,
 )
-from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.tensor.transposed_convolution import filter_transpose, input_transpose
 from mlgraph.dialects.types import TensorType, Value
@@ -134,19 +135,42 @@ def pull_back_concatenate(op: ConcatenateOp, g: Value, adjoints: Adjoints) -> No
 
 @pull_back.register
 def pull_back_window(op: WindowOp, g: Value, adjoints: Adjoints) -> None:
-    """Element [i, j] came from i * step + j * dilation: add one padded copy for each i, or for each j."""
+    """Element [i, j] came from `i * step + j * dilation`, so the gradient sums along diagonals.
+
+    Cut `j` into `t * period + phase`, where a period moves as far as `lag` steps of `i`. Each row `t` is
+    shifted by `t * lag`, and the rows are summed. No two phases meet.
+    """
     if not op.type.size:
         return
-    axis, length = op.axis.data, op.x.type.shape[op.axis.data]
+    axis, shape, step, dilation = op.axis.data, op.x.type.shape, op.step.data, op.dilation.data
+    before, after = prod(shape[:axis]), prod(shape[axis + 1 :])
     count, size = op.type.shape[axis : axis + 2]
-    if size <= count:
-        looped, spacing, kept, stride = axis + 1, op.dilation.data, count, op.step.data
-    else:
-        looped, spacing, kept, stride = axis, op.step.data, size, op.dilation.data
-    for number in range(op.type.shape[looped]):
-        part = adjoints.slice_axis(g, looped, number, 1)
-        part = adjoints.reshape(part, resized(op.x.type, axis, [kept]).shape)
-        adjoints.accumulate(op.x, adjoints.pad_axis(part, axis, number * spacing, length, stride))
+    period, lag = step // gcd(step, dilation), dilation // gcd(step, dilation)
+    rows = -(-size // period)
+    g = adjoints.pad_axis(adjoints.reshape(g, (before, count, size, after)), 2, 0, rows * period)
+    g = adjoints.transpose(adjoints.reshape(g, (before, count, rows, period * after)), (0, 2, 1, 3))
+    sums = adjoints.reduce(_sheared(adjoints, g, lag), "sum", [1])
+    sums = adjoints.reshape(sums, (before, sums.type.shape[1], period, after))
+    runs = [sums] if lag == 1 else [adjoints.slice_axis(sums, 2, n, 1) for n in range(min(period, size))]
+    for phase, run in enumerate(runs):
+        start, spacing = phase * dilation, dilation if lag == 1 else step
+        run = adjoints.reshape(run, (before, run.type.size // (before * after), after))
+        run = adjoints.slice_axis(run, 1, 0, min(run.type.shape[1], len(range(start, shape[axis], spacing))))
+        adjoints.accumulate(
+            op.x, adjoints.reshape(adjoints.pad_axis(run, 1, start, shape[axis], spacing), shape)
+        )
+
+
+def _sheared(builder: Builder, x: Value, lag: int) -> Value:
+    """Of `[:, t, i, :]`, row `t` shifted by `t * lag`: padded rows, read as if each were `lag` shorter."""
+    before, rows, count, after = x.type.shape
+    reach = (rows - 1) * lag
+    if not reach:
+        return x
+    width = count + 2 * reach + lag
+    flat = builder.reshape(builder.pad_axis(x, 2, reach, width), (before, rows * width, after))
+    flat = builder.slice_axis(flat, 1, reach, rows * (width - lag))
+    return builder.slice_axis(builder.reshape(flat, (before, rows, width - lag, after)), 2, 0, count + reach)
 
 
 @pull_back.register

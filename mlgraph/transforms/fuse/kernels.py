@@ -8,6 +8,7 @@ from math import prod
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.attributes import Elements
 from mlgraph.dialects.base import position_of
+from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.index import Index, flatten
 from mlgraph.dialects.kernel import (
     EvaluateOp,
@@ -93,7 +94,9 @@ def _pieces_in(group: Group, value: Value) -> list[Root]:
 def _write_rows(body: Body, frame: Frame) -> None:
     group, length = body.group, frame[1]
     (row,) = body.point(frame[0] * frame[2])
-    for root in group.roots:
+    is_unrolled = all(root.taps for root in group.roots if root.kind == "reduce")
+    taps: list[dict[object, Scalar]] = [{} for _ in range(length if is_unrolled else 0)]  # what each knows
+    for root in () if is_unrolled else group.roots:
         readers = body.roots.readers.get(root.op.value, ())
         if not group.is_per_row(root) and any(
             group.stages.get(each, -1) > group.stages[root] for each in readers
@@ -108,8 +111,29 @@ def _write_rows(body: Body, frame: Frame) -> None:
         body.write_members(finished + [root for root in members if root.size != group.size], row)
         inner = [root for root in members if root.size == group.size]
         finished = [root for root in inner if root.kind == "reduce"]
-        if inner:
+        if is_unrolled:
+            _write_taps(body, inner, frame, row, taps)
+        elif inner:
             _write_reduction(body, inner, frame, row)
+
+
+def _write_taps(
+    body: Body, members: Sequence[Root], frame: Frame, row: Index, taps: Sequence[dict[object, Scalar]]
+) -> None:
+    """The same as `_write_reduction`, in straight code."""
+    terms = []
+    for tap, known in enumerate(taps):
+        body.known = body.known.new_child(known)
+        terms.append(body.write_members(members, _in_frame(frame, row, Index(tap))))
+        body.known = body.known.parents
+    for op, own in zip((root.op for root in members if isinstance(root.op, ReduceOp)), zip(*terms)):
+        body.known[op.value] = _in_pairs(body, REDUCTIONS[op.kind.data].function, own)
+
+
+def _in_pairs(body: Body, fn: str, terms: Sequence[Scalar]) -> Scalar:
+    if not (half := len(terms) // 2):
+        return terms[0]
+    return body.apply(fn, _in_pairs(body, fn, terms[:half]), _in_pairs(body, fn, terms[half:]))
 
 
 def _write_reduction(body: Body, members: Sequence[Root], frame: Frame, row: Index) -> None:

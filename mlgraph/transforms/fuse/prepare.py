@@ -10,6 +10,7 @@ from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.tensor import ReduceOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse.windows import unrolled_taps
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.decompose import frame_of
 from mlgraph.transforms.tensor.reads_first import put_reads_first
@@ -29,7 +30,7 @@ def prepare(module: ModuleOp, run: Run) -> None:
 
 def _unroll(rewriter: Rewriter, op: ReduceOp) -> Value | None:
     frame = frame_of(op.x.type.shape, op.axes.data)
-    if frame[1] > LONGEST_UNROLLED or op.x.type.size < SMALLEST_WORTHWHILE:
+    if frame[1] > LONGEST_UNROLLED or op.x.type.size < SMALLEST_WORTHWHILE or unrolled_taps(op):
         return None
     x = rewriter.reshape(op.x, frame)
     terms = [rewriter.slice_axis(x, 1, step, 1) for step in range(frame[1])]

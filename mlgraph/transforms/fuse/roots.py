@@ -55,6 +55,7 @@ from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse.windows import reads_windows, unrolled_taps
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.tensor.affine import taking_apart
 from mlgraph.transforms.tensor.effects import overwritten_by
@@ -84,6 +85,7 @@ class Root:
     reads: list[tuple[Value, Index]] = field(default_factory=list)  # of stored values
     writes: Index | None = None  # where an update stores the element at `position`
     weight: int = 1
+    taps: int = 0  # of a reduction that is written without a loop
 
     @property
     def size(self) -> int:
@@ -127,6 +129,7 @@ class Roots:
         self._divisions_behind: dict[Symbol, int] = {}  # each unknown that only names an index
         self.target = run.options.target
         self._inlines = run.allows("fuse-producers")
+        self._unrolls = run.allows("unroll-reductions")
         self._visit_block(function.block)
 
     def _visit_block(self, block: Block) -> None:
@@ -162,6 +165,7 @@ class Roots:
 
     def _root(self, op: Op, kind: Kind, size: int, why: str = "") -> Access:
         root = Root(op, kind, Symbol(size), why)
+        root.taps = unrolled_taps(op) if isinstance(op, ReduceOp) and self._unrolls else 0
         self.by_op[op].append(root)
         if op.results:
             self.by_value[op.value].append(root)
@@ -334,8 +338,15 @@ class Roots:
             return "it joins many pieces"
         if inputs is not None and not inputs and len(accesses) <= 16:
             return ""  # made of positions and much smaller tensors alone
-        if any(access.repeats > 1 for access in accesses):
+        if isinstance(op, PadOp) and all(access.root.taps for access in accesses):
+            return ""
+        # The taps of a small window lie side by side in the cache, so a light value costs them little.
+        is_slight = inputs is not None and len(inputs) == 1
+        if any(access.repeats > max(1, access.root.taps if is_slight else 0) for access in accesses):
             return "each element is read several times"
+        copies = max((access.root.taps - 1 for access in accesses), default=0)
+        if copies > 0 and copies * _ops_only_for(op) > MOST_COPIED_OPS and not reads_windows(op.value):
+            return "each tap of a window would need a copy of its code"
         if tiled and inputs is None:
             return "it is too costly to compute while a matrix product copies its operand"
         if len(accesses) > 1 and not _is_worth_computing_in_parts(op, accesses):

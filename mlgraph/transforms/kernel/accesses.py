@@ -43,14 +43,18 @@ def split_dimension(
     dimensions = [Symbol(variable.type.size)]
     indices = {index.substitute({variable: Index.of(dimensions[0])}) for index in indices}
     while cuts := [
-        (number, cut)
+        (
+            any(numerator.quotients()),
+            number,
+            cut,
+        )  # the innermost divisions first, since they may undo the rest
         for index in indices
         for numerator, divisor in index.quotients()
         for number, dimension in enumerate(dimensions)
         if 1 < (cut := divisor // gcd(divisor, numerator.terms.get(dimension, divisor))) < dimension.type.size
         and dimension.type.size % cut == 0
     ]:
-        number, cut = min(cuts)
+        _, number, cut = min(cuts)
         whole = dimensions[number]
         dimensions[number : number + 1] = outer, inner = Symbol(whole.type.size // cut), Symbol(cut)
         indices = {index.substitute({whole: Index.of(outer) * cut + Index.of(inner)}) for index in indices}

@@ -24,6 +24,7 @@ from mlgraph.transforms.lower.cpu.loops import lower_loop
 from mlgraph.transforms.lower.cpu.maps import lower_map
 from mlgraph.transforms.lower.cpu.product import lower_product
 from mlgraph.transforms.lower.cpu.rows import lower_along_rows, suits_rows
+from mlgraph.transforms.lower.cpu.windows import lower_windows, row_of_windows
 from mlgraph.transforms.lower.cpu.workarounds import work_around_gcc
 
 
@@ -44,6 +45,8 @@ class LowerToCpu(Pass):
                 lower_product(kernel, run.options.target)
             elif any(isinstance(op, ConvolveOp) for op in kernel.block.ops):
                 lower_convolution(kernel, run.options.target)
+            elif row := row_of_windows(kernel):
+                lower_windows(kernel, row, run.options.target)
             elif not any(isinstance(op, ReductionOp) for op in kernel.block.ops):
                 lower_map(kernel)
             elif suits_rows(kernel):

@@ -33,6 +33,10 @@ def suits_rows(kernel: KernelOp) -> bool:
             index = index_in_full(op).substitute({point: joined(outer), reduction.variable: joined(inner)})
             along += _load_cost(index.stride(inner[-1]))
             across += _load_cost(index.stride(outer[-1]))
+            if (
+                index.stride(inner[-1]) == index.stride(outer[-1]) == 1
+            ):  # a sliding window: take its longer side
+                along += inner[-1].type.size < outer[-1].type.size
     return along <= across or outer[-1].type.size < 4
 
 

@@ -17,7 +17,6 @@ from mlgraph.dialects.tensor import (
     SliceOp,
     TransposeOp,
     UpdateOp,
-    WindowOp,
 )
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
@@ -86,14 +85,6 @@ def drop_trivial(rewriter: Rewriter, op: PadOp | ConcatenateOp | ReduceOp) -> Va
     return rewriter.reshape(x, op.type.shape) if x.type.size == op.type.size > 0 else None
 
 
-def windows_without_overlap(rewriter: Rewriter, op: WindowOp) -> Value | None:
-    axis = op.axis.data
-    count, size = op.type.shape[axis : axis + 2]
-    if op.step.data != size or op.dilation.data != 1:
-        return None
-    return rewriter.reshape(rewriter.slice_axis(op.x, axis, 0, count * size), op.type.shape)
-
-
 def delay_past_map(rewriter: Rewriter, op: MapOp | CastOp) -> Value | None:
     small: list[Value | None] = []
     for operand in op.inputs:
@@ -153,7 +144,6 @@ COMPOSING_RULES = (
     Rule("compose-views", (SliceOp,), compose_slice),
     Rule("compose-views", (UpdateOp,), compose_update),
     Rule("compose-views", (PadOp, ConcatenateOp, ReduceOp), drop_trivial),
-    Rule("compose-views", (WindowOp,), windows_without_overlap),
 )
 RULES = (
     *COMPOSING_RULES,

@@ -197,6 +197,32 @@ def _window_axes(x: Value) -> list[int]:
     return list(range(3, 2 * x.rank - 2, 2))
 
 
+def _library_padding(window: Window) -> list[Size] | None:
+    """The margins, if the library's pools take them: alike on both sides, and at most half the kernel."""
+    margins = [before for before, _ in window.extended]
+    pairs = zip(margins, window.kernel)
+    fits = all(
+        isinstance(margin, int) and isinstance(size, int) and 2 * margin <= size for margin, size in pairs
+    )
+    return margins if window.is_symmetric and fits else None
+
+
+def _library_averages(window: Window) -> bool:
+    return len(window.kernel) <= 3 and prod(window.dilations) == 1
+
+
+def _pooled(kind: str, x: object, window: Window, margins: list[Size] | None, **options: Any) -> str:
+    size, name = _brief(window.kernel), f"{kind}_pool{len(window.kernel)}d"
+    stride, padding = (_brief(window.strides), size), (_brief(margins or [0]), 0)
+    return call(name, x, size, stride=stride, padding=padding, **options)
+
+
+def _averaged(padded: str, window: Window) -> str:
+    if _library_averages(window):
+        return _pooled("avg", padded, window, None)
+    return call("window_means", padded, window.kernel, window.strides, window.dilations)
+
+
 def max_pool(
     node: Node,
     x: Value,
@@ -212,19 +238,10 @@ def max_pool(
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     padded, shape = window.padded(x, lowest(x.dtype)), window.shape(*x.shape[:2])
     text = f"max({window.slid(padded)}, axis={_window_axes(x)})"
-    if x.rank == 4:
-        inside = window.is_symmetric and all(
-            isinstance(before, int) and 2 * before <= size
-            for (before, _), size in zip(window.pads, kernel_shape)
-        )
-        text = call(
-            "max_pool2d",
-            x if inside else padded,
-            _brief(window.kernel),
-            stride=(_brief(window.strides), _brief(window.kernel)),
-            padding=(_brief([before if inside else 0 for before, _ in window.pads]), 0),
-            dilation=(_brief(window.dilations), 1),
-        )
+    if x.rank <= 5:
+        margins = _library_padding(window)
+        dilation = _brief(window.dilations), 1
+        text = _pooled("max", x if margins else padded, window, margins, dilation=dilation)
     if not node.wants(1):
         return [Shaped(text, shape)]
     arguments = [window.kernel, window.strides, window.dilations, window.extended, bool(storage_order)]
@@ -248,20 +265,19 @@ def average_pool(
     if count_include_pad and prod(window.dilations) > 1 and window.pads != window.extended:
         # ONNX's reference counts what a window has beyond the padding, and ONNX Runtime does not.
         raise node.refuse("dilations, count_include_pad and a window that ceil_mode lets overhang")
+    shape, margins = window.shape(*x.shape[:2]), _library_padding(window)
+    if margins and _library_averages(window) and window.pads == window.extended:
+        counts_padding = bool(count_include_pad) or not any(margins), True
+        return Shaped(_pooled("avg", x, window, margins, count_include_pad=counts_padding), shape)
 
-    def averaged(padded: str) -> str:
-        if x.rank == 4 and prod(window.dilations) == 1:
-            size = _brief(window.kernel)
-            return call("avg_pool2d", padded, size, stride=(_brief(window.strides), size))
-        return f"mean({window.slid(padded)}, {_window_axes(x)})"
-
-    text = averaged(window.padded(x))
+    text = _averaged(window.padded(x), window)
     counted: list[list[Size]] = window.pads if count_include_pad else [[0, 0]] * (x.rank - 2)
     if counted != window.extended:
         sizes = [size + before + after for size, (before, after) in zip(x.shape[2:], counted)]
         uncounted = [[a - b for a, b in zip(*pairs)] for pairs in zip(window.extended, counted)]
-        text += " / " + node.let("share", averaged(_padded(f"ones({[1, 1, *sizes]}, {x.dtype})", uncounted)))
-    return Shaped(text, window.shape(*x.shape[:2]))
+        present = _padded(f"ones({[1, 1, *sizes]}, {x.dtype})", uncounted)
+        text += " / " + node.let("share", _averaged(present, window))
+    return Shaped(text, shape)
 
 
 def lp_pool(
@@ -277,8 +293,8 @@ def lp_pool(
     strides: Ints = (),
 ) -> Result:
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    total = f"sum({window.slid(window.padded(f'(abs({x}) ** {p})'))}, {_window_axes(x)})"
-    return Shaped(f"{total} ** (1 / {p})", window.shape(*x.shape[:2]))
+    means = _averaged(window.padded(f"(abs({x}) ** {p})"), window)
+    return Shaped(f"({prod(kernel_shape)} * {means}) ** (1 / {p})", window.shape(*x.shape[:2]))
 
 
 def _over_space(function: str, x: Value, operand: object) -> str:
