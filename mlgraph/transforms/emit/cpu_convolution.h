@@ -93,7 +93,7 @@
                 for (i64 k = 0; k < last; k += LANES) {                                                                   \
                     MLG_UNROLL for (int i = 0; i < ROWS; i++) left[i] = *(const vector *)(row[i] + k);                    \
                     MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                        \
-                        vector right = *(const vector *)(column[j] + k);                                                  \
+                        vector right = *(const volatile vector *)(column[j] + k); /* or each product loads it */          \
                         MLG_UNROLL for (int i = 0; i < ROWS; i++) sum[i][j] += left[i] * right;                           \
                     }                                                                                                     \
                 }                                                                                                         \
