@@ -17,56 +17,63 @@
 #endif
 
 /* Rows of `length` elements, STRIDE apart in `from`. An element is zero if its row starts below 0, or if its place,
-   counted from `first`, is not below `size`. A row's last vector spills into the next row, which overwrites it. */
-#define MLG_COPY_ROWS(NAME, T, LANES, STRIDE)                                                               \
-    static __attribute__((noinline)) void NAME(T *to, const T *from, const i64 *starts, i64 rows,           \
-                                               i64 length, i64 first, i64 size) {                           \
-        MLG_VECTORS(T, LANES)                                                                               \
-        i64 span = length * STRIDE, low = first > 0 ? 0 : -first < span ? -first : span;                    \
-        i64 high = size < first ? 0 : size - first < span ? size - first : span;                            \
-        for (i64 row = 0; row < rows; row++, to += length) {                                                \
-            const T *source = from + (starts[row] < 0 ? 0 : starts[row]);                                   \
-            mask place = lane * STRIDE, stop = (mask){0} + (integer)(starts[row] < 0 ? 0 : high);           \
-            for (i64 at = 0; at < length; at += LANES, source += LANES * STRIDE, place += LANES * STRIDE) { \
-                vector x;                                                                                   \
-                if (STRIDE == 1) x = *(const vector *)source;                                               \
-                else if (STRIDE == 2 && MLG_SHUFFLES) x = MLG_EVENS((const vector *)source);                \
-                else MLG_UNROLL for (int l = 0; l < LANES; l++) x[l] = source[l * STRIDE];                  \
-                *(vector *)(to + at) = (vector)((mask)x & ((place >= (integer)low) & (place < stop)));      \
-            }                                                                                               \
-        }                                                                                                   \
+   counted from `first`, is not below `size`. A row's last vector spills into the next row, so those go first. */
+#define MLG_COPY_ROWS(NAME, T, LANES, STRIDE)                                                     \
+    static __attribute__((noinline)) void NAME(T *to, const T *from, const i64 *starts, i64 rows, \
+                                               i64 length, i64 first, i64 size) {                 \
+        MLG_VECTORS(T, LANES)                                                                     \
+        i64 span = length * STRIDE, low = first > 0 ? 0 : -first < span ? -first : span;          \
+        i64 high = size < first ? 0 : size - first < span ? size - first : span;                  \
+        for (i64 at = (length - 1) / LANES * LANES; at >= 0; at -= LANES) {                       \
+            mask place = (lane + (integer)at) * STRIDE;                                           \
+            mask inside = (place >= (integer)low) & (place < (integer)high);                      \
+            for (i64 row = 0; row < rows; row++) {                                                \
+                vector x = {0};                                                                   \
+                if (__builtin_expect(starts[row] >= 0, 1)) {                                      \
+                    const T *source = from + at * STRIDE + starts[row];                           \
+                    if (STRIDE == 1) x = *(const vector *)source;                                 \
+                    else if (STRIDE == 2 && MLG_SHUFFLES) x = MLG_EVENS((const vector *)source);  \
+                    else MLG_UNROLL for (int l = 0; l < LANES; l++) x[l] = source[l * STRIDE];    \
+                }                                                                                 \
+                *(vector *)(to + at + row * length) = (vector)((mask)x & inside);                 \
+            }                                                                                     \
+        }                                                                                         \
     }
 
 /* MLG_PRODUCT, but row k of b starts at shifts[k]. */
-#define MLG_CONVOLVE(NAME, T, ROWS, VECTORS, LANES)                                                           \
-    static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, i64 a_row, const T *b,                  \
-                                     const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                    \
-        MLG_CONTRACT                                                                                          \
-        MLG_VECTORS(T, LANES)                                                                                 \
-        for (i64 top = 0; top < rows; top += ROWS, c += ROWS * c_row) {                                       \
-            const T *row[ROWS];                                                                               \
-            vector sum[ROWS][VECTORS];                                                                        \
-            MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                       \
-                row[i] = a + (top + i < rows ? top + i : rows - 1) * a_row;                                   \
-                MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] = (vector){0};                         \
-            }                                                                                                 \
-            for (i64 k = 0; k < depth; k++) {                                                                 \
-                vector right[VECTORS];                                                                        \
-                MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)(b + shifts[k]))[j]; \
-                MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                   \
-                    MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] += row[i][k] * right[j];           \
-                }                                                                                             \
-            }                                                                                                 \
-            MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                       \
-                vector *out = (vector *)(c + i * c_row);                                                      \
-                if (accumulate) { MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] += out[j]; }         \
-                MLG_UNROLL for (int j = 0; j < VECTORS; j++) out[j] = sum[i][j];                              \
-            }                                                                                                 \
-        }                                                                                                     \
+#define MLG_CONVOLVE(NAME, T, ROWS, VECTORS, LANES)                                                               \
+    static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, i64 a_row, const T *b,                      \
+                                     const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                        \
+        MLG_CONTRACT                                                                                              \
+        MLG_VECTORS(T, LANES)                                                                                     \
+        enum { LINE = 64 / sizeof(T) };                                                                           \
+        for (i64 top = 0; top < rows; top += ROWS, c += ROWS * c_row) {                                           \
+            const T *row[ROWS];                                                                                   \
+            vector sum[ROWS][VECTORS];                                                                            \
+            MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                           \
+                row[i] = a + (top + i < rows ? top + i : rows - 1) * a_row;                                       \
+                MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] = (vector){0};                             \
+            }                                                                                                     \
+            for (i64 k = 0; k < depth;) {                                                                         \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + k + depth, 0, 2);           \
+                for (i64 stop = k + LINE < depth ? k + LINE : depth; k < stop; k++) {                             \
+                    vector right[VECTORS];                                                                        \
+                    MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)(b + shifts[k]))[j]; \
+                    MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                   \
+                        MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] += row[i][k] * right[j];           \
+                    }                                                                                             \
+                }                                                                                                 \
+            }                                                                                                     \
+            MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                           \
+                vector *out = (vector *)(c + i * c_row);                                                          \
+                if (accumulate) { MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] += out[j]; }             \
+                MLG_UNROLL for (int j = 0; j < VECTORS; j++) out[j] = sum[i][j];                                  \
+            }                                                                                                     \
+        }                                                                                                         \
     }
 
 /* c[i][j] = the dot product of a's row i and the run of b at shifts[j], or += it. It starts with the last vector,
-   whose lanes past the end may hold anything. */
+   which overlaps the one before, so only a run shorter than one vector is read past its end. */
 #define MLG_CORRELATE(NAME, T, ROWS, COLUMNS, LANES)                                                                      \
     static MLG_CONTRACTING void NAME(i64 rows, i64 columns, i64 length, const T *a, i64 a_row, const T *b,                \
                                      const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                                \
@@ -74,8 +81,8 @@
         MLG_VECTORS(T, LANES)                                                                                             \
         typedef T short_vector __attribute__((vector_size(16)));                                                          \
         enum { SHORT = 16 / sizeof(T) };                                                                                  \
-        i64 last = (length - 1) / LANES * LANES;                                                                          \
-        mask inside = lane < (integer)(length - last);                                                                    \
+        i64 whole = (length - 1) / LANES * LANES, last = length > LANES ? length - LANES : 0;                             \
+        mask inside = (lane >= (integer)(whole - last)) & (lane < (integer)(length - last));                              \
         for (i64 first = 0; first < columns; first += COLUMNS) {                                                          \
             const T *column[COLUMNS];                                                                                     \
             MLG_UNROLL for (int j = 0; j < COLUMNS; j++) column[j] = b + shifts[first + j < columns ? first + j : first]; \
@@ -90,7 +97,7 @@
                     vector right = (vector)((mask)*(const vector *)(column[j] + last) & inside);                          \
                     MLG_UNROLL for (int i = 0; i < ROWS; i++) sum[i][j] = left[i] * right;                                \
                 }                                                                                                         \
-                for (i64 k = 0; k < last; k += LANES) {                                                                   \
+                for (i64 k = 0; k < whole; k += LANES) {                                                                  \
                     MLG_UNROLL for (int i = 0; i < ROWS; i++) left[i] = *(const vector *)(row[i] + k);                    \
                     MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                        \
                         vector right = *(const volatile vector *)(column[j] + k); /* or each product loads it */          \

@@ -52,8 +52,8 @@ class _Schedule:
 
     def write_across_positions(self) -> None:
         task, patch, (rows, vectors) = self.task, self.patch, self.tiling.tile
-        panels, rest = divmod(ceil_div(patch.width, self.lanes), vectors)
-        width = (panels * vectors + rest) * self.lanes
+        panels, rest = divmod(ceil_div(patch.width - self.tiling.strays, self.lanes), vectors)
+        width = ceil_div(patch.width, self.lanes) * self.lanes
         sums = task.local(self.dtype, ceil_div(self.height, rows) * rows * width + self.lanes)
         stager = Stager(task, patch, self.op.blocks[0], (self.image, self.op.blocks[0].args[0]), self.lanes)
         shifts, in_order = self._shift_table(), self._sorter()
@@ -74,6 +74,11 @@ class _Schedule:
                         ]
                         arguments += shifts, self._at(sums, start), Index(width), step
                         self._call("convolve", (rows, each), arguments)
+                if strays := self.tiling.strays:
+                    first = patch.width - strays
+                    arguments = [self._rows_from(top), Index(strays), depth, filter_, pitch]
+                    arguments += *self._columns(stager.local, shifts, first), self._at(sums, Index(first))
+                    self._call("correlate", (4, strays), [*arguments, Index(width), step])
             with task.loop(self.height, limit=Index(self.geometry.outputs) - top) as row:
                 task.indices[self.output] = top + row
                 results = self._at(sums, row * width)
@@ -162,6 +167,17 @@ class _Schedule:
                 task.evaluate(self.patch.shift(flatten(point, extents))), table, flatten(point, extents)
             )
         return table
+
+    def _columns(self, patch: Buffer, shifts: Buffer, first: int) -> tuple[Buffer, Buffer]:
+        """All that each lane from the first on is multiplied by, as one run, and where each run starts."""
+        task, count, depth = self.task, self.patch.width - first, self.patch.shifts.size
+        runs, starts = task.local(self.dtype, count * depth), task.local("i64", count)
+        with task.loop(count) as lane:
+            task.store(task.evaluate(lane * depth), starts, lane)
+            with task.loop(depth) as term:
+                shift = task.as_index(task.load(shifts, term), patch.type.size)
+                task.store(task.load(patch, shift + lane + first), runs, lane * depth + term)
+        return runs, starts
 
     def _sorter(self) -> tuple[Buffer, Buffer] | None:
         """A local for one output's sums in row-major order, and where each row starts in the lanes."""

@@ -6,13 +6,14 @@ to the layers of residual and mobile networks on a Zen 5.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from mlgraph.core.target import Target
 from mlgraph.dialects.convolution import Geometry
+from mlgraph.dialects.index import Index
 from mlgraph.transforms.lower.cpu.convolution.patch import Blocks, Patch
 from mlgraph.transforms.lower.cpu.tasks import ceil_div, task_count
 
@@ -21,7 +22,7 @@ DEEPEST = 288  # channels times taps, of one patch
 MOST_SUMS = 512  # of a task for each output, when they run along the lanes
 
 READ_CYCLES = 6  # for a vector of an operand, which comes from far away
-ROW_CYCLES, COPY_CYCLES = 3, 2  # for a row of a patch, and for each vector of it
+ROW_CYCLES, COPY_CYCLES = 0, 2  # for a row of a patch, and for each vector of it
 LOOP_CYCLES = 20  # to start a loop or a routine
 FOLD_CYCLES = 4  # to add up the lanes of a vector
 
@@ -32,6 +33,7 @@ class Tiling(NamedTuple):
     tile: tuple[int, int]  # of accumulators: outputs, by vectors of positions or by single ones
     sums_lanes: bool = False  # the lanes run along the taps, so the patch has the two in each other's roles
     passes: int = 1  # blocks of shifts that share one copy of the filter
+    strays: int = 0  # the last few lanes, which are dot products and take no vector
 
 
 def choose_tiling(geometry: Geometry, target: Target, item_size: int) -> Tiling:
@@ -50,7 +52,7 @@ class _Chooser:
         self.workers = min(WORKERS, task_count(work // 4))
 
     def across_positions(self) -> Iterator[tuple[float, Tiling]]:
-        axes, outputs = self.geometry.axes, self.geometry.outputs
+        axes = self.geometry.axes
         tiles = ((8, 3), (6, 4), (4, 6), (2, 8), (1, 8)) if self.many_registers else ((6, 2), (4, 3), (1, 8))
         for lanes in dict.fromkeys(
             Blocks.of(self.results, most) for most in (2048, 1024, 512, 256, 128, 32, 1)
@@ -58,15 +60,30 @@ class _Chooser:
             for unfolded in sorted({0, 1, len(axes)}):
                 if not (patch := self._fitted(lanes, unfolded)):
                     continue
-                vectors, steps = ceil_div(patch.width, self.lanes), prod(patch.shifts.counts)
-                for height in self._heights(outputs, vectors * self.lanes):
-                    cycles, tile = min((_tile_cycles(height, vectors, *each), each) for each in tiles)
-                    cycles = cycles * (self.geometry.depth + steps * 4) + steps * self._staging(patch)
-                    # A task reads its part of the filter from afar, and may have to sort its sums.
-                    cycles += height * self.geometry.depth * READ_CYCLES / self.lanes
-                    cycles += 0 if patch.is_in_order else height * self._copying(lanes.extents)
-                    tasks = prod(lanes.counts) * ceil_div(outputs, height)
-                    yield self._time(cycles, tasks), Tiling(patch, height, _trimmed(height, vectors, *tile))
+                yield from self._across(patch, tiles)
+
+    def _across(self, patch: Patch, tiles: Sequence[tuple[int, int]]) -> Iterator[tuple[float, Tiling]]:
+        outputs, depth, steps = self.geometry.outputs, self.geometry.depth, prod(patch.shifts.counts)
+        strays = patch.width % self.lanes
+        if not (4 * strays <= self.lanes < patch.width < 16 * self.lanes and self._suits_strays(patch)):
+            strays = 0
+        vectors, staging = ceil_div(patch.width - strays, self.lanes), self._staging(patch)
+        staging += strays * patch.shifts.size * 2
+        for height in self._heights(outputs, patch.width + self.lanes):
+            cycles, tile = min((_tile_cycles(height, vectors, *each), each) for each in tiles)
+            cycles = cycles * (depth + steps * 4) + steps * staging
+            cycles += height * strays * (depth / self.lanes + steps * FOLD_CYCLES)
+            # A task reads its part of the filter from afar, and may have to sort its sums.
+            cycles += height * depth * READ_CYCLES / self.lanes
+            cycles += 0 if patch.is_in_order else height * self._copying(patch.lanes.extents)
+            tasks = prod(patch.lanes.counts) * ceil_div(outputs, height)
+            yield self._time(cycles, tasks), Tiling(patch, height, _trimmed(height, vectors, *tile), strays=strays)
+
+    def _suits_strays(self, patch: Patch) -> bool:
+        """The filter is read where it lies, so no block of it may be shorter than a vector."""
+        shifts = patch.shifts
+        shortest = shifts.left([Index((n - 1) * extent) for n, extent in zip(shifts.counts, shifts.extents)])
+        return self.geometry.outputs >= 16 and min(shifts.size, shortest.constant) >= 4 * self.lanes
 
     def along_taps(self) -> Iterator[tuple[float, Tiling]]:
         geometry, axes = self.geometry, [each.swapped for each in self.geometry.axes]
@@ -129,7 +146,8 @@ def _trimmed(height: int, width: int, rows: int, columns: int) -> tuple[int, int
 
 def _step_cycles(rows: int, vectors: int) -> float:
     """An unaligned vector takes two loads, and a sum must wait four cycles for its last term."""
-    return max(rows * vectors / 2, rows / 2 + vectors, 4) + 0.25
+    loading = rows / 2 + vectors
+    return max(rows * vectors / 2, loading, 4) + loading / 8
 
 
 def _tile_cycles(height: int, width: int, rows: int, vectors: int) -> float:
