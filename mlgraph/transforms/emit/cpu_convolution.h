@@ -40,7 +40,8 @@
         }                                                                                         \
     }
 
-/* MLG_PRODUCT, but row k of b starts at shifts[k]. */
+/* MLG_PRODUCT, but row k of b starts at shifts[k]. One image uses a filter too briefly to wait for it, so each tile
+   fetches the next one's rows, and the last those of the next call. */
 #define MLG_CONVOLVE(NAME, T, ROWS, VECTORS, LANES)                                                               \
     static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, i64 a_row, const T *b,                      \
                                      const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                        \
@@ -54,8 +55,9 @@
                 row[i] = a + (top + i < rows ? top + i : rows - 1) * a_row;                                       \
                 MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] = (vector){0};                             \
             }                                                                                                     \
+            i64 ahead = top + ROWS < rows ? ROWS * a_row : depth - top * a_row;                                   \
             for (i64 k = 0; k < depth;) {                                                                         \
-                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + k + depth, 0, 2);           \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + ahead + k, 0, 2);           \
                 for (i64 stop = k + LINE < depth ? k + LINE : depth; k < stop; k++) {                             \
                     vector right[VECTORS];                                                                        \
                     MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)(b + shifts[k]))[j]; \
