@@ -14,6 +14,7 @@ class Target(NamedTuple):
     cache_bytes: int = 1 << 20  # the second level, of one core
     gpu_architecture: int = 90  # the compute capability, as in sm_90
     multiprocessors: int = 132
+    cores: int = 4  # of the machine, however many threads a model uses
     has_lapack: int = 0  # whether SciPy is installed, whose LAPACK the CPU calls
 
     @property

@@ -265,7 +265,7 @@ def _verify_options(module: ModuleOp) -> None:
         if not isinstance(module.attributes.get(name, default), type(default)):
             raise VerifyException(f"{name} must be a #{default.name}")
     target = Options.of(module).target
-    for name in ("cache_bytes", "gpu_architecture", "multiprocessors"):
+    for name in ("cache_bytes", "cores", "gpu_architecture", "multiprocessors"):
         if getattr(target, name) < 1:
             raise VerifyException(f"mlg.{name} must be positive")
     for name, value, known in (

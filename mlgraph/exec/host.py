@@ -42,7 +42,7 @@ def processor() -> Processor:
 def host_target(device: str) -> Target:
     """With this processor's facts, and the default GPU's."""
     _, vector_bytes, vector_registers = processor()
-    target = Target(device, vector_bytes, vector_registers)
+    target = Target(device, vector_bytes, vector_registers, cores=os.cpu_count() or 1)
     with contextlib.suppress(ImportError):
         target = target._replace(has_lapack=int(find_spec("scipy") is not None))
     with contextlib.suppress(OSError, ValueError), open(_SECOND_LEVEL_CACHE, "rb") as file:

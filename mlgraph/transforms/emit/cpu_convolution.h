@@ -57,7 +57,7 @@
             }                                                                                                     \
             i64 ahead = top + ROWS < rows ? ROWS * a_row : depth - top * a_row;                                   \
             for (i64 k = 0; k < depth;) {                                                                         \
-                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + ahead + k, 0, 2);           \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + ahead + k);           \
                 for (i64 stop = k + LINE < depth ? k + LINE : depth; k < stop; k++) {                             \
                     vector right[VECTORS];                                                                        \
                     MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)(b + shifts[k]))[j]; \

@@ -43,6 +43,11 @@ class Blocks(NamedTuple):
     def counts(self) -> list[int]:
         return list(map(ceil_div, self.shape, self.extents))
 
+    @property
+    def smallest(self) -> int:
+        """The size of the last block along the axis that is cut."""
+        return prod((size - 1) % extent + 1 for size, extent in zip(self.shape, self.extents))
+
     def left(self, origin: Sequence[Index], first_axis: int = 0) -> Index:
         """The elements from a block's start to the end of the axis that is cut. The last block has fewer."""
         cut = [n for n in range(first_axis, len(self.shape)) if self.extents[n] < self.shape[n]]

@@ -21,6 +21,8 @@ from mlgraph.transforms.kernel.views import Bound, is_within
 from mlgraph.transforms.lower.cpu.convolution.patch import Patch
 from mlgraph.transforms.lower.cpu.tasks import Task
 
+BOXED = 2048  # elements. Small boxes are filled together, since a load stalls on stores that it straddles.
+
 
 @contextmanager
 def grid(task: Task, shape: Sequence[int]) -> Iterator[list[Index]]:
@@ -54,7 +56,10 @@ class Stager:
         dtype, (self._margin, behind) = yielded(block)[0].type.dtype, patch.margins(lanes)
         self.local = task.local(dtype, patch.channels * patch.size + lanes)
         if not patch.is_its_box:
-            self._box = task.local(dtype, self._margin + patch.images * prod(patch.box) + behind)
+            size = patch.images * prod(patch.box)
+            most = max(1, BOXED // size)
+            self._boxes = next(n for n in range(most, 0, -1) if patch.channels % n == 0)
+            self._box = task.local(dtype, self._margin + self._boxes * size + behind)
             self._starts = task.local("i64", prod(patch.rows))
 
     def fill(self, lanes: Sequence[Index], shifts: Sequence[Index]) -> None:
@@ -63,23 +68,28 @@ class Stager:
         corner = [
             p * x.stride + k * x.dilation - x.padding for p, k, x in zip(lanes[1:], shifts[1:], patch.axes)
         ]
-        if not patch.is_its_box:
-            self._find_rows(lanes[0], corner)
-        with task.loop(patch.channels, limit=Index(self._channel.type.size) - shifts[0]) as channel:
-            task.indices[self._channel] = shifts[0] + channel
-            if patch.is_its_box:
-                self._compute(self.local, channel * patch.size, lanes[0], corner)
-                return
-            self._compute(self._box, Index(self._margin), lanes[0], corner)
-            last, is_whole = patch.blocks[-1], patch.whole < len(patch.axes)
-            with task.loop(patch.copies[-1]) as copy:
-                place = copy * last.dilation
-                target = task.add(AddressOp(self.local, channel * patch.size + copy * prod(patch.shape[1:])))
-                source = task.add(AddressOp(self._box, place + self._margin - last.padding * is_whole))
-                inside = corner[-1] + place, last.size
-                copy_rows(
-                    task, self._lanes, target, source, self._starts, patch.lengths[-1], last.stride, inside
-                )
+        left = Index(self._channel.type.size) - shifts[0]
+        if patch.is_its_box:
+            with task.loop(patch.channels, limit=left) as channel:
+                self._compute(self.local, channel * patch.size, shifts[0] + channel, lanes[0], corner)
+            return
+        self._find_rows(lanes[0], corner)
+        boxes, size = self._boxes, patch.images * prod(patch.box)
+        with task.loop(patch.channels // boxes) as step:
+            first = step * boxes
+            with task.loop(boxes, limit=left - first) as box:
+                self._compute(self._box, box * size + self._margin, shifts[0] + first + box, lanes[0], corner)
+            with task.loop(boxes, limit=left - first) as box:
+                self._copy(box * size + self._margin, first + box, corner[-1])
+
+    def _copy(self, box: Index, channel: Index, first_place: Index) -> None:
+        task, patch, last = self._task, self._patch, self._patch.blocks[-1]
+        box -= last.padding if patch.whole < len(patch.axes) else 0
+        with task.loop(patch.copies[-1]) as copy:
+            target = task.add(AddressOp(self.local, channel * patch.size + copy * prod(patch.shape[1:])))
+            source = task.add(AddressOp(self._box, box + copy * last.dilation))
+            inside = first_place + copy * last.dilation, last.size
+            copy_rows(task, self._lanes, target, source, self._starts, patch.lengths[-1], last.stride, inside)
 
     def _find_rows(self, first_image: Index, corner: Sequence[Index]) -> None:
         task, patch, count = self._task, self._patch, len(corner) - 1
@@ -94,12 +104,14 @@ class Stager:
                 start = task.apply("where", condition, start, task.literal(-1, "i64"))
             task.store(start, self._starts, flatten(row, patch.rows))
 
-    def _compute(self, box: Buffer, start: Index, first_image: Index, corner: Sequence[Index]) -> None:
+    def _compute(
+        self, box: Buffer, start: Index, channel: Index, first_image: Index, corner: Sequence[Index]
+    ) -> None:
         """What lies outside the input is left as it was."""
         task, patch = self._task, self._patch
         cut, sizes = patch.whole - 1, [each.size for each in patch.axes]
         inner, shape = prod(sizes[cut + 1 :]), [patch.images, *patch.box[:cut]]
-        length = patch.box[cut] * inner
+        length, task.indices[self._channel] = patch.box[cut] * inner, channel
         with grid(task, shape) as (image, *outer), ExitStack() as guards:
             point = [each + offset for each, offset in zip(corner, outer)]
             if condition := self._all_within(
