@@ -168,9 +168,10 @@ class _Verifier:
             return self._before("buffered")
         if isinstance(op, kernel.FusedOp | kernel.ScheduledOp):
             return self._stage in ("placed", "fused")
-        if op.dialect_name() in ("mlg_buffer", "mlg_gpu") or isinstance(op, kernel.KernelOp):
-            return not self._before("buffered")
         body = _enclosing(op, kernel.Body)
+        if op.dialect_name() in ("mlg_buffer", "mlg_gpu") or isinstance(op, kernel.KernelOp):
+            is_scheduled = op.dialect_name() == "mlg_gpu" and isinstance(body, kernel.ScheduledOp)
+            return is_scheduled or not self._before("buffered")
         if isinstance(op, _UNSCHEDULED) and isinstance(body, kernel.KernelOp | kernel.ScheduledOp):
             return body.schedule is None
         return body is not None

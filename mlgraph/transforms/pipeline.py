@@ -17,6 +17,7 @@ from mlgraph.dialects.base import Op
 from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.types import DEVICES
 from mlgraph.dialects.verify import verify_module
+from mlgraph.transforms.attention import FindAttention
 from mlgraph.transforms.base import Compilation, Pass
 from mlgraph.transforms.complex import LowerComplex
 from mlgraph.transforms.derive import AnchorVariables, Differentiate, Vectorize
@@ -50,6 +51,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
             Inline(),
             Simplify(),
             Vectorize(),
+            FindAttention(),
             Differentiate(),
             Inline(),
             Simplify(),

@@ -64,6 +64,13 @@ def test_every_schedule_compiles_without_spills():
     assert_lean(cuda_of(text, *[np.zeros((2048, 2048), np.float32)] * 2), "sm_90")
 
 
+def test_attention_compiles_without_spills():
+    text = "graph f(q, k, v) { return grad(sum(attention(q, k, v, causal=True) ** 2), [q, k, v]) }"
+    source = cuda_of(text, *[np.zeros((4, 1000, 128), np.float32)] * 3)
+    assert source.count("__shared__") >= 9
+    assert_lean(source, "sm_90")
+
+
 @pytest.mark.parametrize("name", ["exp", "softmax"])
 def test_memory_moves_sixteen_bytes_at_a_time(name):
     accesses = re.findall(r"\b(?:ld|st)\.global\S*", ptx_of(workload(name)))

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose
+from onnx.reference import ReferenceEvaluator
 from onnx_builders import check, normal, parsed, refusal, text_of
 
 import mlgraph
@@ -168,3 +169,26 @@ def test_a_loop_that_stops_early_gives_no_padded_outputs():
     assert "length is decided at run time" in refusal(recurrence("top, one"))
     with pytest.raises(mlgraph.RunError, match="stopped early"):
         onnx_backend.run_model(recurrence("u, two"), [normal(3, 2)], "reference")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Attention<is_causal = 1, softcap = 5.0>(q, k, v, seen)",
+        """t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  bias = Where(seen, zero, lowest)
+           z = Add(s, bias)  p = Softmax(z)  empty = IsNaN(p)  w = Where(empty, zero, p)  y = MatMul(w, v)""",
+    ],
+    ids=["operator", "written out"],
+)
+def test_attention_stores_no_scores(nodes, tmp_path):
+    inputs = "float[1, 2, 512, 8] q, float[1, 2, 512, 8] k, float[1, 2, 512, 8] v, bool[512, 512] seen"
+    numbers = (
+        "zero = Constant<value_float = 0.0>()  one = Constant<value_float = -1.0>()  lowest = Div(one, zero)"
+    )
+    model = parsed(f"g ({inputs}) => (float y) {{ {numbers} {nodes} }}", opset=23)
+    arguments = [*normal(3, 1, 2, 512, 8), np.tri(512, k=-3, dtype=bool)]
+    main = loaded(model, tmp_path, "cpu").main
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(model).run(None, dict(zip(["q", "k", "v", "seen"], arguments)))
+    assert_allclose(main(*arguments), expected, atol=1e-5)
+    assert main.explain(*arguments).to_dict()["arena_bytes"] < 512 * 512

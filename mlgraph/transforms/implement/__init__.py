@@ -24,7 +24,7 @@ from mlgraph.dialects.tensor import CallOp, CompositeOp, ContractOp, FuncOp
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.implement import cufft, fourier, large_matrices, small_matrices, sorting
+from mlgraph.transforms.implement import attention, cufft, fourier, large_matrices, small_matrices, sorting
 from mlgraph.transforms.implement.cublas import multiply_with_cublas
 from mlgraph.transforms.implement.implementation import Implementation
 from mlgraph.transforms.implement.join import join_kernels
@@ -35,6 +35,7 @@ from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 
 # The first that does not decline is taken.
 IMPLEMENTATIONS = (
+    *attention.IMPLEMENTATIONS,
     *sorting.IMPLEMENTATIONS,
     *small_matrices.IMPLEMENTATIONS,
     *large_matrices.IMPLEMENTATIONS,

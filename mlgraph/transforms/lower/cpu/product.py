@@ -77,7 +77,7 @@ class _Product:
 
         self.depth: int = left.depth.type.size
         self.k_block = ceil_div(self.depth, ceil_div(self.depth * size, DEEPEST_K_BLOCK))
-        self.tile_rows, self.vectors, self.lanes = _register_tile(
+        self.tile_rows, self.vectors, self.lanes = register_tile(
             left.extent, right.extent, lanes, target.vector_registers
         )
         self.panel = self.vectors * self.lanes
@@ -196,7 +196,7 @@ def _gains_by_transposing(left: _Operand, right: _Operand, lanes: int) -> bool:
     return 2 * left.extent * (depth + right.extent) < right.extent * depth
 
 
-def _register_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple[int, int, int]:
+def register_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple[int, int, int]:
     """Rows, vectors and lanes of the accumulators: the most that fit, wasting the fewest columns."""
     while lanes > 4 and 2 * columns <= lanes:
         lanes //= 2

@@ -31,14 +31,15 @@ THREADS_ALONG_SIDE = 16
 PADDING = 4  # elements. It spreads a transposing store over the banks, and keeps vectors aligned.
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """The rows or the columns of a block's tile. A thread has runs of them, spread evenly over the side."""
 
     extent: int
+    most_threads: int = THREADS_ALONG_SIDE
 
     @property
     def threads(self) -> int:
-        return min(self.extent, THREADS_ALONG_SIDE)
+        return min(self.extent, self.most_threads)
 
     @property
     def share(self) -> int:
@@ -57,7 +58,7 @@ def lower_product(kernel: KernelOp, product: ProductOp, target: Target) -> None:
     dtype, depth = product.value.type.dtype, arguments_of(product.block)[0].type.size
     enough_blocks = target.busy_blocks * 3 // 4
     for side in SIDES:
-        rows, columns = (_Side(min(side, max(4, power_of_two(each.type.size)))) for each in (row, column))
+        rows, columns = (Side(min(side, max(4, power_of_two(each.type.size)))) for each in (row, column))
         counts = [
             batch.type.size,
             ceil_div(row.type.size, rows.extent),
@@ -110,7 +111,7 @@ class _Operand:
     """Takes an operand's tile through registers to shared memory. What lies beyond the matrix is zero."""
 
     def __init__(
-        self, thread: Thread, block: Block, variable: IndexValue, start: Index, side: _Side, k_block: int
+        self, thread: Thread, block: Block, variable: IndexValue, start: Index, side: Side, k_block: int
     ) -> None:
         self._thread, self._block, self._start, self._side, self._k_block = (
             thread,

@@ -1,0 +1,140 @@
+"""Finds attention in a program, and gives it a name, so that its scores need never be stored.
+
+    z = scale(q @ k.T)                      o, m, l = attention(q, k, v)
+    e = exp(z - max(z))             =>      y = o * (exp(m - m) / l)
+    y = (e / sum(e)) @ v
+
+The composite gives the maximum `m` of the logits, and both the sum `l` and the product `o` of `exp(z - m)`.
+Whatever the program does to all the weights of a query alike is done to `o` and `l` afterwards, as it was
+written. So there is one rule for every spelling of a softmax, and each keeps its own NaNs and zeros.
+
+`matching` reads the program, `composites` builds the op with its gradient, and `elementwise` the functions
+inside it. The schedules are in `implement/attention`.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mlgraph.core.elements import is_float
+from mlgraph.dialects.base import replace
+from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
+from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, IdentityOp
+from mlgraph.dialects.tensor.derivatives import Derivative
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.attention.composites import Composites
+from mlgraph.transforms.attention.matching import (
+    Match,
+    Refusal,
+    Scores,
+    match_attention,
+    resembles_attention,
+)
+from mlgraph.transforms.base import Pass, Run, move_before
+from mlgraph.transforms.tensor.dead_code import remove_dead_code
+from mlgraph.transforms.tensor.shifts import shift_for
+
+# Tiles pay from so many keys, if there are so many scores in all. Fewer stay in the cache as they are.
+WORTHWHILE = ((64, 1 << 22), (256, 1 << 19), (2048, 1 << 13))
+
+
+class FindAttention(Pass):
+    """Turns a product, a softmax and a second product into an `attention` composite, if they are large."""
+
+    name = "mlg-find-attention"
+    accepts = ("tensor",)
+    switches: ClassVar[dict[str, str]] = {
+        "fuse-attention": "compute attention a block at a time, without storing its scores",
+        "skip-blocks": "leave out the blocks of attention's scores that a mask empties",
+    }
+
+    def run(self, module: ModuleOp, run: Run) -> None:
+        if not run.allows("fuse-attention"):
+            return
+        ops, entry, functions = list(all_ops(module)), entry_of(module), functions_of(module)
+        has_derivatives, count = any(isinstance(op, Derivative) for op in ops), len(functions)
+        for op in ops:
+            if not (isinstance(op, ContractOp) and op.parent and _may_be_attention(op)):
+                continue
+            try:
+                match = match_attention(op, has_derivatives)
+                _require_gain(match)
+            except Refusal as refusal:
+                run.remark("unfused", "attention", op, str(refusal))
+            else:
+                run.remark("rewrite", "fuse-attention", op)
+                _rewrite(match, functions, has_derivatives)
+        if len(functions) > count:
+            keep_used_functions(module, entry, functions)
+            remove_dead_code(module)
+
+
+def is_worthwhile(scores: int, keys: int, width: int) -> bool:
+    """Wide heads need more keys, since their time goes to the products, which the gradient repeats."""
+    is_large = any(keys >= fewest and scores >= total for fewest, total in WORTHWHILE)
+    return is_large and keys >= width * max(1, width // 64)
+
+
+def _may_be_attention(op: ContractOp) -> bool:
+    return is_float(op.type.dtype) and min(op.sizes) > 0 and resembles_attention(op)
+
+
+def _require_gain(match: Match) -> None:
+    keys, scores = match.frame[2], match.first.type.size
+    width = max(match.first.sizes[3], match.second.type.size * keys // scores)
+    if not match.second.type.size or not is_worthwhile(scores, keys, width):
+        raise Refusal(f"its {scores:,} scores over {keys:,} keys cost little to store")
+
+
+def _rewrite(match: Match, functions: dict[str, FuncOp], has_derivatives: bool) -> None:
+    """The composite stands where the last reader did. What needs the results of the others follows it."""
+    *earlier, last = match.work
+    builder, first, second = Builder.replacing(last), match.first, match.second
+    builder.location = first.location
+
+    def rows_of(x: Value, is_transposed: bool) -> Value:
+        x = builder.swap_last(x) if is_transposed else x
+        return builder.reshape(x, (match.frame[0], *x.type.shape[-2:]))
+
+    sides = rows_of(first.left, False), rows_of(first.right, True)
+    q, k = reversed(sides) if match.keys_are_rows else sides
+    v = rows_of(second.right, False) if match.weights_are_left else rows_of(second.left, True)
+    output, top, *sums = builder.insert(Composites(match, functions).attention(q, k, v, has_derivatives))
+    top = builder.add(IdentityOp(top, "stop_gradient"))
+    for op in earlier:
+        move_before(op, last)
+
+    totals = dict(zip(match.totals, [output, *sums]))
+    for op, scores in match.readers.items():
+        builder = Builder.replacing(op)
+        if op in totals:
+            result = _rescaled(builder, totals[op], scores, top, sums[0])
+        else:
+            result = _shifted(builder, top, scores)
+        replace(op, [builder.reshape(scores.layout.from_frame(builder, result), op.type.shape)])
+
+
+def _shifted(builder: Builder, x: Value, scores: Scores) -> Value:
+    for shift in scores.shifts:
+        x = builder.map("subtract", x, shift.in_frame(builder))
+    return x
+
+
+def _rescaled(builder: Builder, total: Value, scores: Scores, top: Value, first_sum: Value) -> Value:
+    """From a total of the composite's weights, that of the program's."""
+    factor = builder.map("exp", _shifted(builder, shift_for(builder, top), scores))
+    chosen: Value | None = None  # by all the conditions since the row last could have become NaN
+    for kind, operand in scores.steps:
+        x = operand.in_frame(builder) if operand else builder.map("multiply", factor, first_sum)
+        if kind in ("multiply", "divide"):
+            factor, chosen = builder.map(kind, factor, x), None
+            continue
+        x = builder.map("equal", x, x) if kind == "clear" else builder.map("xor", x, kind == "drop")
+        if x.type.shape != factor.type.shape:
+            chosen = x if chosen is None else builder.map("and", chosen, x)
+            x = builder.reshape(builder.reduce(chosen, "max", [2]), factor.type.shape)
+        factor = builder.map("where", x, factor, 0)
+        total = builder.map("where", builder.broadcast(x, total.type.shape), total, 0)
+    return builder.map("multiply", total, builder.broadcast(factor, total.type.shape))

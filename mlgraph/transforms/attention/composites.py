@@ -1,0 +1,158 @@
+"""Builds the `attention` composite of a match, with its decomposition and its gradient.
+
+    attention(q, k, v, *operands)  ->  output, maximum, *sums
+        z = attention_logits(q @ k.T, *operands)
+        w, *terms = attention_weights(exp(z - maximum), *operands)
+        output, sums = w @ v, [sum(each, -1) for each in terms]
+
+    attention_gradient(q, k, v, d_output, shift, *d_sums, *operands)  ->  dq, dk, dv, *others
+        z, w, ds, *terms = attention_terms(q @ k.T, d_output @ v.T, shift, *d_sums, *operands)
+        dq, dk, dv = ds @ k, ds.T @ q, w.T @ d_output
+
+The three inner composites are elementwise, and are all that a schedule reads. The maximum counts as a
+constant. Nothing is normalised here, so the gradient is linear in `d_output` and `d_sums` op by op, and
+higher derivatives come from its decomposition. Each of `others` is the gradient by one use of a float
+operand, summed along an axis that repeats it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Block
+
+from mlgraph.core.elements import is_float
+from mlgraph.dialects.base import arguments_of, ops_of
+from mlgraph.dialects.tensor import Builder, CompositeOp, ContractOp, FuncOp, IdentityOp, TensorType, YieldOp
+from mlgraph.dialects.tensor.builder import PIN
+from mlgraph.dialects.tensor.control import PLACELESS
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.attention.elementwise import Copier, Leaf, operands_of
+from mlgraph.transforms.attention.matching import Formula, Match
+from mlgraph.transforms.derive.adjoints import Adjoints
+from mlgraph.transforms.derive.rules import pull_back
+from mlgraph.transforms.tensor.shifts import shift_for
+
+
+class Composites:
+    def __init__(self, match: Match, functions: dict[str, FuncOp]) -> None:
+        self._functions, self._location = functions, match.second.location
+        self._settings = {"batched": True, "shifted": match.is_shifted}
+        readers = [match.readers[op] for op in match.totals]
+        self._logits = readers[0].logits
+        self._weights: list[Formula] = [each.weights for each in readers if each.weights]
+        self._operands = operands_of([self._logits, *self._weights], match.frame)
+        self._scores = match.first.type.shaped(match.frame)
+        self._row = self._scores.shaped((*match.frame[:2], 1))
+
+    def attention(self, q: Value, k: Value, v: Value, has_rule: bool) -> CompositeOp:
+        types = [q.type, k.type, v.type]
+        rule = self._rule(types).symbol.data if has_rule else None
+        return CompositeOp(
+            "attention", self._forward(types), [q, k, v, *self._operands], self._settings, rule
+        )
+
+    def _forward(self, types: Sequence[TensorType]) -> FuncOp:
+        inner, (s,), _ = self._start([self._scores])
+        logits = self._finish(inner, "attention_logits", [inner.formula(self._logits, s)])
+        inner, (e,), _ = self._start([self._scores])
+        weights = self._finish(inner, "attention_weights", [inner.formula(each, e) for each in self._weights])
+
+        b, (q, k, v), operands = self._start(types)
+        (z,) = _apply(b, logits, [_product(b, q, b.swap_last(k)), *operands])
+        top = _reduce(b, z, "max", 2) if self._settings["shifted"] else b.full(self._row, 0)
+        e = b.exponential(z, shift_for(b, b.add(IdentityOp(top, "stop_gradient"))))
+        w, *terms = _apply(b, weights, [e, *operands])
+        sums = [_reduce(b, each, "sum", 2) for each in terms]
+        return self._finish(b, "attention.decomposition", [_product(b, w, v), top, *sums])
+
+    def _terms(self) -> tuple[FuncOp, list[Leaf]]:
+        rows = [self._row] * len(self._weights)
+        b, (s, dw, shift, *d_sums), _ = self._start([self._scores, self._scores, *rows])
+        z = b.formula(self._logits, s)
+        e = b.exponential(z, shift)
+        weights = [b.formula(each, e) for each in self._weights]
+        seeds = [dw, *(b.broadcast(each, s.type.shape) for each in d_sums)]
+        gradients = _pull_back(b, b.arithmetic, list(zip(weights, seeds)), [s, *b.leaves.values()])
+        return self._finish(b, "attention_terms", [z, weights[0], *gradients]), list(b.leaves)
+
+    def _gradient(self, types: Sequence[TensorType]) -> tuple[FuncOp, list[Leaf]]:
+        terms, leaves = self._terms()
+        b, (q, k, v, d_output, *rows), operands = self._start(types)
+        products = _product(b, q, b.swap_last(k)), _product(b, d_output, b.swap_last(v))
+        _, w, ds, *others = _apply(b, terms, [*products, *rows, *operands])
+        results = [_product(b, ds, k), _product(b, b.swap_last(ds), q), _product(b, b.swap_last(w), d_output)]
+        for leaf, term in zip(leaves, others):
+            results.append(_reduce(b, term, "sum", axis) if (axis := leaf.repeated_axis) else term)
+        return self._finish(b, "attention_gradient.decomposition", results), leaves
+
+    def _rule(self, types: Sequence[TensorType]) -> FuncOp:
+        output = self._scores.shaped((*self._row.shape[:2], types[2].shape[2]))
+        results = [output, *[self._row] * len(self._weights)]
+        gradient, leaves = self._gradient([*types, *results])
+        b, (q, k, v, *rest), operands = self._start(types, [*results, *results])
+        top, (d_output, _, *d_sums) = rest[1], rest[len(results) :]
+        arguments = [q, k, v, d_output, shift_for(b, top), *d_sums, *operands]
+        dq, dk, dv, *others = b.insert(CompositeOp("attention_gradient", gradient, arguments, self._settings))
+
+        seeds, start = [], len(ops_of(b.block))
+        for leaf, total in zip(leaves, others):  # spread evenly again, a sum can take the ordinary way back
+            share = b.map("divide", total, self._scores.size // total.type.size)
+            seeds.append((b.moved(leaf), b.broadcast(share, self._scores.shape)))
+        moves = [op for op in ops_of(b.block)[start:] if isinstance(op, Primitive)]
+        floats = [each for each in operands if is_float(each.type.dtype)]
+        return self._finish(b, "attention.backward", [dq, dk, dv, *_pull_back(b, moves, seeds, floats)])
+
+    def _start(
+        self, before: Sequence[TensorType], after: Sequence[TensorType] = ()
+    ) -> tuple[Copier, list[Value], list[Value]]:
+        """A function that takes the stored operands between some others: its builder, those, and these."""
+        block = Block(arg_types=[*before, *(each.type for each in self._operands), *after])
+        own = list[Value](arguments_of(block))
+        operands = [own.pop(len(before)) for _ in self._operands]
+        builder = Copier(block, dict(zip(self._operands, operands)))
+        builder.location = self._location
+        return builder, own, operands
+
+    def _finish(self, builder: Builder, name: str, results: Sequence[Value]) -> FuncOp:
+        builder.insert(YieldOp(*results))
+        for op in builder.block.ops:
+            op.attributes.pop(PIN, None)  # the composite's own pin holds for all of it
+        symbol = next(each for n in count(1) if (each := f"{name}.{n}") not in self._functions)
+        function = self._functions[symbol] = FuncOp(symbol, builder.block)
+        function.attributes[PLACELESS] = UnitAttr()
+        return function
+
+
+def _apply(builder: Builder, function: FuncOp, operands: Sequence[Value]) -> Sequence[Value]:
+    name = function.symbol.data.partition(".")[0]
+    return builder.insert(CompositeOp(name, function, operands, {"batched": True}))
+
+
+def _product(builder: Builder, left: Value, right: Value) -> Value:
+    return builder.add(ContractOp(left, right))
+
+
+def _reduce(builder: Builder, x: Value, kind: str, axis: int) -> Value:
+    kept = [1 if each == axis else size for each, size in enumerate(x.type.shape)]
+    return builder.reshape(builder.reduce(x, kind, [axis]), kept)
+
+
+def _pull_back(
+    builder: Builder, ops: Sequence[Primitive], seeds: Sequence[tuple[Value, Value]], by: Sequence[Value]
+) -> list[Value]:
+    """The gradients by some values, through some ops, from the gradients of others."""
+    adjoints = Adjoints(builder.block, set(by))
+    adjoints.location = builder.location
+    for op in ops:
+        if is_float(op.type.dtype) and not adjoints.active.isdisjoint(op.inputs):
+            adjoints.active.add(op.value)
+    for value, gradient in seeds:
+        adjoints.accumulate(value, gradient)
+    for op in reversed(ops):
+        if op.value in adjoints.pending:
+            pull_back(op, adjoints.pending.pop(op.value), adjoints)
+    return [adjoints.take(each) for each in by]

@@ -1,0 +1,144 @@
+"""Copies the elementwise work between the two products into a function, with all that it can recompute."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from xdsl.ir import Block
+
+from mlgraph.core.elements import Shape, is_float
+from mlgraph.dialects.base import Op, clone
+from mlgraph.dialects.index import Index, Symbol
+from mlgraph.dialects.tensor import Builder, CastOp, GatherOp, IotaOp, MapOp
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.types import Value
+from mlgraph.transforms.attention.layout import Laid, Layout
+from mlgraph.transforms.attention.matching import Formula
+from mlgraph.transforms.kernel.views import in_source
+
+_RECOMPUTABLE = MapOp | CastOp | View | GatherOp
+
+
+def operands_of(formulas: Iterable[Formula], frame: Shape) -> list[Value]:
+    """The tensors to store for some formulas: those that cannot be recomputed, and those that are small.
+
+    Positions are recomputed at any size, so that the blocks that they mask can be told without a search.
+    """
+    batches, queries, keys = frame
+    found: dict[Value, None] = {}
+
+    @cache
+    def has_positions(value: Value) -> bool:
+        op = value.owner
+        return isinstance(op, IotaOp) or (
+            isinstance(op, _RECOMPUTABLE) and any(map(has_positions, op.inputs))
+        )
+
+    @cache
+    def visit(item: Formula | Laid | Value) -> None:
+        if isinstance(item, Formula | Laid):
+            for each in item.operands if isinstance(item, Formula) else [item.value]:
+                visit(each)
+            return
+        op, is_large = item.owner, item.type.size > batches * (queries + keys)
+        if isinstance(op, _RECOMPUTABLE) and (
+            is_large or isinstance(op, View) or (not is_float(item.type.dtype) and has_positions(item))
+        ):
+            for operand in op.inputs:
+                visit(operand)
+        elif not isinstance(op, IotaOp) and uniform_value(item) is None:
+            found[item] = None
+
+    for formula in formulas:
+        visit(formula)
+    return list(found)
+
+
+class Leaf(NamedTuple):
+    """A tensor, and the way from it to the scores' frame."""
+
+    value: Value
+    moves: tuple[View | GatherOp, ...]
+    layout: Layout
+
+    @property
+    def repeated_axis(self) -> int | None:
+        """An axis of the frame along which it is the same element, if there is one."""
+        position, (_, query, key) = self.layout.position, self.layout.point
+        for op in reversed(self.moves):
+            if isinstance(op, GatherOp):
+                return None
+            position = in_source(op, position, lambda _, __, size: Index.of(Symbol(size)))
+        return 2 if not position.mentions(key) else 1 if not position.mentions(query) else None
+
+
+class Copier(Builder):
+    """Arithmetic on floats is done at the frame's shape, so that its gradient is elementwise too."""
+
+    def __init__(self, block: Block, parameters: Mapping[Value, Value]) -> None:
+        """`parameters` has the block's own value for each stored tensor."""
+        super().__init__(block)
+        self.leaves: dict[Leaf, Value] = {}  # of the stored floats
+        self.arithmetic: list[Primitive] = []  # at the frame's shape
+        self._stored, self._copies = parameters, dict(parameters)
+        self._made: dict[Formula | Leaf, Value] = {}
+
+    def formula(self, formula: Formula, scores: Value) -> Value:
+        if formula.op is None:
+            return scores
+        if formula not in self._made:
+            operands = [
+                self.formula(x, scores)
+                if isinstance(x, Formula)
+                else self._lifted(Leaf(x.value, (), x.layout))
+                for x in formula.operands
+            ]
+            self._made[formula] = self._apply(formula.op, operands)
+        return self._made[formula]
+
+    def exponential(self, logits: Value, shift: Value) -> Value:
+        shifted = self._note(MapOp("subtract", logits, self.broadcast(shift, logits.type.shape)))
+        return self._note(MapOp("exp", shifted))
+
+    def moved(self, leaf: Leaf) -> Value:
+        x = self._copy(leaf.value)
+        for op in leaf.moves:  # a cast may have stood before it
+            move = type(op).__new__(type(op))
+            move.define(
+                [x, *map(self._copy, op.inputs[1:])], [op.type.typed(x.type.dtype)], (), **op.properties
+            )
+            x = self.add(move)
+        return leaf.layout.to_frame(self, x)
+
+    def _lifted(self, leaf: Leaf) -> Value:
+        if leaf not in self._made:
+            value, op = leaf.value, leaf.value.owner
+            is_computed = is_float(value.type.dtype) and value not in self._stored
+            if is_computed and isinstance(op, MapOp | CastOp):
+                made = self._apply(op, [self._lifted(leaf._replace(value=each)) for each in op.inputs])
+            elif is_computed and isinstance(op, View | GatherOp):
+                made = self._lifted(Leaf(op.inputs[0], (op, *leaf.moves), leaf.layout))
+            else:
+                made = self.moved(leaf)
+                if is_float(value.type.dtype) and not is_computed:
+                    self.leaves[leaf] = made
+            self._made[leaf] = made
+        return self._made[leaf]
+
+    def _apply(self, op: MapOp | CastOp, operands: list[Value]) -> Value:
+        if isinstance(op, MapOp):
+            return self._note(MapOp(op.fn.data, *operands))
+        return self._note(CastOp(operands[0], op.type.dtype))
+
+    def _note(self, op: Primitive) -> Value:
+        self.arithmetic.append(op)
+        return self.add(op)
+
+    def _copy(self, value: Value) -> Value:
+        if value not in self._copies:
+            assert isinstance(value.owner, Op)
+            self._copies[value] = self.add(clone(value.owner, {x: self._copy(x) for x in value.owner.inputs}))
+        return self._copies[value]

@@ -1,0 +1,141 @@
+"""Computes attention and its gradient a block of scores at a time, so that none is stored.
+
+Forwards, each query keeps a running maximum. When a block raises it, all that is summed so far is multiplied
+by `exp(old - new)`. The gradient knows the maximum, and computes each block of scores again.
+
+Where there are too few queries to share out, the keys are dealt into parts, by the shapes alone. Each part
+has its own maximum and sums, and ordinary ops then merge them in the same way.
+
+`problem` reads the composite, `masks` finds the blocks to leave out, and `cpu` and `gpu` write the kernels
+over what `sweep` gives them both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import Block
+
+from mlgraph.core.target import Target
+from mlgraph.dialects.attributes import Int
+from mlgraph.dialects.kernel import KernelOp, ScheduledOp
+from mlgraph.dialects.tensor import CompositeOp, EmptyOp, TensorType, Text
+from mlgraph.dialects.types import BufferType, Value
+from mlgraph.transforms.base import take_block
+from mlgraph.transforms.implement.attention import cpu, gpu
+from mlgraph.transforms.implement.attention.masks import LiveBlocks, live_blocks
+from mlgraph.transforms.implement.attention.problem import Attention, Product
+from mlgraph.transforms.implement.attention.sweep import Sweep
+from mlgraph.transforms.implement.implementation import Implementation
+from mlgraph.transforms.tensor.rewriter import Rewriter
+from mlgraph.transforms.tensor.shifts import shift_for
+
+WEIGHT, SCORE_GRADIENT = 1, 2  # among the gradient's terms
+
+
+def _read(rewriter: Rewriter, op: CompositeOp) -> Attention | None:
+    if "shifted" not in op.settings:  # another composite of this name
+        return None
+    attention, widest = Attention(op), (gpu if op.value.type.device == "gpu" else cpu).WIDEST
+    if max(attention.depth, attention.width) > widest:
+        rewriter.run.remark("unfused", "attention", op, f"its heads are wider than {widest}")
+        return None
+    return attention if attention.is_elementwise else None
+
+
+def _live(rewriter: Rewriter, sweep: Sweep) -> LiveBlocks | None:
+    return (
+        live_blocks(rewriter, sweep.attention, sweep.tiling) if rewriter.run.allows("skip-blocks") else None
+    )
+
+
+def _launch(
+    rewriter: Rewriter, sweep: Sweep, write: Callable[[KernelOp, Sweep, Target], None],
+    results: Sequence[TensorType], widths: int,
+) -> Sequence[Value]:  # fmt: skip
+    """`widths` is the sum of those of its products. The count of operations leaves no block out."""
+    a, types = sweep.attention, [*(each.type for each in sweep.sources), *results]
+    kernel = KernelOp(Block(arg_types=map(BufferType.holding, types)))
+    write(kernel, sweep, rewriter.run.options.target)
+    facts = {
+        "symbol": Text(a.op.symbol.data),
+        "traffic": Int(sum(each.bytes for each in types)),
+        "operations": Int(2 * a.batches * a.queries * a.keys * widths),
+    }
+    return rewriter.insert(
+        ScheduledOp(sweep.sources, results, take_block(kernel), **facts, **kernel.properties)
+    )
+
+
+def _in_parts(value: Value, parts: int) -> TensorType:
+    return value.type.shaped((parts, *value.type.shape))
+
+
+def attend(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
+    if (attention := _read(rewriter, op)) is None:
+        return None
+    device = gpu if op.value.type.device == "gpu" else cpu
+    sweep = Sweep(attention, device.forward_tiling(attention, rewriter.run.options.target))
+    sweep, parts = sweep._replace(live=_live(rewriter, sweep)), sweep.tiling.key_parts
+    types = [_in_parts(each, parts) for each in op.outputs]
+    results = _launch(rewriter, sweep, device.write_forward, types, attention.depth + attention.width)
+    if parts == 1:
+        return [rewriter.reshape(new, old.type.shape) for new, old in zip(results, op.outputs)]
+    output, tops, *sums = results
+    top = rewriter.reduce(tops, "max", [0])
+    shift = rewriter.broadcast(shift_for(rewriter, top), tops.type.shape)
+    scales = rewriter.map("exp", rewriter.map("subtract", tops, shift))
+    output, *sums = (
+        rewriter.reduce(
+            rewriter.map("multiply", each, rewriter.broadcast(scales, each.type.shape)), "sum", [0]
+        )
+        for each in (output, *sums)
+    )
+    return [output, top, *sums]
+
+
+def attend_backwards(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
+    """Only the results that are used are computed. A sum along an axis is a product with ones."""
+    if (attention := _read(rewriter, op)) is None:
+        return None
+    recipes: list[Product | int] = [
+        Product(SCORE_GRADIENT, False, attention.k),
+        Product(SCORE_GRADIENT, True, attention.q),
+        Product(WEIGHT, True, attention.d_output),
+    ]
+    for term, result in enumerate(op.outputs[3:], SCORE_GRADIENT + 1):
+        queries, keys = result.type.shape[-2:]
+        is_whole = (queries, keys) == (attention.queries, attention.keys)
+        recipes.append(term if is_whole else Product(term, keys > 1, None))
+    wanted = {recipe: result for recipe, result in zip(recipes, op.outputs) if result.uses}
+    products, stored = (
+        [x for x in wanted if isinstance(x, Product)],
+        [x for x in wanted if isinstance(x, int)],
+    )
+
+    device = gpu if op.value.type.device == "gpu" else cpu
+    made: dict[Product | int, Value] = {}
+    tables: dict[tuple[int, ...], LiveBlocks | None] = {}
+    for sweep in device.gradient_sweeps(attention, products, stored, rewriter.run.options.target):
+        tiling = sweep.tiling
+        if tiling[:2] not in tables:
+            tables[tiling[:2]] = _live(rewriter, sweep)
+        types = [
+            _in_parts(wanted[x], tiling.query_parts if x.is_per_key else tiling.key_parts)
+            for x in sweep.products
+        ]
+        types += [_in_parts(wanted[each], 1) for each in sweep.stored]
+        widths = attention.depth + attention.width + sum(each.width for each in sweep.products)
+        results = _launch(
+            rewriter, sweep._replace(live=tables[tiling[:2]]), device.write_gradient, types, widths
+        )
+        for recipe, parts in zip((*sweep.products, *sweep.stored), results):
+            made[recipe] = rewriter.reduce(parts, "sum", [0])
+    return [made.get(recipe) or rewriter.add(EmptyOp(old.type)) for recipe, old in zip(recipes, op.outputs)]
+
+
+_PURPOSE = "give attention and its gradient kernels of their own"
+IMPLEMENTATIONS = (
+    Implementation("tile-attention", _PURPOSE, "attention", attend),
+    Implementation("tile-attention", _PURPOSE, "attention_gradient", attend_backwards),
+)

@@ -1,0 +1,115 @@
+"""One kernel's pass over the blocks of scores: what it is to compute, and what both targets do alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, NamedTuple, TypeVar
+
+from mlgraph.dialects.index import Index, Symbol, flatten
+from mlgraph.dialects.kernel import KernelOp
+from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.types import Buffer, Scalar, Value
+from mlgraph.transforms.implement.attention.masks import LiveBlocks
+from mlgraph.transforms.implement.attention.problem import Attention, Elements, Product, Tiling
+from mlgraph.transforms.kernel.builder import KernelBuilder
+from mlgraph.transforms.kernel.views import in_source
+from mlgraph.transforms.tensor.shifts import lowest_float
+
+B = TypeVar("B", bound=KernelBuilder)
+
+
+class Sweep(NamedTuple):
+    """A gradient's kernel has a result for each product, and then for each term that is stored whole."""
+
+    attention: Attention
+    tiling: Tiling
+    products: Sequence[Product] = ()
+    stored: Sequence[int] = ()
+    live: LiveBlocks | None = None
+
+    @property
+    def sources(self) -> list[Value]:
+        return [*self.attention.sources, *([self.live.table] if self.live else [])]
+
+    @property
+    def terms(self) -> list[int]:
+        return sorted({*(each.term for each in self.products), *self.stored})
+
+
+class SweepWriter(Generic[B]):
+    batch: Index
+
+    def __init__(self, builder: B, kernel: KernelOp, sweep: Sweep) -> None:
+        self.builder, self.sweep, self.attention, self.tiling = builder, sweep, sweep.attention, sweep.tiling
+        self.dtype = sweep.attention.dtype
+        buffers, sources = [builder.values[each] for each in kernel.buffers], sweep.sources
+        self._buffers, self.results = dict(zip(sources, buffers)), buffers[len(sources) :]
+        self.wholes = list(zip(sweep.stored, self.results[len(sweep.products) :]))
+
+    def number(self, number: float) -> Scalar:
+        return self.builder.literal(number, self.dtype)
+
+    def element(self, matrix: Value | None, row: Index, column: Index) -> Scalar:
+        """Of this batch's matrix, or of one that is all ones. The row and the column must be real ones."""
+        if matrix is None:
+            return self.number(1)
+        row, column = map(self.builder.named, (row, column), matrix.type.shape[-2:])
+        return Elements(self.builder, self.attention, self._buffers).of_matrix(
+            matrix, self.batch, row, column
+        )
+
+    def rows_in_memory(self, matrix: Value, first: Index) -> tuple[Buffer, Index, int] | None:
+        """Where a row starts, and the step to the next, if the rows are contiguous and evenly spaced."""
+        row, column = map(Symbol, matrix.type.shape[-2:])
+        shape = self.attention.batches, *matrix.type.shape[-2:]
+        index = flatten([self.batch, Index.of(row), Index.of(column)], shape)
+        index_of = Elements(self.builder, self.attention, self._buffers).index_of
+        while isinstance(view := matrix.owner, View):
+            matrix, index = view.source, in_source(view, index, index_of)
+        if matrix not in self._buffers or index.stride(column) != 1 or (pitch := index.stride(row)) is None:
+            return None
+        return self._buffers[matrix], index.substitute({row: first, column: Index()}), pitch
+
+    def position(self, query: Index, key: Index) -> Index:
+        a, named = self.attention, self.builder.named
+        return a.position(self.batch, named(query, a.queries), named(key, a.keys))
+
+    def _results_of(
+        self, function: int, scores: Sequence[Scalar], at: Index, numbers: Sequence[int]
+    ) -> list[Scalar]:
+        elements = Elements(self.builder, self.attention, self._buffers)
+        return elements.of_function(self.attention.functions[function], scores, at, numbers)
+
+    def logit(self, score: Scalar, position: Index) -> Scalar:
+        return self._results_of(0, [score], position, [0])[0]
+
+    def weights(self, logit: Scalar, shift: Scalar, position: Index) -> list[Scalar]:
+        """For the product, and then for each sum."""
+        count = len(yielded(self.attention.functions[1].block))
+        return self._results_of(1, [self.exponential(logit, shift)], position, range(count))
+
+    def terms(self, products: Sequence[Scalar], position: Index) -> dict[int, Scalar]:
+        """Of the gradient, from a score and its weight's gradient."""
+        numbers = self.sweep.terms
+        return dict(zip(numbers, self._results_of(0, products, position, numbers)))
+
+    def shift_for(self, maximum: Scalar) -> Scalar:
+        return self.builder.apply("maximum", maximum, self.number(lowest_float(self.dtype)))
+
+    def exponential(self, x: Scalar, shift: Scalar) -> Scalar:
+        return self.builder.apply("exp", self.builder.apply("subtract", x, shift))
+
+    def is_live(self, query_block: Index, key_block: Index) -> Scalar:
+        if (live := self.sweep.live) is None:
+            return self.builder.literal(True, "bool")
+        blocks = map(self.builder.named, (query_block, key_block), live.table.type.shape[1:])
+        return self.builder.load(self._buffers[live.table], live.position(self.batch, *blocks))
+
+    @contextmanager
+    def blocks_of(self, part: Index, parts: int, count: int) -> Iterator[Index]:
+        """Loop over a part's blocks. They are dealt in turn, so that a mask leaves each part its share."""
+        limit = (Index(count + parts - 1) - part) // parts
+        with self.builder.loop(-(-count // parts), limit=limit) as step:
+            yield self.builder.named(step * parts + part, count)

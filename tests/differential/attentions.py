@@ -1,0 +1,156 @@
+"""Checks generated spellings of attention against `reference`, which stores the scores. For a long run:
+
+python tests/differential/attentions.py FIRST_SEED COUNT [DEVICES]
+
+Every size is taken as large enough. The values must have the same NaNs. A derivative is compared wherever the
+stored form's is finite, since that one multiplies the zeros of a masked block by whatever they meet.
+"""
+
+import random
+import sys
+import traceback
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+
+import mlgraph
+from mlgraph.transforms import attention
+
+# The scores, as [batch, heads, queries, keys], and the output. Each operand is [batch, heads, tokens, width].
+PRODUCTS = [
+    ("q @ swapaxes(whole(k), -1, -2)", "p @ whole(v)"),
+    ("swapaxes(whole(k) @ swapaxes(q, -1, -2), -1, -2)", "einsum('bhkd,bhqk->bhqd', whole(v), p)"),
+    (
+        "einsum('bqhd,bkhd->bhqk', swapaxes(q, 1, 2) + 0.5, swapaxes(whole(k), 1, 2) + 0.5)",
+        "swapaxes(einsum('bhqk,bkhd->bqhd', p, swapaxes(whole(v), 1, 2) + 0.5), 1, 2)",
+    ),
+    ("einsum('bqhd,bkd->bhqk', swapaxes(q, 1, 2), k[:, 0])", "einsum('bhqk,bkd->bhqd', p, v[:, 0])"),
+    (
+        "reshape(reshape(q, [B, G, -1, M, D]) @ swapaxes(k, -1, -2)[:, :, None], [B, H, M, N])",
+        "reshape(reshape(p, [B, G, -1, M, N]) @ v[:, :, None], [B, H, M, -1])",
+    ),
+    ("q @ swapaxes(whole(k[:, :, ::-1] * 0.5), -1, -2)", "p @ whole(roll(v, 1, 2))"),
+]
+LOGITS = [
+    "s / 3", "s * heat", "4 * tanh(s / 4)", "s + bias", "s + bias[0, 0]", "s * exp(bias[:, :, :1] / 4)",
+    "s - abs(bias[:, :1, :1]) * abs(i - j) / 9", "s + bias[0, 0, clip(j - i + 5, 0, N - 1)]",
+    "s + sin(s) * s / 9", "s + stop_gradient(bias)", "cast(cast(s, f64) - 0.1 * (i > j), q.dtype)",
+]  # fmt: skip
+MASKS = [
+    "tril(ones([M, N], bool))", "j <= i + start", "(j <= i) & (i - j < 40)", "abs(i - j + start) <= 70",
+    "i // 50 == j // 50", "j < lengths[:, None, None, None]", "seen", "~(j > 2 * i)",
+    "documents[:M, None] == documents[:N]", "cast(j, u8) * cast(3, u8) < 100", "triu(ones([M, N]), -3) != 0",
+    "i * 0.7 >= j - 20.5", "(j > 130) ^ (i > 100)", "minimum(j, 140) != 140", "(j % 3 == 0) | (j < 9)",
+]  # fmt: skip
+MASKINGS = [
+    "where({}, s, -inf)", "where({}, s, -1e9)", "s + where({}, 0.0, -inf)",
+    "s - 1e4 * (1 - cast({}, q.dtype))", "where(~({}), -3e38, s)",
+]  # fmt: skip
+# Each leaves the weights in p, and may leave a divisor for the output.
+SOFTMAXES = [
+    "p = softmax(s)",
+    "p = swapaxes(softmax(swapaxes(s, 0, 3), 0), 0, 3)",
+    "e = exp(s - top(s)); p = e / total(e)",
+    "p = exp(s - top(s)); divisor = total(p)",
+    "p = softmax(s - top(s))",
+    "e = exp(s); p = e / total(e)",
+    "e = exp(s - stop_gradient(top(s))) * ({}); p = e / (total(e) + 1e-3)",
+    "e = where({}, exp(s - top(stop_gradient(s))), 0); p = e / total(e)",
+    "p = exp(log_softmax(s))",
+    "p = exp(s - logsumexp(s, -1, keepdims=True))",
+    "p = softmax(s); p = where(isnan(p), 0, p)",
+    "p = softmax(s) * (1 + ({})); p = p / total(p)",
+]
+WEIGHTINGS = ["p", "p", "dropout(p, 0.25)", "where({}, p, 0)", "where({}, 0, p) * heat", "p * bias[:, :1]"]
+# Each gives a list of results, from `f` of the queries.
+USES = {
+    "value": "return [f(q)]",
+    "gradient": "y = f(q); return [y] + grad(loss(y), [q, k, v, bias, heat], True)",
+    "one gradient": "y = f(q); return [y, grad(loss(y), v)]",
+    "loop": "y = twice(f, q); return [y] + grad(loss(y), [q, k, bias], True)",
+    "second": "y = f(q); return [y, grad(loss(grad(loss(y), q)), k)]",
+    "jvp": "y = f(q); return [y, jvp(y, q, cos(q))]",
+    "vmap": "y = vmap(f)(stack([q, -q])); return [y, grad(loss(y), k)]",
+    "vmap of gradient": "return [f(q)] + [vmap(lambda x: grad(loss(f(x)), x))(stack([q, -q]))]",
+}
+PROGRAM = """
+default {dtype}
+const B = {B}; const H = {H}; const G = {G}; const M = {M}; const N = {N}; const D = {D}
+graph whole(x) {{ return repeat(x, H // G, 1) }}
+graph top(s) {{ return max(s, axis=-1, keepdims=True) }}
+graph total(e) {{ return sum(e, -1, keepdims=True) }}
+graph loss(y) {{ return sum(sin(y)) }}
+graph twice(f, x) {{ for n in range(2) {{ x = x / 2 + mean(f(x), -1, keepdims=True) }}; return x }}
+graph main(q, k, v, bias, heat, start, lengths, seen, documents) {{
+    graph f(q) {{
+        i, j, divisor = arange(M)[:, None], arange(N), 1
+        {body}
+    }}
+    {use}
+}}"""
+
+
+def generate(chooser):
+    def pick(forms):
+        return chooser.choice(forms).format(chooser.choice(MASKS))
+
+    use, (first, second) = chooser.choice(["gradient", "gradient", *USES]), chooser.choice(PRODUCTS)
+    steps = [pick(LOGITS) for _ in range(chooser.randrange(3))]
+    steps += [pick(MASKINGS) for _ in range(chooser.choice([0, 1, 1, 2]))]
+    weighting = pick([each for each in WEIGHTINGS if "dropout" not in each or "vmap" not in use])
+    lines = [*(f"s = {each}" for each in (first, *steps)), pick(SOFTMAXES), f"p = {weighting}"]
+    sizes = {"B": chooser.choice([1, 2]), "G": chooser.choice([1, 2]), "D": chooser.choice([3, 8, 20, 64])}
+    sizes |= {"H": sizes["G"] * chooser.choice([1, 2]), "M": chooser.choice([1, 3, 7, 20, 128, 200, 260])}
+    sizes["N"] = chooser.choice([9, 64, 150, 256, 300] + [1100] * 4 * (sizes["M"] < 21))
+    dtype = chooser.choice(["f64", "f64", "f32"])
+    body = "\n        ".join([*lines, f"return ({second}) / divisor"])
+    return PROGRAM.format(**sizes, dtype=dtype, body=body, use=USES[use]), sizes, dtype, use
+
+
+def arguments_for(rng, dtype, B, H, G, M, N, D):
+    shapes = [(B, H, M, D), (B, G, N, D), (B, G, N, rng.choice([1, 5, 16, 64, 72])), (H, M, N), ()]
+    floats = [(0.6 * rng.normal(size=each)).astype({"f32": "f", "f64": "d"}[dtype]) for each in shapes]
+    seen = rng.random((M, N)) < np.linspace(-0.1, 1, M)[:, None] * (np.arange(N) < 0.4 * N)
+    documents = np.sort(rng.integers(0, 4, max(M, N)))
+    return [*floats, rng.integers(0, N), rng.integers(0, N + 1, B), seen, documents]
+
+
+def check(seed, devices):
+    """Gives what was exercised."""
+    text, sizes, dtype, use = generate(random.Random(seed))
+    arguments, ways = arguments_for(np.random.default_rng(seed), dtype, **sizes), {use}
+    # In f32, a score beside a mask of -1e4 keeps three digits.
+    tolerance = 1e-7 if dtype == "f64" else 5e-3 if "1e4" in text else 2e-4
+    try:
+        expected = mlgraph.loads(text, device="reference").main(*arguments)
+        for device in devices:
+            with mock.patch.object(attention, "is_worthwhile", lambda *_: True):
+                main = mlgraph.loads(text, device=device).main
+                actual, report = main(*arguments), main.explain(*arguments).to_dict()
+            for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+                compared = np.isfinite(wanted) | (number == 0)
+                scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+                message = f"{device}, result {number}"
+                np.testing.assert_allclose(
+                    got[compared], wanted[compared], 0, tolerance * scale, err_msg=message
+                )
+            ways |= {each["kind"] for each in report["kernels"]} & {"attention"}
+            ways |= {each["why"] for each in report["unfused"] if each["what"] == "attention"}
+    except Exception as error:
+        error.add_note(text)
+        raise
+    return ways
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:3])
+    seen = Counter()
+    for seed in range(first, first + count):
+        try:
+            seen.update(check(seed, (sys.argv[3:] or ["cpu,emulator"])[0].split(",")))
+        except Exception:
+            seen["failed"] += 1
+            print(f"seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
+    print(dict(seen))
+    sys.exit(seen["failed"] > 0)
