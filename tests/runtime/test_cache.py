@@ -110,6 +110,15 @@ def test_the_size_is_bounded_and_the_least_used_go_first(folder, monkeypatch):
     assert sorted(path.name for path in entries(folder)) == ["a", "d", "e"]
 
 
+def test_the_cache_is_listed_for_the_bytes_written_and_not_for_each_model(folder, monkeypatch):
+    listings = []
+    monkeypatch.setattr(cache, "MOST_BYTES", 64 * 20_000)
+    monkeypatch.setattr(cache, "_trim", listings.append)
+    for number in range(400):
+        cache.Cache().put(str(number), bytes(1000))
+    assert 10 < len(listings) < 40
+
+
 @pytest.mark.parametrize(("compiler", "words"), [("no-such-cc", "was not found"), ("false", "failed")])
 def test_a_missing_or_failing_compiler_is_a_device_error(folder, monkeypatch, compiler, words):
     monkeypatch.setenv("CC", compiler)

@@ -33,7 +33,7 @@ class Cache:
     def __init__(self) -> None:
         # Entries are code, so they go in a folder of their own that only its owner can write to.
         self.directory: Path | None = cache_directory() / f"entries-{os.getuid()}"
-        self._room = 0  # bytes that can be added before the size is looked at again
+        self._owes_sweep = False
         try:
             self.directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.directory.mkdir(mode=0o700, exist_ok=True)
@@ -42,6 +42,8 @@ class Cache:
                 self._give_up("others can write to it")
             elif status.st_nlink > 2:  # it holds a folder, which is cheaper to learn so than by a listing
                 sweep(self.directory)
+            else:
+                self._owes_sweep = status.st_nlink < 2  # this file system does not count its folders
         except OSError as error:
             self._give_up(error.strerror or str(error))
 
@@ -62,14 +64,18 @@ class Cache:
         if directory is None:
             return
         draft = directory / f"{key}.{os.urandom(6).hex()}"
+        digest = _digest(key, payload)
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(_digest(key, payload) + payload)
+                file.write(digest + payload)
             draft.replace(directory / key)
-            self._room -= len(payload)
-            if self._room < 0:
-                self._room = MOST_BYTES // 64
+            # Listing a full cache takes longer than a small compilation. With the digest as dice, it happens
+            # about once for each 64th of the limit that is written, however many processes write it.
+            is_due = int.from_bytes(digest) % (MOST_BYTES // 64) < _DIGEST_BYTES + len(payload)
+            if is_due or self._owes_sweep:
+                self._owes_sweep = False
                 sweep(directory)
+            if is_due:
                 _trim(directory)
         except OSError as error:
             with contextlib.suppress(OSError):
