@@ -12,8 +12,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr, UnknownLoc
-from xdsl.ir import Attribute, Block, BlockArgument, IRNode, Operation, OpResult, Region, SSAValue, SSAValues
+from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp, StringAttr, UnknownLoc
+from xdsl.ir import (
+    Attribute,
+    Block,
+    BlockArgument,
+    IRNode,
+    Operation,
+    OpResult,
+    Region,
+    SSAValue,
+    SSAValues,
+    Use,
+)
 from xdsl.irdl import BaseAttr, IRDLOperation, operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -46,7 +57,14 @@ class _OpMeta(ABCMeta):
     __instancecheck__ = type.__instancecheck__
 
 
+class _Result(OpResult[Any]):
+    # Identity, as in xDSL. It writes these in Python, and a compilation calls them millions of times.
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 class Op(IRDLOperation, metaclass=_OpMeta):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
     if TYPE_CHECKING:
         results: SSAValues[OpResult[Any]]
         verify_own_rules: ClassVar[Callable[[Any], None]]
@@ -62,14 +80,18 @@ class Op(IRDLOperation, metaclass=_OpMeta):
         blocks: Sequence[Block] = (),
         **properties: Attribute | None,
     ) -> None:
-        """Initialise the op, at half the cost of IRDL's own constructor."""
-        Operation.__init__(
-            self,
-            operands=operands,
-            result_types=types,
-            properties={name: value for name, value in properties.items() if value is not None},
-            regions=[Region(block) for block in blocks],
-        )
+        """Initialise the op, at a fraction of the cost of IRDL's own constructor."""
+        self._operands = SSAValues(operands)
+        uses = []
+        for number, operand in enumerate(self._operands):
+            operand.add_use(use := Use(self, number))
+            uses.append(use)
+        self._operand_uses = tuple(uses)
+        self.results = SSAValues([_Result(type_, self, number) for number, type_ in enumerate(types)])
+        self.properties = {name: value for name, value in properties.items() if value is not None}
+        self.attributes, self.location = {}, UNKNOWN_LOC
+        for block in blocks:
+            self.add_region(Region(block))
 
     def __post_init__(self) -> None:
         """No property has a default, so there is nothing to fill in."""
@@ -89,7 +111,7 @@ class Op(IRDLOperation, metaclass=_OpMeta):
 
     @property
     def blocks(self) -> list[Block]:
-        return [region.block for region in self.regions]
+        return [region.block for region in self.regions] if self.regions else []
 
     @property
     def block(self) -> Block:
@@ -188,7 +210,12 @@ def parse_operand(parser: Parser) -> AnyValue:
 
 def ops_of(block: Block) -> list[Op]:
     """A snapshot of the block's ops, safe to edit the block under."""
-    return cast(list[Op], list(iter(block.ops)))  # or else `list` walks them twice, first for the length
+    ops: list[Any] = []
+    op = block.first_op
+    while op is not None:  # xDSL's iterator makes two calls for each op
+        ops.append(op)
+        op = op._next_op
+    return ops
 
 
 def nested_ops(block: Block, closed: type[Op] | tuple[()] = ()) -> Iterator[Op]:
@@ -217,7 +244,13 @@ def position_of(value: AnyValue) -> int:
 
 def clone(op: Op, values: dict[AnyValue, AnyValue]) -> Op:
     """A copy that takes what `values` maps the operands to. Its results are added to `values`."""
-    return op.clone(values) if op.regions else op.clone_without_regions(values)  # the second is much quicker
+    if op.regions or not isinstance(op, Op):
+        return op.clone(values)
+    copy = type(op).__new__(type(op))
+    copy.define([values.get(each, each) for each in op.inputs], [each.type for each in op.results])
+    copy.properties, copy.attributes, copy.location = op.properties.copy(), op.attributes.copy(), op.location
+    values.update(zip(op.results, copy.results))
+    return copy
 
 
 def captures(blocks: Iterable[Block]) -> list[AnyValue]:

@@ -25,6 +25,9 @@ T = TypeVar("T")
 class Short(Data[T], Generic[T]):
     """An attribute whose long form is its short form in angle brackets."""
 
+    def __post_init__(self) -> None:
+        """None has a rule of its own, and xDSL takes longer to find that out than to make one."""
+
     @classmethod
     @abstractmethod
     def parse_short(cls, parser: AttrParser) -> T: ...
