@@ -36,16 +36,23 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True, scope="session")
 def environment(tmp_path_factory):
-    """A cache of the run's own, the IR verified after every pass, and this checkout for subprocesses."""
+    """A cache of the run's own, the IR verified at every stage, and this checkout for subprocesses."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLGRAPH_CACHE_DIR", str(shared / "cache"))
-        patch.setenv("MLGRAPH_VERIFY", "1")
+        patch.setenv("MLGRAPH_VERIFY", "stages")
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         patch.delenv("MLGRAPH_DEVICE", raising=False)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each subprocess compiles all of mlgraph
         yield
+
+
+@pytest.fixture(autouse=True)
+def verify_every_pass_of_generated_programs(request):
+    """They are the likeliest to find a pass that leaves bad IR for the next to mend."""
+    if request.path.parent.name == "differential":
+        request.getfixturevalue("monkeypatch").setenv("MLGRAPH_VERIFY", "1")
 
 
 @pytest.fixture(autouse=True, scope="session")

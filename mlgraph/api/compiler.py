@@ -12,6 +12,7 @@ from mlgraph.core.plan import Plan, Remark
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.module import STAGES, Options, all_ops, print_module, stage_of
 from mlgraph.dialects.tensor import CustomOp
+from mlgraph.dialects.verify import verify_module
 from mlgraph.frontend.tensors.precision import warnings_in
 from mlgraph.transforms.base import Compilation
 from mlgraph.transforms.emit.c import c_source
@@ -29,15 +30,20 @@ class Interpretable(NamedTuple):
 def to_plan(
     module: ModuleOp,
     options: Options,
-    verify: bool = False,
+    verify: str = "",
     added: Added | None = None,
     announce: Callable[[str], None] = lambda _: None,
 ) -> Plan:
+    """`verify` is the value of MLGRAPH_VERIFY: "stages", or any other word for every pass."""
     context = _compilation(module)
     options.record_in(module)
+    if by_stage := verify == "stages":
+        verify_module(module)
     for number in range(STAGES.index(stage_of(module)) + 1, len(STAGES)):
         announce(f"stage {number} of {len(STAGES) - 1}, {STAGES[number]}")
-        advance(module, STAGES[number], context, verify, added)
+        advance(module, STAGES[number], context, bool(verify) and not by_stage, added)
+        if by_stage:
+            verify_module(module)
     start = time.perf_counter()
     plan = plan_of(module)
     return plan._replace(

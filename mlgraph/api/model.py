@@ -215,7 +215,7 @@ def model_of(
         from mlgraph.transforms.pipeline import check_added
 
         passes = check_added(passes)
-    verify = bool(os.environ.get("MLGRAPH_VERIFY"))
+    verify = os.environ.get("MLGRAPH_VERIFY", "")
     settings = Settings(
         int(seed),
         int(threads or default_threads()),

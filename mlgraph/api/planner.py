@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     disabled: tuple[str, ...]
     tape_bytes: int
     check_nan: bool
-    verify: bool  # the IR after every pass
+    verify: str  # how often to verify the IR
     passes: Added | None = None  # of third parties
 
     @property

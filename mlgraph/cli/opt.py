@@ -108,7 +108,7 @@ def _record_options(module: ModuleOp, language: str | None, disabled: list[str])
 
 def _source(module: ModuleOp, language: str) -> str:
     """As `emit` does, turn to the other target if the recorded one has nothing in this language."""
-    options, verify = Options.of(module), bool(os.environ.get("MLGRAPH_VERIFY"))
+    options, verify = Options.of(module), os.environ.get("MLGRAPH_VERIFY", "")
     if (device := options.target.device) == TARGETS[language]:
         return source_text(to_plan(module, options, verify), language)
     if has_kernels_in(plan := to_plan(module.clone(), options, verify), language):

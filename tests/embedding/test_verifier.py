@@ -286,3 +286,14 @@ def test_damage_is_found_after_a_pass_that_changed_nothing(damage):
     run_passes(module, [Harmless(), Harmless()], Context(), verify=True)
     with pytest.raises(mlgraph.CompileError):
         run_passes(module, [Harmless(), Harmful()], Context(), verify=True)
+
+
+@pytest.mark.parametrize("setting", ["1", "stages"])
+def test_the_environment_can_ask_for_the_built_in_passes_to_be_verified(setting, monkeypatch):
+    def damage(self, module, run):
+        next(each for each in module.walk() if isinstance(each, t.MapOp)).attributes[PIN] = Text("moon")
+
+    monkeypatch.setattr(mlgraph.transforms.PASSES["mlg-merge-products"], "run", damage)
+    monkeypatch.setenv("MLGRAPH_VERIFY", setting)
+    with pytest.raises(mlgraph.CompileError, match='must be the text "cpu" or "gpu"'):
+        mlgraph.loads("graph damaged(x: f32[3]) { return sin(x) }", "cpu").damaged.emit("c")
