@@ -8,17 +8,21 @@
     mask lane = {0};                                                                                 \
     MLG_UNROLL for (int l = 0; l < LANES; l++) lane[l] = l;
 
-#ifdef __clang__ /* which finds the shuffle by itself */
-#define MLG_SHUFFLES 0
-#define MLG_EVENS(x) (x)[0]
+/* Lane l is the lane of x, or beyond that of y, whose number is in lane l of `which`. */
+#ifdef __clang__
+#define MLG_SHUFFLE(x, y, which, LANES) ({                             \
+    vector picked = {0};                                               \
+    _Pragma("clang loop unroll(full)") for (int l = 0; l < LANES; l++) \
+        picked[l] = ((which)[l] < LANES ? x : y)[(which)[l] % LANES];  \
+    picked;                                                            \
+})
 #else
-#define MLG_SHUFFLES 1
-#define MLG_EVENS(x) __builtin_shuffle((x)[0], (x)[1], lane * 2)
+#define MLG_SHUFFLE(x, y, which, LANES) __builtin_shuffle(x, y, which)
 #endif
 
 /* Rows of `length` elements, STRIDE apart in `from`. An element is zero if its row starts below 0, or if its place,
    counted from `first`, is not below `size`. A row's last vector spills into the next row, so those go first. */
-#define MLG_COPY_ROWS(NAME, T, LANES, STRIDE)                                                     \
+#define MLG_COPY_ROWS(NAME, T, STRIDE, LANES)                                                     \
     static __attribute__((noinline)) void NAME(T *to, const T *from, const i64 *starts, i64 rows, \
                                                i64 length, i64 first, i64 size) {                 \
         MLG_VECTORS(T, LANES)                                                                     \
@@ -31,8 +35,9 @@
                 vector x = {0};                                                                   \
                 if (__builtin_expect(starts[row] >= 0, 1)) {                                      \
                     const T *source = from + at * STRIDE + starts[row];                           \
-                    if (STRIDE == 1) x = *(const vector *)source;                                 \
-                    else if (STRIDE == 2 && MLG_SHUFFLES) x = MLG_EVENS((const vector *)source);  \
+                    const vector *near = (const vector *)source;                                  \
+                    if (STRIDE == 1) x = near[0];                                                 \
+                    else if (STRIDE == 2) x = MLG_SHUFFLE(near[0], near[1], lane * 2, LANES);     \
                     else MLG_UNROLL for (int l = 0; l < LANES; l++) x[l] = source[l * STRIDE];    \
                 }                                                                                 \
                 *(vector *)(to + at + row * length) = (vector)((mask)x & inside);                 \
@@ -40,10 +45,31 @@
         }                                                                                         \
     }
 
-/* MLG_PRODUCT, but row k of b starts at shifts[k]. One image uses a filter too briefly to wait for it, so each tile
+/* Reads and writes whole vectors, in squares. Each round interleaves the upper half of a square with the lower. */
+#define MLG_TRANSPOSE(NAME, T, LANES)                                                                           \
+    static __attribute__((noinline)) void NAME(T *to, i64 to_row, const T *from, i64 from_row, i64 rows,        \
+                                               i64 columns) {                                                   \
+        MLG_VECTORS(T, LANES)                                                                                   \
+        mask low = (lane >> 1) + (lane & 1) * LANES, high = low + LANES / 2;                                    \
+        for (i64 top = 0; top < rows; top += LANES) {                                                           \
+            for (i64 first = 0; first < columns; first += LANES) {                                              \
+                vector x[LANES], y[LANES];                                                                      \
+                MLG_UNROLL for (int i = 0; i < LANES; i++)                                                      \
+                    x[i] = *(const vector *)(from + (top + i < rows ? top + i : top) * from_row + first);       \
+                MLG_UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {                         \
+                    MLG_UNROLL for (int i = 0; i < LANES; i++)                                                  \
+                        y[i] = MLG_SHUFFLE(x[i / 2], x[(i + LANES) / 2], i % 2 ? high : low, LANES);            \
+                    MLG_UNROLL for (int i = 0; i < LANES; i++) x[i] = y[i];                                     \
+                }                                                                                               \
+                MLG_UNROLL for (int i = 0; i < LANES; i++) *(vector *)(to + (first + i) * to_row + top) = x[i]; \
+            }                                                                                                   \
+        }                                                                                                       \
+    }
+
+/* MLG_PRODUCT, with tables of where the rows start. One image uses a filter too briefly to wait for it, so each tile
    fetches the next one's rows, and the last those of the next call. */
 #define MLG_CONVOLVE(NAME, T, ROWS, VECTORS, LANES)                                                               \
-    static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, i64 a_row, const T *b,                      \
+    static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, const i64 *starts, const T *b,              \
                                      const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                        \
         MLG_CONTRACT                                                                                              \
         MLG_VECTORS(T, LANES)                                                                                     \
@@ -52,12 +78,12 @@
             const T *row[ROWS];                                                                                   \
             vector sum[ROWS][VECTORS];                                                                            \
             MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                           \
-                row[i] = a + (top + i < rows ? top + i : rows - 1) * a_row;                                       \
+                row[i] = a + starts[top + i < rows ? top + i : top];                                              \
                 MLG_UNROLL for (int j = 0; j < VECTORS; j++) sum[i][j] = (vector){0};                             \
             }                                                                                                     \
-            i64 ahead = top + ROWS < rows ? ROWS * a_row : depth - top * a_row;                                   \
+            i64 ahead = (top + ROWS < rows ? starts[top + ROWS] : depth) - starts[top];                           \
             for (i64 k = 0; k < depth;) {                                                                         \
-                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + ahead + k);           \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + ahead + k);                 \
                 for (i64 stop = k + LINE < depth ? k + LINE : depth; k < stop; k++) {                             \
                     vector right[VECTORS];                                                                        \
                     MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)(b + shifts[k]))[j]; \
@@ -74,10 +100,10 @@
         }                                                                                                         \
     }
 
-/* c[i][j] = the dot product of a's row i and the run of b at shifts[j], or += it. It starts with the last vector,
+/* c[i][j] = the dot product of a's row i and b's row j, or += it. It starts with the last vector,
    which overlaps the one before, so only a run shorter than one vector is read past its end. */
 #define MLG_CORRELATE(NAME, T, ROWS, COLUMNS, LANES)                                                                      \
-    static MLG_CONTRACTING void NAME(i64 rows, i64 columns, i64 length, const T *a, i64 a_row, const T *b,                \
+    static MLG_CONTRACTING void NAME(i64 rows, i64 columns, i64 length, const T *a, const i64 *starts, const T *b,        \
                                      const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                                \
         MLG_CONTRACT                                                                                                      \
         MLG_VECTORS(T, LANES)                                                                                             \
@@ -92,7 +118,7 @@
                 const T *row[ROWS];                                                                                       \
                 vector sum[ROWS][COLUMNS], left[ROWS];                                                                    \
                 MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                               \
-                    row[i] = a + (top + i < rows ? top + i : top) * a_row;                                                \
+                    row[i] = a + starts[top + i < rows ? top + i : top];                                                  \
                     left[i] = (vector)((mask)*(const vector *)(row[i] + last) & inside);                                  \
                 }                                                                                                         \
                 MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                            \

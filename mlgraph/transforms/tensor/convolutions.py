@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mlgraph.core.elements import is_float
-from mlgraph.dialects.convolution import Geometry
+from mlgraph.dialects.convolution import Axis, Geometry
 from mlgraph.dialects.tensor import ConvolutionOp, PadOp, WindowOp
 from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.types import Value
@@ -52,6 +52,30 @@ def _reached(rewriter: Rewriter, x: Value, axis: int, start: int, length: int) -
     if first >= stop:
         return rewriter.full(resized(x.type, axis, [length]), 0)
     return rewriter.pad_axis(rewriter.slice_axis(x, axis, first, stop - first), axis, first - start, length)
+
+
+def merge_axes(rewriter: Rewriter, op: ConvolutionOp) -> Value | None:
+    """Where nothing slides along the last axis, as in a 1 x 1 layer, it joins the one before in long rows."""
+    if len(axes := op.geometry.axes) < 2:
+        return None
+    if not (merged := _merged(*axes[-2:])):
+        if not (merged := _merged(axes[-2].swapped, axes[-1].swapped)):
+            return None
+        merged = merged.swapped
+    x = rewriter.reshape(op.x, (*op.x.type.shape[:-2], merged.size))
+    filter_ = rewriter.reshape(op.filter, (*op.filter.type.shape[:-2], merged.taps))
+    return rewriter.reshape(
+        rewriter.add(ConvolutionOp(x, filter_, [*axes[:-2], merged], op.groups.data)), op.type.shape
+    )
+
+
+def _merged(outer: Axis, inner: Axis) -> Axis | None:
+    length = inner.size
+    is_whole = (inner.taps, inner.padding, inner.positions, inner.span) == (1, 0, length, length)
+    if not is_whole or (outer.stride > 1 and length > 1):
+        return None
+    size, positions, taps, stride, dilation, padding = outer
+    return Axis(size * length, positions * length, taps, stride, dilation * length, padding * length)
 
 
 def split_convolution(rewriter: Rewriter, op: ConvolutionOp) -> Value | None:

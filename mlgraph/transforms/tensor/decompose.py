@@ -47,7 +47,7 @@ from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.affine import are_distinct
-from mlgraph.transforms.tensor.convolutions import split_convolution, unfold
+from mlgraph.transforms.tensor.convolutions import merge_axes, split_convolution, unfold
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.repeats import last_repeats
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
@@ -79,6 +79,7 @@ class Decompose(Pass):
             *COMPOSING_RULES,
             WRITE_THROUGH,
             Rule(None, (ConvolutionOp,), unfold),
+            Rule(None, (ConvolutionOp,), merge_axes),
             Rule("split-products", (ConvolutionOp,), split_convolution),
             Rule(None, (ContractOp,), _expand_narrow_product),
             Rule("split-products", (ContractOp,), _split_product),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from math import prod
 
 from xdsl.ir import Block
@@ -11,8 +11,8 @@ from xdsl.ir import Block
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.index import Index, Symbol, unflatten
-from mlgraph.dialects.kernel import KernelOp
-from mlgraph.dialects.types import IndexType, Scalar
+from mlgraph.dialects.kernel import AddressOp, KernelOp
+from mlgraph.dialects.types import Buffer, IndexType, Scalar
 from mlgraph.transforms.base import take_block
 from mlgraph.transforms.kernel.builder import KernelBuilder, remove_unused
 
@@ -38,6 +38,15 @@ class Task(KernelBuilder):
         with self.loop(length, limit=part * -length + prod(sizes)) as step:
             point = unflatten(part * length + step, sizes)
             yield {each: self.named(index, each.type.size) for each, index in zip(dimensions, point)}
+
+    @contextmanager
+    def grid(self, shape: Sequence[int]) -> Iterator[list[Index]]:
+        """A loop for each axis."""
+        with ExitStack() as loops:
+            yield [loops.enter_context(self.loop(size)) for size in shape]
+
+    def address(self, buffer: Buffer, index: Index) -> Buffer:
+        return self.add(AddressOp(buffer, index))
 
     def at_most(self, most: int, index: Index) -> Scalar:
         return self.apply("minimum", self.evaluate(index), self.literal(most, "i64"))

@@ -48,6 +48,9 @@ class Blocks(NamedTuple):
         """The size of the last block along the axis that is cut."""
         return prod((size - 1) % extent + 1 for size, extent in zip(self.shape, self.extents))
 
+    def origin(self, block: Sequence[Index]) -> list[Index]:
+        return [each * extent for each, extent in zip(block, self.extents)]
+
     def left(self, origin: Sequence[Index], first_axis: int = 0) -> Index:
         """The elements from a block's start to the end of the axis that is cut. The last block has fewer."""
         cut = [n for n in range(first_axis, len(self.shape)) if self.extents[n] < self.shape[n]]

@@ -6,8 +6,8 @@ A routine of the prelude then copies the box's rows to their places, and adds th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial, reduce
 from math import prod
 
@@ -15,45 +15,23 @@ from xdsl.ir import Block
 
 from mlgraph.dialects.base import arguments_of
 from mlgraph.dialects.index import Index, flatten
-from mlgraph.dialects.kernel import AddressOp, RoutineOp, WithinOp, work_in, yielded
+from mlgraph.dialects.kernel import WithinOp, work_in, yielded
 from mlgraph.dialects.types import Buffer, IndexValue, Scalar
 from mlgraph.transforms.kernel.views import Bound, is_within
 from mlgraph.transforms.lower.cpu.convolution.patch import Patch
-from mlgraph.transforms.lower.cpu.tasks import Task
+from mlgraph.transforms.lower.cpu.convolution.routines import Routines, Rows
 
 BOXED = 2048  # elements. Small boxes are filled together, since a load stalls on stores that it straddles.
 
 
-@contextmanager
-def grid(task: Task, shape: Sequence[int]) -> Iterator[list[Index]]:
-    with ExitStack() as loops:
-        yield [loops.enter_context(task.loop(size)) for size in shape]
-
-
-def copy_rows(
-    task: Task, lanes: int, target: Buffer, source: Buffer, starts: Buffer, length: int,
-    stride: int = 1, inside: Bound | None = None,
-) -> None:  # fmt: skip
-    """Rows that follow each other, from their starts in the source. A row that starts below 0 is all zeros.
-
-    So is an element whose place, counted from `inside`'s index, leaves its range. Whole vectors are read and
-    written, so both buffers need room behind them.
-    """
-    dtype, (first, size) = target.type.dtype, inside or (Index(), length * stride)
-    name = f"copy_rows_{dtype}_{lanes}_{stride}"
-    numbers = [task.evaluate(each) for each in (Index(starts.type.size), Index(length), first, Index(size))]
-    instance = f"MLG_COPY_ROWS({name}, {dtype}, {lanes}, {stride})"
-    task.insert(RoutineOp(name, [target, source, starts, *numbers], (), instance))
-
-
 class Stager:
     def __init__(
-        self, task: Task, patch: Patch, block: Block, roles: Sequence[IndexValue], lanes: int
+        self, routines: Routines, patch: Patch, block: Block, image: IndexValue, channel: IndexValue
     ) -> None:
-        """`roles` has the two variables of the block that are the patch's image and its channel."""
-        self._task, self._patch, self._block, self._lanes = task, patch, block, lanes
-        self._image, self._channel = roles
-        dtype, (self._margin, behind) = yielded(block)[0].type.dtype, patch.margins(lanes)
+        """`image` and `channel` are the variables of the block that the patch has in those roles."""
+        task, dtype, lanes = self._routines = routines
+        self._task, self._patch, self._block, self._image, self._channel = task, patch, block, image, channel
+        self._margin, behind = patch.margins(lanes)
         self.local = task.local(dtype, patch.channels * patch.size + lanes)
         if not patch.is_its_box:
             size = patch.images * prod(patch.box)
@@ -86,14 +64,14 @@ class Stager:
         task, patch, last = self._task, self._patch, self._patch.blocks[-1]
         box -= last.padding if patch.whole < len(patch.axes) else 0
         with task.loop(patch.copies[-1]) as copy:
-            target = task.add(AddressOp(self.local, channel * patch.size + copy * prod(patch.shape[1:])))
-            source = task.add(AddressOp(self._box, box + copy * last.dilation))
+            target = task.address(self.local, channel * patch.size + copy * prod(patch.shape[1:]))
+            source = Rows(task.address(self._box, box + copy * last.dilation), self._starts)
             inside = first_place + copy * last.dilation, last.size
-            copy_rows(task, self._lanes, target, source, self._starts, patch.lengths[-1], last.stride, inside)
+            self._routines.copy_rows(target, source, patch.lengths[-1], last.stride, inside)
 
     def _find_rows(self, first_image: Index, corner: Sequence[Index]) -> None:
         task, patch, count = self._task, self._patch, len(corner) - 1
-        with grid(task, patch.rows) as row:
+        with task.grid(patch.rows) as row:
             bounds, in_box = [(first_image + row[-1], self._image.type.size)], [row[-1]]
             for number, axis in enumerate(patch.blocks[:-1]):
                 offset = row[count + number] * axis.stride + row[number] * axis.dilation
@@ -112,7 +90,7 @@ class Stager:
         cut, sizes = patch.whole - 1, [each.size for each in patch.axes]
         inner, shape = prod(sizes[cut + 1 :]), [patch.images, *patch.box[:cut]]
         length, task.indices[self._channel] = patch.box[cut] * inner, channel
-        with grid(task, shape) as (image, *outer), ExitStack() as guards:
+        with task.grid(shape) as (image, *outer), ExitStack() as guards:
             point = [each + offset for each, offset in zip(corner, outer)]
             if condition := self._all_within(
                 [(first_image + image, self._image.type.size), *zip(point, sizes)]

@@ -12,8 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from mlgraph.core.elements import item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.convolution import Geometry
 from mlgraph.transforms.lower.cpu.convolution.patch import Blocks, Patch
@@ -21,67 +22,70 @@ from mlgraph.transforms.lower.cpu.tasks import ceil_div, task_count
 
 USUAL_TASKS = 8  # that a patch is chosen for
 DEEPEST = 288  # channels times taps, of one patch
-WIDEST = 576  # sums of a task for each output, when the lanes run along the taps
+PASS, WIDEST = 72, 576  # positions of a patch by taps, and of all that share a copy of the filter
 
-READ_CYCLES = 6  # for a vector of an operand, which comes from far away
-COPY_CYCLES = 2  # for a vector of a patch
+READ_CYCLES = 10  # for a vector of an operand, which comes from far away
+COPY_CYCLES = 3  # for a vector of a patch
+TRANSPOSE_CYCLES = 4  # likewise
 LOOP_CYCLES = 20  # to start a loop or a routine
 FOLD_CYCLES = 4  # to add up the lanes of a vector
 
 
 class Tiling(NamedTuple):
+    vectors: Literal["positions", "taps", "outputs"]  # what they run across
+    lanes: int
     patch: Patch
     outputs: int  # of a task
-    tile: tuple[int, int]  # of accumulators: outputs, by vectors of positions or by single ones
+    tile: tuple[int, int]  # the rows and columns of the accumulators
     tasks: int  # of each group
     cycles: float  # of a task
-    strays: int = 0  # the last few lanes, which are dot products and take no vector
-    sums_lanes: bool = False  # the lanes run along the taps, so the patch has the two in each other's roles
-    passes: int = 1  # blocks of shifts that share one copy of the filter
+    strays: int = 0  # the last few positions, which are dot products and take no vector
+    passes: int = 1  # blocks of positions that share one copy of the filter
 
 
-def choose_tiling(geometry: Geometry, target: Target, item_size: int) -> Tiling:
-    options = _Options(geometry, target, item_size)
-    tilings = [*options.across_positions(), *options.along_taps()]
+def choose_tiling(geometry: Geometry, target: Target, dtype: str) -> Tiling:
+    options = _Options(geometry, target, item_size(dtype))
+    tilings = [*options.by_positions(), *options.by_taps()]
     most = task_count(geometry.groups * geometry.outputs * prod(options.results) * geometry.depth // 4)
 
     def time(tiling: Tiling, at_once: int) -> float:
         rounds = ceil_div(tiling.tasks * geometry.groups, min(at_once, most))
         return rounds * (tiling.cycles + 10 * LOOP_CYCLES)
 
-    patch = min(tilings, key=lambda each: time(each, USUAL_TASKS)).patch
-    return min((each for each in tilings if each.patch is patch), key=lambda x: time(x, 2 * target.cores))
+    usual = min(tilings, key=lambda each: time(each, USUAL_TASKS))
+    alike = (each for each in tilings if each.patch is usual.patch and each.vectors == usual.vectors)
+    return min(alike, key=lambda each: time(each, 2 * target.cores))
 
 
 class _Options:
-    def __init__(self, geometry: Geometry, target: Target, item_size: int) -> None:
-        self.geometry, self.lanes = geometry, target.vector_bytes // item_size
-        self.room = max(target.cache_bytes, 1 << 18) // 4 // item_size  # elements of each of a task's locals
+    def __init__(self, geometry: Geometry, target: Target, size: int) -> None:
+        self.geometry, self.lanes = geometry, target.vector_bytes // size
+        self.room = max(target.cache_bytes, 1 << 18) // 4 // size  # elements of each of a task's locals
         self.many_registers = target.vector_registers >= 32
         self.results = (geometry.images, *(each.positions for each in geometry.axes))
         self.terms = (geometry.channels, *(each.taps for each in geometry.axes))
         self.unfoldings = sorted({0, 1, len(geometry.axes)})
 
-    def across_positions(self) -> Iterator[Tiling]:
+    def by_positions(self) -> Iterator[Tiling]:
         cuts = dict.fromkeys(Blocks.of(self.results, most) for most in (2048, 1024, 512, 256, 128, 32, 1))
         for lanes, unfolded in product(cuts, self.unfoldings):
             if patch := self._deepest_patch(lanes, unfolded):
-                yield from self._across(patch)
+                yield from self._across_positions(patch)
 
-    def _across(self, patch: Patch) -> Iterator[Tiling]:
-        tiles = ((8, 3), (6, 4), (4, 6), (2, 8), (1, 8)) if self.many_registers else ((6, 2), (4, 3), (1, 8))
+    def _across_positions(self, patch: Patch) -> Iterator[Tiling]:
         outputs, depth, steps = self.geometry.outputs, self.geometry.depth, prod(patch.shifts.counts)
         strays = self._strays(patch)
         vectors = ceil_div(patch.width - strays, self.lanes)
         staging = steps * (self._staging(patch) + strays * patch.shifts.size * COPY_CYCLES)
         # For each output, a task reads the filter from afar, and may have to sort the sums.
         each_output = depth * (READ_CYCLES + strays) / self.lanes + steps * strays * FOLD_CYCLES
+        each_output += depth * READ_CYCLES / self.lanes * (self.geometry.taps > self.geometry.positions)
         each_output += 0 if patch.is_in_order else self._copying(patch.lanes.extents)
         for height in self._heights(patch.width + self.lanes):
-            cycles, tile = min((_tile_cycles(height, vectors, *each), each) for each in tiles)
+            cycles, tile = self._product(height, vectors)
             cycles = cycles * (depth + 4 * steps) + staging + height * each_output
             tasks = prod(patch.lanes.counts) * ceil_div(outputs, height)
-            yield Tiling(patch, height, _trimmed(height, vectors, *tile), tasks, cycles, strays)
+            yield Tiling("positions", self.lanes, patch, height, tile, tasks, cycles, strays)
 
     def _strays(self, patch: Patch) -> int:
         """A 7 x 7 image is three vectors and one lane. No block of the filter may be shorter than a vector."""
@@ -90,28 +94,51 @@ class _Options:
         is_worthwhile = self.geometry.outputs >= 16 and patch.shifts.smallest >= 4 * self.lanes
         return strays if is_few and is_worthwhile else 0
 
-    def along_taps(self) -> Iterator[Tiling]:
+    def by_taps(self) -> Iterator[Tiling]:
         axes = [each.swapped for each in self.geometry.axes]
-        shifts = Blocks.of(self.results, max(64, min(self.geometry.positions, 256)))
-        cuts = dict.fromkeys(Blocks.of(self.terms, most) for most in (2048, 1024, 512))
+        shifts = Blocks.of(self.results, max(PASS, min(self.geometry.positions, 256)))
+        cuts = dict.fromkeys(Blocks.of(self.terms, most) for most in (2048, 1024, 512, 256))
         for lanes, unfolded in product(cuts, self.unfoldings):
             patch = Patch(axes, lanes, shifts, unfolded)
             if not patch.has_junk and self._fits(patch, 2):
-                yield from self._along(patch)
+                yield from self._along_taps(patch)
+                yield from self._across_outputs(patch)
 
-    def _along(self, patch: Patch) -> Iterator[Tiling]:
+    def _along_taps(self, patch: Patch) -> Iterator[Tiling]:
         tiles = ((4, 6), (1, 8)) if self.many_registers else ((3, 3), (1, 8))
         columns, vectors = patch.shifts.size, ceil_div(patch.width, self.lanes)
-        blocks, staging = prod(patch.shifts.counts), self._staging(patch)
-        reading = vectors * READ_CYCLES + (0 if patch.images == 1 else self._copying(patch.lanes.extents))
-        fewest = ceil_div(blocks, max(1, WIDEST // columns)) if patch.shifts.counts[0] == blocks else blocks
-        for height, parts in product(self._heights(patch.width), (1, 2, 4)):
-            passes = ceil_div(blocks, parts * fewest)
+        for height in self._heights(patch.width):
             cycles, tile = min((_dot_cycles(height, columns, vectors, *each), each) for each in tiles)
-            cycles = prod(patch.lanes.counts) * (passes * (cycles + staging) + height * reading)
+            tiling = Tiling("taps", self.lanes, patch, height, _trimmed(height, columns, *tile), 0, cycles)
+            yield from self._in_passes(tiling, 0)
+
+    def _across_outputs(self, patch: Patch) -> Iterator[Tiling]:
+        heights = {
+            ceil_div(each, self.lanes) * self.lanes for each in self._heights(max(patch.width, WIDEST))
+        }
+        for height in sorted(heights) if self.geometry.outputs >= self.lanes else ():
+            cycles, tile = self._product(patch.shifts.size, height // self.lanes)
+            tiling = Tiling("outputs", self.lanes, patch, height, tile, 0, cycles * (patch.width + 4))
+            yield from self._in_passes(tiling, TRANSPOSE_CYCLES)
+
+    def _in_passes(self, one_pass: Tiling, transposing: int) -> Iterator[Tiling]:
+        patch, height = one_pass.patch, one_pass.outputs
+        columns, blocks = patch.shifts.size, prod(patch.shifts.counts)
+        filling = ceil_div(patch.width, self.lanes) * (READ_CYCLES + transposing) + patch.images * LOOP_CYCLES
+        filling += 0 if patch.is_in_order else self._copying(patch.lanes.extents)
+        fewest = ceil_div(blocks, max(1, WIDEST // columns)) if patch.shifts.counts[0] == blocks else blocks
+        each_pass = one_pass.cycles + self._staging(patch)
+        for passes in sorted({ceil_div(blocks, parts * fewest) for parts in (1, 2, 4)}):
+            cycles = (
+                prod(patch.lanes.counts) * (passes * each_pass + height * filling) + height * passes * columns
+            )
             tasks = ceil_div(blocks, passes) * ceil_div(self.geometry.outputs, height)
-            tile = _trimmed(height, columns, *tile)
-            yield Tiling(patch, height, tile, tasks, cycles + height * passes * columns, 0, True, passes)
+            yield one_pass._replace(tasks=tasks, cycles=cycles, passes=passes)
+
+    def _product(self, rows: int, vectors: int) -> tuple[float, tuple[int, int]]:
+        """The cycles for each term of a product, with the best tile."""
+        tiles = ((8, 3), (6, 4), (4, 6), (2, 8), (1, 8)) if self.many_registers else ((6, 2), (4, 3), (1, 8))
+        return min((_tile_cycles(rows, vectors, *each), _trimmed(rows, vectors, *each)) for each in tiles)
 
     def _deepest_patch(self, lanes: Blocks, unfolded: int) -> Patch | None:
         """One lane and one shift always fit."""

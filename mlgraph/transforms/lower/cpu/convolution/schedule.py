@@ -1,0 +1,82 @@
+"""What both ways through a convolution share: the tasks, the routines' calls and the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+
+from mlgraph.dialects.base import ops_of
+from mlgraph.dialects.index import Index, Symbol, flatten
+from mlgraph.dialects.kernel import ConvolveOp, KernelOp
+from mlgraph.dialects.types import Buffer, Scalar
+from mlgraph.transforms.lower.cpu.convolution.patch import Blocks
+from mlgraph.transforms.lower.cpu.convolution.routines import Routines
+from mlgraph.transforms.lower.cpu.convolution.tiling import Tiling
+from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
+
+
+def convolution_in(kernel: KernelOp) -> ConvolveOp:
+    return next(op for op in kernel.block.ops if isinstance(op, ConvolveOp))
+
+
+class Schedule:
+    def __init__(self, kernel: KernelOp, tiling: Tiling) -> None:
+        ops, self.op = ops_of(kernel.block), convolution_in(kernel)
+        self._before, self._epilogue = ops[: ops.index(self.op)], ops[ops.index(self.op) + 1 :]
+        self.image, self.group, self.output, self.position = kernel.domain
+        self.geometry, self.dtype = self.op.geometry, self.op.value.type.dtype
+        self.tiling, self.patch, self.height, self.lanes = tiling, tiling.patch, tiling.outputs, tiling.lanes
+        self.task = Task(kernel)
+        self.routines = Routines(self.task, self.dtype, self.lanes)
+
+    @contextmanager
+    def tasks(self, results: Blocks) -> Iterator[tuple[Index, list[Index]]]:
+        """The first output and the origin of each block of the result. Small ones share a task."""
+        task, geometry, (images, *others) = self.task, self.geometry, results.counts
+        counts = images, geometry.groups, *others, ceil_div(geometry.outputs, self.height)
+        work = geometry.groups * geometry.outputs * prod(results.shape) * (geometry.depth + self.lanes)
+        share = ceil_div(prod(counts), task_count(work))
+        (number,) = task.numbered(ceil_div(prod(counts), share))
+        with task.share(number, share, list(map(Symbol, counts))) as point:
+            image, task.indices[self.group], *blocks, part = point.values()
+            task.copy_all(self._before)
+            yield part * self.height, results.origin([image, *blocks])
+
+    @contextmanager
+    def each_block(self, blocks: Blocks) -> Iterator[tuple[Index, list[Index]]]:
+        """Its number and its origin."""
+        with self.task.grid(blocks.counts) as point:
+            yield flatten(point, blocks.counts), blocks.origin(point)
+
+    @contextmanager
+    def each_output(self, top: Index) -> Iterator[Index]:
+        with self.task.loop(self.height, limit=Index(self.geometry.outputs) - top) as row:
+            self.task.indices[self.output] = top + row
+            yield row
+
+    def outputs_from(self, top: Index) -> Scalar:
+        return self.task.at_most(self.height, Index(self.geometry.outputs) - top)
+
+    def table(self, shape: Sequence[int], entry: Callable[[Index], Index]) -> Buffer:
+        """Places in some local. A loop for each axis takes the divisions out of the entry."""
+        task, table = self.task, self.task.local("i64", prod(shape))
+        with task.grid(shape) as point:
+            task.store(task.evaluate(entry(flatten(point, shape))), table, flatten(point, shape))
+        return table
+
+    def pitch(self, length: int) -> int:
+        """Whole vectors, and an odd number of them, so that neighbouring rows fall in different cache sets."""
+        return (ceil_div(length, self.lanes) | 1) * self.lanes
+
+    def finish(self, sums: Buffer, results: Blocks, origin: Sequence[Index]) -> None:
+        """The epilogue, for one output's block of sums."""
+        task, images, length = self.task, results.extents[0], prod(results.extents[1:])
+        with (
+            task.loop(images, limit=Index(self.geometry.images) - origin[0]) as image,
+            task.loop(length, "vector", results.left(origin, 1)) as step,
+        ):
+            task.indices[self.image] = origin[0] + image
+            task.indices[self.position] = flatten(origin[1:], results.shape[1:]) + step
+            task.bind(self.op.value, task.load(sums, image * length + step))
+            task.copy_all(self._epilogue)
