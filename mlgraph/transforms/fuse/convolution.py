@@ -15,6 +15,7 @@ from mlgraph.dialects.kernel import ConvolveOp, ProductOp, ReductionOp, WithinOp
 from mlgraph.dialects.tensor import ConvolutionOp
 from mlgraph.dialects.types import Scalar
 from mlgraph.transforms.fuse.body import Body
+from mlgraph.transforms.fuse.reordered import position_in
 from mlgraph.transforms.kernel.combiners import reduction_by, region_of
 from mlgraph.transforms.kernel.views import is_within
 
@@ -54,7 +55,7 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
             body.insert(
                 YieldOp(filter_at(flatten(list(map(Index.of, second.args)), (channels, geometry.taps))))
             )
-        body.known[op.value] = body.add(ConvolveOp(first, second, axes))
+        element = body.add(ConvolveOp(first, second, axes))
     elif outputs >= FEWEST_TILED:
         group, output, column = body.point(groups, outputs, images * geometry.positions)
         image, position = unflatten(column, (images, geometry.positions))
@@ -62,14 +63,16 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
             body.insert(YieldOp(filter_at(Index.of(first.args[0]))))
         with body.nested(geometry.depth) as second:
             body.insert(YieldOp(window_at(Index.of(second.args[0]))))
-        body.known[op.value] = body.add(ProductOp(first, second))
+        element = body.add(ProductOp(first, second))
     else:
         image, group, output, position = unflatten(body.point(op.type.size)[0], shape)
         with body.nested(geometry.depth) as first:
             term = Index.of(first.args[0])
             body.insert(YieldOp(body.apply("multiply", filter_at(term), window_at(term))))
-        body.known[op.value] = body.add(ReductionOp(first, *region_of(reduction_by("sum", op.type.dtype))))
-    body.write_members(body.group.roots, flatten([image, group, output, position], shape))
+        element = body.add(ReductionOp(first, *region_of(reduction_by("sum", op.type.dtype))))
+    head = body.group.first.op
+    body.known[head.value] = element
+    body.write_members(body.group.roots, position_in(head, flatten([image, group, output, position], shape)))
 
 
 def _places(geometry: Geometry, position: Index, tap: Index) -> list[Index]:

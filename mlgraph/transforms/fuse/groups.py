@@ -19,11 +19,12 @@ from dataclasses import dataclass, field
 
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.index import Index, Symbol
-from mlgraph.dialects.tensor import ArgReduceOp, ConvolutionOp, ReduceOp, ScatterOp, UpdateOp
+from mlgraph.dialects.tensor import ArgReduceOp, ReduceOp, ScatterOp, UpdateOp
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, TransferOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.roots import LARGE, Root, Roots
 from mlgraph.transforms.tensor.decompose import frame_of
 
@@ -191,8 +192,8 @@ def _mismatch(group: Group, root: Root) -> str:
     if head.kind in ("product", "sparse"):
         if root.kind == "reduce":
             return "a reduction cannot follow a product in one kernel"
-        op = head.op
-        columns = op.geometry.positions if isinstance(op, ConvolutionOp) else op.value.type.shape[-1]
+        convolution = convolution_of(head.op)
+        columns = convolution.geometry.positions if convolution else head.op.value.type.shape[-1]
         row, column = Symbol(group.size // columns), Symbol(columns)
         point = {root.position: Index.of(row) * columns + Index.of(column)}
         if any(index.substitute(point).stride(column) is None for _, index in root.reads):

@@ -26,7 +26,6 @@ from mlgraph.dialects.tensor import (
     CheckIndexOp,
     ConcatenateOp,
     ContractOp,
-    ConvolutionOp,
     EmptyOp,
     ReduceOp,
     Scan,
@@ -40,6 +39,7 @@ from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.body import Body
 from mlgraph.transforms.fuse.convolution import write_convolution
 from mlgraph.transforms.fuse.groups import Frame, Group
+from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
 from mlgraph.transforms.kernel import views
@@ -56,8 +56,8 @@ def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value], run: 
     head = group.first.op
     if isinstance(head, ContractOp):
         _write_product(body, head)
-    elif isinstance(head, ConvolutionOp):
-        write_convolution(body, head)
+    elif convolution := convolution_of(head):
+        write_convolution(body, convolution)
     elif isinstance(head, SparseProductOp):
         write_sparse_product(body, head, run.allows("split-sparse-rows"))
     elif isinstance(head, Scan):

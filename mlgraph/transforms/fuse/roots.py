@@ -12,7 +12,7 @@ reason to be stored hands its accesses on to its operands, through the index ari
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from math import prod
@@ -55,6 +55,7 @@ from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.windows import reads_windows, unrolled_taps
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.tensor.affine import taking_apart
@@ -124,6 +125,7 @@ class Roots:
         self.readers: dict[Value, list[Root]] = defaultdict(list)
         self.overwrites: list[tuple[Op, Value]] = []  # each op that would like a value's memory
         self._staged = staged
+        self._reordered: set[Op] = set()  # convolutions that a later root has taken in
         self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
         self._unknowns: dict[tuple[Value | None, Index, int], Index] = {}
         self._divisions_behind: dict[Symbol, int] = {}  # each unknown that only names an index
@@ -172,6 +174,11 @@ class Roots:
         return Access(root, Index.of(root.position))
 
     def _visit(self, op: Op) -> None:
+        if op in self._reordered:
+            return
+        if convolution := convolution_of(op):
+            self._visit_convolution(op, convolution)
+            return
         if isinstance(op, MapOp | CastOp | View | PadOp | GatherOp | ConcatenateOp | ConstantOp | IotaOp):
             self._visit_recomputable(op)
             return
@@ -179,8 +186,6 @@ class Roots:
             self._store(op.value)
         if isinstance(op, ContractOp):
             self._visit_product(op)
-        elif isinstance(op, ConvolutionOp):
-            self._visit_convolution(op)
         elif isinstance(op, SparseProductOp):
             access = self._root(op, "sparse", op.type.size)
             self.needed_whole.update(op.inputs)
@@ -210,25 +215,23 @@ class Roots:
             index = flatten([Index.of(each) for each in point], [each.type.size for each in point])
             self._read(operand, Access(root, index, repeats, tile))
 
-    def _visit_convolution(self, op: ConvolutionOp) -> None:
-        root, geometry = self._root(op, "product", op.type.size).root, op.geometry
-        images, groups, channels, outputs, _ = geometry
-        width = REUSED_WIDTH[op.type.device or "cpu"]
+    def _visit_convolution(self, last: Op, op: ConvolutionOp) -> None:
+        self._store(last.value)
+        self._reordered.add(op)
+        root, width = self._root(last, "product", op.type.size).root, REUSED_WIDTH[op.type.placement]
+
+        def read(operand: Value, sizes: Sequence[int], readers: int) -> None:
+            point = list(map(Symbol, sizes))
+            tile = Tile(point[-1], Symbol(1), False, is_dense=True)
+            self._read(
+                operand, Access(root, flatten(list(map(Index.of, point)), sizes), -(-readers // width), tile)
+            )
+
+        images, groups, channels, outputs, _ = geometry = op.geometry
+        read(op.x, (images, groups, channels, geometry.places), outputs)
         # Many positions read a small filter, so it pays to have its channels and taps in one run.
         run = geometry.taps if geometry.taps > geometry.positions else geometry.depth
-        for operand, sizes, repeats in (
-            (op.x, (images, groups, channels, geometry.places), -(-outputs // width)),
-            (
-                op.filter,
-                (groups, outputs, geometry.depth // run, run),
-                -(-images * geometry.positions // width),
-            ),
-        ):
-            point = list(map(Symbol, sizes))
-            index = flatten([Index.of(each) for each in point], sizes)
-            self._read(
-                operand, Access(root, index, repeats, Tile(point[-1], Symbol(1), False, is_dense=True))
-            )
+        read(op.filter, (groups, outputs, geometry.depth // run, run), images * geometry.positions)
 
     def _visit_overwrite(self, op: UpdateOp | ScatterOp) -> None:
         access = self._root(op, "piece" if isinstance(op, UpdateOp) else "scatter", op.written.type.size)
@@ -408,7 +411,7 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = 6) -> set[Value
     op = value.owner
     if value.type.size <= negligible or isinstance(op, IotaOp) or uniform_value(value) is not None:
         return set()
-    if isinstance(op, ContractOp | ConvolutionOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp):
+    if isinstance(op, ContractOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp) or convolution_of(op):
         return None  # what follows a product belongs in its kernel
     if not isinstance(op, MapOp | CastOp | View):
         return {value} if value.type.size > 1 else set()
@@ -432,4 +435,4 @@ def _follows_product(value: Value, depth: int = 4) -> bool:
     op = without_reshapes(value).owner
     if isinstance(op, MapOp) and depth:
         return any(_follows_product(operand, depth - 1) for operand in op.inputs)
-    return isinstance(op, ContractOp | ConvolutionOp | SparseProductOp)
+    return isinstance(op, ContractOp | SparseProductOp) or bool(convolution_of(op))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from math import prod
 
 from mlgraph.dialects.base import ops_of
-from mlgraph.dialects.index import Index, Symbol, flatten
-from mlgraph.dialects.kernel import ConvolveOp, KernelOp
+from mlgraph.dialects.index import Index, Symbol, flatten, unflatten
+from mlgraph.dialects.kernel import ConvolveOp, Indexed, KernelOp
 from mlgraph.dialects.types import Buffer, Scalar
+from mlgraph.transforms.kernel.accesses import index_in_full
 from mlgraph.transforms.lower.cpu.convolution.patch import Blocks
 from mlgraph.transforms.lower.cpu.convolution.routines import Routines
 from mlgraph.transforms.lower.cpu.convolution.tiling import Tiling
@@ -71,12 +72,27 @@ class Schedule:
 
     def finish(self, sums: Buffer, results: Blocks, origin: Sequence[Index]) -> None:
         """The epilogue, for one output's block of sums."""
-        task, images, length = self.task, results.extents[0], prod(results.extents[1:])
-        with (
-            task.loop(images, limit=Index(self.geometry.images) - origin[0]) as image,
-            task.loop(length, "vector", results.left(origin, 1)) as step,
-        ):
-            task.indices[self.image] = origin[0] + image
-            task.indices[self.position] = flatten(origin[1:], results.shape[1:]) + step
-            task.bind(self.op.value, task.load(sums, image * length + step))
+        task, (images, *others), first = self.task, results.extents, flatten(origin[1:], results.shape[1:])
+        length, images_left = prod(others), Index(self.geometry.images) - origin[0]
+        with ExitStack() as loops:
+            if images > 1 and self._is_one_run():
+                step = loops.enter_context(task.loop(images * length, "vector", images_left * length))
+                image, position = unflatten(step, (images, length))
+            else:
+                image = loops.enter_context(task.loop(images, limit=images_left))
+                position = loops.enter_context(task.loop(length, "vector", results.left(origin, 1)))
+            task.indices |= {self.image: origin[0] + image, self.position: first + position}
+            task.bind(self.op.value, task.load(sums, image * length + position))
             task.copy_all(self._epilogue)
+
+    def _is_one_run(self) -> bool:
+        """Whether the epilogue finds each image's positions right behind the last one's, as in a filter."""
+        run = Symbol(self.geometry.images * self.geometry.positions)
+        point = dict(
+            zip(
+                (self.image, self.position),
+                unflatten(Index.of(run), (self.geometry.images, self.geometry.positions)),
+            )
+        )
+        ops = (each for op in self._epilogue for each in op.walk() if isinstance(each, Indexed))
+        return all(index_in_full(op).substitute(point).stride(run) in (0, 1) for op in ops)
