@@ -17,11 +17,11 @@ from xdsl.ir import Block
 from mlgraph.core.elements import item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import arguments_of, ops_of
-from mlgraph.dialects.gpu import VECTOR_BYTES
+from mlgraph.dialects.gpu import VECTOR_BYTES, WARP
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import AddressOp, KernelOp, ProductOp, RoutineOp, yielded
 from mlgraph.dialects.types import IndexValue, Scalar
-from mlgraph.transforms.kernel.accesses import accesses
+from mlgraph.transforms.kernel.accesses import accesses, index_in_full, joined, split_dimension
 from mlgraph.transforms.lower.gpu.lanes import Lanes
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div, power_of_two
 
@@ -107,6 +107,14 @@ def lower_product(kernel: KernelOp, product: ProductOp, target: Target) -> None:
     thread.finish("product")
 
 
+def _contiguity(block: Block, variable: IndexValue) -> int:
+    """How many neighbours in each load a warp gets along a variable. A window's are those of one row."""
+    dimensions = split_dimension(variable, block)
+    indices = (index_in_full(op).substitute({variable: joined(dimensions)}) for op in accesses(block))
+    strides = (each.stride(dimensions[-1]) or 0 for each in indices)
+    return sum(min(WARP // stride, dimensions[-1].type.size) for stride in strides if 0 < stride <= 2)
+
+
 class _Operand:
     """Takes an operand's tile through registers to shared memory. What lies beyond the matrix is zero."""
 
@@ -122,11 +130,9 @@ class _Operand:
         )
         self._across: IndexValue = variable
         self._depth: IndexValue = arguments_of(block)[0]
-        loads, dtype = [op.index for op in accesses(block)], yielded(block)[0].type.dtype
+        dtype = yielded(block)[0].type.dtype
         # Neighbouring threads, and the elements of a vector, follow the way in which memory is contiguous.
-        self._goes_across = sum(each.stride(variable) == 1 for each in loads) > sum(
-            each.stride(self._depth) == 1 for each in loads
-        )
+        self._goes_across = _contiguity(block, variable) > _contiguity(block, self._depth)
         self._fast = cast(IndexValue, self._across if self._goes_across else self._depth)
         elements = side.extent * k_block
         self._width = gcd(

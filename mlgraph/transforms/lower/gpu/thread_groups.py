@@ -9,8 +9,9 @@ from typing import NamedTuple
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import ops_of
 from mlgraph.dialects.gpu import WARP
+from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import KernelOp, LocalOp, ReductionOp
-from mlgraph.transforms.kernel.accesses import accesses, joined, split_dimension
+from mlgraph.transforms.kernel.accesses import accesses, index_in_full, joined, split_dimension
 from mlgraph.transforms.kernel.costs import steps_of
 from mlgraph.transforms.lower.gpu.lanes import vector_length
 from mlgraph.transforms.lower.gpu.thread import ceil_div, power_of_two
@@ -75,7 +76,16 @@ def _is_contiguous_along_reductions(kernel: KernelOp, reductions: Sequence[Reduc
     for reduction in reductions:
         inner = split_dimension(reduction.variable, reduction.block, {point: joined(outer)})
         for op in accesses(reduction.block):
-            index = op.index.substitute({point: joined(outer), reduction.variable: joined(inner)})
+            position = {point: joined(outer), reduction.variable: joined(inner)}
+            if _slides(index_in_full(op).substitute(position), outer[-1], inner[-1]):
+                return inner[-1].type.size > outer[-1].type.size  # both are runs, so take the longer
+            index = op.index.substitute(position)
             along += index.stride(inner[-1]) not in (-1, 0, 1)
             across += index.stride(outer[-1]) not in (-1, 0, 1)
     return along <= across or point.type.size == 1
+
+
+def _slides(index: Index, point: Symbol, step: Symbol) -> bool:
+    """Whether neighbouring points read windows that overlap."""
+    across, along = abs(index.stride(point) or 0), abs(index.stride(step) or 0)
+    return 0 < across < along * step.type.size and 0 < along < across * point.type.size
