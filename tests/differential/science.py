@@ -35,6 +35,10 @@ def _waves(m, x, wave):
     return x @ m.constant(wave(2 * np.pi * np.outer(steps, steps) / len(steps)) / len(steps))
 
 
+def _banded(m, x, *diagonals):
+    return x @ m.constant(sum(each * np.eye(x.shape[-1], k=k) for k, each in enumerate(diagonals, -1)))
+
+
 def _smoothed_loss(m, x, labels):
     """The cross-entropy of each row with these labels, smoothed by a quarter."""
     logs = x - m.log(m.exp(x).sum(-1)[..., None])
@@ -47,6 +51,9 @@ ROWS = {
     "imag(ifft(x * 1j) ** 2)": lambda m, x: -2 * _waves(m, x, np.cos) * _waves(m, x, np.sin),
     "irfft(conj(rfft(x)), x.shape[-1])": lambda m, x: x[..., -np.arange(x.shape[-1])],
     "diff(x, prepend=0)": lambda m, x: x - x @ m.constant(np.eye(x.shape[-1], k=1)),
+    "reshape(conv1d(reshape(x, [-1, 1, x.shape[-1]]), cast([[[1, -2, 3]]], x.dtype), padding=1), x.shape)": (
+        lambda m, x: _banded(m, x, 3, -2, 1)
+    ),
     "rms_norm(x, eps=0.1)": lambda m, x: x / m.sqrt((x * x).mean(-1)[..., None] + 0.1),
     "cross_entropy(x, zeros(x.shape[:-1], i64), label_smoothing=0.25, reduction='none')": lambda m, x: (
         _smoothed_loss(m, x, m.constant(np.eye(x.shape[-1])[0]))

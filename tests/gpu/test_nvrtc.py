@@ -64,6 +64,12 @@ def test_every_schedule_compiles_without_spills():
     assert_lean(cuda_of(text, *[np.zeros((2048, 2048), np.float32)] * 2), "sm_90")
 
 
+def test_convolutions_compile_without_spills():
+    text = "graph f(x, w, d) { return grad(sum(conv2d(conv2d(x, w, padding=1), d, groups=64) ** 2), w) }"
+    shapes = (32, 64, 56, 56), (64, 64, 3, 3), (64, 1, 5, 5)
+    assert_lean(cuda_of(text, *(np.zeros(each, np.float32) for each in shapes)), "sm_90")
+
+
 def test_attention_compiles_without_spills():
     text = "graph f(q, k, v) { return grad(sum(attention(q, k, v, causal=True) ** 2), [q, k, v]) }"
     source = cuda_of(text, *[np.zeros((4, 1000, 128), np.float32)] * 3)

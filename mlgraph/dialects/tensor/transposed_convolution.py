@@ -25,6 +25,10 @@ from mlgraph.dialects.tensor.convolution import ConvolutionOp
 from mlgraph.dialects.tensor.movement import ConcatenateOp, resized
 from mlgraph.dialects.types import Value
 
+MOST_WASTE = (
+    8  # times the work. Beyond it the operands change roles, and with that which one meets the padding.
+)
+
 
 def filter_transpose(builder: Builder, x: Value, result: Value, geometry: Geometry) -> Value:
     groups, axes = geometry.groups, [each.swapped for each in geometry.axes]
@@ -37,7 +41,7 @@ def input_transpose(builder: Builder, result: Value, filter_: Value, geometry: G
     if not (result.type.size and filter_.type.size and geometry.places):
         return builder.full(result.type.shaped((images, groups * channels, *(x.size for x in axes))), 0)
     swapped = [each.swapped for each in axes]
-    if 2 * _terms(swapped) >= _terms(axes):
+    if (1 if geometry.positions == 1 else MOST_WASTE) * _terms(swapped) >= _terms(axes):
         return _by_phases(builder, result, filter_, geometry)
     # Most of so large a filter would lie over padding, so the result slides over it instead.
     mirrored = Geometry(channels, groups, images, outputs, swapped)

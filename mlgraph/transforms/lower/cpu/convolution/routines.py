@@ -29,7 +29,7 @@ class Routines(NamedTuple):
     def convolve(
         self, tile: tuple[int, int], sizes: tuple[Number, int, Number], a: Rows, b: Rows, c: Rows, step: Index
     ) -> None:
-        """`c = a b` at step 0, and then `c += a b`. The sizes are rows, whole vectors of columns, and depth."""
+        """`c = a b` at step 0, and then `c += a b`. The sizes are rows, vectors of columns and depth."""
         (rows, vectors, depth), (height, width) = sizes, tile
         panels, rest = divmod(vectors, width)
         for first, count, each in ((0, panels, width), (vectors - rest, int(rest > 0), rest)):

@@ -67,7 +67,7 @@ class Schedule:
         return table
 
     def pitch(self, length: int) -> int:
-        """Whole vectors, and an odd number of them, so that neighbouring rows fall in different cache sets."""
+        """An odd number of whole vectors, so that neighbouring rows fall in different cache sets."""
         return (ceil_div(length, self.lanes) | 1) * self.lanes
 
     def finish(self, sums: Buffer, results: Blocks, origin: Sequence[Index]) -> None:

@@ -88,7 +88,7 @@ class _Options:
             yield Tiling("positions", self.lanes, patch, height, tile, tasks, cycles, strays)
 
     def _strays(self, patch: Patch) -> int:
-        """A 7 x 7 image is three vectors and one lane. No block of the filter may be shorter than a vector."""
+        """A 7 x 7 image is three vectors and one lane. No block of the filter may be too short to load."""
         strays = patch.width % self.lanes
         is_few = 4 * strays <= self.lanes < patch.width < 16 * self.lanes
         is_worthwhile = self.geometry.outputs >= 16 and patch.shifts.smallest >= 4 * self.lanes
