@@ -30,6 +30,8 @@ PRODUCTS = [
         "reshape(reshape(q, [B, G, -1, M, D]) @ swapaxes(k, -1, -2)[:, :, None], [B, H, M, N])",
         "reshape(reshape(p, [B, G, -1, M, N]) @ v[:, :, None], [B, H, M, -1])",
     ),
+    ("q[0] @ swapaxes(whole(k), -1, -2)", "p @ whole(v)"),
+    ("einsum('bhkd,qd->bhqk', whole(k), q[0, 0])", "p @ v[0, 0]"),
     ("q @ swapaxes(whole(k[:, :, ::-1] * 0.5), -1, -2)", "p @ whole(roll(v, 1, 2))"),
 ]
 LOGITS = [

@@ -20,8 +20,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import replace
+from mlgraph.dialects.index import Index
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
-from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, IdentityOp
+from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, GatherOp, IdentityOp, TensorType
 from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.composites import Composites
@@ -29,8 +30,8 @@ from mlgraph.transforms.attention.matching import (
     Match,
     Refusal,
     Scores,
+    keys_after,
     match_attention,
-    resembles_attention,
 )
 from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
@@ -56,10 +57,10 @@ class FindAttention(Pass):
         ops, entry, functions = list(all_ops(module)), entry_of(module), functions_of(module)
         has_derivatives, count = any(isinstance(op, Derivative) for op in ops), len(functions)
         for op in ops:
-            if not (isinstance(op, ContractOp) and op.parent and _may_be_attention(op)):
+            if not (isinstance(op, ContractOp) and op.parent and (keys := _keys_of(op))):
                 continue
             try:
-                match = match_attention(op, has_derivatives)
+                match = match_attention(op, keys, has_derivatives)
                 _require_gain(match)
             except Refusal as refusal:
                 run.remark("unfused", "attention", op, str(refusal))
@@ -77,8 +78,8 @@ def is_worthwhile(scores: int, keys: int, width: int) -> bool:
     return is_large and keys >= width * max(1, width // 64)
 
 
-def _may_be_attention(op: ContractOp) -> bool:
-    return is_float(op.type.dtype) and min(op.sizes) > 0 and resembles_attention(op)
+def _keys_of(op: ContractOp) -> int | None:
+    return keys_after(op) if is_float(op.type.dtype) and min(op.sizes) > 0 else None
 
 
 def _require_gain(match: Match) -> None:
@@ -91,16 +92,9 @@ def _require_gain(match: Match) -> None:
 def _rewrite(match: Match, functions: dict[str, FuncOp], has_derivatives: bool) -> None:
     """The composite stands where the last reader did. What needs the results of the others follows it."""
     *earlier, last = match.work
-    builder, first, second = Builder.replacing(last), match.first, match.second
-    builder.location = first.location
-
-    def rows_of(x: Value, is_transposed: bool) -> Value:
-        x = builder.swap_last(x) if is_transposed else x
-        return builder.reshape(x, (match.frame[0], *x.type.shape[-2:]))
-
-    sides = rows_of(first.left, False), rows_of(first.right, True)
-    q, k = reversed(sides) if match.keys_are_rows else sides
-    v = rows_of(second.right, False) if match.weights_are_left else rows_of(second.left, True)
+    builder = Builder.replacing(last)
+    builder.location = match.first.location
+    q, k, v = _operands(builder, match)
     output, top, *sums = builder.insert(Composites(match, functions).attention(q, k, v, has_derivatives))
     top = builder.add(IdentityOp(top, "stop_gradient"))
     for op in earlier:
@@ -114,6 +108,23 @@ def _rewrite(match: Match, functions: dict[str, FuncOp], has_derivatives: bool) 
         else:
             result = _shifted(builder, top, scores)
         replace(op, [builder.reshape(scores.layout.from_frame(builder, result), op.type.shape)])
+
+
+def _operands(builder: Builder, match: Match) -> tuple[Value, Value, Value]:
+    """Each as `[batch, tokens, width]`."""
+    first, second, (batches, queries, keys) = match.first, match.second, match.frame
+    q, k = first.left, builder.swap_last(first.right)
+    q, k = (k, q) if match.keys_are_rows else (q, k)
+    own, *_, depth = first.sizes
+    q = builder.broadcast(builder.reshape(q, (own, 1, queries, depth)), (own, batches // own, queries, depth))
+
+    v = second.right if match.weights_are_left else builder.swap_last(second.left)
+    v, layout = builder.reshape(v, (second.sizes[0], *v.type.shape[-2:])), match.readers[second].layout
+    batch = layout.batch_among(second.sizes[0])
+    if batch != Index.of(layout.point[0]):  # the second product has its batches in another order, or fewer
+        order = [batch.substitute({layout.point[0]: Index(number)}).constant for number in range(batches)]
+        v = builder.add(GatherOp(v, builder.full(TensorType.of("i64", (batches,)), order), 0))
+    return builder.reshape(q, (batches, queries, depth)), builder.reshape(k, (batches, keys, depth)), v
 
 
 def _shifted(builder: Builder, x: Value, scores: Scores) -> Value:

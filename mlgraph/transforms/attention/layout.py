@@ -44,6 +44,10 @@ class Layout:
             return self.transposed(view.order.data)
         return self.reshaped(view.type.shape)
 
+    def batch_among(self, batches: int) -> Index:
+        """The one that the point falls in, if the tensor is cut into so many."""
+        return self.position // (prod(self.shape) // batches)
+
     def with_keys(self, size: int) -> Shape:
         return (*self.shape[: self.key_axis], size, *self.shape[self.key_axis + 1 :])
 

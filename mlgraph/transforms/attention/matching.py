@@ -13,6 +13,7 @@ Any other reader would need the tensor whole.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +21,6 @@ from xdsl.ir import Operation
 
 from mlgraph.core.elements import Shape
 from mlgraph.dialects.base import Op, captures
-from mlgraph.dialects.index import Index
 from mlgraph.dialects.tensor import (
     BroadcastOp,
     CastOp,
@@ -106,44 +106,56 @@ class Match:
         return bool(self.reductions("max"))
 
 
-def resembles_attention(first: ContractOp) -> bool:
-    """Whether exponentials of the product are summed, and also reach another product. It is a quick test."""
-    pending, seen, ends = [(first.value, False)], set[Operation](), set[type]()
+def keys_after(first: ContractOp) -> int | None:
+    """A quick test: if exponentials of the product are summed and reach another product, the sum's length."""
+    pending, seen, size = [(first.value, False)], set[Operation](), first.type.size
+    keys, is_multiplied = None, False
     while pending:
         value, is_exponential = pending.pop()
         for op in (use.operation for use in value.uses):
-            if isinstance(op, ContractOp) or (isinstance(op, ReduceOp) and op.kind.data == "sum"):
-                ends.update([type(op)] * is_exponential)
-            elif isinstance(op, Primitive) and op.type.size == first.type.size and op not in seen:
+            if isinstance(op, ContractOp):
+                is_multiplied |= is_exponential
+            elif isinstance(op, ReduceOp):
+                keys = value.type.size // op.type.size if is_exponential and op.kind.data == "sum" else keys
+            elif isinstance(op, Primitive) and size / 2 < op.type.size <= 2 * size and op not in seen:
                 seen.add(op)
                 fn = op.fn.data if isinstance(op, MapOp) else None
                 keeps_form = fn in (None, "multiply", "divide", "where")
                 pending.append((op.value, fn == "exp" or (is_exponential and keeps_form)))
-    return len(ends) == 2
+    return keys if is_multiplied else None
 
 
-def match_attention(first: ContractOp, has_derivatives: bool) -> Match:
-    try:
-        match = _Walk(first, keys_are_rows=False).run()
-    except WrongAxis:
-        match = _Walk(first, keys_are_rows=True).run()
-    if has_derivatives and not all(_cancels(op, match) for op in match.reductions("max")):
-        raise Refusal("its maximum has a gradient that does not cancel: wrap it in stop_gradient")
-    return match
+def match_attention(first: ContractOp, keys: int, has_derivatives: bool) -> Match:
+    """The keys are the product's columns or its rows, or a run of them if several batches share queries."""
+    _, rows, columns, _ = first.sizes
+    sides = {False: columns, True: rows}
+    ways = sorted((size // keys, is_rows) for is_rows, size in sides.items() if size % keys == 0)
+    for copies, keys_are_rows in ways:
+        with suppress(WrongAxis):
+            match = _Walk(first, keys_are_rows, copies).run()
+            if has_derivatives and not all(_cancels(op, match) for op in match.reductions("max")):
+                raise Refusal("its maximum has a gradient that does not cancel: wrap it in stop_gradient")
+            return match
+    raise WrongAxis
 
 
 class _Walk:
-    def __init__(self, first: ContractOp, keys_are_rows: bool) -> None:
+    def __init__(self, first: ContractOp, keys_are_rows: bool, copies: int) -> None:
         batches, rows, columns, _ = first.sizes
-        frame = (batches, columns, rows) if keys_are_rows else (batches, rows, columns)
-        layout = Layout.of_frame(frame)
-        own = (layout.transposed((0, 2, 1)) if keys_are_rows else layout).reshaped(first.type.shape)
-        assert own is not None
+        queries, keys = (columns, rows // copies) if keys_are_rows else (rows, columns // copies)
+        frame, start = (batches * copies, queries, keys), first.value
+        if copies > 1:  # the keys have no axis of their own until the product is reshaped
+            (user, *others) = (use.operation for use in start.uses)
+            start = user.value if isinstance(user, ReshapeOp) and not others else start
+        layout = Layout.of_frame(frame).reshaped((batches, copies, queries, keys))
+        order = (0, 1, 3, 2) if keys_are_rows else (0, 2, 1, 3)
+        if not (layout := layout and layout.transposed(order).reshaped(start.type.shape)):
+            raise WrongAxis
         self._match = Match(first, keys_are_rows, frame)
-        self._scores = {first.value: Scores(own, Formula())}
+        self._scores = {start: Scores(layout, Formula())}
         self._nan_tests: dict[Value, Value] = {}  # and the weights that each is of
         self._results: set[Value] = set()  # of the readers, and all that is computed from those
-        self._waiting = {use.operation for use in first.value.uses}
+        self._waiting = {use.operation for use in start.uses}
 
     def run(self) -> Match:
         match = self._match
@@ -206,11 +218,11 @@ class _Walk:
             raise _needed_by(op)
         if any(isinstance(each, ContractOp) for each in self._match.readers):
             raise Refusal("two products read its weights")
-        layout, (batches, queries, keys) = scores.layout, self._match.frame
+        layout = scores.layout
         if layout.key_axis != len(layout.shape) - (1 if is_left else 2):
             raise WrongAxis
-        if op.sizes[0] != batches or layout.position // (queries * keys) != Index.of(layout.point[0]):
-            raise Refusal("its two products have different batches")
+        if any(map(layout.batch_among(op.sizes[0]).mentions, layout.point[1:])):
+            raise Refusal("queries that share their keys do not share their values")
         return scores
 
     def _mapped(self, op: MapOp | CastOp) -> Scores:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from mlgraph.core.elements import item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.gpu import WARP, ShuffleOp
-from mlgraph.dialects.index import Index, flatten
+from mlgraph.dialects.index import Index, flatten, unflatten
 from mlgraph.dialects.kernel import AddressOp, KernelOp, RoutineOp
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.problem import Attention, Product, Tiling
@@ -30,6 +30,7 @@ WIDEST = 256  # head. A thread keeps its share of two such rows in registers
 SIDE_BYTES = 256  # of a block's rows: 64 of f32
 STAGED_BYTES = 17_000  # of the wider operand in shared memory
 DEEPEST_STAGE = 32
+TRANSPOSED_RUN = 8  # threads along a row. They load a whole sector, and a warp stores to different banks
 
 
 def _sides(owned: int, streamed: int, dtype: str) -> tuple[Side, Side]:
@@ -143,11 +144,13 @@ class _Writer(SweepWriter[Thread]):
     ) -> None:  # fmt: skip
         """Copy a part of a matrix, with neighbouring threads along its rows. Beyond the matrix lie zeros."""
         thread, count = self.builder, math.prod(shape)
+        run = shape[1] if strides[1] == 1 else min(shape[1], TRANSPOSED_RUN)
         sizes = matrix.type.shape[-2:] if matrix else (self.streamed, 1)
         with thread.loop(ceil_div(count, thread.threads), "unroll") as trip:
             number = trip * thread.threads + thread.id
             with thread.inside((number, count)):
-                i, j, value = number // shape[1], number % shape[1], [self.number(0)]
+                which, i, j = unflatten(number, (shape[1] // run, shape[0], run))
+                j, value = which * run + j, [self.number(0)]
                 point = corner[0] + i, corner[1] + j
                 with thread.inside(*zip(point, sizes), carrying=[value]):
                     value[0] = self.element(matrix, *point)
