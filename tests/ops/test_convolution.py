@@ -1,8 +1,10 @@
 """What a convolution stores and compiles, and each way in which the CPU tiles one."""
 
+import re
+
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from op_meanings import convolution, transposed_convolution
 
 import mlgraph
@@ -140,3 +142,30 @@ def test_the_unfolded_form_can_be_asked_for():
 def test_a_layer_that_does_not_fit_is_refused(call, message):
     with pytest.raises(mlgraph.CompileError, match=message):
         mlgraph.loads(f"graph f() {{ return {call} }}", "reference").f()
+
+
+CHANNELS_LAST = """
+graph layer(x, w) { return transpose(conv2d(transpose(x, [0, 3, 1, 2]), w), [0, 2, 3, 1]) }
+graph f(x, w, b) {
+    h = layer(x, w)
+    for n in [1, 2] {
+        z = layer(pad(h, [[0, 0], [1, 1], [1, 1], [0, 0]]), w * n) + b
+        h = relu(h + (z - mean(z, [0, 1, 2])))
+    }
+    h = layer(concatenate([h, -h], -1), concatenate([w, w * w], 1))
+    return grad(sum(h[:, 0, 0] ** 2), [w, b])
+}"""
+
+
+def test_a_network_with_its_channels_last_is_not_transposed_between_layers():
+    x, w, b = (each / 8 for each in integers((2, 12, 13, 8), (8, 8, 3, 3), (8,)))
+    chosen, written = (mlgraph.loads(CHANNELS_LAST, "cpu", disable=x).f for x in ([], ["choose-layouts"]))
+
+    def transposes(graph):
+        return len(
+            re.findall(r"order = \[0, (?:3, 1, 2|2, 3, 1)\]\} : f32\[2,", graph.emit("optimized", x, w, b))
+        )
+
+    assert transposes(chosen) == 3 and transposes(written) > 12  # in, out, and the gradient's way in
+    for ours, theirs in zip(chosen(x, w, b), mlgraph.loads(CHANNELS_LAST, "reference").f(x, w, b)):
+        assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -14,6 +14,7 @@ from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.reads_first import put_reads_first
 from mlgraph.transforms.tensor.rewriter import Rewriter
 from mlgraph.transforms.tensor.simplify import algebra, contractions, control, pairs, ranges, views
+from mlgraph.transforms.tensor.simplify.layouts import choose_layouts
 from mlgraph.transforms.tensor.simplify.parts import narrow_to_parts
 from mlgraph.transforms.tensor.write_through import WRITE_THROUGH
 
@@ -31,6 +32,7 @@ class Simplify(Pass):
         "expand-powers": "turn small powers into products and roots",
         "compose-views": "merge reshapes, transposes, slices and broadcasts",
         "delay-broadcasts": "do elementwise work before a broadcast and not after it",
+        "choose-layouts": "keep images in the layout of the convolutions between one layer and the next",
         "find-contractions": "turn a broadcast, multiply and sum into a matrix product",
         "prove-indices": "drop index checks that cannot fail",
         "simplify-control": "resolve known branches, and stop carrying values that a loop leaves alone",
@@ -46,6 +48,9 @@ class Simplify(Pass):
         rules += [WRITE_THROUGH] if has_gradients else contractions.RULES
         Rewriter(rules, run).rewrite_module(module)
         remove_dead_code(module)
+        if choose_layouts(module, run):
+            Rewriter(rules, run).rewrite_module(module)
+            remove_dead_code(module)
         if has_gradients:  # which cost what each op touches, and not what is left of it after fusion
             put_reads_first(module, run)
             narrow_to_parts(module, run)
