@@ -70,7 +70,13 @@ def main() -> None:
     draw_chart(results, HERE.parent / "docs" / "images" / "speed.png")
     if not saved:
         race("rollout", "--against", "mlgraph-unrolled", "jax-unrolled")
-        for script in ("loops/race.py", "loops/derivatives.py", "loops/science.py", "scaling.py"):
+        for script in (
+            "loops/race.py",
+            "loops/derivatives.py",
+            "loops/science.py",
+            "loops/networks.py",
+            "scaling.py",
+        ):
             subprocess.run([sys.executable, HERE / script], check=True)
 
 

@@ -70,8 +70,9 @@ class ConvolutionOp(Primitive):
             x = with_zero.take(np.where((places >= 0) & (places < axis.size), places, axis.size), number)
 
         def window(corner: Sequence[int], axes: Sequence[Axis]) -> Array:
-            parts = (slice(k * a.dilation, None, a.stride) for k, a in zip(corner, axes))
-            return x[(..., *parts)][(..., *(slice(a.positions) for a in axes))]
+            ends = ((k * each.dilation, each.positions * each.stride) for k, each in zip(corner, axes))
+            parts = (slice(start, start + length, each.stride) for (start, length), each in zip(ends, axes))
+            return x[slice(None), slice(None), *parts]
 
         wide = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
         result = np.zeros((images, groups, outputs, geometry.positions), wide)
