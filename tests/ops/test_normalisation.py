@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mlgraph
+from mlgraph.core.signature import Dense
 
 LAYER = """
 state layer = record(mean=zeros([3]), var=ones([3]), weight=array([1.0, 2, -1]), bias=array([0.0, 1, 2]))
@@ -31,6 +32,34 @@ def test_batch_norm_follows_pytorch(device):
     np.testing.assert_allclose(model.evaluate(x), peer.eval()(tensor).detach(), rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(model.state["layer.mean"], peer.running_mean, rtol=1e-5)
     np.testing.assert_allclose(model.state["layer.var"], peer.running_var, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(40, 3), (4, 3, 50)])
+def test_a_large_mean_costs_the_variance_no_digits(device, shape):
+    x = np.random.default_rng(0).normal(1e4, 1, shape).astype("f")
+    y = mlgraph.loads("graph f(x) { return batch_norm(x, None, None, training=True, eps=0) }", device).f(x)
+    axes, exact = (0, *range(2, x.ndim)), x.astype(float)
+    expected = (exact - exact.mean(axes, keepdims=True)) / exact.std(axes, keepdims=True)
+    np.testing.assert_allclose(y, expected, atol=2e-3)  # the mean itself is rounded to 1e-3
+    np.testing.assert_allclose(y.std(axes, dtype=float), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "normalised",
+    [
+        "batch_norm(z, None, None, training=True)",
+        "(z - mean(z, [0, 2], keepdims=True)) / sqrt(var(z, [0, 2], keepdims=True) + 1e-5)",
+    ],
+)
+def test_a_layer_keeps_one_tensor_for_its_gradient(normalised):
+    text = f"""graph f(x, w) {{
+        unroll for n in range(4) {{ z = conv1d(x, w); x = relu({normalised}) }}
+        return grad(sum(x * x), w)
+    }}"""
+    facts = (
+        mlgraph.loads(text, "cpu").f.explain(Dense("f32", (8, 16, 4096)), Dense("f32", (16, 16, 3))).to_dict()
+    )
+    assert facts["arena_bytes"] < (4 + 1.2) * 4 * (8 * 16 * 4096)
 
 
 @pytest.mark.parametrize(

@@ -42,14 +42,16 @@ def test_ties_share_every_derivative_evenly(device, shape, window):
 
 @pytest.mark.parametrize("size", [3, 5])
 def test_nans_and_infinities_are_pooled_as_max_reduces_them(device, size):
-    text = f"""graph f(x, t) {{
-        padded = pad(x, [[0, 0], [1, 1], [1, 1]], constant_values=-inf)
-        n = 2 * t.shape[1] - 1
+    text = f"""
+    graph pooled(x) {{ y = max_pool2d(x, {size}, 2, 1); return y, grad(sum(y), x) }}
+    graph reduced(x) {{
+        padded, n = pad(x, [[0, 0], [1, 1], [1, 1]], constant_values=-inf), 10 - {size}
         parts = [padded[:, i:i + n:2, j:j + n:2] for i in range({size}) for j in range({size})]
-        return [[y, grad(sum(y * t), x)] for y in [max_pool2d(x, {size}, 2, 1), max(stack(parts), axis=0)]]
+        y = max(stack(parts), axis=0)
+        return y, grad(sum(y), x)
     }}"""
     x = np.random.default_rng(0).choice([-np.inf, 0, np.inf, np.nan], (4, 7, 7), p=[0.9, 0.04, 0.03, 0.03])
-    pooled, reduced = mlgraph.loads(text, device).f(x, np.ones((4, 11 - size >> 1, 11 - size >> 1)))
+    pooled, reduced = mlgraph.loads(text, device).pooled(x), mlgraph.loads(text, "reference").reduced(x)
     assert_array_equal(pooled[0], reduced[0])
     assert_allclose(pooled[1], reduced[1], rtol=1e-12)
 
@@ -79,3 +81,12 @@ def test_vmap_pools_each_row(device):
     text = """graph slope(x) { return grad(sum(max_pool2d(x, 3, 2, 1) * avg_pool2d(x, 2)), x) }
     graph f(x) { return vmap(slope)(x), slope(x) }"""
     assert_allclose(*mlgraph.loads(text, device).f(np.random.default_rng(0).normal(size=(3, 2, 4, 6))))
+
+
+def test_a_relu_and_a_pool_keep_no_mask_and_their_gradient_replaces_their_input(compiled_device):
+    text = "graph f(x, w) { return grad(sum(max_pool1d(relu(x @ w), 2) ** 2), w) }"
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, shape).astype("f") for shape in [(4096, 2), (2, 64)])
+    f = mlgraph.loads(text, compiled_device).f
+    assert_array_equal(f(x, w), mlgraph.loads(text, "reference").f(x, w))
+    assert f.explain(x, w).to_dict()["arena_bytes"] < 2.2 * 4 * 4096 * 64

@@ -54,6 +54,7 @@ class Fuse(Pass):
         "reads-first": "move an update behind the work that still reads the old value",
         "blend-updates": "write a large update that reads its own tensor as one pass into a new one",
         "unroll-reductions": "write a reduction of a few elements as elementwise work",
+        "mask-from-result": "find where a relu's gradient is zero from its result, if that is kept anyway",
         "split-sparse-rows": "share the work of a sparse matrix's long rows among threads",
     }
 

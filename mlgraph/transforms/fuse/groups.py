@@ -200,6 +200,8 @@ def _mismatch(group: Group, root: Root) -> str:
             return "its other operands do not follow the product's columns"
     if root.kind == "reduce" and group.frame not in (None, _frame_of(root)):
         return "it reduces along other axes"
+    if root.kind == "reduce" and not group.frame and root.size >= LARGE and _device_of(root) == "cpu":
+        return "its loop could not interleave in vectors" if any(x.interleaves for x in group.roots) else ""
     return ""
 
 

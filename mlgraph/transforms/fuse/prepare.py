@@ -10,6 +10,7 @@ from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.tensor import ReduceOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse.masks import take_masks_from_results
 from mlgraph.transforms.fuse.windows import unrolled_taps
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.decompose import frame_of
@@ -21,6 +22,8 @@ SMALLEST_WORTHWHILE = 8192  # elements. Below this the kernels that a rewrite ma
 
 
 def prepare(module: ModuleOp, run: Run) -> None:
+    if run.allows("mask-from-result"):
+        take_masks_from_results(module, run)
     rewriter = Rewriter([Rule("unroll-reductions", (ReduceOp,), _unroll)], run, shares=False)
     rewriter.rewrite_module(module)
     if rewriter.has_fired:

@@ -51,7 +51,7 @@ from mlgraph.dialects.tensor import (
     TransposeOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.movement import View, without_reshapes
+from mlgraph.dialects.tensor.movement import View, users_of, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
@@ -65,6 +65,8 @@ HEAVIEST_ROOT = 96  # ops recomputed inside one root
 MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored
 MOST_COPIED_OPS = 96  # that reading a value in parts may add to the code: about a kernel's time to compile
 TOLERATED_OVERLAP = 1 / 16  # of the parts. So much of even a costly function takes less time than a store
+DEEPEST_LIGHT = 6  # cheap ops in a row that are computed again sooner than stored
+LONGEST_TURN = 4  # elements, in which each piece of an interleaving concatenation comes once
 CACHE_LINE = 64  # bytes
 ACROSS_ROWS = 1.25  # how many times longer it takes to read a tensor in transposed order
 LARGEST_DATA = 64  # elements of a uniform constant that are kept as data, and not filled by a kernel
@@ -86,6 +88,7 @@ class Root:
     reads: list[tuple[Value, Index]] = field(default_factory=list)  # of stored values
     writes: Index | None = None  # where an update stores the element at `position`
     weight: int = 1
+    interleaves: bool = False  # it reads a concatenation whose pieces take turns within one vector
     taps: int = 0  # of a reduction that is written without a loop
 
     @property
@@ -283,6 +286,8 @@ class Roots:
             parts = (
                 [views.in_padded(op, access.at)] if isinstance(op, PadOp) else views.in_pieces(op, access.at)
             )
+            if isinstance(op, ConcatenateOp) and 1 < prod(op.type.shape[op.axis.data :]) <= LONGEST_TURN:
+                access.root.interleaves = True
             for part in parts:
                 self._read(part.tensor, access._replace(at=part.position(self._named)))
         else:
@@ -343,9 +348,8 @@ class Roots:
             return ""  # made of positions and much smaller tensors alone
         if isinstance(op, PadOp) and all(access.root.taps for access in accesses):
             return ""
-        # The taps of a small window lie side by side in the cache, so a light value costs them little.
         is_slight = inputs is not None and len(inputs) == 1
-        if any(access.repeats > max(1, access.root.taps if is_slight else 0) for access in accesses):
+        if any(access.repeats > _free_repeats(access, is_slight) for access in accesses):
             return "each element is read several times"
         copies = max((access.root.taps - 1 for access in accesses), default=0)
         if copies > 0 and copies * _ops_only_for(op) > MOST_COPIED_OPS and not reads_windows(op.value):
@@ -355,8 +359,19 @@ class Roots:
         if len(accesses) > 1 and not _is_worth_computing_in_parts(op, accesses):
             # Storing reads the inputs once, writes once and reads once for each access.
             saves = inputs is not None and len(accesses) * len(inputs) <= len(inputs) + 1 + len(accesses)
-            return "" if saves and op.type.size >= LARGE and len(accesses) <= 4 else "it has several readers"
+            # Of one input, as `x - mean` is, it never moves more. But it slows a product's copying.
+            is_few = len(accesses) <= (16 if is_slight and sum(bool(x.tile) for x in accesses) <= 2 else 4)
+            return "" if saves and op.type.size >= LARGE and is_few else "it has several readers"
         return ""
+
+
+def _free_repeats(access: Access, is_slight: bool) -> int:
+    """A small window's taps compute once what they share, and find a slight value's input in the cache."""
+    if not (taps := access.root.taps) or is_slight:
+        return max(1, taps)
+    window, tap = Symbol(access.root.size // taps), Symbol(taps)
+    at = access.at.substitute({access.root.position: Index.of(window) * taps + Index.of(tap)})
+    return 1 if at.mentions(tap) else taps
 
 
 def _is_worth_transposing_once(op: TransposeOp, accesses: list[Access], target: Target) -> bool:
@@ -406,20 +421,24 @@ def _stays_strided(op: View, access: Access, tile: Tile) -> bool:
     return not (hoisted and tile.is_right and along_width != 1)
 
 
-def _inputs_of_light(value: Value, negligible: int, depth: int = 6) -> set[Value] | None:
+def _inputs_of_light(value: Value, negligible: int, depth: int = DEEPEST_LIGHT) -> set[Value] | None:
     """The larger tensors that a value is computed from, if that takes only a few cheap ops."""
     op = value.owner
     if value.type.size <= negligible or isinstance(op, IotaOp) or uniform_value(value) is not None:
         return set()
+    is_operand = depth < DEEPEST_LIGHT
+    if is_operand and _follows_product(value) and any(isinstance(x, ReduceOp) for x in users_of(value)):
+        return {without_reshapes(value)}  # no reduction joins a product's kernel, so one tensor is stored
     if isinstance(op, ContractOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp) or convolution_of(op):
         return None  # what follows a product belongs in its kernel
     if not isinstance(op, MapOp | CastOp | View):
         return {value} if value.type.size > 1 else set()
-    if not depth or (isinstance(op, MapOp) and op.function.cost > MODERATE):
+    depth -= not isinstance(op, ReshapeOp | BroadcastOp)
+    if depth < 0 or (isinstance(op, MapOp) and op.function.cost > MODERATE):
         return None
     inputs: set[Value] = set()
     for operand in op.inputs[:1] if isinstance(op, View) else op.inputs:
-        found = _inputs_of_light(operand, negligible, depth - (not isinstance(op, ReshapeOp | BroadcastOp)))
+        found = _inputs_of_light(operand, negligible, depth)
         if found is None:
             return None
         inputs |= found

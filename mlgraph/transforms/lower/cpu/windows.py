@@ -100,8 +100,11 @@ def row_of_windows(kernel: KernelOp) -> Row | None:
     """None, unless the schedule is safe, and gains."""
     ops = list(nested_ops(kernel.block))
     loaded = [op.buffer for op in ops if isinstance(op, LoadOp)]
+    has_guards = any(isinstance(op, GuardOp) for op in ops)
     is_large = kernel.domain[0].type.size * work_of(kernel.block) >= GRAIN
-    if not is_large or len(set(loaded)) == len(loaded) or not all(_can_run_ahead(op, kernel) for op in ops):
+    if not is_large or not (has_guards or len(set(loaded)) < len(loaded)):
+        return None
+    if not all(_can_run_ahead(op, kernel) for op in ops):
         return None
     row = Row(kernel)
     indices = (index for phase in row.phases for index in phase.values())
@@ -114,11 +117,11 @@ def row_of_windows(kernel: KernelOp) -> Row | None:
         return None
     if any(_is_often_outside(run, offsets, row) for run, offsets in runs.items()):
         return None
-    has_guards = any(isinstance(op, GuardOp) for op in ops)
     is_ragged = row.steps <= SHORT_ROW and (has_guards or row.steps % 8)
     is_scalar = row.length % row.period or (has_guards and any(run.stride > 1 for run in runs))
     has_neighbours = any(run.stride and len(offsets) > 1 for run, offsets in runs.items())
-    return row if has_neighbours and (is_ragged or is_scalar) else None
+    gains = (is_ragged or is_scalar) if has_neighbours else is_ragged and row.period > 1
+    return row if gains else None
 
 
 def _is_often_outside(run: Run, offsets: set[int], row: Row) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.ir import Block
 
 from mlgraph.dialects.attributes import Elements, Text, Texts
-from mlgraph.dialects.base import Op, arguments_of, block_of, captures, ops_of, position_of
+from mlgraph.dialects.base import Op, arguments_of, block_of, captures, nested_ops, ops_of, position_of
 from mlgraph.dialects.buffer import (
     BranchOp,
     CommitOp,
@@ -24,7 +24,7 @@ from mlgraph.dialects.buffer import (
     RepeatWhileOp,
     TemporaryOp,
 )
-from mlgraph.dialects.kernel import FusedOp, KernelOp, ScheduledOp
+from mlgraph.dialects.kernel import FusedOp, GuardOp, KernelOp, ScheduledOp
 from mlgraph.dialects.tensor import (
     CallOp,
     ConstantOp,
@@ -45,6 +45,7 @@ from mlgraph.transforms.memory.bufferize.analysis import Summaries, can_overwrit
 from mlgraph.transforms.memory.bufferize.outline import outline_fused, outline_scheduled
 
 SMALLEST_UNDONE = {"cpu": 1 << 15, "gpu": 1 << 20}  # bytes. To copy less costs no more than to keep a log.
+SMALLEST_REPLACED = 1 << 20  # bytes
 
 
 class Bufferizer:
@@ -77,6 +78,10 @@ class Bufferizer:
         steps.states = {self.homes[old]: state for state, old in written.items()}
         steps.write()
         return ProcedureOp(block, symbol=Text(name), **(_interface(function) if is_entry else {}))
+
+
+def _is_elementwise(kernel: FusedOp) -> bool:
+    return not any(op.regions and not isinstance(op, GuardOp) for op in nested_ops(kernel.block))
 
 
 def _interface(entry: FuncOp) -> dict[str, Any]:
@@ -225,12 +230,35 @@ class _Steps:
             safe = all(can_overwrite(op, n, number) for n, each in enumerate(operands) if each is old)
             if tied >= 0:
                 outputs[number] = self._take_over(operands[tied], result, safe)
+            elif not wanted and (spent := self._spent_operand(op, number)):
+                outputs[number] = self._occupy(self._homes[spent], result)
             else:
                 outputs[number] = self._allocate(result, [old] if safe and old else ())
         inputs = [
             self._home(each) if argument.uses else None for each, argument in zip(operands, op.block.args)
         ]
         self._launch(*outline_fused(op, inputs, [outputs[number] for number in range(len(op.results))]))
+
+    def _spent_operand(self, op: FusedOp, number: int) -> Value | None:
+        """A temporary that a large elementwise result can replace. Its lines are in the cache already."""
+        result, operands = op.outputs[number], list(map(without_reshapes, op.inputs))
+        if result.type.bytes < SMALLEST_REPLACED or len(op.results) > 1 or not _is_elementwise(op):
+            return None
+        for old in filter(self._dies_here, operands):
+            home = self._homes[old]
+            is_free = (
+                isinstance(home.owner, TemporaryOp)
+                and self._occupants[home] is old
+                and home not in self._targets
+            )
+            places = (n for n, each in enumerate(operands) if each is old)
+            if (
+                is_free
+                and home.type == BufferType.holding(result.type)
+                and all(can_overwrite(op, n, number) for n in places)
+            ):
+                return old
+        return None
 
     def _launch(self, kernel: KernelOp, buffers: Sequence[Buffer]) -> None:
         kernel.properties["symbol"] = Text(f"{kernel.symbol.data}_{len(self._bufferizer.kernels)}")
