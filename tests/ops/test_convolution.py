@@ -169,3 +169,8 @@ def test_a_network_with_its_channels_last_is_not_transposed_between_layers():
     assert transposes(chosen) == 3 and transposes(written) > 12  # in, out, and the gradient's way in
     for ours, theirs in zip(chosen(x, w, b), mlgraph.loads(CHANNELS_LAST, "reference").f(x, w, b)):
         assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_filter_as_wide_as_its_input_costs_no_more_going_back():
+    kernels = plan(gradients_of("conv2d(x, w)", "cpu"), (32, 1, 100, 300), (100, 1, 5, 300))["kernels"]
+    assert sum(each["operations"] for each in kernels) < 3.2 * 2 * 32 * 100 * 96 * 5 * 300

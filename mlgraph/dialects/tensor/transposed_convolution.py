@@ -40,9 +40,9 @@ def input_transpose(builder: Builder, result: Value, filter_: Value, geometry: G
     images, groups, channels, outputs, axes = geometry
     if not (result.type.size and filter_.type.size and geometry.places):
         return builder.full(result.type.shaped((images, groups * channels, *(x.size for x in axes))), 0)
-    swapped = [each.swapped for each in axes]
-    if (1 if geometry.positions == 1 else MOST_WASTE) * _terms(swapped) >= _terms(axes):
-        return _by_phases(builder, result, filter_, geometry)
+    axes, swapped = list(map(_spaced, axes)), [_spaced(each.swapped) for each in axes]
+    if _terms(axes) <= MOST_WASTE * _terms(swapped):
+        return _by_phases(builder, result, filter_, geometry._replace(axes=axes))
     # Most of so large a filter would lie over padding, so the result slides over it instead.
     mirrored = Geometry(channels, groups, images, outputs, swapped)
     return _swap(
@@ -56,6 +56,13 @@ def _swap(builder: Builder, x: Value, groups: int = 1) -> Value:
     grouped = builder.reshape(x, (first, groups, second // groups, prod(rest)))
     swapped = builder.transpose(grouped, (2, 1, 0, 3))
     return builder.reshape(swapped, (second // groups, groups * first, *rest))
+
+
+def _spaced(axis: Axis) -> Axis:
+    """A lone window may have any stride. With one of its own length, each tap is a phase."""
+    dilation = axis.dilation if axis.taps > 1 else 1
+    stride = axis.stride if axis.positions > 1 else axis.taps if dilation == 1 else 1
+    return axis._replace(stride=stride, dilation=dilation)
 
 
 def _terms(axes: Sequence[Axis]) -> int:

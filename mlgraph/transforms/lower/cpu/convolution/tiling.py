@@ -60,7 +60,8 @@ def choose_tiling(geometry: Geometry, target: Target, dtype: str) -> Tiling:
 class _Options:
     def __init__(self, geometry: Geometry, target: Target, size: int) -> None:
         self.geometry, self.lanes = geometry, target.vector_bytes // size
-        self.room = max(target.cache_bytes, 1 << 18) // 4 // size  # elements of each of a task's locals
+        cache = min(max(target.cache_bytes, 1 << 18), 1 << 20)  # the locals must also fit a thread's stack
+        self.room = cache // 4 // size  # elements of each of a task's locals
         self.many_registers = target.vector_registers >= 32
         self.results = (geometry.images, *(each.positions for each in geometry.axes))
         self.terms = (geometry.channels, *(each.taps for each in geometry.axes))
