@@ -16,7 +16,7 @@ from mlgraph.core.recursion import deep_stack
 from mlgraph.core.signature import ANY_COUNT
 from mlgraph.dialects import buffer, kernel, tensor
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
-from mlgraph.dialects.base import ModuleMember, Op, arguments_of
+from mlgraph.dialects.base import ModuleMember, Op, arguments_of, ops_of
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.tensor.builder import PIN, pin_of
@@ -95,7 +95,7 @@ class _Verifier:
         defined: list[AnyValue] = list(block.args)
         visible.update(defined)
         admitted: set[type] = set()
-        for op in block.ops:
+        for op in ops_of(block):
             try:
                 self._op(op, visible, admitted)
             except _FAULTS as error:

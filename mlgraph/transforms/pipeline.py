@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 
 from mlgraph.core.errors import CompileError, InputError, did_you_mean
 from mlgraph.core.recursion import deep_stack
-from mlgraph.dialects.base import Op
+from mlgraph.dialects.base import Op, ops_of
 from mlgraph.dialects.module import STAGES, Options, stage_of
 from mlgraph.dialects.types import DEVICES
 from mlgraph.dialects.verify import verify_module
@@ -115,7 +115,7 @@ def _snapshot(module: ModuleOp) -> list[object]:
     blocks = list(module.body.blocks)
     for block in blocks:
         facts += block, block.arg_types
-        for op in block.ops:
+        for op in ops_of(block):
             operands = op.inputs if isinstance(op, Op) else tuple(op.operands)
             facts += op, operands, op.properties.copy(), op.attributes.copy()
             facts += [result.type for result in op.results]

@@ -36,7 +36,9 @@ def check(chooser, devices, with_torch=False):
         expected = _on_device(program, "reference", [])
         _compare(expected, _in_python(program, numpy_names(), np.array), "NumPy", program.order > 0)
         if program.order:
-            _check_derivatives(_in_doubles(program), with_torch)
+            doubles = _in_doubles(program)
+            ours = expected if program.order > 1 else _on_device(doubles, "reference", [])
+            _check_derivatives(doubles, ours, with_torch)
         for device in devices:
             _compare(_on_device(program, device, disable), expected, device)
     except Exception as error:
@@ -49,8 +51,7 @@ def check(chooser, devices, with_torch=False):
     return f"order {program.order}" + ", by an updated state" * updates
 
 
-def _check_derivatives(program, with_torch):
-    ours = _on_device(program, "reference", [])
+def _check_derivatives(program, ours, with_torch):
     end = len(ours) // 2 - len(program.states)
     for order, (actual, expected, error) in enumerate(
         zip(ours[end - program.order : end], *directional_derivatives(program), strict=True), 1

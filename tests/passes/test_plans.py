@@ -56,7 +56,7 @@ def test_softmax_is_one_kernel(target):
 
 @both_targets
 def test_cfr_stores_no_tiles(target):
-    plan = report("cfr", target)
+    plan = report("cfr", target, strict_placement=True)  # as below, so that it is compiled once
     assert plan["arena_bytes"] < 1326 * 1326 * 4
     assert plan["launches"] <= 100
 
