@@ -3,6 +3,5 @@
 from attentions import check
 
 
-def test_generated_attentions_agree_with_their_stored_forms(compiled_device):
-    for seed in (1, 2) if compiled_device == "cpu" else (4,):
-        assert "attention" in check(seed, [compiled_device])
+def test_a_generated_attention_agrees_with_its_stored_form(compiled_device):
+    assert check(3 if compiled_device == "cpu" else 4, [compiled_device]) == {"attention", "gradient"}

@@ -64,17 +64,31 @@ def test_each_spelling_keeps_its_own_answer_for_a_row_that_sees_nothing():
     seen = np.arange(1024) < np.arange(600)[:, None]
     text = """graph f(q, k, v, seen) {
         scores = lambda n: n * q @ k.T
+        renormalised = lambda p: p / sum(p, -1, keepdims=True)
         return (
             softmax(where(seen, scores(1), -inf)) @ v,
             softmax(where(seen, scores(2), -1e9)) @ v,
             where(seen, softmax(where(seen, scores(3), -inf)), 0) @ v,
+            where(arange(1024) >= 0, renormalised(where(seen, softmax(scores(4)), 0)), 0) @ v,
         )
     }"""
     graph = mlgraph.loads(text, device="cpu").f
-    for n, (got, first) in enumerate(zip(graph(q, k, v, seen), (np.nan, v.mean(0), 0)), 1):
+    for n, (got, first) in enumerate(zip(graph(q, k, v, seen), (np.nan, v.mean(0), 0, np.nan)), 1):
         assert_allclose(got[0], first, atol=1e-6)
         assert_allclose(got[1:], attention(q, k, v, seen, scale=n)[1:], atol=3e-5)
     assert "product" not in kinds(graph.explain(q, k, v, seen).to_dict())
+
+
+def test_batches_may_share_their_queries_and_mask_keys_after_the_exponential():
+    q, k, v = normal((2, 3, 8), (3, 2, 2048, 8), (3, 2, 2048, 4))
+    seen = np.arange(2048) % 3 > 0
+    text = f"""graph f(q, k, v, seen) {{
+        weights = exp({SCORES}) * seen
+        return weights / sum(weights, -1, keepdims=True) @ v
+    }}"""
+    graph = mlgraph.loads(text, device="cpu").f
+    assert_allclose(graph(q, k, v, seen), attention(q, k, v, seen, scale=0.25), atol=1e-6)
+    assert "attention" in kinds(graph.explain(q, k, v, seen).to_dict())
 
 
 def test_a_finite_mask_skips_blocks_unless_a_score_may_overcome_it():

@@ -20,7 +20,6 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import replace
-from mlgraph.dialects.index import Index
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, GatherOp, IdentityOp, TensorType
 from mlgraph.dialects.tensor.derivatives import Derivative
@@ -120,9 +119,7 @@ def _operands(builder: Builder, match: Match) -> tuple[Value, Value, Value]:
 
     v = second.right if match.weights_are_left else builder.swap_last(second.left)
     v, layout = builder.reshape(v, (second.sizes[0], *v.type.shape[-2:])), match.readers[second].layout
-    batch = layout.batch_among(second.sizes[0])
-    if batch != Index.of(layout.point[0]):  # the second product has its batches in another order, or fewer
-        order = [batch.substitute({layout.point[0]: Index(number)}).constant for number in range(batches)]
+    if (order := layout.batches_among(second.sizes[0])) != list(range(batches)):  # in another order, or fewer
         v = builder.add(GatherOp(v, builder.full(TensorType.of("i64", (batches,)), order), 0))
     return builder.reshape(q, (batches, queries, depth)), builder.reshape(k, (batches, keys, depth)), v
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from mlgraph.core.elements import Shape
 from mlgraph.dialects.index import Index, Symbol, flatten, unflatten
 from mlgraph.dialects.tensor import BroadcastOp, Builder, ReshapeOp, TransposeOp
@@ -44,9 +46,14 @@ class Layout:
             return self.transposed(view.order.data)
         return self.reshaped(view.type.shape)
 
-    def batch_among(self, batches: int) -> Index:
-        """The one that the point falls in, if the tensor is cut into so many."""
-        return self.position // (prod(self.shape) // batches)
+    def batches_among(self, count: int) -> list[int] | None:
+        """Cut the tensor into so many. For each of the frame's batches, the one that holds it whole."""
+        numbers = np.arange(count).repeat(prod(self.with_keys(1)) // count).reshape(self.with_keys(1))
+        layout = self
+        while layout.before:
+            undone = numbers.transpose(np.argsort(layout.order)) if layout.order else numbers
+            numbers, layout = undone.reshape(layout.before.with_keys(1)), layout.before
+        return numbers[:, 0, 0].tolist() if (numbers == numbers[:, :1]).all() else None
 
     def with_keys(self, size: int) -> Shape:
         return (*self.shape[: self.key_axis], size, *self.shape[self.key_axis + 1 :])

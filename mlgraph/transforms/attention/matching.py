@@ -221,7 +221,7 @@ class _Walk:
         layout = scores.layout
         if layout.key_axis != len(layout.shape) - (1 if is_left else 2):
             raise WrongAxis
-        if any(map(layout.batch_among(op.sizes[0]).mentions, layout.point[1:])):
+        if layout.batches_among(op.sizes[0]) is None:
             raise Refusal("queries that share their keys do not share their values")
         return scores
 

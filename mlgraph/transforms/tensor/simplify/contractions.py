@@ -108,6 +108,8 @@ def _sides(op: ReduceOp) -> tuple[_Side, _Side] | None:
         return None
     if right.axes <= left.axes and right.axes != summed:
         return None  # a batch of matrix-vector products gains nothing from being one
+    if right.axes == summed and op.x.has_more_than_one_use():
+        return None  # nor does one whose terms are computed anyway, as a masked softmax's are
     return left, right
 
 
