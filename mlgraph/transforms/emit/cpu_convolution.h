@@ -67,13 +67,13 @@
     }
 
 /* MLG_PRODUCT, with tables of where the rows start. One image uses a filter too briefly to wait for it, so each tile
-   fetches the next one's rows, and the last those of the next call. */
+   fetches the next one's rows, and the last those of the next call, unless it is reading them `again`. */
 #define MLG_CONVOLVE(NAME, T, ROWS, VECTORS, LANES)                                                               \
     static MLG_CONTRACTING void NAME(i64 rows, i64 depth, const T *a, const i64 *starts, const T *b,              \
-                                     const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                        \
+                                     const i64 *shifts, T *c, i64 c_row, i64 accumulate, i64 again) {             \
         MLG_CONTRACT                                                                                              \
         MLG_VECTORS(T, LANES)                                                                                     \
-        enum { LINE = 64 / sizeof(T) };                                                                           \
+        i64 line = again ? depth : 64 / (i64)sizeof(T);                                                           \
         for (i64 top = 0; top < rows; top += ROWS, c += ROWS * c_row) {                                           \
             const T *row[ROWS];                                                                                   \
             vector sum[ROWS][VECTORS];                                                                            \
@@ -84,7 +84,7 @@
             i64 ahead = (top + ROWS < rows ? starts[top + ROWS] : depth) - starts[top];                           \
             for (i64 k = 0; k < depth;) {                                                                         \
                 MLG_UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(row[i] + ahead + k);                 \
-                for (i64 stop = k + LINE < depth ? k + LINE : depth; k < stop; k++) {                             \
+                for (i64 stop = k + line < depth ? k + line : depth; k < stop; k++) {                             \
                     vector right[VECTORS];                                                                        \
                     MLG_UNROLL for (int j = 0; j < VECTORS; j++) right[j] = ((const vector *)(b + shifts[k]))[j]; \
                     MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                   \

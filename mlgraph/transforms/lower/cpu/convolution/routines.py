@@ -37,7 +37,7 @@ class Routines(NamedTuple):
                 with self.task.loop(count) as panel:
                     start = (panel * each + first) * self.lanes
                     right, sums = (Rows(self.task.address(x.elements, start), x.starts) for x in (b, c))
-                    self._call("convolve", (height, each), [rows, depth, *a, *right, *sums, step])
+                    self._call("convolve", (height, each), [rows, depth, *a, *right, *sums, step, start])
 
     def correlate(
         self, tile: tuple[int, int], sizes: Sequence[Number], a: Rows, b: Rows, c: Rows, step: Index

@@ -20,14 +20,15 @@ from mlgraph.dialects.convolution import Geometry
 from mlgraph.transforms.lower.cpu.convolution.patch import Blocks, Patch
 from mlgraph.transforms.lower.cpu.tasks import ceil_div, task_count
 
-USUAL_TASKS = 8  # that a patch is chosen for
+USUAL_CORES = 4  # that a patch is chosen for
+STRAGGLING = 0.5  # of a task
 DEEPEST = 288  # channels times taps, of one patch
 PASS, WIDEST = 72, 576  # positions of a patch by taps, and of all that share a copy of the filter
 
-READ_CYCLES = 10  # for a vector of an operand, which comes from far away
-COPY_CYCLES = 3  # for a vector of a patch
+READ_CYCLES = 8  # for a vector of an operand, which comes from far away
+COPY_CYCLES = 1.5  # for a vector of a patch
 TRANSPOSE_CYCLES = 4  # likewise
-LOOP_CYCLES = 20  # to start a loop or a routine
+LOOP_CYCLES = 10  # to start a loop or a routine
 FOLD_CYCLES = 4  # to add up the lanes of a vector
 
 
@@ -48,13 +49,16 @@ def choose_tiling(geometry: Geometry, target: Target, dtype: str) -> Tiling:
     tilings = [*options.by_positions(), *options.by_taps()]
     most = task_count(geometry.groups * geometry.outputs * prod(options.results) * geometry.depth // 4)
 
-    def time(tiling: Tiling, at_once: int) -> float:
-        rounds = ceil_div(tiling.tasks * geometry.groups, min(at_once, most))
+    def time(tiling: Tiling, cores: int) -> float:
+        """Cores run at different speeds, so one finishes alone, and fewer tasks make that longer."""
+        rounds = ceil_div(tiling.tasks * geometry.groups, cores := min(cores, most)) + STRAGGLING * (
+            cores > 1
+        )
         return rounds * (tiling.cycles + 10 * LOOP_CYCLES)
 
-    usual = min(tilings, key=lambda each: time(each, USUAL_TASKS))
+    usual = min(tilings, key=lambda each: time(each, USUAL_CORES))
     alike = (each for each in tilings if each.patch is usual.patch and each.vectors == usual.vectors)
-    return min(alike, key=lambda each: time(each, 2 * target.cores))
+    return min(alike, key=lambda each: time(each, target.cores))
 
 
 class _Options:
@@ -165,7 +169,7 @@ class _Options:
         copying = 0 if patch.is_its_box else self._copying(patch.shape) + patch.copies[-1] * LOOP_CYCLES
         return patch.channels * (reading + copying)
 
-    def _copying(self, shape: tuple[int, ...]) -> int:
+    def _copying(self, shape: tuple[int, ...]) -> float:
         return prod(shape[:-1]) * ceil_div(shape[-1], self.lanes) * COPY_CYCLES
 
 
