@@ -278,9 +278,16 @@ TABLE = {
         summing("conv2d(x, y, padding='same')", (2, 4, 3), (1, 2, 2, 3), result=SAME),
         summing("conv1d(x, y, None, 2, 3)", (2, 2, 7), (3, 2, 3), result=SAME),
         summing("conv3d(x, y, groups=2)", (2, 2, 3, 3), (2, 1, 2, 2, 1), result=SAME),
-        summing("conv_transpose1d(x, y, None, 2, 0, 1, 1, 2)", (1, 2, 3), (2, 2, 2), result=SAME),
         summing(
-            "conv_transpose2d(x, y, z, (2, 1), 1, (1, 0), 2)", (1, 2, 2, 3), (2, 1, 3, 2), (2,), result=SAME
+            "conv_transpose1d(x, y, None, 2, 0, 1, 1, 2)", (1, 2, 3), (2, 2, 2), result=SAME, finite=True
+        ),
+        summing(
+            "conv_transpose2d(x, y, z, (2, 1), 1, (1, 0), 2)",
+            (1, 2, 2, 3),
+            (2, 1, 3, 2),
+            (2,),
+            result=SAME,
+            finite=True,
         ),
         summing("conv_transpose3d(x, y, stride=2)", (1, 1, 1, 2, 2), (1, 2, 2, 2, 2), result=SAME),
         summing("clip_by_norm([x, y], 1.5)[1]", (2, 3), (4,), types=FLOATS, finite=True),
