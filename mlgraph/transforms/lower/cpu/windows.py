@@ -45,6 +45,7 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.types import Buffer, Scalar, ScalarType
 from mlgraph.transforms.kernel.accesses import index_in_full, joined, split_dimension
 from mlgraph.transforms.kernel.costs import work_of
+from mlgraph.transforms.lower.cpu.segments import segments_of
 from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div, task_count
 
 WIDEST_STRIDE = 4  # that is loaded as whole vectors, and the most points that a step takes
@@ -117,7 +118,10 @@ def row_of_windows(kernel: KernelOp) -> Row | None:
         return None
     if any(_is_often_outside(run, offsets, row) for run, offsets in runs.items()):
         return None
-    is_ragged = row.steps <= SHORT_ROW and (has_guards or row.steps % 8)
+    segments = segments_of(kernel.block, {kernel.domain[0]: row.position}, row.column)
+    is_masked = has_guards and len(segments) == 1
+    has_ends = row.steps % 8 or any(len(each) % 8 for each in segments)
+    is_ragged = row.steps <= (SHORT_ROW if has_guards else SHORT_ROW // 2) and (is_masked or has_ends)
     is_scalar = row.length % row.period or (has_guards and any(run.stride > 1 for run in runs))
     has_neighbours = any(run.stride and len(offsets) > 1 for run, offsets in runs.items())
     gains = (is_ragged or is_scalar) if has_neighbours else is_ragged and row.period > 1
