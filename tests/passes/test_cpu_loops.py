@@ -87,3 +87,9 @@ def test_vectors_run_along_every_other_element_sooner_than_a_long_stride(axis, s
 def test_windows_are_read_in_whole_vectors_without_guards(expression, shape):
     computing = [(size, body) for size, body in compiled(expression, shape) if "apply" in body]
     assert computing and all(size % 4 == 0 and "guard" not in body for size, body in computing)
+
+
+def test_a_sum_does_not_join_the_kernel_that_interleaves_its_terms():
+    text = "graph f(a) { y = reshape(stack([a, a * a], -1), [2000, 56]) + 1; return y, sum(y, 1) }"
+    lowered = mlgraph.loads(text, "cpu").f.emit("lowered", np.ones((2000, 28), "f"))
+    assert re.findall(r'schedule = "(\w+)"', lowered) == ["windows", "rows"]
