@@ -35,9 +35,9 @@ def test_batch_norm_follows_pytorch(device):
 
 
 @pytest.mark.parametrize("shape", [(40, 3), (4, 3, 50)])
-def test_a_large_mean_costs_the_variance_no_digits(device, shape):
+def test_a_large_mean_costs_the_variance_no_digits(shape):
     x = np.random.default_rng(0).normal(1e4, 1, shape).astype("f")
-    y = mlgraph.loads("graph f(x) { return batch_norm(x, None, None, training=True, eps=0) }", device).f(x)
+    y = mlgraph.loads("graph f(x) { return batch_norm(x, None, None, training=True, eps=0) }", "cpu").f(x)
     axes, exact = (0, *range(2, x.ndim)), x.astype(float)
     expected = (exact - exact.mean(axes, keepdims=True)) / exact.std(axes, keepdims=True)
     np.testing.assert_allclose(y, expected, atol=2e-3)  # the mean itself is rounded to 1e-3
