@@ -102,49 +102,51 @@
 
 /* c[i][j] = the dot product of a's row i and b's row j, or += it. It starts with the last vector,
    which overlaps the one before, so only a run shorter than one vector is read past its end. */
-#define MLG_CORRELATE(NAME, T, ROWS, COLUMNS, LANES)                                                                      \
-    static MLG_CONTRACTING void NAME(i64 rows, i64 columns, i64 length, const T *a, const i64 *starts, const T *b,        \
-                                     const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                                \
-        MLG_CONTRACT                                                                                                      \
-        MLG_VECTORS(T, LANES)                                                                                             \
-        typedef T short_vector __attribute__((vector_size(16)));                                                          \
-        enum { SHORT = 16 / sizeof(T) };                                                                                  \
-        i64 whole = (length - 1) / LANES * LANES, last = length > LANES ? length - LANES : 0;                             \
-        mask inside = (lane >= (integer)(whole - last)) & (lane < (integer)(length - last));                              \
-        for (i64 first = 0; first < columns; first += COLUMNS) {                                                          \
-            const T *column[COLUMNS];                                                                                     \
-            MLG_UNROLL for (int j = 0; j < COLUMNS; j++) column[j] = b + shifts[first + j < columns ? first + j : first]; \
-            for (i64 top = 0; top < rows; top += ROWS) {                                                                  \
-                const T *row[ROWS];                                                                                       \
-                vector sum[ROWS][COLUMNS], left[ROWS];                                                                    \
-                MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                               \
-                    row[i] = a + starts[top + i < rows ? top + i : top];                                                  \
-                    left[i] = (vector)((mask)*(const vector *)(row[i] + last) & inside);                                  \
-                }                                                                                                         \
-                MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                            \
-                    vector right = (vector)((mask)*(const vector *)(column[j] + last) & inside);                          \
-                    MLG_UNROLL for (int i = 0; i < ROWS; i++) sum[i][j] = left[i] * right;                                \
-                }                                                                                                         \
-                for (i64 k = 0; k < whole; k += LANES) {                                                                  \
-                    MLG_UNROLL for (int i = 0; i < ROWS; i++) left[i] = *(const vector *)(row[i] + k);                    \
-                    MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                        \
-                        vector right = *(const volatile vector *)(column[j] + k); /* or each product loads it */          \
-                        MLG_UNROLL for (int i = 0; i < ROWS; i++) sum[i][j] += left[i] * right;                           \
-                    }                                                                                                     \
-                }                                                                                                         \
-                union { vector whole; short_vector part[LANES / SHORT]; } done[ROWS][COLUMNS];                            \
-                MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                               \
-                    MLG_UNROLL for (int j = 0; j < COLUMNS; j++) done[i][j].whole = sum[i][j];                            \
-                }                                                                                                         \
-                for (i64 i = 0; i < ROWS && top + i < rows; i++) {                                                        \
-                    for (i64 j = 0; j < COLUMNS && first + j < columns; j++) {                                            \
-                        short_vector x = done[i][j].part[0];                                                              \
-                        MLG_UNROLL for (int n = 1; n < LANES / SHORT; n++) x += done[i][j].part[n];                       \
-                        T total = x[0] + x[1], *out = c + (top + i) * c_row + first + j;                                  \
-                        if (SHORT > 2) total += x[SHORT - 2] + x[SHORT - 1];                                              \
-                        *out = accumulate ? *out + total : total;                                                         \
-                    }                                                                                                     \
-                }                                                                                                         \
-            }                                                                                                             \
-        }                                                                                                                 \
+#define MLG_CORRELATE(NAME, T, ROWS, COLUMNS, LANES)                                                               \
+    static MLG_CONTRACTING void NAME(i64 rows, i64 columns, i64 length, const T *a, const i64 *starts, const T *b, \
+                                     const i64 *shifts, T *c, i64 c_row, i64 accumulate) {                         \
+        MLG_CONTRACT                                                                                               \
+        MLG_VECTORS(T, LANES)                                                                                      \
+        typedef T short_vector __attribute__((vector_size(16)));                                                   \
+        enum { SHORT = 16 / sizeof(T) };                                                                           \
+        i64 whole = (length - 1) / LANES * LANES, last = length > LANES ? length - LANES : 0;                      \
+        mask inside = (lane >= (integer)(whole - last)) & (lane < (integer)(length - last));                       \
+        for (i64 first = 0; first < columns; first += COLUMNS) {                                                   \
+            const T *column[COLUMNS];                                                                              \
+            MLG_UNROLL for (int j = 0; j < COLUMNS; j++)                                                           \
+                column[j] = b + shifts[first + j < columns ? first + j : first];                                   \
+            for (i64 top = 0; top < rows; top += ROWS) {                                                           \
+                const T *row[ROWS];                                                                                \
+                vector sum[ROWS][COLUMNS], left[ROWS];                                                             \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                        \
+                    row[i] = a + starts[top + i < rows ? top + i : top];                                           \
+                    left[i] = (vector)((mask)*(const vector *)(row[i] + last) & inside);                           \
+                }                                                                                                  \
+                MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                     \
+                    vector right = (vector)((mask)*(const vector *)(column[j] + last) & inside);                   \
+                    MLG_UNROLL for (int i = 0; i < ROWS; i++) sum[i][j] = left[i] * right;                         \
+                }                                                                                                  \
+                for (i64 k = 0; k < whole; k += LANES) {                                                           \
+                    MLG_UNROLL for (int i = 0; i < ROWS; i++) left[i] = *(const vector *)(row[i] + k);             \
+                    MLG_UNROLL for (int j = 0; j < COLUMNS; j++) {                                                 \
+                        /* Without `volatile`, gcc loads it again for each row. */                                 \
+                        vector right = *(const volatile vector *)(column[j] + k);                                  \
+                        MLG_UNROLL for (int i = 0; i < ROWS; i++) sum[i][j] += left[i] * right;                    \
+                    }                                                                                              \
+                }                                                                                                  \
+                union { vector whole; short_vector part[LANES / SHORT]; } done[ROWS][COLUMNS];                     \
+                MLG_UNROLL for (int i = 0; i < ROWS; i++) {                                                        \
+                    MLG_UNROLL for (int j = 0; j < COLUMNS; j++) done[i][j].whole = sum[i][j];                     \
+                }                                                                                                  \
+                for (i64 i = 0; i < ROWS && top + i < rows; i++) {                                                 \
+                    for (i64 j = 0; j < COLUMNS && first + j < columns; j++) {                                     \
+                        short_vector x = done[i][j].part[0];                                                       \
+                        MLG_UNROLL for (int n = 1; n < LANES / SHORT; n++) x += done[i][j].part[n];                \
+                        T total = x[0] + x[1], *out = c + (top + i) * c_row + first + j;                           \
+                        if (SHORT > 2) total += x[SHORT - 2] + x[SHORT - 1];                                       \
+                        *out = accumulate ? *out + total : total;                                                  \
+                    }                                                                                              \
+                }                                                                                                  \
+            }                                                                                                      \
+        }                                                                                                          \
     }

@@ -29,22 +29,18 @@ class ByPositions(Schedule):
             with self.each_block(patch.shifts) as (step, terms):
                 stager.fill(origin, terms)
                 filter_ = Rows(self._filter(top, terms, is_in_place=bool(pitch)), filter_starts)
-                outputs, depth = (
-                    self.outputs_from(top),
-                    task.at_most(patch.shifts.size, patch.shifts.left(terms)),
-                )
-                self.routines.convolve(
-                    tile, (outputs, vectors, depth), filter_, shifted, Rows(sums, width), step
-                )
+                outputs = self.outputs_from(top)
+                depth = task.at_most(patch.shifts.size, patch.shifts.left(terms))
+                sizes = outputs, vectors, depth
+                self.routines.convolve(tile, sizes, filter_, shifted, Rows(sums, width), step)
                 if strays:
                     rest = Rows(task.address(sums, Index(vectors * self.lanes)), width)
                     sizes = outputs, strays, depth
                     self.routines.correlate((4, strays), sizes, filter_, self._strays(shifted), rest, step)
             with self.each_output(top) as row:
                 results = task.address(sums, row * width)
-                self.finish(
-                    self._in_order(Rows(results, row_starts)) if row_starts else results, patch.lanes, origin
-                )
+                results = self._in_order(Rows(results, row_starts)) if row_starts else results
+                self.finish(results, patch.lanes, origin)
 
     def _pitch_in_place(self) -> int | None:
         """Of the filter's rows, if each is one run of memory as it stands."""
@@ -96,9 +92,7 @@ class ByPositions(Schedule):
         return self.table(rows, start)
 
     def _in_order(self, sums: Rows) -> Buffer:
-        local, length = (
-            self.task.local(self.dtype, self.patch.lanes.size + self.lanes),
-            self.patch.lanes.extents[-1],
-        )
+        local = self.task.local(self.dtype, self.patch.lanes.size + self.lanes)
+        length = self.patch.lanes.extents[-1]
         self.routines.copy_rows(local, sums, length, 1, (Index(), length))
         return local

@@ -53,45 +53,44 @@ class ByTaps(Schedule):
                 self.finish(task.address(sums, row * width), self._results, origin)
 
     def _write_across_outputs(self) -> None:
-        task, patch, lanes, tile = self.task, self.patch, self.lanes, self.tiling.tile
-        count, vectors, pitch = patch.shifts.size, ceil_div(self.height, lanes), self.pitch(self.height)
-        stager, transposed = (
-            self._filter_stager(lanes),
-            task.local(self.dtype, self.pitch(patch.width) * pitch),
-        )
+        task, patch, tile, pitch = self.task, self.patch, self.tiling.tile, self.pitch(self.height)
+        stager = self._filter_stager(self.lanes)
+        transposed = task.local(self.dtype, self.pitch(patch.width) * pitch)
         filter_ = Rows(transposed, self.table([patch.width], lambda row: row * pitch))
-        each_pass, width = (
-            ceil_div(count, tile[0]) * tile[0] * pitch,
-            self.pitch(self.tiling.passes * count + lanes),
-        )
-        sums, rows = (
-            task.local(self.dtype, self.tiling.passes * each_pass),
-            task.local(self.dtype, lanes * width),
-        )
+        each_pass = ceil_div(patch.shifts.size, tile[0]) * tile[0] * pitch
+        sums = task.local(self.dtype, self.tiling.passes * each_pass)
         with self.tasks(self._results) as (top, origin):
-            parts = Index(ceil_div(self.geometry.outputs, lanes)) - top // lanes
             with self.each_block(patch.lanes) as (step, terms):
-                with task.loop(vectors, limit=parts) as part:
-                    stager.fill(terms, self._at_output(first := top + part * lanes))
-                    target, source = (
-                        Rows(task.address(transposed, part * lanes), pitch),
-                        Rows(stager.local, patch.width),
-                    )
-                    self.routines.transpose(target, source, self._lanes_from(first), patch.width)
+                with self._each_vector(top) as first:
+                    stager.fill(terms, self._at_output(top + first))
+                    target = Rows(task.address(transposed, first), pitch)
+                    outputs = task.at_most(self.lanes, Index(self.geometry.outputs) - top - first)
+                    self.routines.transpose(target, Rows(stager.local, patch.width), outputs, patch.width)
                 with self._each_pass(terms, origin) as (number, positions):
+                    sizes = positions, self.height // self.lanes, self._depth(terms)
                     own = Rows(task.address(sums, number * each_pass), pitch)
-                    self.routines.convolve(
-                        tile, (positions, vectors, self._depth(terms)), self._shifted, filter_, own, step
-                    )
-            with task.loop(vectors, limit=parts) as part:
-                with task.loop(self.tiling.passes) as number:
-                    source = Rows(task.address(sums, number * each_pass + part * lanes), pitch)
-                    self.routines.transpose(
-                        Rows(task.address(rows, number * count), width), source, count, lanes
-                    )
-                with task.loop(lanes, limit=Index(self.geometry.outputs) - top - part * lanes) as row:
-                    task.indices[self.output] = top + part * lanes + row
-                    self.finish(task.address(rows, row * width), self._results, origin)
+                    self.routines.convolve(tile, sizes, self._shifted, filter_, own, step)
+            with self._each_vector(top) as first:
+                self._finish_columns(Rows(task.address(sums, first), pitch), each_pass, top + first, origin)
+
+    def _finish_columns(self, sums: Rows, each_pass: int, first: Index, origin: Sequence[Index]) -> None:
+        """The epilogue for one vector of outputs, whose sums it first transposes back."""
+        task, lanes, count = self.task, self.lanes, self.patch.shifts.size
+        width = self.pitch(self.tiling.passes * count + lanes)
+        rows = task.local(self.dtype, lanes * width)
+        with task.loop(self.tiling.passes) as number:
+            source = Rows(task.address(sums.elements, number * each_pass), sums.starts)
+            self.routines.transpose(Rows(task.address(rows, number * count), width), source, count, lanes)
+        with task.loop(lanes, limit=Index(self.geometry.outputs) - first) as row:
+            task.indices[self.output] = first + row
+            self.finish(task.address(rows, row * width), self._results, origin)
+
+    @contextmanager
+    def _each_vector(self, top: Index) -> Iterator[Index]:
+        """Of the task's outputs. Gives the first one's place among them."""
+        left = Index(ceil_div(self.geometry.outputs, self.lanes)) - top // self.lanes
+        with self.task.loop(self.height // self.lanes, limit=left) as number:
+            yield number * self.lanes
 
     def _filter_stager(self, outputs: int) -> Stager:
         """Its patch has an output for each channel, and no taps of its own."""
@@ -102,9 +101,6 @@ class ByTaps(Schedule):
 
     def _at_output(self, output: Index) -> list[Index]:
         return [output, *(Index() for _ in self.geometry.axes)]
-
-    def _lanes_from(self, output: Index) -> Scalar:
-        return self.task.at_most(self.lanes, Index(self.geometry.outputs) - output)
 
     @contextmanager
     def _each_pass(self, terms: Sequence[Index], origin: Sequence[Index]) -> Iterator[tuple[Index, Scalar]]:

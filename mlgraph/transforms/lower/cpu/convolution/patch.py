@@ -79,9 +79,8 @@ class Patch:
         self.rows = (*self.copies[:-1], *self.lengths[:-1], self.images)  # of each copy along the last axis
         self.shape = (self.copies[-1], *self.rows, self.lengths[-1])
         self.size = prod(self.shape)
-        self.width = (
-            1 + self.lane(Index(self.images - 1), [Index(x.positions - 1) for x in self.blocks]).constant
-        )
+        image, *point = (Index(extent - 1) for extent in lanes.extents)
+        self.width = self.lane(image, point).constant + 1  # in lanes, junk included
 
         # The input goes through a box, whose rows are whole wherever that makes one long run of them.
         self.whole = len(axes)  # the first axis from which on they are

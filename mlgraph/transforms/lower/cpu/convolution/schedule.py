@@ -87,12 +87,7 @@ class Schedule:
 
     def _is_one_run(self) -> bool:
         """Whether the epilogue finds each image's positions right behind the last one's, as in a filter."""
-        run = Symbol(self.geometry.images * self.geometry.positions)
-        point = dict(
-            zip(
-                (self.image, self.position),
-                unflatten(Index.of(run), (self.geometry.images, self.geometry.positions)),
-            )
-        )
+        run = Symbol(prod(shape := (self.geometry.images, self.geometry.positions)))
+        point = dict(zip((self.image, self.position), unflatten(Index.of(run), shape)))
         ops = (each for op in self._epilogue for each in op.walk() if isinstance(each, Indexed))
         return all(index_in_full(op).substitute(point).stride(run) in (0, 1) for op in ops)

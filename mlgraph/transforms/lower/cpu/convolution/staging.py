@@ -92,9 +92,8 @@ class Stager:
         length, task.indices[self._channel] = patch.box[cut] * inner, channel
         with task.grid(shape) as (image, *outer), ExitStack() as guards:
             point = [each + offset for each, offset in zip(corner, outer)]
-            if condition := self._all_within(
-                [(first_image + image, self._image.type.size), *zip(point, sizes)]
-            ):
+            bounds = (first_image + image, self._image.type.size), *zip(point, sizes)
+            if condition := self._all_within(bounds):
                 guards.enter_context(task.when(condition))
             first = task.apply("maximum", task.evaluate(corner[cut] * -inner), task.literal(0, "i64"))
             stop = task.at_most(length, (Index(sizes[cut]) - corner[cut]) * inner)
