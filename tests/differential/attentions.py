@@ -38,6 +38,8 @@ LOGITS = [
     "s / 3", "s * heat", "4 * tanh(s / 4)", "s + bias", "s + bias[0, 0]", "s * exp(bias[:, :, :1] / 4)",
     "s - abs(bias[:, :1, :1]) * abs(i - j) / 9", "s + bias[0, 0, clip(j - i + 5, 0, N - 1)]",
     "s + sin(s) * s / 9", "s + stop_gradient(bias)", "cast(cast(s, f64) - 0.1 * (i > j), q.dtype)",
+    "s * (1 + bias[:, 0, (2 * i - 2 * j) // 7 % N] / 4)",
+    "s + bias[0, 0, cast(log(1.5 + abs(i - j + start)), i64)]",
 ]  # fmt: skip
 MASKS = [
     "tril(ones([M, N], bool))", "j <= i + start", "(j <= i) & (i - j < 40)", "abs(i - j + start) <= 70",

@@ -45,6 +45,25 @@ def test_values_and_gradients_are_pytorchs(compiled_device):
     assert "attention" in kinds(graph.explain(*arguments).to_dict())
 
 
+def test_a_bias_by_distance_is_learned_without_a_tensor_as_large_as_the_scores(compiled_device):
+    torch = pytest.importorskip("torch")
+    arguments = normal((2, 450, 4), (2, 590, 4), (2, 590, 4), (20, 2))
+    text = f"""graph f(q, k, v, table) {{
+        back = arange(q.shape[1])[:, None] + 140 - arange(k.shape[1])
+        bias = transpose(table[cast(sqrt(abs(back) + 0.5) % 20, i64)], [2, 0, 1])
+        y = softmax(where(back >= 0, {SCORES} + bias, -inf)) @ v
+        return y, grad(sum(y * y) / 2, table)
+    }}"""
+    graph = mlgraph.loads(text, device=compiled_device).f
+    q, k, v, table = (torch.from_numpy(each).double().requires_grad_() for each in arguments)
+    back = torch.arange(450)[:, None] + 140 - torch.arange(590)
+    bias = table[(back.abs() + 0.5).sqrt().long() % 20].permute(2, 0, 1).masked_fill(back < 0, -np.inf)
+    y = (q @ k.mT / 4 + bias).softmax(-1) @ v
+    for got, wanted in zip(graph(*arguments), (y, *torch.autograd.grad(y, table, y)), strict=True):
+        assert_allclose(got, wanted.detach(), atol=2e-5)
+    assert graph.explain(*blank(*[(2, 32768, 4)] * 3, (20, 2))).to_dict()["arena_bytes"] < 32768**2 // 4
+
+
 def test_one_query_is_split_over_a_cache_and_reads_only_its_filled_part(compiled_device):
     q, cache = normal((4, 1, 16), (3, 2, 2, 5000, 16))
     expected = attention(q, *cache[1, :, :, :1200])

@@ -9,7 +9,7 @@ Whatever the program does to all the weights of a query alike is done to `o` and
 written. So there is one rule for every spelling of a softmax, and each keeps its own NaNs and zeros.
 
 `matching` reads the program, `composites` builds the op with its gradient, and `elementwise` the functions
-inside it. The schedules are in `implement/attention`.
+inside it. `diagonals` turns a bias by distance into a view. The schedules are in `implement/attention`.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, GatherOp, Ident
 from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.composites import Composites
+from mlgraph.transforms.attention.diagonals import read_by_diagonals
 from mlgraph.transforms.attention.matching import (
     Match,
     Refusal,
@@ -61,6 +62,8 @@ class FindAttention(Pass):
             try:
                 match = match_attention(op, keys, has_derivatives)
                 _require_gain(match)
+                if read_by_diagonals(match.operands, match.frame[2]):
+                    match = match_attention(op, keys, has_derivatives)
             except Refusal as refusal:
                 run.remark("unfused", "attention", op, str(refusal))
             else:

@@ -12,7 +12,7 @@
 The three inner composites are elementwise, and are all that a schedule reads. The maximum counts as a
 constant. Nothing is normalised here, so the gradient is linear in `d_output` and `d_sums` op by op, and
 higher derivatives come from its decomposition. Each of `others` is the gradient by one use of a float
-operand, summed along an axis that repeats it.
+operand, summed along an axis that repeats it, or along the diagonals if they do.
 """
 
 from __future__ import annotations
@@ -25,11 +25,21 @@ from xdsl.ir import Block
 
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import arguments_of, ops_of
-from mlgraph.dialects.tensor import Builder, CompositeOp, ContractOp, FuncOp, IdentityOp, TensorType, YieldOp
+from mlgraph.dialects.tensor import (
+    Builder,
+    CompositeOp,
+    ContractOp,
+    FuncOp,
+    IdentityOp,
+    ScatterOp,
+    TensorType,
+    YieldOp,
+)
 from mlgraph.dialects.tensor.builder import PIN
 from mlgraph.dialects.tensor.control import PLACELESS
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.attention.diagonals import first_of_diagonals, sums_of_diagonals
 from mlgraph.transforms.attention.elementwise import Copier, Leaf, operands_of
 from mlgraph.transforms.attention.matching import Formula, Match
 from mlgraph.transforms.derive.adjoints import Adjoints
@@ -86,7 +96,11 @@ class Composites:
         _, w, ds, *others = _apply(b, terms, [*products, *rows, *operands])
         results = [_product(b, ds, k), _product(b, b.swap_last(ds), q), _product(b, b.swap_last(w), d_output)]
         for leaf, term in zip(leaves, others):
-            results.append(_reduce(b, term, "sum", axis) if (axis := leaf.repeated_axis) else term)
+            if (along := leaf.repeats_along) == "diagonals":
+                term = sums_of_diagonals(b, term)
+            elif along:
+                term = _reduce(b, term, "sum", 2 if along == "keys" else 1)
+            results.append(term)
         return self._finish(b, "attention_gradient.decomposition", results), leaves
 
     def _rule(self, types: Sequence[TensorType]) -> FuncOp:
@@ -99,9 +113,12 @@ class Composites:
         dq, dk, dv, *others = b.insert(CompositeOp("attention_gradient", gradient, arguments, self._settings))
 
         seeds, start = [], len(ops_of(b.block))
-        for leaf, total in zip(leaves, others):  # spread evenly again, a sum can take the ordinary way back
-            share = b.map("divide", total, self._scores.size // total.type.size)
-            seeds.append((b.moved(leaf), b.broadcast(share, self._scores.shape)))
+        for leaf, total in zip(leaves, others):
+            if leaf.repeats_along == "diagonals":
+                seeds.append((b.copy(leaf.value), _scattered(b, leaf, total)))
+            else:  # spread evenly again, a sum can take the ordinary way back
+                share = b.map("divide", total, self._scores.size // total.type.size)
+                seeds.append((b.moved(leaf), b.broadcast(share, self._scores.shape)))
         moves = [op for op in ops_of(b.block)[start:] if isinstance(op, Primitive)]
         floats = [each for each in operands if is_float(each.type.dtype)]
         return self._finish(b, "attention.backward", [dq, dk, dv, *_pull_back(b, moves, seeds, floats)])
@@ -139,6 +156,14 @@ def _product(builder: Builder, left: Value, right: Value) -> Value:
 def _reduce(builder: Builder, x: Value, kind: str, axis: int) -> Value:
     kept = [1 if each == axis else size for each, size in enumerate(x.type.shape)]
     return builder.reshape(builder.reduce(x, kind, [axis]), kept)
+
+
+def _scattered(builder: Copier, leaf: Leaf, sums: Value) -> Value:
+    """Add each diagonal's sum to the element that it repeats."""
+    type_, positions = leaf.value.type, first_of_diagonals(builder, builder.positions(leaf))
+    zeros = builder.full(sums.type.shaped((type_.size,)), 0)
+    total = builder.add(ScatterOp(zeros, positions, sums, 0, "sum"))
+    return builder.reshape(total, type_.shape)
 
 
 def _pull_back(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
 
@@ -65,14 +65,17 @@ class Leaf(NamedTuple):
     layout: Layout
 
     @property
-    def repeated_axis(self) -> int | None:
-        """An axis of the frame along which it is the same element, if there is one."""
+    def repeats_along(self) -> Literal["keys", "queries", "diagonals"] | None:
+        """A direction in the frame in which it is the same element, if there is one."""
         position, (_, query, key) = self.layout.position, self.layout.point
         for op in reversed(self.moves):
             if isinstance(op, GatherOp):
                 return None
             position = in_source(op, position, lambda _, __, size: Index.of(Symbol(size)))
-        return 2 if not position.mentions(key) else 1 if not position.mentions(query) else None
+        down, across = position.stride(query), position.stride(key)
+        if across == 0 or down == 0:
+            return "keys" if across == 0 else "queries"
+        return "diagonals" if across and down == -across else None
 
 
 class Copier(Builder):
@@ -104,11 +107,18 @@ class Copier(Builder):
         return self._note(MapOp("exp", shifted))
 
     def moved(self, leaf: Leaf) -> Value:
-        x = self._copy(leaf.value)
+        return self._moved_like(leaf, self.copy(leaf.value))
+
+    def positions(self, leaf: Leaf) -> Value:
+        """For each score, which element of the tensor it meets."""
+        type_ = leaf.value.type
+        return self._moved_like(leaf, self.reshape(self.add(IotaOp(type_.size)), type_.shape))
+
+    def _moved_like(self, leaf: Leaf, x: Value) -> Value:
         for op in leaf.moves:  # a cast may have stood before it
             move = type(op).__new__(type(op))
             move.define(
-                [x, *map(self._copy, op.inputs[1:])], [op.type.typed(x.type.dtype)], (), **op.properties
+                [x, *map(self.copy, op.inputs[1:])], [op.type.typed(x.type.dtype)], (), **op.properties
             )
             x = self.add(move)
         return leaf.layout.to_frame(self, x)
@@ -137,8 +147,8 @@ class Copier(Builder):
         self.arithmetic.append(op)
         return self.add(op)
 
-    def _copy(self, value: Value) -> Value:
+    def copy(self, value: Value) -> Value:
         if value not in self._copies:
             assert isinstance(value.owner, Op)
-            self._copies[value] = self.add(clone(value.owner, {x: self._copy(x) for x in value.owner.inputs}))
+            self._copies[value] = self.add(clone(value.owner, {x: self.copy(x) for x in value.owner.inputs}))
         return self._copies[value]

@@ -93,6 +93,12 @@ class Match:
         return [self.second, *self.reductions("sum")]
 
     @property
+    def operands(self) -> list[Value]:
+        """What its work reads besides the scores."""
+        own = {op.value for op in (self.first, *self.work)}
+        return [x for op in self.work if isinstance(op, MapOp) for x in op.inputs if x not in own]
+
+    @property
     def second(self) -> ContractOp:
         return next(op for op in self.readers if isinstance(op, ContractOp))
 

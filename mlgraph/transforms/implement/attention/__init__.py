@@ -24,7 +24,7 @@ from mlgraph.dialects.types import BufferType, Value
 from mlgraph.transforms.base import take_block
 from mlgraph.transforms.implement.attention import cpu, gpu
 from mlgraph.transforms.implement.attention.masks import LiveBlocks, live_blocks
-from mlgraph.transforms.implement.attention.problem import Attention, Product
+from mlgraph.transforms.implement.attention.problem import Attention, Diagonals, Product, Recipe, Whole
 from mlgraph.transforms.implement.attention.sweep import Sweep
 from mlgraph.transforms.implement.implementation import Implementation
 from mlgraph.transforms.tensor.rewriter import Rewriter
@@ -98,38 +98,32 @@ def attend_backwards(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | N
     """Only the results that are used are computed. A sum along an axis is a product with ones."""
     if (attention := _read(rewriter, op)) is None:
         return None
-    recipes: list[Product | int] = [
+    recipes: list[Recipe] = [
         Product(SCORE_GRADIENT, False, attention.k),
         Product(SCORE_GRADIENT, True, attention.q),
         Product(WEIGHT, True, attention.d_output),
     ]
     for term, result in enumerate(op.outputs[3:], SCORE_GRADIENT + 1):
         queries, keys = result.type.shape[-2:]
-        is_whole = (queries, keys) == (attention.queries, attention.keys)
-        recipes.append(term if is_whole else Product(term, keys > 1, None))
+        if (queries, keys) == (attention.queries, attention.keys):
+            recipes.append(Whole(term))
+        else:
+            recipes.append(Diagonals(term) if keys > attention.keys else Product(term, keys > 1, None))
     wanted = {recipe: result for recipe, result in zip(recipes, op.outputs) if result.uses}
-    products, stored = (
-        [x for x in wanted if isinstance(x, Product)],
-        [x for x in wanted if isinstance(x, int)],
-    )
 
     device = gpu if op.value.type.device == "gpu" else cpu
-    made: dict[Product | int, Value] = {}
+    made: dict[Recipe, Value] = {}
     tables: dict[tuple[int, ...], LiveBlocks | None] = {}
-    for sweep in device.gradient_sweeps(attention, products, stored, rewriter.run.options.target):
+    for sweep in device.gradient_sweeps(attention, list(wanted), rewriter.run.options.target):
         tiling = sweep.tiling
         if tiling[:2] not in tables:
             tables[tiling[:2]] = _live(rewriter, sweep)
-        types = [
-            _in_parts(wanted[x], tiling.query_parts if x.is_per_key else tiling.key_parts)
-            for x in sweep.products
-        ]
-        types += [_in_parts(wanted[each], 1) for each in sweep.stored]
+        types = [_in_parts(wanted[each], tiling.parts_of(each)) for each in sweep.recipes]
         widths = attention.depth + attention.width + sum(each.width for each in sweep.products)
         results = _launch(
             rewriter, sweep._replace(live=tables[tiling[:2]]), device.write_gradient, types, widths
         )
-        for recipe, parts in zip((*sweep.products, *sweep.stored), results):
+        for recipe, parts in zip(sweep.recipes, results):
             made[recipe] = rewriter.reduce(parts, "sum", [0])
     return [made.get(recipe) or rewriter.add(EmptyOp(old.type)) for recipe, old in zip(recipes, op.outputs)]
 

@@ -18,7 +18,15 @@ from mlgraph.dialects.kernel import KernelOp
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.cpu_tiles import Matrix, Span, TileWriter
-from mlgraph.transforms.implement.attention.problem import Attention, Product, Tiling, width_of
+from mlgraph.transforms.implement.attention.problem import (
+    Attention,
+    Diagonals,
+    Product,
+    Recipe,
+    Tiling,
+    Whole,
+    width_of,
+)
 from mlgraph.transforms.implement.attention.sweep import Sweep
 from mlgraph.transforms.lower.cpu.tasks import ceil_div
 
@@ -43,14 +51,12 @@ def forward_tiling(attention: Attention, target: Target) -> Tiling:
     return Tiling(queries, keys, key_parts=max(1, parts))
 
 
-def gradient_sweeps(
-    attention: Attention, products: Sequence[Product], stored: Sequence[int], target: Target
-) -> list[Sweep]:
+def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Target) -> list[Sweep]:
     queries, keys = _block(attention, target.vector_bytes // item_size(attention.dtype))
     wanted = ceil_div(ENOUGH_TASKS, attention.batches)
     key_parts = max(1, min(wanted, MOST_KEY_PARTS, attention.keys // (2 * keys)))
     query_parts = max(1, min(wanted // key_parts, attention.queries // (8 * queries)))
-    return [Sweep(attention, Tiling(queries, keys, query_parts, key_parts), products, stored)]
+    return [Sweep(attention, Tiling(queries, keys, query_parts, key_parts), recipes)]
 
 
 class _Forward(TileWriter):
@@ -207,6 +213,10 @@ class _Backward(TileWriter):
         for operand in dict.fromkeys(each.operand for each, _, _ in per_query):
             key_rows[operand] = self.operand(tiling.keys, width_of(operand))
 
+        line = flatten([query_part, key_part, self.batch], (0, tiling.key_parts, a.batches)) * a.diagonals
+        for _, result in self.results_for(Diagonals):
+            with task.loop(a.diagonals, "vector") as n:
+                task.store(self.number(0), result, line + n)
         with own_queries() as block:
             for product, _, result in per_query:
                 self._write_out(product, None, result, self.queries(block))
@@ -229,6 +239,8 @@ class _Backward(TileWriter):
                     self.multiply(tiles[0], query_rows[a.q], k, queries, Span.whole(a.depth))
                     self.multiply(tiles[1], query_rows[a.d_output], v, queries, Span.whole(a.width))
                     self._compute_terms(tiles, queries, keys)
+                    for diagonals, result in self.results_for(Diagonals):
+                        self._add_diagonals(tile_of[diagonals.term], result, line, queries, keys)
                     for product, total, _ in per_key:
                         tile, rows = tile_of[product.term], query_rows[product.operand]
                         self.multiply(total, tile, rows, keys, queries, adds=True, transposes=True)
@@ -243,7 +255,7 @@ class _Backward(TileWriter):
         """The products of one kind, each with a local for a block of it."""
         return [
             (product, self.matrix(rows, product.width), result)
-            for product, result in zip(self.sweep.products, self.results)
+            for product, result in self.results_for(Product)
             if product.is_per_key == is_per_key
         ]
 
@@ -254,11 +266,16 @@ class _Backward(TileWriter):
             terms = self.terms([task.load(each.buffer, each.at(i, j)) for each in tiles[:2]], position)
             for term, tile in zip(terms.values(), tiles):
                 task.store(term, tile.buffer, tile.at(i, j))
-            for number, result in self.wholes:
-                task.store(terms[number], result, position)
+            for whole, result in self.results_for(Whole):
+                task.store(terms[whole.term], result, position)
+
+    def _add_diagonals(self, tile: Matrix, result: Buffer, first: Index, queries: Span, keys: Span) -> None:
+        task, start = self.builder, first + keys.start - queries.start + (self.attention.queries - 1)
+        with self.over(queries, keys) as (i, j):
+            task.store(task.load(tile.buffer, tile.at(i, j)), result, start + j - i, "sum")
 
     def _store_zeros(self, queries: Span, keys: Span) -> None:
-        for _, result in self.wholes:
+        for _, result in self.results_for(Whole):
             with self.over(queries, keys) as (i, j):
                 self.builder.store(self.number(0), result, self.position(queries.start + i, keys.start + j))
 

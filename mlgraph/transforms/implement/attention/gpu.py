@@ -6,6 +6,7 @@ threads of one row are neighbours in a warp, so they agree on its maximum by shu
 
 Forwards the rows are queries. The gradient takes two kernels, one that owns queries and one that owns keys.
 That computes the scores twice, but needs no atomic addition, so the bits are the same in every run.
+Sums of diagonals take a third, in which a block of threads owns a part of the queries, a block at a time.
 """
 
 from __future__ import annotations
@@ -21,7 +22,14 @@ from mlgraph.dialects.gpu import WARP, ShuffleOp
 from mlgraph.dialects.index import Index, flatten, unflatten
 from mlgraph.dialects.kernel import AddressOp, KernelOp, RoutineOp
 from mlgraph.dialects.types import Buffer, Scalar, Value
-from mlgraph.transforms.implement.attention.problem import Attention, Product, Tiling
+from mlgraph.transforms.implement.attention.problem import (
+    Attention,
+    Diagonals,
+    Product,
+    Recipe,
+    Tiling,
+    Whole,
+)
 from mlgraph.transforms.implement.attention.sweep import Sweep, SweepWriter
 from mlgraph.transforms.lower.gpu.product import PADDING, THREADS_ALONG_SIDE, Side
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div, power_of_two
@@ -56,14 +64,24 @@ def forward_tiling(attention: Attention, target: Target) -> Tiling:
     return _tiling(attention, False, target)
 
 
-def gradient_sweeps(
-    attention: Attention, products: Sequence[Product], stored: Sequence[int], target: Target
-) -> list[Sweep]:
-    sweeps = []
-    for owns_keys, whole in ((False, stored), (True, ())):
-        if (own := [each for each in products if each.is_per_key == owns_keys]) or whole:
-            sweeps.append(Sweep(attention, _tiling(attention, owns_keys, target), own, whole))
-    return sweeps
+def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Target) -> list[Sweep]:
+    per_key = [each for each in recipes if isinstance(each, Product) and each.is_per_key]
+    diagonals = [each for each in recipes if isinstance(each, Diagonals)]
+    per_query = [each for each in recipes if each not in (*per_key, *diagonals)]
+    tiling = _tiling(attention, False, target)
+    query_parts = min(
+        ceil_div(attention.queries, tiling.queries), ceil_div(4 * target.busy_blocks, attention.batches)
+    )
+    sweeps = (
+        Sweep(attention, tiling, per_query),
+        Sweep(attention, _tiling(attention, True, target), per_key),
+        Sweep(attention, tiling._replace(query_parts=query_parts), diagonals),
+    )
+    return [each for each in sweeps if each.recipes]
+
+
+def _sums_diagonals(sweep: Sweep) -> bool:
+    return any(isinstance(each, Diagonals) for each in sweep.recipes)
 
 
 class _Tile(NamedTuple):
@@ -83,19 +101,23 @@ class _Writer(SweepWriter[Thread]):
         self._order = -1 if self.owns_keys else 1  # from queries and keys to rows and columns, and back
         self.owned, self.streamed = (a.queries, a.keys)[:: self._order]
         self.rows, self.columns = _sides(self.owned, self.streamed, a.dtype)
-        self.parts = tiling.query_parts * tiling.key_parts
-        counts = a.batches, ceil_div(self.owned, self.rows.extent), self.parts
+        row_parts, self.parts = (tiling.query_parts, tiling.key_parts)[:: self._order]
+        self.row_blocks = ceil_div(self.owned, self.rows.extent)
+        counts = a.batches, row_parts if _sums_diagonals(sweep) else self.row_blocks, self.parts
         threads = self.rows.threads, self.columns.threads
         super().__init__(thread := Thread(kernel, math.prod(counts), math.prod(threads)), kernel, sweep)
         self.batch, self.block, self.part = thread.coordinates(thread.block_id, counts)
         self.y, self.x = thread.coordinates(thread.id, threads)
-        self.top = self.block * self.rows.extent
 
         staged = [self.columns, *map(self._side_for, widths)]
         largest = max(self._stage_depth(each) * (each.extent + PADDING) for each in staged)
         self._left = thread.shared(self.dtype, DEEPEST_STAGE * (self.rows.extent + PADDING))
         self._right = thread.shared(self.dtype, largest)
         self._weights = thread.shared(self.dtype, self.columns.extent * (self.rows.extent + PADDING))
+
+    @property
+    def top(self) -> Index:
+        return self.block * self.rows.extent
 
     def _side_for(self, width: int) -> Side:
         return Side(max(self.columns.threads, power_of_two(width)), self.columns.threads)
@@ -146,15 +168,13 @@ class _Writer(SweepWriter[Thread]):
         thread, count = self.builder, math.prod(shape)
         run = shape[1] if strides[1] == 1 else min(shape[1], TRANSPOSED_RUN)
         sizes = matrix.type.shape[-2:] if matrix else (self.streamed, 1)
-        with thread.loop(ceil_div(count, thread.threads), "unroll") as trip:
-            number = trip * thread.threads + thread.id
-            with thread.inside((number, count)):
-                which, i, j = unflatten(number, (shape[1] // run, shape[0], run))
-                j, value = which * run + j, [self.number(0)]
-                point = corner[0] + i, corner[1] + j
-                with thread.inside(*zip(point, sizes), carrying=[value]):
-                    value[0] = self.element(matrix, *point)
-                thread.store(value[0], to, i * strides[0] + j * strides[1])
+        with self.dealt(count, "unroll") as number:
+            which, i, j = unflatten(number, (shape[1] // run, shape[0], run))
+            j, value = which * run + j, [self.number(0)]
+            point = corner[0] + i, corner[1] + j
+            with thread.inside(*zip(point, sizes), carrying=[value]):
+                value[0] = self.element(matrix, *point)
+            thread.store(value[0], to, i * strides[0] + j * strides[1])
 
     def _multiply(self, left: Buffer, start: Index, sums: _Tile, depth: int) -> None:
         thread, rows, columns = self.builder, self.rows, sums.columns
@@ -182,13 +202,58 @@ class _Writer(SweepWriter[Thread]):
             self._multiply(self._left, Index(), sums, depth)
         return sums
 
+    def terms_from(self, first: Index) -> dict[int, _Tile]:
+        """The gradient's terms for a block. Those that are wanted whole are stored too."""
+        a, thread = self.attention, self.builder
+        products = self.scores(a.q, a.k, first), self.scores(a.d_output, a.v, first)
+        tiles = {number: self.tile() for number in self.sweep.terms}
+        with self.each_score(first) as (place, position):
+            terms = self.terms([thread.load(each.buffer, place) for each in products], position)
+            for number, tile in tiles.items():
+                thread.store(terms[number], tile.buffer, place)
+            for whole, result in self.results_for(Whole):
+                thread.store(terms[whole.term], result, position)
+        return tiles
+
+    def _share(self, weights: _Tile) -> None:
+        """Put a block in shared memory, column by column."""
+        thread, rows, pitch = self.builder, self.rows, self.rows.extent + PADDING
+        with thread.loop(self.columns.share, "unroll") as j:
+            run = [thread.load(weights.buffer, weights.at(Index(i), j)) for i in range(rows.share)]
+            thread.store_run(run, self._weights, self.columns.offset(self.x, j) * pitch + self.y * rows.run)
+
+    @contextmanager
+    def dealt(self, count: int, mode: str | None = None) -> Iterator[Index]:
+        """Loop over this thread's share of a range."""
+        thread = self.builder
+        with thread.loop(ceil_div(count, thread.threads), mode) as trip:
+            number = trip * thread.threads + thread.id
+            with thread.inside((number, count)):
+                yield number
+
+    def add_diagonals(self, tile: _Tile, result: Buffer, line: Index, first: Index) -> None:
+        """A thread sums each. The barriers also keep two blocks from adding to one sum at once."""
+        thread, a, rows, columns = self.builder, self.attention, self.rows.extent, self.columns.extent
+        self._share(tile)
+        thread.barrier()
+        with self.dealt(rows + columns - 1) as number:
+            offset, total = number - (rows - 1), [self.number(0)]
+            with (
+                thread.loop(rows, carrying=[total]) as i,
+                thread.inside((offset + i, columns), carrying=[total]),
+            ):
+                place = thread.named(offset + i, columns) * (rows + PADDING) + i
+                total[0] = thread.apply("add", total[0], thread.load(self._weights, place))
+            diagonal = first - self.top + offset + (a.queries - 1)
+            with thread.inside((diagonal, a.diagonals)):
+                self.update("add", result, line + thread.named(diagonal, a.diagonals), total[0])
+        thread.barrier()
+
     def accumulate(self, sums: _Tile, weights: _Tile, matrix: Value | None, first: Index) -> None:
         """Add the product of a block of weights with the rows of a matrix that it is for."""
         thread, rows, extent = self.builder, self.rows, sums.columns.extent
         pitch, depth = rows.extent + PADDING, min(self._stage_depth(sums.columns), self.columns.extent)
-        with thread.loop(self.columns.share, "unroll") as j:
-            run = [thread.load(weights.buffer, weights.at(Index(i), j)) for i in range(rows.share)]
-            thread.store_run(run, self._weights, self.columns.offset(self.x, j) * pitch + self.y * rows.run)
+        self._share(weights)
         with thread.loop(self.columns.extent // depth) as step:
             corner = first + step * depth, Index()
             self._stage(self._right, (extent + PADDING, 1), matrix, corner, (depth, extent))
@@ -271,26 +336,37 @@ def _weigh_row(
 
 
 def write_gradient(kernel: KernelOp, sweep: Sweep, target: Target) -> None:
-    a = sweep.attention
     writer = _Writer(kernel, sweep, [each.width for each in sweep.products])
-    thread, totals = writer.builder, [writer.tile(each.width) for each in sweep.products]
+    (_write_diagonals if _sums_diagonals(sweep) else _write_products)(writer)
+    writer.builder.finish("attention")
+
+
+def _write_products(writer: _Writer) -> None:
+    thread, products = writer.builder, writer.results_for(Product)
+    totals = [writer.tile(product.width) for product, _ in products]
     with writer.streaming() as (first, condition):
         for is_live in thread.branch(condition):
             if not is_live:
-                for _, result in writer.wholes:
+                for _, result in writer.results_for(Whole):
                     with writer.each_score(first) as (_, position):
                         thread.store(writer.number(0), result, position)
                 continue
-            products = writer.scores(a.q, a.k, first), writer.scores(a.d_output, a.v, first)
-            tiles = {number: writer.tile() for number in sweep.terms}
-            with writer.each_score(first) as (place, position):
-                terms = writer.terms([thread.load(each.buffer, place) for each in products], position)
-                for number, tile in tiles.items():
-                    thread.store(terms[number], tile.buffer, place)
-                for number, result in writer.wholes:
-                    thread.store(terms[number], result, position)
-            for product, total in zip(sweep.products, totals):
+            tiles = writer.terms_from(first)
+            for (product, _), total in zip(products, totals):
                 writer.accumulate(total, tiles[product.term], product.operand, first)
-    for product, total, result in zip(sweep.products, totals, writer.results):
+    for (product, result), total in zip(products, totals):
         writer.write_tile(total, result, product.width)
-    thread.finish("attention")
+
+
+def _write_diagonals(writer: _Writer) -> None:
+    thread, a, tiling, query_part = writer.builder, writer.attention, writer.tiling, writer.block
+    line = flatten([query_part, writer.part, writer.batch], (0, tiling.key_parts, a.batches)) * a.diagonals
+    with writer.dealt(a.diagonals) as number:
+        for result in writer.results:
+            thread.store(writer.number(0), result, line + number)
+    with writer.blocks_of(query_part, tiling.query_parts, writer.row_blocks) as block:
+        writer.block = block
+        with writer.streaming() as (first, is_live), thread.when(is_live):
+            tiles = writer.terms_from(first)
+            for diagonals, result in writer.results_for(Diagonals):
+                writer.add_diagonals(tiles[diagonals.term], result, line, first)

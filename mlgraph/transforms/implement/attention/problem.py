@@ -37,6 +37,10 @@ class Attention:
         }
 
     @property
+    def diagonals(self) -> int:
+        return self.queries + self.keys - 1
+
+    @property
     def d_output(self) -> Value:
         return self.op.inputs[3]
 
@@ -78,6 +82,11 @@ class Tiling(NamedTuple):
     query_parts: int = 1
     key_parts: int = 1
 
+    def parts_of(self, recipe: Recipe) -> int:
+        if isinstance(recipe, Product):
+            return self.query_parts if recipe.is_per_key else self.key_parts
+        return self.query_parts * self.key_parts if isinstance(recipe, Diagonals) else 1
+
 
 class Product(NamedTuple):
     """One result of the gradient: a term's block, or its transpose, times an operand's rows or times ones."""
@@ -89,6 +98,21 @@ class Product(NamedTuple):
     @property
     def width(self) -> int:
         return width_of(self.operand)
+
+
+class Diagonals(NamedTuple):
+    """One result of the gradient: a term's sum for each `key - query`, from the least."""
+
+    term: int
+
+
+class Whole(NamedTuple):
+    """One result of the gradient: a term, as large as the scores."""
+
+    term: int
+
+
+Recipe = Product | Diagonals | Whole
 
 
 def width_of(operand: Value | None) -> int:

@@ -12,21 +12,21 @@ from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.masks import LiveBlocks
-from mlgraph.transforms.implement.attention.problem import Attention, Elements, Product, Tiling
+from mlgraph.transforms.implement.attention.problem import Attention, Elements, Product, Recipe, Tiling
 from mlgraph.transforms.kernel.builder import KernelBuilder
 from mlgraph.transforms.kernel.views import in_source
 from mlgraph.transforms.tensor.shifts import lowest_float
 
 B = TypeVar("B", bound=KernelBuilder)
+R = TypeVar("R", bound=Recipe)
 
 
 class Sweep(NamedTuple):
-    """A gradient's kernel has a result for each product, and then for each term that is stored whole."""
+    """A gradient's kernel has a result for each recipe."""
 
     attention: Attention
     tiling: Tiling
-    products: Sequence[Product] = ()
-    stored: Sequence[int] = ()
+    recipes: Sequence[Recipe] = ()
     live: LiveBlocks | None = None
 
     @property
@@ -35,7 +35,11 @@ class Sweep(NamedTuple):
 
     @property
     def terms(self) -> list[int]:
-        return sorted({*(each.term for each in self.products), *self.stored})
+        return sorted({each.term for each in self.recipes})
+
+    @property
+    def products(self) -> list[Product]:
+        return [each for each in self.recipes if isinstance(each, Product)]
 
 
 class SweepWriter(Generic[B]):
@@ -46,7 +50,10 @@ class SweepWriter(Generic[B]):
         self.dtype = sweep.attention.dtype
         buffers, sources = [builder.values[each] for each in kernel.buffers], sweep.sources
         self._buffers, self.results = dict(zip(sources, buffers)), buffers[len(sources) :]
-        self.wholes = list(zip(sweep.stored, self.results[len(sweep.products) :]))
+
+    def results_for(self, kind: type[R]) -> list[tuple[R, Buffer]]:
+        pairs = zip(self.sweep.recipes, self.results)
+        return [(recipe, result) for recipe, result in pairs if isinstance(recipe, kind)]
 
     def number(self, number: float) -> Scalar:
         return self.builder.literal(number, self.dtype)
@@ -76,24 +83,24 @@ class SweepWriter(Generic[B]):
         a, named = self.attention, self.builder.named
         return a.position(self.batch, named(query, a.queries), named(key, a.keys))
 
-    def _results_of(
+    def _evaluate(
         self, function: int, scores: Sequence[Scalar], at: Index, numbers: Sequence[int]
     ) -> list[Scalar]:
         elements = Elements(self.builder, self.attention, self._buffers)
         return elements.of_function(self.attention.functions[function], scores, at, numbers)
 
     def logit(self, score: Scalar, position: Index) -> Scalar:
-        return self._results_of(0, [score], position, [0])[0]
+        return self._evaluate(0, [score], position, [0])[0]
 
     def weights(self, logit: Scalar, shift: Scalar, position: Index) -> list[Scalar]:
         """For the product, and then for each sum."""
         count = len(yielded(self.attention.functions[1].block))
-        return self._results_of(1, [self.exponential(logit, shift)], position, range(count))
+        return self._evaluate(1, [self.exponential(logit, shift)], position, range(count))
 
     def terms(self, products: Sequence[Scalar], position: Index) -> dict[int, Scalar]:
         """Of the gradient, from a score and its weight's gradient."""
         numbers = self.sweep.terms
-        return dict(zip(numbers, self._results_of(0, products, position, numbers)))
+        return dict(zip(numbers, self._evaluate(0, products, position, numbers)))
 
     def shift_for(self, maximum: Scalar) -> Scalar:
         return self.builder.apply("maximum", maximum, self.number(lowest_float(self.dtype)))
