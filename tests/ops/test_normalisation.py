@@ -71,6 +71,7 @@ def test_a_layer_keeps_one_tensor_for_its_gradient(normalised):
         ("batch_norm(ones([2, 3]), zeros([3]), None)", "both running statistics"),
         ("batch_norm(ones([2, 3]), zeros([2]), ones([2]))", "the channels of .* do not fit"),
         ("batch_norm(ones([2, 3]), zeros([3]), ones([3]), training=True)", "state"),
+        ("batch_norm(ones([2, 3], c64), None, None, training=True)", "needs real numbers"),
         ("group_norm(ones([2, 3]), 2)", "do not make 2 groups"),
     ],
 )
