@@ -106,10 +106,31 @@ def test_a_slot_is_made_once_for_each_state(loads):
         "state a.m = 0; state a.m = 0.5": "both i64 and f32",
         "return a.m": "declare the slot first",
         "sgd([a, b], [1.0], 0.1)": "2 parameters but 1 gradients",
+        "sgd([a, None], [None, 1.0], 0.1)": "the gradient None does not fit",
+        "state c = record(w=1.0, b=None)§c := [1, 2]": "only a state can be updated",
+        "return jvp(a * a, [a, None], [1, 1])": "it has 1 for None",
     }
 )
 def test_mistakes(snippet, expected):
     refused(STATES + snippet if "§" in snippet else f"{STATES}§{snippet}", expected)
+
+
+def test_a_record_may_hold_none_and_training_passes_over_it():
+    text = """state net = record(w=3.0, shortcut=None, b=4.0)
+    graph f() {
+        y = (net.w * net.w + net.b * net.b) / 2
+        g = grad(y, net)
+        derivatives = g, jvp(y, net, g), hessian(y, net).w
+        net := g
+        sgd(net, clip_by_norm(g, 2.5), lr=1)
+        adam(net, g, lr=0.5)
+        return derivatives, net
+    }"""
+    model = mlgraph.loads(text, "reference")
+    derivatives, (w, shortcut, b) = model.f()
+    assert derivatives == ((3, None, 4), 25, (1, None, 0))
+    assert (w, shortcut, b) == (pytest.approx(1), None, pytest.approx(1.5))
+    assert not any("shortcut" in name for name in model.state)
 
 
 def test_a_failed_call_leaves_the_state(loads):

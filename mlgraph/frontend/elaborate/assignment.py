@@ -157,7 +157,8 @@ def _update_states(evaluator: Evaluator, states: Any, value: Any) -> None:
     function = evaluator.function
     if isinstance(states, tuple):
         for each, item in zip(states, evaluator.unpacked(value, len(states))):
-            _update_states(evaluator, each, item)
+            if each is not None or item is not None:
+                _update_states(evaluator, each, item)
     elif is_state(states):
         stored = as_stored(function, value, states.dtype, states.shape, "this state")
         function.write(states, function.fresh(stored))

@@ -74,9 +74,8 @@ def declare_state(evaluator: Evaluator, name: str, node: syntax.State) -> Any:
             raise CompileError("a state cannot be sparse", hint="declare it with 'const'")
         if isinstance(value, tuple) and (_holds_record(value) or not all(map(is_number, leaves_of(value)))):
             labels = value.names if isinstance(value, Record) else range(len(value))
-            return relisted(
-                value, [cells(f"{name}.{label}", item, make) for label, item in zip(labels, value)]
-            )
+            items = zip(labels, value)
+            return relisted(value, [x if x is None else cells(f"{name}.{n}", x, make) for n, x in items])
         return make(name, as_value(function, value))
 
     return _with_cells(function, name, False, lambda make: cells(name, value, make))

@@ -30,6 +30,7 @@ from mlgraph.frontend.tensors.values import (
     is_state,
     leaves_of,
     map_leaves,
+    map_present,
     relisted,
     values_in,
 )
@@ -63,7 +64,7 @@ def jvp(function: Function, y: Any, x: Any, v: Any, allow_unused: Any = False) -
     pairs = zip(request.tensors, _shaped_like(x, function.value_of(v), "v", "x"))
     tangents = [as_value(function, tangent, each.type.dtype) for own, tangent in pairs for each in own.values]
     results = request.add(JvpOp(values_in(request.y), request.values, tangents, request.states))
-    return map_leaves(lambda target: target.form.holding(results), request.y)
+    return map_present(lambda target: target.form.holding(results), request.y)
 
 
 def jacobian(function: Function, y: Any, x: Any, allow_unused: Any = False) -> Any:
@@ -92,7 +93,7 @@ class _Request:
             )
             raise MissingError(message, hint=_NUMBER_HINT)
         self.y = self._target(y, is_scalar)
-        self.targets: list[Tensor] = list(leaves_of(self.y))
+        self.targets: list[Tensor] = [each for each in leaves_of(self.y) if each is not None]
         if not self.targets:
             raise CompileError(f"the first argument of {name} is an empty list")
         self._variables = list(self._variables_in(x))
@@ -103,7 +104,7 @@ class _Request:
 
     def _target(self, y: Any, is_scalar: bool) -> Any:
         if isinstance(y, tuple) and not is_scalar:
-            return relisted(y, [self._target(each, False) for each in y])
+            return relisted(y, [None if each is None else self._target(each, False) for each in y])
         if is_number(y):
             return Tensor(as_value(self._function, y if isinstance(y, complex) else float(y)))
         if not isinstance(y, Tensor) or not is_inexact(y.dtype) or (is_scalar and y.shape):
@@ -117,7 +118,7 @@ class _Request:
 
     def _variables_in(self, x: Any) -> Iterator[Tensor | Cell]:
         if isinstance(x, tuple):
-            yield from (variable for item in x for variable in self._variables_in(item))
+            yield from (variable for item in x if item is not None for variable in self._variables_in(item))
         elif isinstance(x, SparseMatrix):
             raise CompileError(
                 f"{self._name} cannot differentiate by a sparse matrix", hint="use its .values"
@@ -132,7 +133,7 @@ class _Request:
         """Of a scalar that is made of the targets, or else of the only target."""
         results = self.add(GradOp(total or self.targets[0].value, self.values, self.states))
         gradients = iter([gradient_by(self._function, each, results) for each in self.tensors])
-        return map_leaves(lambda _: next(gradients), self._x)
+        return map_present(lambda _: next(gradients), self._x)
 
     def jacobian(self) -> Any:
         function = self._function
@@ -146,10 +147,10 @@ class _Request:
                 return Tensor(reduce(lambda a, b: function.map("add", a, b), terms))
 
             blocks = map(block, self.tensors, by_variable)
-            return map_leaves(lambda _: next(blocks), self._x)
+            return map_present(lambda _: next(blocks), self._x)
 
         rows = map(row, range(len(self.targets)))
-        return map_leaves(lambda _: next(rows), self.y)
+        return map_present(lambda _: next(rows), self.y)
 
     def add(self, op: Derivative) -> Iterator[Value]:
         function, results = self._function, self._function.insert(op)
@@ -196,16 +197,17 @@ class _Request:
         return f"item {number} of " * isinstance(self._x, tuple) + f"{self._name}'s second argument"
 
 
-def _shaped_like(like: Any, given: Any, name: str, other: str) -> Iterator[Any]:
+def _shaped_like(like: Any, given: Any, name: str, other: str) -> list[Any]:
     """What is given for each tensor, which must have its shape."""
-    is_numeric = isinstance(given, Tensor) or holds_only_numbers(given)
+    if like is None and given is None:
+        return []
     if isinstance(like, tuple) and isinstance(given, tuple) and are_alike(like, given):
-        yield from (leaf for pair in zip(like, given) for leaf in _shaped_like(*pair, name, other))
-    elif isinstance(like, tuple) or not is_numeric or own_shape(given) != like.shape:
+        return [leaf for pair in zip(like, given) for leaf in _shaped_like(*pair, name, other)]
+    is_numeric = isinstance(given, Tensor) or holds_only_numbers(given)
+    if isinstance(like, tuple | None) or not is_numeric or own_shape(given) != like.shape:
         message = "'{}' must be shaped like '{}', but it has {} for {}"
         raise CompileError(Message(message, name, other, describe_value(given), describe_value(like)))
-    else:
-        yield given
+    return [given]
 
 
 def _values_of_states(function: Function) -> set[Value]:

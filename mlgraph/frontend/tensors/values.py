@@ -236,6 +236,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any, enters_closures: bool
     return function(value)
 
 
+def map_present(function: Callable[[Any], Any], value: Any) -> Any:
+    """As `map_leaves`, but a `None` marks something absent, and stays."""
+    return map_leaves(lambda leaf: None if leaf is None else function(leaf), value)
+
+
 def leaves_of(value: Any) -> Iterator[Any]:
     """The leaves that `map_leaves` visits, in order."""
     pending = [value]
