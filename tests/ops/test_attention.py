@@ -64,6 +64,22 @@ def test_a_bias_by_distance_is_learned_without_a_tensor_as_large_as_the_scores(c
     assert graph.explain(*blank(*[(2, 32768, 4)] * 3, (20, 2))).to_dict()["arena_bytes"] < 32768**2 // 4
 
 
+def test_a_layer_that_stays_a_call_makes_its_mask_and_its_bias_again():
+    text = f"""graph inner(q, k, v, bias) {{ return softmax({SCORES} + bias) @ v }}
+    graph outer(q, k, v, bias) {{ return q + recompute(inner)(q, k, v, bias) }}
+    graph f(q, k, v, table) {{
+        back = arange(len(q))[:, None] - arange(len(k))
+        bias = where(back >= 0, table[minimum(abs(back), 8)], -inf)
+        y = q
+        for keys in [k, -k] {{ y = recompute(outer)(y, keys, v, bias) }}
+        return [y] + grad(sum(y * y), [q, table])
+    }}"""
+    graph, arguments = mlgraph.loads(text, device="cpu").f, normal((512, 4), (1024, 4), (1024, 4), (9,))
+    for got, wanted in zip(graph(*arguments), mlgraph.loads(text, device="reference").f(*arguments)):
+        assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+    assert graph.explain(*arguments).to_dict()["arena_bytes"] < 512 * 1024
+
+
 def test_one_query_is_split_over_a_cache_and_reads_only_its_filled_part(compiled_device):
     q, cache = normal((4, 1, 16), (3, 2, 2, 5000, 16))
     expected = attention(q, *cache[1, :, :, :1200])

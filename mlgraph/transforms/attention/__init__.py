@@ -9,11 +9,13 @@ Whatever the program does to all the weights of a query alike is done to `o` and
 written. So there is one rule for every spelling of a softmax, and each keeps its own NaNs and zeros.
 
 `matching` reads the program, `composites` builds the op with its gradient, and `elementwise` the functions
-inside it. `diagonals` turns a bias by distance into a view. The schedules are in `implement/attention`.
+inside it. `operands` picks what it stores of masks and biases, once `arguments` and `diagonals` have made
+that small. The schedules are in `implement/attention`.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
@@ -24,15 +26,10 @@ from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_f
 from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, GatherOp, IdentityOp, TensorType
 from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.attention.arguments import calls_among, recompute_arguments
 from mlgraph.transforms.attention.composites import Composites
 from mlgraph.transforms.attention.diagonals import read_by_diagonals
-from mlgraph.transforms.attention.matching import (
-    Match,
-    Refusal,
-    Scores,
-    keys_after,
-    match_attention,
-)
+from mlgraph.transforms.attention.matching import Match, Refusal, Scores, keys_after, match_attention
 from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.shifts import shift_for
@@ -56,14 +53,16 @@ class FindAttention(Pass):
             return
         ops, entry, functions = list(all_ops(module)), entry_of(module), functions_of(module)
         has_derivatives, count = any(isinstance(op, Derivative) for op in ops), len(functions)
+        calls = calls_among(ops)
         for op in ops:
             if not (isinstance(op, ContractOp) and op.parent and (keys := _keys_of(op))):
                 continue
             try:
                 match = match_attention(op, keys, has_derivatives)
                 _require_gain(match)
-                if read_by_diagonals(match.operands, match.frame[2]):
-                    match = match_attention(op, keys, has_derivatives)
+                for shrink in (partial(recompute_arguments, calls=calls), read_by_diagonals):
+                    if shrink(match.tensors, match.frame):
+                        match = match_attention(op, keys, has_derivatives)
             except Refusal as refusal:
                 run.remark("unfused", "attention", op, str(refusal))
             else:

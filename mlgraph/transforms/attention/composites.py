@@ -40,8 +40,9 @@ from mlgraph.dialects.tensor.control import PLACELESS
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.diagonals import first_of_diagonals, sums_of_diagonals
-from mlgraph.transforms.attention.elementwise import Copier, Leaf, operands_of
+from mlgraph.transforms.attention.elementwise import Copier, Leaf
 from mlgraph.transforms.attention.matching import Formula, Match
+from mlgraph.transforms.attention.operands import operands_of
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.rules import pull_back
 from mlgraph.transforms.tensor.shifts import shift_for
@@ -54,7 +55,7 @@ class Composites:
         readers = [match.readers[op] for op in match.totals]
         self._logits = readers[0].logits
         self._weights: list[Formula] = [each.weights for each in readers if each.weights]
-        self._operands = operands_of([self._logits, *self._weights], match.frame)
+        self._operands = operands_of(match.tensors, match.frame)
         self._scores = match.first.type.shaped(match.frame)
         self._row = self._scores.shaped((*match.frame[:2], 1))
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 
+from mlgraph.core.elements import Shape
 from mlgraph.dialects.base import replace
 from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.tensor import (
@@ -29,6 +30,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.attention.operands import sources_of
 from mlgraph.transforms.kernel.views import in_source
 
 _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
@@ -38,21 +40,12 @@ class _Varies(Exception):
     """A tensor is not known to be the same along each diagonal."""
 
 
-def read_by_diagonals(values: Iterable[Value], fewest: int) -> bool:
-    """Rewrite the lookups behind some tensors that have `fewest` indices or more. Says if there were any."""
-    lookups: list[GatherOp | CheckIndexOp] = []
-
-    @cache
-    def visit(value: Value) -> None:
-        op = value.owner
-        if isinstance(op, MapOp | CastOp | View | GatherOp | CheckIndexOp):
-            for operand in op.inputs:
-                visit(operand)
-            if isinstance(op, GatherOp | CheckIndexOp) and op.indices.type.size >= fewest:
-                lookups.append(op)
-
-    for value in values:
-        visit(value)
+def read_by_diagonals(values: Iterable[Value], frame: Shape) -> bool:
+    """Rewrite the lookups behind some tensors. Says if there were any."""
+    ops = (each.owner for each in sources_of(values))
+    lookups = [
+        op for op in ops if isinstance(op, GatherOp | CheckIndexOp) and op.indices.type.size > frame[2]
+    ]
     for op in lookups:
         with suppress(_Varies):
             _rewrite(op)

@@ -2,59 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import Shape, is_float
+from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import Op, clone
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.tensor import Builder, CastOp, GatherOp, IotaOp, MapOp
 from mlgraph.dialects.tensor.movement import View
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.attention.layout import Laid, Layout
+from mlgraph.transforms.attention.layout import Layout
 from mlgraph.transforms.attention.matching import Formula
 from mlgraph.transforms.kernel.views import in_source
-
-_RECOMPUTABLE = MapOp | CastOp | View | GatherOp
-
-
-def operands_of(formulas: Iterable[Formula], frame: Shape) -> list[Value]:
-    """The tensors to store for some formulas: those that cannot be recomputed, and those that are small.
-
-    Positions are recomputed at any size, so that the blocks that they mask can be told without a search.
-    """
-    batches, queries, keys = frame
-    found: dict[Value, None] = {}
-
-    @cache
-    def has_positions(value: Value) -> bool:
-        op = value.owner
-        return isinstance(op, IotaOp) or (
-            isinstance(op, _RECOMPUTABLE) and any(map(has_positions, op.inputs))
-        )
-
-    @cache
-    def visit(item: Formula | Laid | Value) -> None:
-        if isinstance(item, Formula | Laid):
-            for each in item.operands if isinstance(item, Formula) else [item.value]:
-                visit(each)
-            return
-        op, is_large = item.owner, item.type.size > batches * (queries + keys)
-        if isinstance(op, _RECOMPUTABLE) and (
-            is_large or isinstance(op, View) or (not is_float(item.type.dtype) and has_positions(item))
-        ):
-            for operand in op.inputs:
-                visit(operand)
-        elif not isinstance(op, IotaOp) and uniform_value(item) is None:
-            found[item] = None
-
-    for formula in formulas:
-        visit(formula)
-    return list(found)
 
 
 class Leaf(NamedTuple):

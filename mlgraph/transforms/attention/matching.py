@@ -93,10 +93,20 @@ class Match:
         return [self.second, *self.reductions("sum")]
 
     @property
-    def operands(self) -> list[Value]:
-        """What its work reads besides the scores."""
-        own = {op.value for op in (self.first, *self.work)}
-        return [x for op in self.work if isinstance(op, MapOp) for x in op.inputs if x not in own]
+    def tensors(self) -> list[Value]:
+        """Those that the logits and the weights read besides the scores."""
+        found: dict[Formula | Laid, None] = {}
+
+        def visit(item: Formula | Laid) -> None:
+            if item not in found:
+                found[item] = None
+                for each in item.operands if isinstance(item, Formula) else ():
+                    visit(each)
+
+        for op in self.totals:
+            visit(self.readers[op].logits)
+            visit(self.readers[op].weights or Formula())
+        return [each.value for each in found if isinstance(each, Laid)]
 
     @property
     def second(self) -> ContractOp:
