@@ -39,6 +39,7 @@ LOGITS = [
     "s - abs(bias[:, :1, :1]) * abs(i - j) / 9", "s + bias[0, 0, clip(j - i + 5, 0, N - 1)]",
     "s + sin(s) * s / 9", "s + stop_gradient(bias)", "cast(cast(s, f64) - 0.1 * (i > j), q.dtype)",
     "s * (1 + bias[:, 0, (2 * i - 2 * j) // 7 % N] / 4)",
+    "reshape(reshape(s, [B, H, -1]) + reshape(bias[0], [-1]) * heat, s.shape)",
     "s + bias[0, 0, cast(log(1.5 + abs(i - j + start)), i64)]",
 ]  # fmt: skip
 MASKS = [

@@ -126,6 +126,16 @@ def test_batches_may_share_their_queries_and_mask_keys_after_the_exponential():
     assert "attention" in kinds(graph.explain(q, k, v, seen).to_dict())
 
 
+def test_the_keys_may_be_a_grid_while_their_bias_is_added():
+    q, k, v, rows, columns = normal((512, 8), (1024, 8), (1024, 8), (512, 32, 1), (512, 1, 32))
+    text = """graph f(q, k, v, rows, columns) {
+        return softmax(reshape(reshape(q @ k.T, [-1, 32, 32]) + rows + columns, [-1, 1024])) @ v
+    }"""
+    graph, bias = mlgraph.loads(text, device="cpu").f, (rows + columns).reshape(512, 1024)
+    assert_allclose(graph(q, k, v, rows, columns), attention(q, k, v, bias, scale=1), atol=1e-5)
+    assert "attention" in kinds(graph.explain(q, k, v, rows, columns).to_dict())
+
+
 def test_a_finite_mask_skips_blocks_unless_a_score_may_overcome_it():
     q, k, v = normal((512, 8), (1024, 8), (1024, 8))
     mask = np.where(np.arange(1024) < 500, 0, -1e4).astype("f")

@@ -83,7 +83,7 @@ class Copier(Builder):
                 [x, *map(self.copy, op.inputs[1:])], [op.type.typed(x.type.dtype)], (), **op.properties
             )
             x = self.add(move)
-        return leaf.layout.to_frame(self, x)
+        return leaf.layout.to_frame(self, self.reshape(x, leaf.layout.shape))
 
     def _lifted(self, leaf: Leaf) -> Value:
         if leaf not in self._made:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlgraph.core.elements import Shape
 from mlgraph.dialects.index import Index, Symbol, flatten, unflatten
-from mlgraph.dialects.tensor import BroadcastOp, Builder, ReshapeOp, TransposeOp
+from mlgraph.dialects.tensor import BroadcastOp, Builder
 from mlgraph.dialects.types import Value
 
 
@@ -35,16 +35,11 @@ class Layout:
         position = flatten([at[axis] for axis in order], shape)
         return Layout(shape, order.index(self.key_axis), self.point, position, self, order)
 
-    def reshaped(self, shape: Shape) -> Layout | None:
-        """None if it would split the keys, or merge them with another axis."""
+    def reshaped(self, shape: Shape) -> Layout:
+        """It stays as it is if the shape splits the keys or merges them. Only elementwise work may follow."""
         keys = prod(self.shape[: self.key_axis]), self.shape[self.key_axis]
         axis = next((n for n, size in enumerate(shape) if (prod(shape[:n]), size) == keys), None)
-        return None if axis is None else Layout(shape, axis, self.point, self.position, self)
-
-    def after(self, view: ReshapeOp | TransposeOp) -> Layout | None:
-        if isinstance(view, TransposeOp):
-            return self.transposed(view.order.data)
-        return self.reshaped(view.type.shape)
+        return self if axis is None else Layout(shape, axis, self.point, self.position, self)
 
     def batches_among(self, count: int) -> list[int] | None:
         """Cut the tensor into so many. For each of the frame's batches, the one that holds it whole."""
@@ -84,12 +79,14 @@ class Laid(NamedTuple):
 
     @property
     def is_per_query(self) -> bool:
-        op = self.value.owner
-        return isinstance(op, BroadcastOp) and op.x.type.shape[self.layout.key_axis] == 1
+        op, has_key_axis = self.value.owner, self.value.type.shape == self.layout.shape
+        return has_key_axis and isinstance(op, BroadcastOp) and op.x.type.shape[self.layout.key_axis] == 1
 
     def in_frame(self, builder: Builder) -> Value:
         """As `[batch, query, key]`, or with one key if it is the same for all."""
-        op, x = self.value.owner, self.value
+        op = self.value.owner
         if isinstance(op, BroadcastOp) and self.is_per_query:
             x = builder.broadcast(op.x, self.layout.with_keys(1))
+        else:
+            x = builder.reshape(self.value, self.layout.shape)
         return self.layout.to_frame(builder, x)

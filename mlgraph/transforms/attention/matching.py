@@ -160,13 +160,8 @@ class _Walk:
         batches, rows, columns, _ = first.sizes
         queries, keys = (columns, rows // copies) if keys_are_rows else (rows, columns // copies)
         frame, start = (batches * copies, queries, keys), first.value
-        if copies > 1:  # the keys have no axis of their own until the product is reshaped
-            (user, *others) = (use.operation for use in start.uses)
-            start = user.value if isinstance(user, ReshapeOp) and not others else start
         layout = Layout.of_frame(frame).reshaped((batches, copies, queries, keys))
-        order = (0, 1, 3, 2) if keys_are_rows else (0, 2, 1, 3)
-        if not (layout := layout and layout.transposed(order).reshaped(start.type.shape)):
-            raise WrongAxis
+        layout = layout.transposed((0, 1, 3, 2) if keys_are_rows else (0, 2, 1, 3)).reshaped(start.type.shape)
         self._match = Match(first, keys_are_rows, frame)
         self._scores = {start: Scores(layout, Formula())}
         self._nan_tests: dict[Value, Value] = {}  # and the weights that each is of
@@ -206,10 +201,12 @@ class _Walk:
             self._match.readers[op] = self._reduced(op) if isinstance(op, ReduceOp) else self._multiplied(op)
             self._results.add(op.value)
             return
-        elif isinstance(op, _Rearranging):
-            if (layout := self._scores[op.x].layout.after(op)) is None:
-                raise WrongAxis
-            self._scores[op.value] = self._scores[op.x]._replace(layout=layout)
+        elif isinstance(op, ReshapeOp):
+            scores = self._scores[op.x]
+            self._scores[op.value] = scores._replace(layout=scores.layout.reshaped(op.type.shape))
+        elif isinstance(op, TransposeOp):
+            scores = self._with_key_axis(op.x)
+            self._scores[op.value] = scores._replace(layout=scores.layout.transposed(op.order.data))
         elif isinstance(op, IdentityOp) and op.role.data == "stop_gradient":
             self._scores[op.value] = self._scores[op.x]._replace(is_stopped=True)
         elif isinstance(op, MapOp | CastOp):
@@ -218,8 +215,13 @@ class _Walk:
             raise _needed_by(op)
         self._waiting.update(use.operation for use in op.value.uses)
 
+    def _with_key_axis(self, value: Value) -> Scores:
+        if (scores := self._scores[value]).layout.shape != value.type.shape:
+            raise WrongAxis
+        return scores
+
     def _reduced(self, op: ReduceOp) -> Scores:
-        scores = self._scores[op.x]
+        scores = self._with_key_axis(op.x)
         is_sum = op.kind.data == "sum" and scores.weights and not scores.is_stopped
         if not is_sum and (op.kind.data != "max" or scores.weights):
             raise _needed_by(op)
@@ -229,7 +231,7 @@ class _Walk:
 
     def _multiplied(self, op: ContractOp) -> Scores:
         is_left = op.left in self._scores
-        scores, other = self._scores[op.inputs[not is_left]], op.inputs[is_left]
+        scores, other = self._with_key_axis(op.inputs[not is_left]), op.inputs[is_left]
         if not scores.weights or scores.is_stopped or other in self._scores or other in self._results:
             raise _needed_by(op)
         if any(isinstance(each, ContractOp) for each in self._match.readers):
