@@ -186,6 +186,7 @@ def test_memory_is_linear_in_the_tokens(target):
         ("return softmax(s) @ v", 128, "cost little to store"),
         ("p = softmax(s); return p @ v, p", 1024, "are a result too"),
         ("p = softmax(s); return p @ v, p[0]", 1024, "'slice' needs"),
+        ("return (softmax(s) - 0.01) @ v", 1024, "'subtract' needs"),
         ("return softmax(s, 0) @ v", 1024, "do not run along one axis"),
         ("p = softmax(s); return grad(sum(p @ v), p)", 1024, "a derivative is taken by"),
         ("e = exp(s - max(s, axis=1)[:, None]); return grad(sum(e @ v / (1 + sum(e, 1))[:, None]), q)", 1024,
@@ -197,6 +198,13 @@ def test_explain_says_why_scores_are_stored(body, tokens, why):
     report = graph.explain(*blank(*[(tokens, 8)] * 3)).to_dict()
     (reason,) = (each["why"] for each in report["unfused"] if each["what"] == "attention")
     assert why in reason and "attention" not in kinds(report)
+
+
+def test_explain_names_a_bias_that_is_stored():
+    graph = mlgraph.loads(
+        "graph f(q, k, v) { return softmax(q @ k.T + cumsum(v @ v.T, 0)) @ v }", device="cpu"
+    ).f
+    assert "'cumsum' makes f32[1024, 1024], which is stored" in str(graph.explain(*blank(*[(1024, 8)] * 3)))
 
 
 @pytest.mark.parametrize("name", ["fuse-attention", "tile-attention"])

@@ -21,7 +21,7 @@ from typing import ClassVar
 from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.core.elements import is_float
-from mlgraph.dialects.base import replace
+from mlgraph.dialects.base import Op, replace
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, GatherOp, IdentityOp, TensorType
 from mlgraph.dialects.tensor.derivatives import Derivative
@@ -29,7 +29,8 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.arguments import calls_among, recompute_arguments
 from mlgraph.transforms.attention.composites import Composites
 from mlgraph.transforms.attention.diagonals import read_by_diagonals
-from mlgraph.transforms.attention.matching import Match, Refusal, Scores, keys_after, match_attention
+from mlgraph.transforms.attention.matching import Match, Refusal, Scores, keys_after, match_attention, name_of
+from mlgraph.transforms.attention.operands import is_large, operands_of
 from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.shifts import shift_for
@@ -67,6 +68,7 @@ class FindAttention(Pass):
                 run.remark("unfused", "attention", op, str(refusal))
             else:
                 run.remark("rewrite", "fuse-attention", op)
+                _remark_on_operands(match, run)
                 _rewrite(match, functions, has_derivatives)
         if len(functions) > count:
             keep_used_functions(module, entry, functions)
@@ -88,6 +90,15 @@ def _require_gain(match: Match) -> None:
     width = max(match.first.sizes[3], match.second.type.size * keys // scores)
     if not match.second.type.size or not is_worthwhile(scores, keys, width):
         raise Refusal(f"its {scores:,} scores over {keys:,} keys cost little to store")
+
+
+def _remark_on_operands(match: Match, run: Run) -> None:
+    _, queries, keys = match.frame
+    for value in operands_of(match.tensors, match.frame):
+        op, has_all_pairs = value.owner, is_large(value, match.frame) and value.type.size >= queries * keys
+        if has_all_pairs and isinstance(op, Op) and op.inputs:
+            why = f"'{name_of(op)}' makes {value.type.short()}, which is stored whole"
+            run.remark("unfused", "attention's mask or bias", op, why)
 
 
 def _rewrite(match: Match, functions: dict[str, FuncOp], has_derivatives: bool) -> None:

@@ -136,7 +136,7 @@ def keys_after(first: ContractOp) -> int | None:
             elif isinstance(op, Primitive) and size / 2 < op.type.size <= 2 * size and op not in seen:
                 seen.add(op)
                 fn = op.fn.data if isinstance(op, MapOp) else None
-                keeps_form = fn in (None, "multiply", "divide", "where")
+                keeps_form = fn in (None, "multiply", "divide", "where", "add", "subtract")
                 pending.append((op.value, fn == "exp" or (is_exponential and keeps_form)))
     return keys if is_multiplied else None
 
@@ -180,7 +180,7 @@ class _Walk:
                 match.work.append(op)
             elif not self._results.isdisjoint((*op.inputs, *captures(op.blocks))):
                 if not isinstance(op, Primitive):
-                    raise Refusal(f"'{_name_of(op)}' reads its maximum or its sum before it is done")
+                    raise Refusal(f"'{name_of(op)}' reads its maximum or its sum before it is done")
                 self._results.add(op.value)
                 match.work.append(op)
             op = op.next_op
@@ -302,7 +302,7 @@ class _Walk:
         return scores._replace(steps=(*scores.steps, Step("clear")))
 
 
-def _name_of(op: Op) -> str:
+def name_of(op: Op) -> str:
     if isinstance(op, MapOp | ReduceOp):
         return op.fn.data if isinstance(op, MapOp) else op.kind.data
     return op.name.partition(".")[2]
@@ -311,9 +311,9 @@ def _name_of(op: Op) -> str:
 def _needed_by(op: Op) -> Refusal:
     if isinstance(op, IdentityOp) and op.role.data == "anchor":
         return Refusal("a derivative is taken by its scores or its weights")
-    if _name_of(op) == "yield":
+    if name_of(op) == "yield":
         return Refusal("its scores or its weights are a result too")
-    return Refusal(f"'{_name_of(op)}' needs its scores or its weights")
+    return Refusal(f"'{name_of(op)}' needs its scores or its weights")
 
 
 def _is_summed(value: Value) -> bool:
@@ -350,7 +350,7 @@ def _cancels(maximum: ReduceOp, match: Match) -> bool:
     while waiting and isinstance(op, Op):
         if op in waiting:
             waiting.remove(op)
-            fn, is_view = _name_of(op), isinstance(op, _Rearranging | BroadcastOp)
+            fn, is_view = name_of(op), isinstance(op, _Rearranging | BroadcastOp)
             moved, raised = ([table.get(each, 0) for each in op.inputs] for table in (moves, powers))
             if any(moved) and (is_view or fn in ("subtract", "max")):
                 moves[op.value] = moved[0] - sum(moved[1:])
