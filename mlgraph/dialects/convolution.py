@@ -25,6 +25,11 @@ class Axis(NamedTuple):
         """From the first place that is read to the last, both included."""
         return (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    def inside(self, tap: int) -> range:
+        """The positions at which the tap meets the input, and not the padding."""
+        first, stop = (-((self.place(0, tap) - end) // self.stride) for end in (0, self.size))
+        return range(max(0, first), min(self.positions, stop))
+
     @property
     def swapped(self) -> Axis:
         """With the filter and the result in each other's roles, as the filter's gradient has them."""
@@ -41,6 +46,11 @@ class Geometry(NamedTuple):
     @property
     def places(self) -> int:
         return prod(each.size for each in self.axes)
+
+    @property
+    def padded_places(self) -> int:
+        """A bound on the arithmetic that finds a place."""
+        return prod(max(each.span, each.size + abs(each.padding)) for each in self.axes)
 
     @property
     def positions(self) -> int:

@@ -16,6 +16,8 @@ from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.tensor.traits import PureUnlessVariable
 from mlgraph.dialects.types import TensorType, Value
 
+MOST_PADDED_PLACES = 2**56  # so that no index wraps round
+
 
 @irdl_op_definition
 class ConvolutionOp(Primitive):
@@ -27,6 +29,7 @@ class ConvolutionOp(Primitive):
     1. The operands have one element type, which is not `bool`, and one rank, of at least three.
     2. There is a positive stride, a positive dilation and a padding for each spatial axis.
     3. `groups` is positive, and the channels are as above. The result may have any spatial sizes.
+    4. With its padding, one channel of the input has at most `2 ** 56` places.
     """
 
     name = "mlg_tensor.convolution"
@@ -64,27 +67,18 @@ class ConvolutionOp(Primitive):
         """A matrix product for each tap or for each position, whichever are fewer."""
         images, groups, channels, outputs, axes = geometry = self.geometry
         x, filter_ = (np.asarray(each) for each in operands)
-        for number, axis in enumerate(axes, 2):
-            places = np.arange(max(0, axis.span)) - axis.padding
-            with_zero = np.insert(x, axis.size, 0, number)
-            x = with_zero.take(np.where((places >= 0) & (places < axis.size), places, axis.size), number)
-
-        def window(corner: Sequence[int], axes: Sequence[Axis]) -> Array:
-            ends = ((k * each.dilation, each.positions * each.stride) for k, each in zip(corner, axes))
-            parts = (slice(start, start + length, each.stride) for (start, length), each in zip(ends, axes))
-            return x[slice(None), slice(None), *parts]
-
         wide = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
         result = np.zeros((images, groups, outputs, geometry.positions), wide)
         filter_ = filter_.reshape(groups, outputs, channels, geometry.taps).astype(wide)
         if not (result.size and filter_.size):
-            pass
-        elif geometry.taps <= geometry.positions:
+            return np.zeros(self.type.shape, x.dtype)
+        if geometry.taps <= geometry.positions:
             for number, tap in enumerate(np.ndindex(*self.filter.type.shape[2:])):
-                result += filter_[..., number] @ window(tap, axes).reshape(images, groups, channels, -1)
+                terms = _met_by(tap, x, axes).reshape(images, groups, channels, -1)
+                result += filter_[..., number] @ terms
         else:
             for number, position in enumerate(np.ndindex(*self.type.shape[2:])):
-                terms = window(position, [each.swapped for each in axes]).reshape(images, groups, -1, 1)
+                terms = _met_by(position, x, [each.swapped for each in axes]).reshape(images, groups, -1, 1)
                 result[..., number] = (filter_.reshape(groups, outputs, -1) @ terms)[..., 0]
         return result.reshape(self.type.shape).astype(x.dtype)
 
@@ -106,3 +100,18 @@ class ConvolutionOp(Primitive):
             f"the channels of {x.short()} do not fit {filter_.short()} in {groups} groups",
         )
         self.require_result(x.shaped((x.shape[0], filter_.shape[0], *self.type.shape[2:])))
+        self.require(self.geometry.padded_places <= MOST_PADDED_PLACES, "the padded input is too large")
+
+
+def _met_by(tap: Sequence[int], x: Array, axes: Sequence[Axis]) -> Array:
+    """The element of the input that one tap meets at each position."""
+    met = np.zeros((*x.shape[:2], *(each.positions for each in axes)), x.dtype)
+    runs = [axis.inside(k) for axis, k in zip(axes, tap)]
+    if all(runs):
+        places = (
+            slice(axis.place(run[0], k), axis.place(run[-1], k) + 1, axis.stride)
+            for axis, run, k in zip(axes, runs, tap)
+        )
+        whole = slice(None), slice(None)
+        met[*whole, *(slice(run.start, run.stop) for run in runs)] = x[*whole, *places]
+    return met

@@ -25,9 +25,8 @@ from mlgraph.dialects.tensor.convolution import ConvolutionOp
 from mlgraph.dialects.tensor.movement import ConcatenateOp, resized
 from mlgraph.dialects.types import Value
 
-MOST_WASTE = (
-    8  # times the work. Beyond it the operands change roles, and with that which one meets the padding.
-)
+# Beyond it the operands change roles, and with that which one meets the padding.
+MOST_WASTE = 8  # times the work
 
 
 def filter_transpose(builder: Builder, x: Value, result: Value, geometry: Geometry) -> Value:

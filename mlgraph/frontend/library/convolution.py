@@ -8,6 +8,7 @@ from mlgraph.dialects.convolution import Axis, Geometry
 from mlgraph.dialects.tensor import ConvolutionOp
 from mlgraph.dialects.tensor.transposed_convolution import input_transpose
 from mlgraph.dialects.types import Value
+from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.conversion import as_value
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import common_dtype
@@ -20,21 +21,29 @@ def _operands(function: Function, x: Any, weight: Any) -> tuple[Value, Value, st
     return first, second, dtype
 
 
+def _check_size(geometry: Geometry) -> None:
+    limits.within(max(map(max, geometry.axes)), limits.ELEMENTS, "this size")
+    limits.within(geometry.padded_places, limits.ELEMENTS, "the size of one channel with its padding")
+
+
 def convolve(function: Function, x: Any, weight: Any, groups: int, sizes: Any, *steps: Any) -> Tensor:
     """`sizes` are the result's, and `steps` the strides, the dilations and the padding in front."""
     x, weight, dtype = _operands(function, x, weight)
     axes = list(map(Axis, x.type.shape[2:], sizes, weight.type.shape[2:], *steps))
-    return Tensor(function.cast(function.add(ConvolutionOp(x, weight, axes, groups)), dtype))
+    op = ConvolutionOp(x, weight, axes, groups)
+    _check_size(op.geometry)
+    return Tensor(function.cast(function.add(op), dtype))
 
 
-def spread(function: Function, x: Any, weight: Any, groups: int, sizes: Any, *steps: Any) -> Tensor:
+def convolve_transposed(
+    function: Function, x: Any, weight: Any, groups: int, sizes: Any, *steps: Any
+) -> Tensor:
     """The transpose of the convolution that takes an input of these sizes to the sizes of `x`."""
     x, weight, dtype = _operands(function, x, weight)
     (images, outputs, *positions), (_, channels, *taps) = x.type.shape, weight.type.shape
-    geometry = Geometry(
-        images, groups, channels, outputs // groups, list(map(Axis, sizes, positions, taps, *steps))
-    )
+    axes = list(map(Axis, sizes, positions, taps, *steps))
+    _check_size(geometry := Geometry(images, groups, channels, outputs // groups, axes))
     return Tensor(function.cast(input_transpose(function, x, weight, geometry), dtype))
 
 
-BUILTINS = (Builtin("_convolve", convolve), Builtin("_convolve_transposed", spread))
+BUILTINS = (Builtin("_convolve", convolve), Builtin("_convolve_transposed", convolve_transposed))
