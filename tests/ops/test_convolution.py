@@ -137,6 +137,8 @@ def test_the_unfolded_form_can_be_asked_for():
         ("conv_transpose1d(ones([1, 2, 3]), ones([2, 2, 2]), output_padding=1)", "output padding"),
         ("conv_transpose1d(ones([1, 2, 3]), ones([2, 2, 2]), padding=2)", "leaves nothing"),
         ("conv_transpose1d(ones([1, 2, 3]), ones([2, 3, 2]), ones([2]))", "the bias"),
+        ("conv2d(ones([1, 3, 3]), ones([1, 1, 3, 3]), padding=2**40, dilation=2**40)", "over the limit"),
+        ("conv_transpose1d(ones([2, 3]), ones([2, 1, 3]), padding=2**64, dilation=2**64)", "over the limit"),
     ],
 )
 def test_a_layer_that_does_not_fit_is_refused(call, message):
@@ -174,3 +176,24 @@ def test_a_network_with_its_channels_last_is_not_transposed_between_layers():
 def test_a_filter_as_wide_as_its_input_costs_no_more_going_back():
     kernels = plan(gradients_of("conv2d(x, w)", "cpu"), (32, 1, 100, 300), (100, 1, 5, 300))["kernels"]
     assert sum(each["operations"] for each in kernels) < 3.2 * 2 * 32 * 100 * 96 * 5 * 300
+
+
+def test_a_wide_dilation_costs_no_memory(loads):
+    x, w = integers((2, 8, 10, 10), (4, 8, 3, 3))
+    got = loads("graph f(x, w) { return conv2d(x, w, padding=10**6, dilation=10**6) }").f(x, w)
+    assert_array_equal(got, np.einsum("ncij,oc->noij", x, w[..., 1, 1]))
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_the_gradient_of_a_filter_pads_no_copy_of_a_large_image(target):
+    graph = mlgraph.loads("graph f(x, w, g) { return vjp(conv2d(x, w, padding=1), w, g) }", target).f
+    image = 1, 16, 1024, 1024
+    assert plan(graph, image, (16, 16, 3, 3), image)["arena_bytes"] < 8e6
+
+
+def test_the_edges_of_a_large_image_count_in_the_gradient_of_a_filter():
+    x, w, g = integers((1, 2, 1001, 600), (2, 2, 5, 3), (1, 2, 501, 300))
+    text = "graph f(x, w, g) { return vjp(conv2d(x, w, stride=2, padding=[2, 1]), w, g) }"
+    padded = np.pad(x[0], [(0, 0), (2, 2), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 3), (1, 2))[:, ::2, ::2]
+    assert_array_equal(mlgraph.loads(text, "cpu").f(x, w, g), np.einsum("cyxij,oyx->ocij", windows, g[0]))

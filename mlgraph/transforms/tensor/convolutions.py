@@ -10,6 +10,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.tensor.rewriter import Rewriter
 
 MOST_UNFOLDED = 4096  # elements. So small a product compiles sooner, and its loop can sink into one kernel.
+MOST_PADDED = 1 << 20  # elements. A padded copy of more costs more than two launches for its edges.
 
 
 def absorb_padding(rewriter: Rewriter, op: ConvolutionOp) -> Value | None:
@@ -144,10 +145,16 @@ def _split_taps(rewriter: Rewriter, op: ConvolutionOp, number: int, most: int) -
         own = [*axes[:number], part, *axes[number + 1 :]]
         return _total(rewriter, op, ConvolutionOp(x, filter_, own, groups * parts))
 
-    parts = _near_divisor(axis.taps, most)
-    length, rest = divmod(axis.taps, parts)
-    total = summed(0, parts, length)
-    return rewriter.map("add", total, summed(axis.taps - rest, 1, rest)) if rest else total
+    inner = range(axis.swapped.inside(0).start, axis.swapped.inside(axis.positions - 1).stop)
+    if op.x.type.size <= MOST_PADDED or 2 * len(inner) <= axis.taps:
+        inner = range(axis.taps)  # even those that meet the padding
+    parts = _near_divisor(len(inner), min(most, len(inner)))
+    length = len(inner) // parts
+    total = summed(inner.start, parts, length)
+    for start, stop in (0, inner.start), (inner.start + parts * length, axis.taps):
+        if start < stop:
+            total = rewriter.map("add", total, summed(start, 1, stop - start))
+    return total
 
 
 def _total(rewriter: Rewriter, op: ConvolutionOp, in_parts: ConvolutionOp) -> Value:
