@@ -89,6 +89,21 @@ def test_windows_are_read_in_whole_vectors_without_guards(expression, shape):
     assert computing and all(size % 4 == 0 and "guard" not in body for size, body in computing)
 
 
+@pytest.mark.parametrize(
+    ("expression", "length", "schedule"),
+    [
+        ("exp(a[:, 1:] - a[:, :-1])", 24, "windows"),
+        ("exp(a[:, 1:] - a[:, :-1])", 18, "map"),
+        ("max_pool1d(a, 3, 1, 1)", 17, "map"),
+        ("a[:, 1:] - a[:, :-1]", 24, "map"),
+        ("a[:, 1:] % a[:, :-1]", 24, "map"),
+    ],
+)
+def test_lanes_are_wasted_only_to_spare_costly_ends(expression, length, schedule):
+    graph = mlgraph.loads(f"graph f(a) {{ return {expression} }}", "cpu").f
+    assert f'schedule = "{schedule}"' in graph.emit("lowered", np.ones((2000, length), "f"))
+
+
 def test_a_sum_does_not_join_the_kernel_that_interleaves_its_terms():
     text = "graph f(a) { y = reshape(stack([a, a * a], -1), [2000, 56]) + 1; return y, sum(y, 1) }"
     lowered = mlgraph.loads(text, "cpu").f.emit("lowered", np.ones((2000, 28), "f"))

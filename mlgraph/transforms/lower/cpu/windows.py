@@ -50,6 +50,8 @@ from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div, task_count
 
 WIDEST_STRIDE = 4  # that is loaded as whole vectors, and the most points that a step takes
 SHORT_ROW = 128  # steps. On a longer row the ends hardly count
+SHORTEST_VECTOR = 8  # lanes. What is left of a loop runs one step at a time
+LIGHT_BODY = 16  # cheap operations
 WIDEST_BLOCK = 256  # steps that are tested together
 MOST_COPIED_OPS = 1000  # in all the copies of a body
 
@@ -105,7 +107,7 @@ def row_of_windows(kernel: KernelOp) -> Row | None:
     is_large = kernel.domain[0].type.size * work_of(kernel.block) >= GRAIN
     if not is_large or not (has_guards or len(set(loaded)) < len(loaded)):
         return None
-    if not all(_can_run_ahead(op, kernel) for op in ops):
+    if not all(_can_run_ahead(op, kernel) for op in ops) or any(map(_is_scalar, ops)):
         return None
     row = Row(kernel)
     indices = (index for phase in row.phases for index in phase.values())
@@ -118,14 +120,25 @@ def row_of_windows(kernel: KernelOp) -> Row | None:
         return None
     if any(_is_often_outside(run, offsets, row) for run, offsets in runs.items()):
         return None
-    segments = segments_of(kernel.block, {kernel.domain[0]: row.position}, row.column)
+    return row if _gains(kernel, row, has_guards) else None
+
+
+def _gains(kernel: KernelOp, row: Row, has_guards: bool) -> bool:
+    """Over the `map` schedule, which cuts a row into segments, and wastes no lanes."""
+    runs, segments = row.runs(), segments_of(kernel.block, {kernel.domain[0]: row.position}, row.column)
     is_masked = has_guards and len(segments) == 1
-    has_ends = row.steps % 8 or any(len(each) % 8 for each in segments)
+    is_strided = any(run.stride > 1 for run in runs)
+    ends = sum(len(each) % SHORTEST_VECTOR for each in segments)
+    has_ends = ends > 0 or row.steps % SHORTEST_VECTOR > 0
     is_ragged = row.steps <= (SHORT_ROW if has_guards else SHORT_ROW // 2) and (is_masked or has_ends)
-    is_scalar = row.length % row.period or (has_guards and any(run.stride > 1 for run in runs))
-    has_neighbours = any(run.stride and len(offsets) > 1 for run, offsets in runs.items())
-    gains = (is_ragged or is_scalar) if has_neighbours else is_ragged and row.period > 1
-    return row if gains else None
+    if not any(run.stride and len(offsets) > 1 for run, offsets in runs.items()):  # it reads no neighbours
+        return is_ragged and row.period > 1
+    if row.length % row.period or (has_guards and is_strided):  # `map` would be scalar
+        return True
+    if is_strided or row.period > 1 or row.steps < 2 * SHORTEST_VECTOR:
+        return is_ragged
+    # Only the ends would be scalar. A single step, or those of a light body, cost less than the wasted lanes.
+    return is_ragged and ends != 1 and work_of(kernel.block) > LIGHT_BODY
 
 
 def _is_often_outside(run: Run, offsets: set[int], row: Row) -> bool:
@@ -133,6 +146,11 @@ def _is_often_outside(run: Run, offsets: set[int], row: Row) -> bool:
     (low, high), size = run.start.bounds, run.buffer.type.size
     beyond = max(0, -low - min(offsets)) + max(0, high + max(offsets) + run.stride * row.steps - size)
     return 8 * (beyond + run.stride * min(row.steps, WIDEST_BLOCK)) > size
+
+
+def _is_scalar(op: Op) -> bool:
+    """Whether the op takes each lane in turn, so that the wasted ones are not free."""
+    return isinstance(op, ApplyOp) and op.fn.data in ("floor_divide", "remainder")
 
 
 def _can_run_ahead(op: Op, kernel: KernelOp) -> bool:
@@ -180,13 +198,8 @@ class _BlockWriter:
         width: int,
         never: Scalar,
     ) -> None:
-        self._task, self._row, self._coordinates, self._width, self._never = (
-            task,
-            row,
-            coordinates,
-            width,
-            never,
-        )
+        self._task, self._row, self._coordinates = task, row, coordinates
+        self._width, self._never = width, never
         self.first, self.columns = first, min(row.length, width * row.period)
         self.remaining = first * -row.period + row.length
         self._runs = row.runs()
