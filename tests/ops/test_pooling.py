@@ -55,6 +55,18 @@ def test_nans_and_infinities_are_pooled_as_max_reduces_them(device):
     assert_allclose(pooled[1], reduced[1], rtol=1e-12)
 
 
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(5, 3, 2), (4, 2, 4), (7, 4, 6), (2, 5, 1)])
+def test_a_window_is_transposed_whatever_its_stride_and_dilation_share(size, stride, dilation):
+    """Forward mode opens the pool, so this gradient is the window's own and not the pool's rule."""
+    text = f"""graph f(x, t) {{
+        return grad(sum(jvp(max_pool1d(x, {size}, {stride}, 0, {dilation}), x, t)), t)
+    }}"""
+    x = np.random.default_rng(0).permutation(50).astype("f")
+    windows = np.lib.stride_tricks.sliding_window_view(x, (size - 1) * dilation + 1)[::stride, ::dilation]
+    wins = (windows.max(1)[:, None] == x).sum(0)
+    assert_array_equal(mlgraph.loads(text, "reference").f(x[None], x[None].copy())[0], wins)
+
+
 def plan(expression, shape, target):
     text = f"graph f(x) {{ y = {expression}; return grad(sum(y * y), x) }}"
     return mlgraph.loads(text, target).f.explain(Dense("f32", shape)).to_dict()

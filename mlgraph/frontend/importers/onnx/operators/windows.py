@@ -1,4 +1,4 @@
-"""Convolution and pooling. Two spatial axes go to the library, and other counts to graphs over `sliding`."""
+"""Convolution and pooling. Up to three spatial axes go to the library, and the rest to `windows.mlg`."""
 
 from __future__ import annotations
 
