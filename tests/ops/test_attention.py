@@ -180,6 +180,14 @@ def test_memory_is_linear_in_the_tokens(target):
     assert report["arena_bytes"] < 5 * q.size * 4
 
 
+def test_the_widest_head_keeps_little_on_the_stack():
+    graph = mlgraph.loads("graph f(q, k) { return grad(sum(softmax(q @ k.T) @ k), [q, k]) }", device="cpu").f
+    x = np.broadcast_to(0.0, (16384, 1024))
+    kernels = graph.emit("c", x, x).split("static inline void attention")[1:]
+    sizes = [sum(map(int, re.findall(r"MLG_ALIGNED f64 \w+\[(\d+)\]", each))) for each in kernels]
+    assert len(sizes) == 2 and 0 < 8 * max(sizes) < 1.25 * 2**20
+
+
 @pytest.mark.parametrize(
     ("body", "tokens", "why"),
     [

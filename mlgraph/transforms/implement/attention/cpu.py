@@ -32,27 +32,32 @@ from mlgraph.transforms.lower.cpu.tasks import ceil_div
 
 WIDEST = 1024  # head
 QUERY_BLOCK, KEY_BLOCK = 96, 128
+ROW_BYTES = 2048  # of a key and its value. Wider heads take smaller blocks, which must fit the caller's stack
 ENOUGH_TASKS = 32
 MOST_KEY_PARTS = 8  # in a gradient, where each takes as much memory as the queries
 MOST_UNCOPIED = 16  # queries. So few read the values where they lie
 MOST_DOTTED = 4  # queries. For so few, a block of keys is not worth transposing
 
 
-def _block(attention: Attention, lanes: int) -> tuple[int, int]:
-    queries, keys = attention.queries, attention.keys
-    even_keys = ceil_div(keys, ceil_div(keys, KEY_BLOCK) * lanes) * lanes
-    return min(queries, QUERY_BLOCK), even_keys
+def _block(attention: Attention, target: Target) -> tuple[int, int]:
+    size, keys = item_size(attention.dtype), attention.keys
+    lanes, shrink = (
+        target.vector_bytes // size,
+        ceil_div((attention.depth + attention.width) * size, ROW_BYTES),
+    )
+    even_keys = ceil_div(keys, ceil_div(keys, KEY_BLOCK // shrink) * lanes) * lanes
+    return min(attention.queries, QUERY_BLOCK // shrink), even_keys
 
 
 def forward_tiling(attention: Attention, target: Target) -> Tiling:
-    queries, keys = _block(attention, target.vector_bytes // item_size(attention.dtype))
+    queries, keys = _block(attention, target)
     tasks = attention.batches * ceil_div(attention.queries, queries)
     parts = min(ENOUGH_TASKS // tasks, attention.keys // (4 * keys))
     return Tiling(queries, keys, key_parts=max(1, parts))
 
 
 def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Target) -> list[Sweep]:
-    queries, keys = _block(attention, target.vector_bytes // item_size(attention.dtype))
+    queries, keys = _block(attention, target)
     wanted = ceil_div(ENOUGH_TASKS, attention.batches)
     key_parts = max(1, min(wanted, MOST_KEY_PARTS, attention.keys // (2 * keys)))
     query_parts = max(1, min(wanted // key_parts, attention.queries // (8 * queries)))
