@@ -71,9 +71,12 @@ def test_convolutions_compile_without_spills():
 
 
 def test_attention_compiles_without_spills():
-    text = "graph f(q, k, v) { return grad(sum(attention(q, k, v, causal=True) ** 2), [q, k, v]) }"
+    text = """graph f(q, k, v) {
+        bias = v[0, abs(arange(1000) - arange(1000)[:, None]), 0]
+        return grad(sum(attention(q, k, v, bias, causal=True) ** 2), [q, k, v])
+    }"""
     source = cuda_of(text, *[np.zeros((4, 1000, 64), np.float32)] * 3)
-    assert source.count("__shared__") >= 9
+    assert source.count("__shared__") >= 12
     assert_lean(source, "sm_90")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from xdsl.ir import Block
 
 from mlgraph.core.elements import Shape
-from mlgraph.dialects.base import Op, clone, position_of
+from mlgraph.dialects.base import Op, arguments_of, clone, position_of
 from mlgraph.dialects.tensor import CallLike, CallOp, FuncOp, VmapOp
 from mlgraph.dialects.tensor.control import backward_of
 from mlgraph.dialects.types import Value
@@ -54,7 +54,10 @@ def _recompute(parameter: Value, body: Block, sites: Sequence[Op], frame: Shape,
     if LEAST_SAVING * sum(each.type.size for each in stored) > argument.type.size:
         return False
 
-    copies = {each: body.insert_arg(each.type, len(body.args)) for each in stored}
+    count = len(body.args)
+    for each in stored:
+        body.insert_arg(each.type, len(body.args))
+    copies: dict[Value, Value] = dict(zip(stored, arguments_of(body)[count:]))
     for call in sites:
         call.operands = [*call.inputs, *stored]
     start = body.first_op

@@ -33,6 +33,7 @@ from mlgraph.transforms.lower.cpu.tasks import ceil_div
 WIDEST = 1024  # head
 QUERY_BLOCK, KEY_BLOCK = 96, 128
 ROW_BYTES = 2048  # of a key and its value. Wider heads take smaller blocks, which must fit the caller's stack
+MOST_STRIP_BYTES = 512 << 10  # likewise
 ENOUGH_TASKS = 32
 MOST_KEY_PARTS = 8  # in a gradient, where each takes as much memory as the queries
 MOST_UNCOPIED = 16  # queries. So few read the values where they lie
@@ -118,7 +119,7 @@ class _Forward(TileWriter):
         a = self.attention
         block_bytes = self.tiling.queries * (a.depth + a.width) * item_size(self.dtype)
         shared_out = a.batches * self.query_blocks // (ENOUGH_TASKS // 2)
-        longest = max(1, min(self._target.cache_bytes // 4 // block_bytes, shared_out))
+        longest = max(1, min(min(self._target.cache_bytes // 4, MOST_STRIP_BYTES) // block_bytes, shared_out))
         return ceil_div(self.query_blocks, ceil_div(self.query_blocks, longest))
 
     def _dot(self, q: Matrix, queries: Span, keys: Span) -> None:

@@ -26,6 +26,7 @@ class Attention:
         self.dtype: str = self.q.type.dtype
         (self.queries, self.depth), (self.keys, self.width) = self.q.type.shape[-2:], self.v.type.shape[-2:]
         self.batches: int = self.q.type.size // (self.queries * self.depth)
+        self.diagonals: int = self.queries + self.keys - 1
         # The logits and the weights, or else the gradient's terms. Each takes scores, and then operands.
         inner = (each for each in ops_of(op.function.block) if isinstance(each, CompositeOp))
         self.functions: list[FuncOp] = [each.function for each in inner]
@@ -35,10 +36,6 @@ class Attention:
             for function in self.functions
             for parameter, operand in zip(reversed(arguments_of(function.block)), reversed(operands))
         }
-
-    @property
-    def diagonals(self) -> int:
-        return self.queries + self.keys - 1
 
     @property
     def d_output(self) -> Value:
