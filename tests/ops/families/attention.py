@@ -6,6 +6,7 @@ TABLE = {
         summing(
             "attention(x, y, z, causal=True)", (4, 3, 2), (2, 5, 2), (2, 5, 3), types=FLOATS, finite=True
         ),
+        summing("attention(x, y, y, z, scale=0.5)", (3, 2), (5, 2), (3, 5), types=FLOATS, finite=True),
     ]
 }
 
