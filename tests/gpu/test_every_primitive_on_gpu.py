@@ -24,6 +24,7 @@ ANY = [
     "bitcast(cast(x, u64) << 52, f64)", "bitcast(cast(cast(x, i8), f32), i32)",
     "broadcast_to(x[0], [2, 20])", "pad(x, 1)", "concatenate([x, y])", "x[i]", "x[i[0]]", "replaced(x, y, i)",
     "max_pool2d(reshape(x, [1, 1, 6, 20]), 2, stride=1)", "x * random_uniform([20])", "repeated(x, y)",
+    "conv1d(x, y[None, :, :3])",
     "sparse(stack([i, i], 1), cast(x[0, :4], f32), [6, 6]) @ cast(y, f32)",
     *(f"cast(x, {each})" for each in REAL_DTYPES),
 ]  # fmt: skip

@@ -102,7 +102,7 @@ def test_mutated_programs(path):
     text = text.replace("RANKS = 13", "RANKS = 2").replace("[1, 2, 4, 8]", "[1, 2]")
     text = re.sub(r"(?s)TEXT = \(.*?\)", 'TEXT = "a few words"', text)
     tokens = re.findall(
-        r'""".*?"""|"[^"]*"|\d[\d.]*(?:e-\d+)?|\w+|[-+*/:=<>!]+|\.+|[^ ]', re.sub("#.*", "", text), re.S
+        r'""".*?"""|"[^"]*"|\d[\d.]*(?:e-\d+)?|\w+|[-+*/:=<>!&]+|\.+|[^ ]', re.sub("#.*", "", text), re.S
     )
     assert compile_or_refuse(" ".join(tokens))
     rng = random.Random(f"{path and path.name}{SEED}")
