@@ -75,6 +75,7 @@ def main() -> None:
             "loops/derivatives.py",
             "loops/science.py",
             "loops/networks.py",
+            "resnet.py",
             "scaling.py",
         ):
             subprocess.run([sys.executable, HERE / script], check=True)
