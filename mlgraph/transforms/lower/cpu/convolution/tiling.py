@@ -129,8 +129,8 @@ class _Options:
     def _in_passes(self, one_pass: Tiling, transposing: int) -> Iterator[Tiling]:
         patch, height = one_pass.patch, one_pass.outputs
         columns, blocks = patch.shifts.size, prod(patch.shifts.counts)
-        filling = ceil_div(patch.width, self.lanes) * (READ_CYCLES + transposing) + patch.images * LOOP_CYCLES
-        filling += 0 if patch.is_in_order else self._copying(patch.lanes.extents)
+        reading = ceil_div(patch.width, self.lanes) * (READ_CYCLES + transposing) + patch.images * LOOP_CYCLES
+        filling = reading + (0 if patch.is_in_order else self._copying(patch.lanes.extents))
         fewest = ceil_div(blocks, max(1, WIDEST // columns)) if patch.shifts.counts[0] == blocks else blocks
         each_pass = one_pass.cycles + self._staging(patch)
         for passes in sorted({ceil_div(blocks, parts * fewest) for parts in (1, 2, 4)}):
