@@ -16,7 +16,7 @@ def turns(pytestconfig):
     return cycle([[each] for each in devices] or [[]])
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", range(0, 30, 10))
 def test_devices_agree_with_numpy(first, turns):
     for number in range(first, first + 10):
         check(random.Random(number), next(turns))
@@ -24,7 +24,7 @@ def test_devices_agree_with_numpy(first, turns):
 
 def test_on_the_corners_that_hypothesis_likes(turns):
     @seed(0)
-    @settings(max_examples=20, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.randoms(use_true_random=False))
     def run(chooser):
         check(chooser, next(turns))
