@@ -176,7 +176,7 @@ def test_everything_unsupported_is_named_in_one_message():
             d = Cast<to = 16>(c)
             e = Relu<slope = 2>(d)
             f = NonZero(e)
-            y = If(f) <then_branch = t () => (float p) { p = Det(x) },
+            y = If(f) <then_branch = t () => (float p) { p = Unique(x) },
                        else_branch = u () => (float q) { q = Neg(x) }>
             z = Neg(h)
         }""")
@@ -190,7 +190,7 @@ def test_everything_unsupported_is_named_in_one_message():
         "  attribute mode=area of Resize, at node 'c'",
         "  element type bfloat16, at node 'd'",
         "  attribute slope=2 of Relu, at node 'e'",
-        "  operator Det, at node 'p'",
+        "  operator Unique, at node 'p'",
     ]
 
 
@@ -222,7 +222,7 @@ def test_only_what_could_be_learnt_is_among_the_weights():
         model.graph.value_info.add(name=name).metadata_props.add(key=key, value=kind)
     assert "ref weights = [val_2, gain, heat]" in text_of(model)
     assert onnx_backend.is_compatible(model)
-    assert not onnx_backend.is_compatible(parsed("g (float[2, 2] x) => (float y) { y = Det(x) }"))
+    assert not onnx_backend.is_compatible(parsed("g (float[2, 2] x) => (float y) { y = NonZero(x) }"))
 
 
 def test_bit_casts_of_inputs_and_constants():

@@ -16,6 +16,7 @@ from mlgraph.frontend.importers.onnx.operators import (
     reductions,
     resampling,
     shapes,
+    spectra,
     windows,
 )
 
@@ -29,6 +30,7 @@ FAMILIES = (
     normalisation,
     recurrent,
     resampling,
+    spectra,
     quantisation,
     control,
 )

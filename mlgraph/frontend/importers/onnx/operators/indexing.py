@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_float, total_dtype, wider
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
-Combination = Literal["none", "add", "mul", "max", "min"]
+Combination = Literal["none", "add", "mul", "max", "min", "mean"]
 
 _ENDLESS = (2**31 - 1, 2**63 - 1)  # what exporters write for "to the end"
 
@@ -76,16 +76,31 @@ def gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> R
     return f"take_along_axis({part}, {indices}, {axis})"
 
 
+def _scattered(
+    node: Node, function: str, x: Value, indices: Value, updates: Value, how: Combination, *axis: int
+) -> Result:
+    if how != "mean":
+        return call(function, x, indices, updates, *axis, how=(how, "none"))
+    if x.dtype == "bool":
+        raise node.refuse("the mean of booleans")
+    wide = wider(x.dtype, "f32") if is_float(x.dtype) else total_dtype(x.dtype)
+    total, count = (
+        call(function, f"{make}({x}, {wide})", indices, f"{make}({updates}, {wide})", *axis, "'add'")
+        for make in ("cast", "ones_like")
+    )
+    return f"cast({total} {'/' if is_float(x.dtype) else '//'} {count}, {x.dtype})"
+
+
 def scatter_elements(
     node: Node, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Combination = "none"
 ) -> Result:
-    return call("scatter_elements", x, indices, updates, axis_of(axis, x.rank), how=(reduction, "none"))
+    return _scattered(node, "scatter_elements", x, indices, updates, reduction, axis_of(axis, x.rank))
 
 
 def scatter_nd(
     node: Node, x: Value, indices: Value, updates: Value, *, reduction: Combination = "none"
 ) -> Result:
-    return call("scatter_nd", x, indices, updates, how=(reduction, "none"))
+    return _scattered(node, "scatter_nd", x, indices, updates, reduction)
 
 
 def one_hot(node: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Result:
@@ -111,6 +126,22 @@ def reverse_sequence(
     return f"swapaxes(reverse_sequences(swapaxes({x}, 0, 1), {lengths}), 0, 1)"
 
 
+def tensor_scatter(
+    node: Node,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Result:
+    if (axis := axis_of(axis, cache.rank)) == 0:
+        raise node.refuse("the batch's axis")
+    given = starts or f"zeros([{cache.shape[0]}], i64)"
+    text = call("updated_cache", cache, update, given, axis, circular=(mode == "circular", False))
+    return Shaped(text, cache.shape)
+
+
 RULES: Mapping[str, Rule] = {
     "Gather": gather,
     "GatherElements": gather_elements,
@@ -121,4 +152,5 @@ RULES: Mapping[str, Rule] = {
     "ScatterElements": scatter_elements,
     "ScatterND": scatter_nd,
     "Slice": slice_,
+    "TensorScatter": tensor_scatter,
 }

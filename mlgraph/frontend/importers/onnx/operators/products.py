@@ -38,6 +38,7 @@ def einsum(node: Node, *inputs: Value, equation: str) -> Result:
 
 
 RULES: Mapping[str, Rule] = {
+    "Det": lambda node, x: f"det({x})",
     "Einsum": einsum,
     "Gemm": gemm,
     "MatMul": lambda node, a, b: f"{a} @ {b}",

@@ -102,10 +102,39 @@ def conv_integer(
     return Shaped(f"cast({text}, i32)", window.shape(x.shape[0], weight.shape[0]))
 
 
+def linear_conv(
+    node: Node,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Result:
+    _untrained(node, x_scale, weight_scale, scale)
+    window = Window.over(x, kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
+    centred = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    total = node.let("total", convolved(*centred, bias, window, group))
+    factor = f"{_spread(x_scale, x, 1)} * {_spread(weight_scale, x, 1)} / {_spread(scale, x, 1)}"
+    text = f"cast(round({total} * ({factor})) + {_spread(zero, x, 1)}, {node.dtype})"
+    return Shaped(text, window.shape(x.shape[0], weight.shape[0]))
+
+
 RULES: Mapping[str, Rule] = {
     "ConvInteger": conv_integer,
     "DequantizeLinear": dequantise,
     "MatMulInteger": matmul_integer,
+    "QLinearConv": linear_conv,
     "QLinearMatMul": linear_matmul,
     "QuantizeLinear": quantise,
 }

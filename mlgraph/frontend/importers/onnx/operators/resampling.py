@@ -170,9 +170,29 @@ def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: Flag = 
     )
 
 
+def roi_align(
+    node: Node,
+    x: Value,
+    boxes: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Result:
+    half_pixel = coordinate_transformation_mode == "half_pixel" and node.version >= 16
+    bins, scaled = [output_height, output_width], f"{boxes} * {spatial_scale}"
+    text = call("aligned_regions", x, scaled, images, bins, max(sampling_ratio, 0), repr(mode), half_pixel)
+    return Shaped(text, [boxes.shape[0], x.shape[1], *bins])
+
+
 RULES: Mapping[str, Rule] = {
     "AffineGrid": affine_grid,
     "GridSample": grid_sample,
     "Resize": resize,
+    "RoiAlign": roi_align,
     "Upsample": upsample,
 }

@@ -291,6 +291,8 @@ RULES: Mapping[str, Rule] = {
     "EyeLike": eye_like,
     "Flatten": flatten,
     "Identity": lambda node, x: x,
+    "OptionalGetElement": lambda node, x: x,
+    "OptionalHasElement": lambda node, x=None: np.array(x is not None),
     "Pad": pad,
     "Range": range_,
     "Reshape": reshape,

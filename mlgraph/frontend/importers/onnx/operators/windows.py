@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, call
 from mlgraph.frontend.importers.onnx.operators.reductions import lowest
-from mlgraph.frontend.importers.onnx.symbols import Size, at_least_zero, is_natural, rounded_up
+from mlgraph.frontend.importers.onnx.symbols import Size, at_least_zero, is_natural, product, rounded_up
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -193,6 +193,65 @@ def _transposed(
     return f"{text} + reshape({bias}, {[-1, *[1] * len(cuts)]})" if bias else text
 
 
+def deformable_conv(
+    node: Node,
+    x: Value,
+    weight: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Result:
+    window = Window.over(x, kernel_shape or weight.shape[2:], strides, dilations, pads, "NOTSET")
+    settings = [window.strides, window.dilations, window.pads, group, offset_group]
+    text = call("deformed_convolution", x, weight, offsets, bias, mask, *settings)
+    return Shaped(text, [x.shape[0], weight.shape[0], *offsets.shape[2:]])
+
+
+def columns_to_image(
+    node: Node,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Result:
+    image, block = node.known(image_shape, "a shape"), node.known(block_shape, "a block")
+    ones, margins = [1] * len(image), _paired(pads, len(image))
+    text = call("overlapped_blocks", x, image, block, strides or ones, dilations or ones, margins)
+    return Shaped(text, [x.shape[0], x.shape[1] // product(block), *image])
+
+
+def max_unpool(
+    node: Node,
+    x: Value,
+    positions: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Result:
+    rank = x.rank - 2
+    axes = zip(x.shape[2:], strides or [1] * rank, kernel_shape, _paired(pads, rank), strict=True)
+    shape = [*x.shape[:2], *((size - 1) * step + (length - sum(cut)) for size, step, length, cut in axes)]
+    if output_shape:
+        shape = node.known(output_shape, "a shape")
+    return Shaped(call("unpooled_maxima", x, positions, shape), shape)
+
+
+def _paired(pads: Ints, rank: int) -> list[list[int]]:
+    return [[pads[axis], pads[axis + rank]] if pads else [0, 0] for axis in range(rank)]
+
+
 def _window_axes(x: Value) -> list[int]:
     return list(range(3, 2 * x.rank - 2, 2))
 
@@ -307,11 +366,14 @@ def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Result:
 
 RULES: Mapping[str, Rule] = {
     "AveragePool": average_pool,
+    "Col2Im": columns_to_image,
     "Conv": conv,
     "ConvTranspose": conv_transpose,
+    "DeformConv": deformable_conv,
     "GlobalAveragePool": lambda node, x: _over_space("mean", x, x),
     "GlobalLpPool": global_lp_pool,
     "GlobalMaxPool": lambda node, x: _over_space("max", x, x),
     "LpPool": lp_pool,
     "MaxPool": max_pool,
+    "MaxUnpool": max_unpool,
 }
