@@ -15,7 +15,7 @@ from mlgraph.api.source import Request, Source, TextSource
 from mlgraph.api.state import State
 from mlgraph.core.errors import Error, InputError, did_you_mean
 from mlgraph.core.signature import Dense, Signature, Sparse
-from mlgraph.core.target import TAPE_BYTES
+from mlgraph.core.target import PRECISIONS, TAPE_BYTES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import default_threads
 from mlgraph.exec.storage.cache import Cache
@@ -176,8 +176,8 @@ def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> 
 def loads(text: str, device: str = "auto", **options: Any) -> Model:
     """Load a program from its text. Its imports are relative to the working directory.
 
-    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `tape_bytes`, `check_nan`
-    and `passes`.
+    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `tape_bytes`, `precision`,
+    `check_nan` and `passes`.
     """
     return _from_text("<string>", text, device, **options)
 
@@ -197,6 +197,7 @@ def model_of(
     strict_placement: bool = False,
     disable: str | Iterable[str] = (),
     tape_bytes: int = TAPE_BYTES,
+    precision: str = "exact",
     check_nan: bool = False,
     passes: Mapping[str, Any] | None = None,
 ) -> Model:
@@ -206,6 +207,8 @@ def model_of(
         raise InputError(f"the number of threads must be a positive integer, not {threads!r}")
     if not (hasattr(tape_bytes, "__index__") and 0 <= tape_bytes < 2**63):
         raise InputError(f"tape_bytes must be a whole number of bytes, not {tape_bytes!r}")
+    if not (isinstance(precision, str) and precision in PRECISIONS):
+        raise InputError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")
     disabled = tuple(sorted({disable} if isinstance(disable, str) else set(disable)))
     if disabled:
         from mlgraph.transforms.pipeline import check_disabled
@@ -222,6 +225,7 @@ def model_of(
         bool(strict_placement),
         disabled,
         int(tape_bytes),
+        precision,
         bool(check_nan),
         verify,
         passes,

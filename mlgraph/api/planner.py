@@ -35,13 +35,14 @@ class Settings(NamedTuple):
     strict_placement: bool
     disabled: tuple[str, ...]
     tape_bytes: int
+    precision: str
     check_nan: bool
     verify: str  # how often to verify the IR
     passes: Added | None = None  # of third parties
 
     @property
-    def for_compiler(self) -> tuple[bool, tuple[str, ...], int]:
-        return self.strict_placement, self.disabled, self.tape_bytes
+    def for_compiler(self) -> tuple[bool, tuple[str, ...], int, str]:
+        return self.strict_placement, self.disabled, self.tape_bytes, self.precision
 
 
 class Planner:

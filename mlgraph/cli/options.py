@@ -11,7 +11,7 @@ from mlgraph.api.model import Model, load
 from mlgraph.cli import UsageError
 from mlgraph.cli.values import plain_value
 from mlgraph.core.errors import did_you_mean
-from mlgraph.core.target import TAPE_BYTES
+from mlgraph.core.target import PRECISIONS, TAPE_BYTES
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,12 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
         default=TAPE_BYTES,
         metavar="N",
         help=f"that a loop may save for its gradient before it replays (default: {TAPE_BYTES:_})",
+    )
+    group.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="exact",
+        help="what a GPU may round the operands of f32 products to (default: exact)",
     )
     add_disable_option(group)
 
@@ -55,6 +61,7 @@ def load_model(path: str, arguments: argparse.Namespace, check_nan: bool = False
         strict_placement=arguments.strict_placement,
         disable=arguments.disable,
         tape_bytes=arguments.tape_bytes,
+        precision=arguments.precision,
         check_nan=check_nan,
     )
 

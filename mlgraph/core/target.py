@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 TAPE_BYTES = 256_000_000  # that one loop may save for its gradient, unless the user says otherwise
+PRECISIONS = ("exact", "tf32", "bf16")  # what the operands of f32 products may be rounded to
 
 
 class Target(NamedTuple):
@@ -16,6 +17,11 @@ class Target(NamedTuple):
     multiprocessors: int = 132
     cores: int = 4  # of the machine, however many threads a model uses
     has_lapack: int = 0  # whether SciPy is installed, whose LAPACK the CPU calls
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Of the kind that Ampere brought, which multiply bf16 and tf32 as well as f16."""
+        return self.gpu_architecture >= 80
 
     @property
     def busy_threads(self) -> int:

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     strict_placement: bool = False
     disabled: tuple[str, ...] = ()
     tape_bytes: int = TAPE_BYTES
+    precision: str = "exact"
 
     @staticmethod
     def of(module: ModuleOp) -> Options:
@@ -43,6 +44,7 @@ class Options(NamedTuple):
             "strict_placement": Int(int(self.strict_placement)),
             "disabled": Texts(self.disabled),
             "tape_bytes": Int(self.tape_bytes),
+            "precision": Text(self.precision),
         }
         return {_key_of(field): value for field, value in fields.items()}
 
