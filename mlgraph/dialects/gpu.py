@@ -26,15 +26,16 @@ from xdsl.traits import (
 )
 
 from mlgraph.core.elements import item_size
-from mlgraph.dialects.attributes import Int
+from mlgraph.dialects.attributes import Int, Text
 from mlgraph.dialects.base import Op, operand_of
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import Indexed
+from mlgraph.dialects.kernel import AddressOp, Indexed
 from mlgraph.dialects.types import Buffer, BufferType, IndexType, Scalar, ScalarType
 
 WARP = 32  # threads
 VECTOR_BYTES = 16  # of the widest access
 BLOCK = 256  # threads: enough to hide a multiprocessor's waits
+PER_REGISTER = {"f16": 2, "bf16": 2, "tf32": 1}  # elements, of each format that tensor cores multiply
 
 
 def threads_for(steps: int) -> int:
@@ -170,11 +171,162 @@ class StoreVectorOp(_VectorAccess):
         self.require_vector(self.inputs[1], pack.inputs)
 
 
+def _are(values: Sequence[Scalar], *dtypes: str) -> bool:
+    return [each.type for each in values] == [ScalarType(each) for each in dtypes]
+
+
+class _InFormat(Op):
+    format = prop_def(Text)
+
+    def verify_(self) -> None:
+        self.require(self.format.data in PER_REGISTER, f"the format must be one of {', '.join(PER_REGISTER)}")
+
+
+@irdl_op_definition
+class MmaOp(_InFormat):
+    """Adds the product of 16 rows and 8 columns to their sums, on tensor cores: PTX's `mma.sync`.
+
+    The depth is 16, or 8 in `tf32`. The whole warp takes part, and each thread has a fragment of each matrix.
+
+    1. The operands are four `u32` registers of the left matrix, two of the right, and four `f32` sums.
+    2. The results are the four new sums.
+    """
+
+    name = "mlg_gpu.mma"
+    fragments = var_operand_def(ScalarType)
+    sums = var_result_def(ScalarType)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+
+    def __init__(
+        self, format_: str, left: Sequence[Scalar], right: Sequence[Scalar], sums: Sequence[Scalar]
+    ) -> None:
+        self.define([*left, *right, *sums], [each.type for each in sums], format=Text(format_))
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.require(_are(self.inputs, *["u32"] * 6, *["f32"] * 4), "it takes six u32 and four f32")
+        self.require(_are(self.outputs, *["f32"] * 4), "it gives four f32")
+
+
+@irdl_op_definition
+class RoundOp(_InFormat):
+    """Rounds `f32` values to the nearest of a format, as a register for `mma`: one in `tf32`, or else two."""
+
+    name = "mlg_gpu.round"
+    scalars = var_operand_def(ScalarType)
+    result = result_def(ScalarType)
+    traits = traits_def(Pure())
+
+    def __init__(self, format_: str, scalars: Sequence[Scalar]) -> None:
+        self.define(scalars, [ScalarType("u32")], format=Text(format_))
+
+    def verify_(self) -> None:
+        super().verify_()
+        self.require(_are(self.inputs, *["f32"] * PER_REGISTER[self.format.data]), "give a register's f32")
+        self.require(_are(self.outputs, "u32"), "it gives a u32")
+
+
+def _word_of(buffer: Buffer) -> str:
+    return "f32" if buffer.type.dtype == "f32" else "u32"
+
+
+def _is_shared_vector(buffer: Buffer, index: Index) -> bool:
+    return isinstance(buffer.owner, SharedOp) and is_aligned(
+        index, VECTOR_BYTES // item_size(buffer.type.dtype)
+    )
+
+
+@irdl_op_definition
+class LoadMatricesOp(Indexed):
+    """Loads matrices of 8 by 8 halves from shared memory, each into one register of a warp: PTX's `ldmatrix`.
+
+    Thread `8 m + r` gives the index of row `r` of matrix `m`. Thread `4 r + c` gets word `c` of row `r` of
+    each matrix, or of its transpose. The whole warp takes part.
+
+    1. There are one, two or four results. They are `u32`, or `f32` if the buffer is.
+    2. The buffer is shared, and the index is a multiple of 16 bytes.
+    """
+
+    name = "mlg_gpu.load_matrices"
+    loaded = var_result_def(ScalarType)
+    transposed = prop_def(Int)
+    LEADING: ClassVar[int] = 1
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+
+    def __init__(self, buffer: Buffer, index: Index, count: int, transposed: bool) -> None:
+        types = [ScalarType(_word_of(buffer))] * count
+        self.define_at([buffer], index, types, transposed=Int(int(transposed)))
+
+    def verify_(self) -> None:
+        super().verify_()
+        word = _word_of(self.inputs[0])
+        self.require(any(_are(self.outputs, *[word] * n) for n in (1, 2, 4)), f"it gives 1, 2 or 4 {word}")
+        self.require(
+            _is_shared_vector(self.inputs[0], self.index), "a row is an aligned vector of shared memory"
+        )
+
+
+@irdl_op_definition
+class CopyAsyncOp(Indexed):
+    """Starts to copy 16 bytes to shared memory, or zeros if a condition fails: PTX's `cp.async`.
+
+    1. The operands are an `address` in shared memory, the condition, and the buffer, which has the same type.
+    2. Both places are multiples of 16 bytes.
+    """
+
+    name = "mlg_gpu.copy_async"
+    LEADING: ClassVar[int] = 3
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+
+    def __init__(self, address: Buffer, condition: Scalar, source: Buffer, index: Index) -> None:
+        self.define_at([address, condition, source], index)
+
+    def verify_(self) -> None:
+        super().verify_()
+        address, condition, source = self.inputs[:3]
+        to, dtype = address.owner, source.type.dtype
+        is_shared = isinstance(to, AddressOp) and _is_shared_vector(to.inputs[0], to.index)
+        self.require(is_shared, "it copies to the address of an aligned vector of shared memory")
+        self.require(_are([condition], "bool"), "the condition must be a bool")
+        self.require(address.type.dtype == dtype, "the buffers must have one type")
+        self.require(is_aligned(self.index, VECTOR_BYTES // item_size(dtype)), "the source must be aligned")
+
+
+@irdl_op_definition
+class CommitCopiesOp(Op):
+    """Makes a group of the copies that this thread has started since its last group."""
+
+    name = "mlg_gpu.commit_copies"
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+
+    def __init__(self) -> None:
+        self.define()
+
+
+@irdl_op_definition
+class AwaitCopiesOp(Op):
+    """Waits for all but the latest `pending` of this thread's groups of copies.
+
+    Other threads see them after a barrier.
+    """
+
+    name = "mlg_gpu.await_copies"
+    pending = prop_def(Int)
+    traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
+
+    def __init__(self, pending: int = 0) -> None:
+        self.define(pending=Int(pending))
+
+    def verify_(self) -> None:
+        self.require(self.pending.data >= 0, "'pending' cannot be negative")
+
+
 # fmt: off
 GPU = Dialect(
     "mlg_gpu",
     [
         BlockIdOp, ThreadIdOp, SharedOp, BarrierOp, ShuffleOp, LoadVectorOp, PackOp, StoreVectorOp,
+        MmaOp, RoundOp, LoadMatricesOp, CopyAsyncOp, CommitCopiesOp, AwaitCopiesOp,
     ],
     [],
 )

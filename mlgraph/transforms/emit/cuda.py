@@ -10,10 +10,17 @@ from mlgraph.core.elements import C_TYPES, ELEMENTS, is_integer, item_size, unsi
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.gpu import (
+    PER_REGISTER,
+    AwaitCopiesOp,
     BarrierOp,
     BlockIdOp,
+    CommitCopiesOp,
+    CopyAsyncOp,
+    LoadMatricesOp,
     LoadVectorOp,
+    MmaOp,
     PackOp,
+    RoundOp,
     SharedOp,
     ShuffleOp,
     StoreVectorOp,
@@ -21,7 +28,7 @@ from mlgraph.dialects.gpu import (
 )
 from mlgraph.dialects.index import Index, Quotient, spell
 from mlgraph.dialects.kernel import Indexed, KernelOp, LoopOp, StoreOp, VerbatimOp
-from mlgraph.dialects.types import AnyValue, IndexType
+from mlgraph.dialects.types import AnyValue, IndexType, Scalar
 from mlgraph.transforms.emit.writer import Writer, prelude_file
 
 _PRELUDE = ("cuda_start.cuh", "common.h", "cuda_routines.cuh")
@@ -97,6 +104,46 @@ class _CudaWriter(Writer):
         vector = _vector(pack.type.dtype, pack.type.size)
         self.line(f"*({vector} *)&{self.name(buffer)}[{self.index(op)}] = {self.name(pack)};")
 
+    def ptx(
+        self, instruction: str, results: Sequence[Scalar] = (), inputs: Sequence[str] = (), *, memory: bool
+    ) -> None:
+        """Inline PTX, whose operands are numbered from the results on."""
+        for result in results:
+            self.line(f"{self.type_of(result)} {self.name(result)};")
+        outputs = ", ".join(self.register(each, "=") for each in results)
+        clobbers = ' : "memory"' * memory
+        self.line(f'asm volatile("{instruction};" : {outputs} : {", ".join(inputs)}{clobbers});')
+
+    def register(self, value: Scalar, modifier: str = "") -> str:
+        return f'"{modifier}{"f" if value.type.dtype == "f32" else "r"}"({self.name(value)})'
+
+    def write_mma(self, op: MmaOp) -> None:
+        format_ = op.format.data
+        name = f"mma.sync.aligned.m16n8k{8 * PER_REGISTER[format_]}.row.col.f32.{format_}.{format_}.f32"
+        operands = ", ".join(_registers(*each) for each in ((0, 4), (4, 8), (8, 10), (10, 14)))
+        self.ptx(f"{name} {operands}", op.outputs, [*map(self.register, op.inputs)], memory=False)
+
+    def write_round(self, op: RoundOp) -> None:
+        format_ = op.format.data  # of two halves, PTX takes the upper one first
+        instruction = "cvt.rna.tf32.f32 %0, %1" if format_ == "tf32" else f"cvt.rn.{format_}x2.f32 %0, %2, %1"
+        self.ptx(instruction, op.outputs, [*map(self.register, op.inputs)], memory=False)
+
+    def write_load_matrices(self, op: LoadMatricesOp) -> None:
+        count, row = len(op.results), _in_shared(f"&{self.name(op.inputs[0])}[{self.index(op)}]")
+        name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * op.transposed.data}.shared.b16"
+        self.ptx(f"{name} {_registers(0, count)}, [%{count}]", op.outputs, [row], memory=True)
+
+    def write_copy_async(self, op: CopyAsyncOp) -> None:
+        address, condition, source = map(self.name, op.inputs[:3])
+        inputs = _in_shared(address), f'"l"({source} + ({self.index(op)}))', f'"r"({condition} ? 16 : 0)'
+        self.ptx("cp.async.cg.shared.global [%0], [%1], 16, %2", (), inputs, memory=True)
+
+    def write_commit_copies(self, _: CommitCopiesOp) -> None:
+        self.ptx("cp.async.commit_group", memory=True)
+
+    def write_await_copies(self, op: AwaitCopiesOp) -> None:
+        self.ptx(f"cp.async.wait_group {op.pending.data}", memory=True)
+
     def write_store(self, op: StoreOp) -> None:
         if not op.combine:
             super().write_store(op)
@@ -128,6 +175,14 @@ class _CudaWriter(Writer):
 
 def _vector(dtype: str, length: int) -> str:
     return f"mlg_vector<{C_TYPES[dtype]}, {length}>"
+
+
+def _registers(start: int, stop: int) -> str:
+    return "{" + ", ".join(f"%{number}" for number in range(start, stop)) + "}"
+
+
+def _in_shared(pointer: str) -> str:
+    return f'"r"((u32)__cvta_generic_to_shared({pointer}))'
 
 
 def _magnitude(index: Index) -> int:

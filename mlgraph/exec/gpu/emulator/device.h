@@ -23,14 +23,22 @@ typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
 extern "C" int printf(const char *, ...);
 
+// The shared variables that the running block has declared.
+static struct { unsigned long long block; int count; struct { char *start; size_t size; } at[64]; } mlg_shared;
+static inline void mlg_declare_shared(void *start, size_t size) {
+    if (mlg_shared.block != mlg_gpu->blocks_begun) mlg_shared.block = mlg_gpu->blocks_begun, mlg_shared.count = 0;
+    if (mlg_shared.count < 64) mlg_shared.at[mlg_shared.count++] = {(char *)start, size};
+    mlg_gpu->shared_bytes += size;
+    memset(start, 0xFF, size);
+}
+
 // Follows the declaration of a shared variable. The first thread of a block to arrive fills it with NaN.
 #define MLG_POISON(name)                                       \
     {                                                          \
         static unsigned long long mlg_seen;                    \
         if (mlg_seen != mlg_gpu->blocks_begun) {               \
             mlg_seen = mlg_gpu->blocks_begun;                  \
-            mlg_gpu->shared_bytes += sizeof name;              \
-            memset((void *)&name, 0xFF, sizeof name);          \
+            mlg_declare_shared((void *)&name, sizeof name);    \
         }                                                      \
     }
 

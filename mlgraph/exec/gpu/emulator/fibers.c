@@ -13,9 +13,9 @@ typedef unsigned long long u64;
 typedef void Kernel(mlg_machine *, void **buffers);
 
 enum { WARP = 32, MOST_THREADS = 1024, MOST_SHARED = 48 << 10, STACK_BYTES = 512 << 10 };
-enum { NEW, READY, AT_BARRIER, AT_EXCHANGE, FINISHED };
+enum { NEW, READY, AT_BARRIER, AT_EXCHANGE, FINISHED, REFUSED };
 /* `Outcome` in launcher.py has the same order. */
-enum { DONE, BARRIER_SKIPPED, EXCHANGE_SKIPPED, TOO_MUCH_SHARED, BAD_ADDRESS, WROTE_OUTSIDE, TRAPPED, NO_MEMORY };
+enum { DONE, BARRIER_SKIPPED, EXCHANGE_SKIPPED, TOO_MUCH_SHARED, BAD_ADDRESS, WROTE_OUTSIDE, TRAPPED, NO_MEMORY, UNDEFINED };
 
 typedef struct {
     u64 size, written;
@@ -28,6 +28,7 @@ typedef struct {
     const Extent *extents; /* if not null, the kernel works on fenced copies of its buffers */
     int line, buffer;      /* of the fault, where known */
     mlg_triple at_block, at_thread;
+    const char *undefined; /* what the kernel did, if that is the fault */
 } Launch;
 
 /* ---- Switching ----
@@ -75,6 +76,7 @@ static struct {
     char *stacks;
     int stacks_taken, votes, tally;
     u64 exchanged[WARP];
+    const char *undefined;
 } gpu;
 
 static void suspend(int state, int line) {
@@ -93,6 +95,11 @@ static const u64 *exchange(unsigned mask, u64 value, unsigned *present, int line
     suspend(AT_EXCHANGE, line);
     *present = gpu.running->present;
     return gpu.exchanged;
+}
+
+static void refuse(const char *what, int line) {
+    gpu.undefined = what;
+    suspend(REFUSED, line);
 }
 
 static void begin(void) {
@@ -152,6 +159,7 @@ static int run_block(Launch *launch, int threads) {
                 for (int lane = 0; lane < lanes; lane++) {
                     Fiber *fiber = &gpu.fibers[first + (launch->reverse ? lanes - 1 - lane : lane)];
                     if (fiber->state <= READY) resume(fiber);
+                    if (fiber->state == REFUSED) return blame(launch, fiber, UNDEFINED);
                 }
             } while (release_exchanges(gpu.fibers + first, lanes));
         }
@@ -297,10 +305,10 @@ int mlg_emulate(Kernel *kernel, Launch *launch) {
     int outcome = gpu.stacks ? DONE : make_stacks();
     gpu.kernel = kernel, gpu.buffers = launch->buffers;
     gpu.machine.grid_size = launch->grid, gpu.machine.block_size = launch->block;
-    gpu.machine.barrier = barrier, gpu.machine.exchange = exchange;
+    gpu.machine.barrier = barrier, gpu.machine.exchange = exchange, gpu.machine.refuse = refuse;
     launch->line = 0, launch->buffer = -1;
     if (outcome == DONE) outcome = launch->extents ? run_fenced(launch) : run_grid(launch);
-    launch->at_block = gpu.machine.block, launch->at_thread = gpu.machine.thread;
+    launch->at_block = gpu.machine.block, launch->at_thread = gpu.machine.thread, launch->undefined = gpu.undefined;
     pthread_mutex_unlock(&turn);
     return outcome;
 }

@@ -9,4 +9,6 @@ typedef struct {
     int (*barrier)(int site, int line, int vote);
     /* Waits for the lanes in `mask`. Returns what each lane gave, and in `present` which of them did. */
     const unsigned long long *(*exchange)(unsigned mask, unsigned long long value, unsigned *present, int line);
+    /* Ends the launch, since this thread does what PTX leaves undefined. It does not return. */
+    void (*refuse)(const char *what, int line);
 } mlg_machine;

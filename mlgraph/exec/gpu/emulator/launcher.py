@@ -39,6 +39,7 @@ class Outcome(IntEnum):
     WROTE_OUTSIDE = 5
     TRAPPED = 6
     NO_MEMORY = 7
+    UNDEFINED = 8
 
 
 class _Launch(ctypes.Structure):
@@ -53,6 +54,7 @@ class _Launch(ctypes.Structure):
         ("buffer", ctypes.c_int),
         ("at_block", ctypes.c_uint * 3),
         ("at_thread", ctypes.c_uint * 3),
+        ("undefined", ctypes.c_char_p),
     )
 
 
@@ -118,6 +120,7 @@ def _fault(outcome: Outcome, kernel: Kernel, entry: Entry, launch: _Launch) -> E
     if launch.buffer < 0:
         name = "its buffers, or at a misaligned address"
     guard = "the grid may have more threads than there are elements: compare the index with the size"
+    undefined = launch.undefined.decode() if outcome == Outcome.UNDEFINED else ""
     what, hint = {
         Outcome.BARRIER_SKIPPED: (
             f"diverges at a barrier: {thread} waits at a __syncthreads() that others never reach",
@@ -131,6 +134,7 @@ def _fault(outcome: Outcome, kernel: Kernel, entry: Entry, launch: _Launch) -> E
         Outcome.BAD_ADDRESS: (f"reads or writes outside {name}, in {thread}", guard),
         Outcome.WROTE_OUTSIDE: (f"writes outside {name}", guard),
         Outcome.TRAPPED: (f"traps, fails an assert or divides an integer by zero, in {thread}", None),
+        Outcome.UNDEFINED: (f"{undefined}, in {thread}", None),
     }[outcome]
     place = entry.place and entry.place._replace(line=launch.line or entry.place.line)
     return RunError(f"the kernel {kernel.title} {what}", place, hint)

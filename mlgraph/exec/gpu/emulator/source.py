@@ -1,4 +1,4 @@
-"""Makes a C++ translation unit of CUDA text. The kernels' own text stays as it is, line for line."""
+"""Makes a C++ translation unit of CUDA text. The kernels' own text stays where it is, line for line."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlgraph.core.errors import Place
+from mlgraph.exec.gpu.emulator.inline_ptx import with_emulated_ptx
 
 _KERNEL = re.compile(
     r'^extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\((.*)\) \{$', re.MULTILINE
@@ -51,7 +52,9 @@ def entries_of(cuda: str) -> dict[str, Entry]:
 
 def translation_unit(cuda: str) -> str:
     """For each kernel there is `void run_NAME(mlg_machine *, void **buffers)`, which runs one thread."""
-    parts = [text_of("fibers.h"), text_of("device.h"), _SHARED.sub(_poisoned, cuda), '#line 1 "entries"']
+    kernels = with_emulated_ptx(cuda)
+    headers = ["fibers.h", "device.h", *(["instructions.h"] if kernels != cuda else [])]
+    parts = [*map(text_of, headers), _SHARED.sub(_poisoned, kernels), '#line 1 "entries"']
     for name, entry in entries_of(cuda).items():
         arguments = ", ".join(f"({type_} *)buffers[{number}]" for number, type_ in enumerate(entry.types))
         header = f'extern "C" void run_{name}(mlg_machine *gpu, void **buffers)'

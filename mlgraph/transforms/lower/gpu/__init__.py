@@ -24,6 +24,7 @@ from mlgraph.transforms.lower.gpu.loops import lower_loop
 from mlgraph.transforms.lower.gpu.maps import lower_map, lower_scatter
 from mlgraph.transforms.lower.gpu.product import lower_product
 from mlgraph.transforms.lower.gpu.reductions import lower_reductions
+from mlgraph.transforms.lower.gpu.warp import TENSOR_CORES
 
 
 class LowerToGpu(Pass):
@@ -34,6 +35,7 @@ class LowerToGpu(Pass):
     completes = "lowered"
     switches: ClassVar[dict[str, str]] = {
         "keep-rows": "keep a row in a GPU's registers, and not read it once for each reduction",
+        TENSOR_CORES: "multiply on a GPU's tensor cores in products, convolutions and attention",
     }
 
     def run(self, module: ModuleOp, run: Run) -> None:
