@@ -18,6 +18,7 @@ from mlgraph.core.elements import (
     dtype_of,
     holds,
     is_inexact,
+    widened,
 )
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
@@ -127,9 +128,10 @@ def as_array(value: Any, what: str, dtype: str | None = None, exact: bool = Fals
         array = _unrounded(value, array, what)
     if array.ndim > MOST_AXES:
         raise InputError(f"{what} has {array.ndim} axes, which is over the limit of {MOST_AXES}")
-    if dtype is None or array.dtype.kind not in "biufc":
+    if dtype is None or not (array.dtype.kind in "biufc" or dtype_of(array.dtype)):
         array = as_supported(array, what, exact)
     elif array.dtype != NUMPY_TYPES[dtype]:
+        array = widened(array)
         require_real(array, dtype, what)
         if array.size and not is_inexact(dtype):
             _require_fit(array, dtype, what)

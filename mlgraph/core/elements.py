@@ -1,8 +1,9 @@
 """The element types, one row each, and how they mix. All that depends on a type is looked up here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache
+from importlib import import_module
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ class Element(NamedTuple):
 
     name: str
     kind: Kind
-    numpy: np.dtype[Any]
+    numpy_name: str
+    size: int  # in bytes
     c: str  # its typedef in the prelude
     suffix: str  # of its literals in C, and of libm's functions for it
     compute: str  # the type of its arithmetic. Integers take an unsigned one, in which C lets them wrap.
@@ -34,49 +36,78 @@ class Element(NamedTuple):
     read_as: str  # what an array of it becomes where no type is declared
 
     @property
-    def size(self) -> int:
-        return self.numpy.itemsize
+    def numpy(self) -> np.dtype[Any]:
+        return _numpy_type(self.numpy_name)
 
     @property
     def bits(self) -> int:
         return 8 * self.size
 
 
+@cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import_module("ml_dtypes")  # it teaches NumPy the name, and can take longer than a whole warm start
+    return np.dtype(name)
+
+
 # The lattice is JAX's, and each type stands before those that it promotes to.
 # fmt: off
 _TABLE = (
-    #       name    kind           NumPy                C      suffix compute promotes to     read as
-    Element("bool", Kind.BOOL,     np.dtype("bool"),    "b8",  "",    "u32",  ("u8", "i8"),   "bool"),
-    Element("u8",   Kind.UNSIGNED, np.dtype("uint8"),   "u8",  "",    "u32",  ("u16", "i16"), "u8"),
-    Element("i8",   Kind.SIGNED,   np.dtype("int8"),    "i8",  "",    "u32",  ("i16",),       "i8"),
-    Element("u16",  Kind.UNSIGNED, np.dtype("uint16"),  "u16", "",    "u32",  ("u32", "i32"), "i32"),
-    Element("i16",  Kind.SIGNED,   np.dtype("int16"),   "i16", "",    "u32",  ("i32",),       "i32"),
-    Element("u32",  Kind.UNSIGNED, np.dtype("uint32"),  "u32", "U",   "u32",  ("u64", "i64"), "i64"),
-    Element("i32",  Kind.SIGNED,   np.dtype("int32"),   "i32", "",    "u32",  ("i64",),       "i32"),
-    Element("u64",  Kind.UNSIGNED, np.dtype("uint64"),  "u64", "ULL", "u64",  ("f32",),       "i64"),
-    Element("i64",  Kind.SIGNED,   np.dtype("int64"),   "i64", "LL",  "u64",  ("f32",),       "i64"),
-    Element("f32",  Kind.FLOAT,    np.dtype("float32"), "f32", "f",   "f32",  ("f64", "c64"), "f32"),
-    Element("f64",  Kind.FLOAT,    np.dtype("float64"), "f64", "",    "f64",  ("c128",),      "f64"),
+    #       name    kind           NumPy         size C       suffix compute promotes to      read as
+    Element("bool", Kind.BOOL,     "bool",       1,   "b8",   "",    "u32",  ("u8", "i8"),    "bool"),
+    Element("u8",   Kind.UNSIGNED, "uint8",      1,   "u8",   "",    "u32",  ("u16", "i16"),  "u8"),
+    Element("i8",   Kind.SIGNED,   "int8",       1,   "i8",   "",    "u32",  ("i16",),        "i8"),
+    Element("u16",  Kind.UNSIGNED, "uint16",     2,   "u16",  "",    "u32",  ("u32", "i32"),  "i32"),
+    Element("i16",  Kind.SIGNED,   "int16",      2,   "i16",  "",    "u32",  ("i32",),        "i32"),
+    Element("u32",  Kind.UNSIGNED, "uint32",     4,   "u32",  "U",   "u32",  ("u64", "i64"),  "i64"),
+    Element("i32",  Kind.SIGNED,   "int32",      4,   "i32",  "",    "u32",  ("i64",),        "i32"),
+    Element("u64",  Kind.UNSIGNED, "uint64",     8,   "u64",  "ULL", "u64",  ("f16", "bf16"), "i64"),
+    Element("i64",  Kind.SIGNED,   "int64",      8,   "i64",  "LL",  "u64",  ("f16", "bf16"), "i64"),
+    Element("f16",  Kind.FLOAT,    "float16",    2,   "f16",  "",    "f32",  ("f32",),        "f32"),
+    Element("bf16", Kind.FLOAT,    "bfloat16",   2,   "bf16", "",    "f32",  ("f32",),        "f32"),
+    Element("f32",  Kind.FLOAT,    "float32",    4,   "f32",  "f",   "f32",  ("f64", "c64"),  "f32"),
+    Element("f64",  Kind.FLOAT,    "float64",    8,   "f64",  "",    "f64",  ("c128",),       "f64"),
     # These become pairs of their `compute` type before any kernel is made.
-    Element("c64",  Kind.COMPLEX,  np.dtype("c8"),      "",    "",    "f32",  ("c128",),      "c64"),
-    Element("c128", Kind.COMPLEX,  np.dtype("c16"),     "",    "",    "f64",  (),             "c128"),
+    Element("c64",  Kind.COMPLEX,  "complex64",  8,   "",     "",    "f32",  ("c128",),       "c64"),
+    Element("c128", Kind.COMPLEX,  "complex128", 16,  "",     "",    "f64",  (),              "c128"),
 )
 # fmt: on
 
+
+class _NumpyTypes(Mapping[str, np.dtype[Any]]):
+    """Looks a type up only when it is asked for."""
+
+    def __getitem__(self, dtype: str) -> np.dtype[Any]:
+        return _numpy_type(ELEMENTS[dtype].numpy_name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ELEMENTS)
+
+    def __len__(self) -> int:
+        return len(ELEMENTS)
+
+
 ELEMENTS = MappingProxyType({row.name: row for row in _TABLE})
 DTYPES = tuple(ELEMENTS)
-NUMPY_TYPES = MappingProxyType({row.name: row.numpy for row in _TABLE})
+NUMPY_TYPES = _NumpyTypes()
 C_TYPES = MappingProxyType({row.name: row.c for row in _TABLE if row.c})
 REAL_DTYPES = tuple(C_TYPES)
 
-_BY_NUMPY_TYPE = MappingProxyType({row.numpy: row.name for row in _TABLE} | {np.dtype("float16"): "f32"})
+_BY_NUMPY_NAME = MappingProxyType({row.numpy_name: row.name for row in _TABLE})
 _FLOATS = frozenset(row.name for row in _TABLE if row.kind is Kind.FLOAT)
+_HALVES = frozenset(row.name for row in _TABLE if row.kind is Kind.FLOAT and row.compute != row.name)
 _PARTS = MappingProxyType({row.name: row.compute for row in _TABLE if row.kind is Kind.COMPLEX})
 _INTEGERS = frozenset(row.name for row in _TABLE if row.kind in (Kind.UNSIGNED, Kind.SIGNED))
 
 
 def is_float(dtype: str) -> bool:
     return dtype in _FLOATS
+
+
+def is_half(dtype: str) -> bool:
+    """Whether it is a float that computes in f32, and rounds each result."""
+    return dtype in _HALVES
 
 
 def is_complex(dtype: str) -> bool:
@@ -174,9 +205,15 @@ def _promotes(dtype: str, target: str) -> bool:
     return dtype == target or any(_promotes(above, target) for above in ELEMENTS[dtype].promotes_to)
 
 
+@cache
 def dtype_of(dtype: np.dtype[Any]) -> str | None:
     """The element type that holds a NumPy type, if there is one."""
-    return _BY_NUMPY_TYPE.get(dtype if dtype.isnative else dtype.newbyteorder())
+    return _BY_NUMPY_NAME.get(dtype.name)
+
+
+def widened(array: Array) -> Array:
+    """An array of halves in f32, and any other as it is."""
+    return array.astype(np.float32) if dtype_of(array.dtype) in _HALVES else array
 
 
 def describe(dtype: str, shape: Sequence[object]) -> str:
@@ -186,7 +223,7 @@ def describe(dtype: str, shape: Sequence[object]) -> str:
 
 def convert(values: Array, dtype: str) -> Array:
     """The language's `cast`: floats truncate and saturate, NaN becomes 0, integers wrap."""
-    target = NUMPY_TYPES[dtype]
+    values, target = widened(values), NUMPY_TYPES[dtype]
     with np.errstate(all="ignore"):
         if values.dtype.kind != "f" or not is_integer(dtype):
             return values.astype(target)

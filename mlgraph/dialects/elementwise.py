@@ -17,6 +17,7 @@ from mlgraph.core.elements import (
     Array,
     integer_range,
     is_float,
+    is_half,
     is_integer,
     unsigned_like,
 )
@@ -61,10 +62,16 @@ class Function(NamedTuple):
     masks: tuple[int, ...] = ()  # the operands whose slope, where it is 0, stops even an infinite gradient
     formula: Formula | None = None  # defines `mlg_NAME_TYPE`, unless CUDA has its own spelling
     in_prelude: tuple[str, ...] = ()  # the types for which cpu_math.h defines that instead
+    on_bits: bool = False  # it takes halves as they are, where the others compute in f32 and round
 
     @property
     def predicate(self) -> bool:
         return self.gives is _truth
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its result is always an operand, but for the sign, and so needs no rounding."""
+        return self.name in ("where", "maximum", "minimum", "negative", "abs", "copysign")
 
     def accepts(self, dtype: str) -> bool:
         if self.only:
@@ -83,11 +90,11 @@ class Function(NamedTuple):
     def is_written_out(self, language: str, dtype: str) -> bool:
         """Whether its spelling calls a function that the emitter must make from the formula."""
         is_provided = self.cuda is not None if language == "cuda" else dtype in self.in_prelude
-        return self.formula is not None and is_float(dtype) and not is_provided
+        return self.formula is not None and is_float(dtype) and not (is_provided or is_half(dtype))
 
     def spell(self, language: str, dtype: str, *operands: str) -> str:
         """The expression in C or CUDA, of operands that are names."""
-        template = self.cuda if language == "cuda" and self.cuda else self.c
+        template = self.cuda if language == "cuda" and self.cuda and not is_half(dtype) else self.c
         if self.c_integer and not is_float(dtype):
             template = self.c_integer
         row = ELEMENTS[dtype]
@@ -175,9 +182,8 @@ def _from_bits(dtype: str) -> Function:
         return x.view(NUMPY_TYPES[dtype])
 
     c, bits = f"mlg_float_{dtype}({{0}})", unsigned_like(dtype)
-    return Function(
-        f"bits_as_{dtype}", 1, "integer", meaning, c, gives=lambda _: dtype, only=bits, public=False
-    )
+    row = Function(f"bits_as_{dtype}", 1, "integer", meaning, c, gives=lambda _: dtype, only=bits)
+    return row._replace(public=False, on_bits=True)
 
 
 def _bits(x: Array) -> Any:
@@ -264,7 +270,7 @@ _TABLE = (
     Function("copysign", 2, "float", np.copysign, "copysign{f}({0}, {1})",
              lambda f, x, y, r: (f.sign(x) * f.sign(r), None)),
     _elementary("nextafter", np.nextafter, lambda f, x, y, r: (1.0, None), magnitudes.nextafter,
-                cost=MODERATE),
+                cost=MODERATE, on_bits=True),
 
     _elementary("exp", np.exp, lambda f, x, r: (r,)),
     _elementary("exp2", np.exp2, lambda f, x, r: (math.log(2) * r,), exponentials.exp2),
@@ -325,7 +331,8 @@ _TABLE = (
     Function("popcount", 1, "integer", _popcount, "__builtin_popcountll(({unsigned}){0})",
              cuda="__popcll(({unsigned}){0})"),
     # The two halves of `bitcast`. Between integers of one width, a cast keeps the bits already.
-    Function("float_bits", 1, "float", _bits, "mlg_bits_{t}({0})", gives=unsigned_like, public=False),
+    Function("float_bits", 1, "float", _bits, "mlg_bits_{t}({0})", gives=unsigned_like, public=False,
+             on_bits=True),
     *map(_from_bits, filter(is_float, DTYPES)),
 
     # The first operand of `where` is bool, and its type is that of the other two.

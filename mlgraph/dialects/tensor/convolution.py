@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xdsl.irdl import irdl_op_definition, prop_def, traits_def
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, widened
 from mlgraph.dialects.attributes import Int, Ints
 from mlgraph.dialects.base import operand_of
 from mlgraph.dialects.convolution import Axis, Geometry
@@ -66,7 +66,7 @@ class ConvolutionOp(Primitive):
     def evaluate(self, *operands: Array) -> Any:
         """A matrix product for each tap or for each position, whichever are fewer."""
         images, groups, channels, outputs, axes = geometry = self.geometry
-        x, filter_ = (np.asarray(each) for each in operands)
+        x, filter_ = (widened(np.asarray(each)) for each in operands)
         wide = np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
         result = np.zeros((images, groups, outputs, geometry.positions), wide)
         filter_ = filter_.reshape(groups, outputs, channels, geometry.taps).astype(wide)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_operand_def
 
-from mlgraph.core.elements import Array, Shape
+from mlgraph.core.elements import Array, Shape, is_float
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, operand_of
 from mlgraph.dialects.elementwise import REDUCTIONS
@@ -419,7 +419,7 @@ class ScatterOp(Indexing):
         if self.kind.data == "set":
             result[where] = updates
             return result
-        totals = result.astype(np.float64) if self.type.dtype == "f32" else result
+        totals = result.astype(np.float64) if is_float(self.type.dtype) else result
         REDUCTIONS[self.kind.data].numpy.at(totals, where, updates.astype(totals.dtype))
         return totals.astype(result.dtype)
 

@@ -19,7 +19,18 @@ from xdsl.traits import (
     MemoryWriteEffect,
 )
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, convert, is_complex, is_float, item_size, real_of
+from mlgraph.core.elements import (
+    NUMPY_TYPES,
+    Array,
+    Shape,
+    convert,
+    is_complex,
+    is_float,
+    is_half,
+    item_size,
+    real_of,
+    widened,
+)
 from mlgraph.core.signature import ANY_COUNT
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, operand_of
@@ -220,7 +231,7 @@ class MapOp(Primitive):
         return FUNCTIONS[self.fn.data]
 
     def evaluate(self, *operands: Array) -> Any:
-        return self.function.numpy(*operands)
+        return self.function.numpy(*(operands if self.function.on_bits else map(widened, operands)))
 
     def verify_(self) -> None:
         name = self.fn.data
@@ -269,7 +280,7 @@ def _without_axes(x: Value, axes: Sequence[int]) -> Any:
 
 def _accumulator(kind: str, dtype: str) -> Any:
     """The reference sums floats in f64, so that the order of the terms hardly matters."""
-    return NUMPY_TYPES["f64" if kind == "sum" and is_float(dtype) else dtype]
+    return NUMPY_TYPES["f64" if kind == "sum" and is_float(dtype) else "f32" if is_half(dtype) else dtype]
 
 
 @irdl_op_definition
@@ -292,7 +303,9 @@ class ReduceOp(Primitive):
     def evaluate(self, *operands: Array) -> Any:
         reduction, dtype = REDUCTIONS[self.kind.data], self.type.dtype
         precise = _accumulator(self.kind.data, dtype)
-        return reduction.numpy.reduce(operands[0], self.axes.data, precise, initial=reduction.identity(dtype))
+        return reduction.numpy.reduce(
+            widened(operands[0]), self.axes.data, precise, initial=reduction.identity(dtype)
+        )
 
     def verify_(self) -> None:
         axes = self.axes.data
@@ -324,7 +337,7 @@ class ArgReduceOp(Primitive):
 
     def evaluate(self, *operands: Array) -> Any:
         position_of = np.argmax if self.kind.data == "max" else np.argmin
-        return position_of(operands[0], self.axis.data)
+        return position_of(widened(operands[0]), self.axis.data)
 
     def verify_(self) -> None:
         kind, axis = self.kind.data, self.axis.data
@@ -347,7 +360,7 @@ class Scan(Primitive):
 
     def evaluate(self, *operands: Array) -> Any:
         precise = _accumulator(self.reduction, self.type.dtype)
-        return REDUCTIONS[self.reduction].numpy.accumulate(operands[0], self.axis.data, precise)
+        return REDUCTIONS[self.reduction].numpy.accumulate(widened(operands[0]), self.axis.data, precise)
 
     def verify_(self) -> None:
         self.require_reduction(self.reduction)
@@ -410,7 +423,7 @@ class ArgsortOp(Primitive):
         self.define([x], [x.type.typed("i64")])
 
     def evaluate(self, *operands: Array) -> Array:
-        return np.argsort(operands[0], kind="stable")
+        return np.argsort(widened(operands[0]), kind="stable")
 
     def verify_(self) -> None:
         self.require_axis(0, self.x.type.shape)
@@ -454,7 +467,7 @@ class ContractOp(Primitive):
         return prod(batch), rows, columns, self.left.type.shape[-1]
 
     def evaluate(self, *operands: Array) -> Any:
-        return operands[0] @ operands[1]
+        return widened(operands[0]) @ widened(operands[1])
 
     def verify_(self) -> None:
         left, right = self.left.type, self.right.type
@@ -495,7 +508,7 @@ class SparseProductOp(Indexing):
                 yield IndexLimit(starts + 1, width, "column")
 
     def evaluate(self, *operands: Array) -> Array:
-        dense, starts, columns, values = operands[:4]
+        dense, starts, columns, values = map(widened, operands[:4])
         result = np.zeros(self.type.shape, dense.dtype)
         filled = np.diff(starts) > 0
         if filled.any():
@@ -573,6 +586,12 @@ class TransferOp(Primitive):
     def verify_(self) -> None:
         self.require(self.type.device != self.x.type.device, "the two devices must differ")
         self.require_result(self.x.type.on(self.type.device))
+
+
+def half_behind(value: Value) -> Value | None:
+    """The tensor of halves of which this is the cast to f32, if it is one."""
+    op = value.owner
+    return op.x if isinstance(op, CastOp) and is_half(op.x.type.dtype) and op.type.dtype == "f32" else None
 
 
 def uniform_value(value: Value) -> Any:

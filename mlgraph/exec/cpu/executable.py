@@ -176,12 +176,7 @@ class CpuExecutable(Executable):
         arguments: list[int] = []
         for name, (dtype, shape) in parameters:
             type_ = NUMPY_TYPES[dtype]
-            arguments += [
-                bases.get(name, len(self._bases)),
-                ord(type_.char.replace("q", "l").replace("Q", "L")),
-                type_.itemsize,
-                len(shape),
-            ]
+            arguments += self._object(type_), bases.get(name, len(self._bases)), type_.alignment, len(shape)
             arguments += [*shape, *[0] * (_MOST_AXES - len(shape))]
         results = [(base, each.type) for base, each in numbered if each.role == "result"]
         makers = [
@@ -195,7 +190,8 @@ class CpuExecutable(Executable):
         words += [len(self._bases), self._words(self._bases), len(parameters), self._words(arguments)]
         words += [len(results), self._words(makers), unwraps]
         words += map(
-            self._object, (np.ndarray, np.empty, _failure_raiser(self.plan, self._failure), NotImplemented)
+            self._object,
+            (np.ndarray, "dtype", np.empty, _failure_raiser(self.plan, self._failure), NotImplemented),
         )
         words += map(self._object, (interrupts.postponed, interrupts.raise_postponed, interrupts.postpone))
         words += map(ctypes.addressof, (workspace.on_host.lease, workspace.spare.lease, workspace.paused))

@@ -13,7 +13,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex
+from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex, widened
 from mlgraph.core.errors import DeviceError, RunError
 from mlgraph.core.plan import Check, Origin
 from mlgraph.dialects.base import Op, arguments_of, captures, ops_of
@@ -114,7 +114,7 @@ class ReferenceExecutable(Executable):
         if isinstance(op, Primitive):
             return [np.asarray(op.evaluate(*operands), NUMPY_TYPES[op.type.dtype])]
         if is_argsort(op):  # its decomposition would pass over the data hundreds of times
-            return [np.argsort(operands[0], kind="stable").astype(np.int64, copy=False)]
+            return [np.argsort(widened(operands[0]), kind="stable").astype(np.int64, copy=False)]
         if isinstance(op, CallLike):
             return self.block(self._functions[op.callee.data].block, operands, {})
         if isinstance(op, IfOp):

@@ -38,7 +38,7 @@ from mlgraph.frontend.tensors.conversion import (
     through,
 )
 from mlgraph.frontend.tensors.function import Function
-from mlgraph.frontend.tensors.products import einsum
+from mlgraph.frontend.tensors.products import einsum, matmul_as
 from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
 from mlgraph.frontend.tensors.values import Builtin, ElementType, Tensor, is_number
 
@@ -202,5 +202,6 @@ BUILTINS = (
     *map(_accumulation, ("sum", "prod")),
     *map(_extremum, ("max", "min")),
     Builtin("cumsum", cumsum),
+    Builtin("matmul", matmul_as),
     Builtin("einsum", einsum),
 )

@@ -54,7 +54,7 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
     own = own_dtype(value, function.default_float)
     dtype = dtype or own
     if isinstance(value, Tensor):
-        if value.twin is not None and real_of(dtype if is_inexact(dtype) else own) == "f32":
+        if value.twin is not None and real_of(dtype if is_inexact(dtype) else own) != "f64":
             return function.cast(value.twin, dtype)
         widens = (real_of(value.dtype), real_of(dtype)) == ("f32", "f64")
         return (function.implicit_cast if widens else function.cast)(value.value, dtype)

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from mlgraph.core.elements import is_complex, is_float, wider
+from mlgraph.core.elements import is_complex, is_float, is_half, wider
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message, joined
 from mlgraph.dialects.tensor import ComplexOp, ContractOp, GatherOp, SparseProductOp
 from mlgraph.dialects.types import Value
-from mlgraph.frontend.tensors.conversion import as_value, part_of
+from mlgraph.frontend.tensors.conversion import as_dtype, as_value, part_of
 from mlgraph.frontend.tensors.function import Function
-from mlgraph.frontend.tensors.promotion import common_dtype, is_weak, own_dtype
+from mlgraph.frontend.tensors.promotion import common_dtype, is_weak, outranks, own_dtype
 from mlgraph.frontend.tensors.values import SparseMatrix, Tensor, describe_value
 
 Labelled = tuple[Value, list[object]]
+
+
+def matmul_as(function: Function, a: Any, b: Any, dtype: Any = None) -> Tensor:
+    """As in NumPy, the operands are converted to `dtype`. So a product of halves can keep its f32 sums."""
+    if dtype is None:
+        return matmul(function, a, b)
+    dtype = _asked_for(dtype, [a, b])
+    a, b = (x if isinstance(x, SparseMatrix) else Tensor(as_value(function, x, dtype)) for x in (a, b))
+    return Tensor(function.cast(matmul(function, a, b).value, dtype))
 
 
 def matmul(function: Function, left: Any, right: Any) -> Tensor:
@@ -110,7 +120,9 @@ def _complex_sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     return function.tensor(ComplexOp(*terms))
 
 
-def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = True) -> Tensor:
+def einsum(
+    function: Function, subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = True
+) -> Tensor:
     """`optimize` is taken for NumPy's sake, and changes nothing."""
     if not isinstance(subscripts, str):
         raise CompileError(
@@ -119,8 +131,10 @@ def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = 
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     if len(inputs.split(",")) != len(operands):
         raise CompileError(f"'{subscripts}' names {len(inputs.split(','))} operands, not {len(operands)}")
-    dtype = common_dtype(operands, function.default_float)
-    values = [as_value(function, each, "i64" if dtype == "bool" else dtype) for each in operands]
+    dtype = common_dtype(operands, function.default_float) if dtype is None else _asked_for(dtype, operands)
+    # A single product of halves accumulates in f32 as it is. Here more may be summed before or after it.
+    working = "i64" if dtype == "bool" else "f32" if is_half(dtype) else dtype
+    values = [function.cast(as_value(function, each, dtype), working) for each in operands]
     labelled = [
         (value, _labels(text, len(value.type.shape))) for text, value in zip(inputs.split(","), values)
     ]
@@ -136,6 +150,14 @@ def einsum(function: Function, subscripts: Any, *operands: Any, optimize: Any = 
         )
     labelled = [_with_diagonals_taken(function, each) for each in labelled]
     return Tensor(function.fresh(function.cast(_contract_all(function, labelled, kept), dtype)))
+
+
+def _asked_for(dtype: Any, operands: Sequence[Any]) -> str:
+    asked = as_dtype(dtype)
+    owns = (each.dtype if isinstance(each, SparseMatrix) else own_dtype(each) for each in operands)
+    if higher := [own for own in owns if outranks(own, asked)]:
+        raise CompileError(f"a product of {higher[0]} cannot have the type {asked}")
+    return asked
 
 
 def _labels(text: str, rank: int) -> list[object]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from mlgraph.core.elements import is_half
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.tensor import Builder, MapOp
@@ -14,7 +15,9 @@ from mlgraph.dialects.types import Value
 
 def partial_derivatives(builder: Builder, op: MapOp) -> dict[int, Callable[[Value], Value]]:
     """For each operand that has one, what multiplies a gradient or a tangent by it."""
-    *operands, result = (_Formula(builder, each) for each in (*op.inputs, op.value))
+    # A half's slope is computed in f32, where `1 / x` does not overflow. A mask is exact as it is.
+    dtype = "f32" if is_half(op.type.dtype) and not op.function.masks else op.type.dtype
+    *operands, result = (_Formula(builder, each, dtype) for each in (*op.inputs, op.value))
     try:
         derivatives = op.function.derivatives(result, *operands, result) if op.function.derivatives else ()
     except CompileError as refusal:
@@ -29,23 +32,27 @@ def partial_derivatives(builder: Builder, op: MapOp) -> dict[int, Callable[[Valu
 def _times(builder: Builder, derivative: _Formula | float, is_mask: bool, g: Value) -> Value:
     """The chain rule. A zero gradient stays zero, and a zero mask stops even an infinite gradient."""
     if isinstance(derivative, _Formula):
-        return builder.map("strong_multiply" if is_mask else "chain", g, derivative.value)
+        slope, fn = derivative.value, "strong_multiply" if is_mask else "chain"
+        return builder.cast(builder.map(fn, builder.cast(g, slope.type.dtype), slope), g.type.dtype)
     return g if derivative == 1 else builder.map("multiply", g, derivative)
 
 
 class _Formula:
     """A value with Python's operators, in which the elementwise table writes its derivatives."""
 
-    def __init__(self, builder: Builder, value: Value) -> None:
-        self._builder, self.value = builder, value
+    def __init__(self, builder: Builder, value: Value, dtype: str) -> None:
+        """`dtype` is that of its arithmetic."""
+        self._builder, self.value, self._dtype = builder, value, dtype
+
+    def _operand(self) -> Value:
+        return self._builder.cast(self.value, self._dtype) if is_half(self.value.type.dtype) else self.value
 
     def _apply(self, fn: str, *operands: Any) -> _Formula:
-        values = [each.value if isinstance(each, _Formula) else each for each in operands]
+        values = [each._operand() if isinstance(each, _Formula) else each for each in operands]
         if fn == "where":
-            values[1:] = [
-                self._builder.full(self.value.type, x) if isinstance(x, float) else x for x in values[1:]
-            ]
-        return _Formula(self._builder, self._builder.map(fn, *values))
+            type_ = self.value.type.typed(self._dtype)
+            values[1:] = [self._builder.full(type_, x) if isinstance(x, float) else x for x in values[1:]]
+        return _Formula(self._builder, self._builder.map(fn, *values), self._dtype)
 
     def __getattr__(self, fn: str) -> Callable[..., _Formula]:
         return partial(self._apply, fn)

@@ -8,7 +8,6 @@ from math import prod
 
 from mlgraph.core.elements import C_TYPES, ELEMENTS, is_integer, item_size, unsigned_like
 from mlgraph.dialects.attributes import Text
-from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.gpu import (
     PER_REGISTER,
     AwaitCopiesOp,
@@ -158,7 +157,7 @@ class _CudaWriter(Writer):
             self.line(f"atomic{kind.title()}({place}, {value});")
         else:
             word, element = unsigned_like(ELEMENTS[dtype].compute), C_TYPES[dtype]
-            combined = self.spelling(REDUCTIONS[kind].function, dtype, "old", value)
+            combined = self.combined(kind, dtype, "old", value)
             self.line(
                 f"mlg_update<{word}>({place}, [=]({element} old) {{ return ({element})({combined}); }});"
             )

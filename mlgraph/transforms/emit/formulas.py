@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mlgraph.core.elements import C_TYPES, item_size, unsigned_like
+from mlgraph.core.elements import C_TYPES, is_half, item_size, unsigned_like
 from mlgraph.dialects.base import nested_ops
 from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.formulas.arithmetic import Arithmetic, Formula, Real
@@ -28,6 +28,7 @@ def copies_in(kernel: KernelOp) -> Counter[tuple[str, str]]:
     for op in nested_ops(kernel.block):
         if isinstance(op, ApplyOp):
             dtype = op.inputs[-1].type.dtype
+            dtype = "f32" if is_half(dtype) else dtype
             copies[op.fn.data, dtype] += max(1, item_size(dtype) // narrowest)
     return copies
 

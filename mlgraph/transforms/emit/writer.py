@@ -11,9 +11,9 @@ from typing import ClassVar
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import C_TYPES, integer_range, is_float, is_integer
-from mlgraph.dialects.base import Op, ops_of
-from mlgraph.dialects.elementwise import REDUCTIONS
+from mlgraph.core.elements import C_TYPES, integer_range, is_float, is_half, is_integer
+from mlgraph.dialects.base import Op, nested_ops, ops_of
+from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.index import spell
 from mlgraph.dialects.kernel import (
     AddressOp,
@@ -44,6 +44,11 @@ def prelude_file(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
+def _has_halves(kernel: KernelOp) -> bool:
+    values = (*kernel.buffers, *(result for op in nested_ops(kernel.block) for result in op.results))
+    return any(is_half(getattr(each.type, "dtype", "")) for each in values)
+
+
 class Writer:
     """Has a method `write_NAME` for each op `dialect.NAME`."""
 
@@ -53,6 +58,9 @@ class Writer:
     def __init__(self, kernel: KernelOp) -> None:
         self.kernel = kernel
         self.instances: dict[str, None] = {}  # text that must stand before it, such as a macro's call
+        if _has_halves(kernel):
+            self.instances[prelude_file("half.h")] = None
+        self._in_f32: dict[AnyValue, str] = {}  # the name that a computed half had before it was narrowed
         self._speller = Speller(self.language, self.instances, copies_in(kernel))
         self.lines: list[str] = []
         self._depth = 0
@@ -109,15 +117,51 @@ class Writer:
     def spelling(self, fn: str, dtype: str, *operands: str) -> str:
         return self._speller.spell(fn, dtype, *operands)
 
+    def combined(self, kind: str, dtype: str, *operands: str) -> str:
+        """Two elements, joined as a reduction would."""
+        if not is_half(dtype):
+            return self.spelling(REDUCTIONS[kind].function, dtype, *operands)
+        wide = self.combined(kind, "f32", *(f"mlg_widen_{dtype}({each})" for each in operands))
+        return f"mlg_narrow_{dtype}(mlg_round_{dtype}({wide}))"
+
+    def _widened(self, x: AnyValue) -> tuple[str, str]:
+        """A scalar as arithmetic takes it, and the type of that."""
+        if not is_half(x.type.dtype):
+            return self.name(x), x.type.dtype
+        return self._in_f32.get(x) or f"mlg_widen_{x.type.dtype}({self.name(x)})", "f32"
+
+    def _define_half(self, value: AnyValue, exact: str) -> None:
+        """From an f32 that needs no rounding. The C compiler drops whichever of the two forms is unused."""
+        name = self._in_f32[value] = f"{self.name(value)}_f32"
+        self.line(f"f32 {name} = {exact};")
+        self.define(value, f"mlg_narrow_{value.type.dtype}({name})")
+
     def write_literal(self, op: LiteralOp) -> None:
-        self.define(op.value, literal(op.number.array[0], op.number.dtype))
+        if is_half(op.number.dtype):
+            self._define_half(op.value, literal(float(op.number.array[0]), "f32"))
+        else:
+            self.define(op.value, literal(op.number.array[0], op.number.dtype))
 
     def write_apply(self, op: ApplyOp) -> None:
-        self.define(op.value, self.spelling(op.fn.data, op.inputs[-1].type.dtype, *map(self.name, op.inputs)))
+        fn, dtype, row = op.fn.data, op.value.type.dtype, FUNCTIONS[op.fn.data]
+        if row.on_bits:
+            self.define(op.value, self.spelling(fn, op.inputs[-1].type.dtype, *map(self.name, op.inputs)))
+            return
+        operands, dtypes = zip(*map(self._widened, op.inputs))
+        result = self.spelling(fn, dtypes[-1], *operands)
+        if is_half(dtype):
+            self._define_half(op.value, result if row.is_exact else f"mlg_round_{dtype}({result})")
+        else:
+            self.define(op.value, result)
 
     def write_convert(self, op: ConvertOp) -> None:
-        x, source, target = self.name(op.x), op.x.type.dtype, getattr(op.value.type, "dtype", "index")
-        if target == "bool":
+        (x, source), target = self._widened(op.x), getattr(op.value.type, "dtype", "index")
+        if op.x.type == op.value.type:
+            self.define(op.value, self.name(op.x))
+        elif is_half(target):
+            single = f"mlg_round_to_odd({x})" if source == "f64" else f"(f32){x}"
+            self._define_half(op.value, f"mlg_round_{target}({single})")
+        elif target == "bool":
             self.define(op.value, f"{x} != 0")
         elif is_float(source) and is_integer(target):
             low, high = integer_range(target)
@@ -142,7 +186,7 @@ class Writer:
     def write_store(self, op: StoreOp) -> None:
         place, value = f"{self.name(op.buffer)}[{self.index(op)}]", self.name(op.inputs[0])
         if op.combine:
-            value = self.spelling(REDUCTIONS[op.combine.data].function, op.buffer.type.dtype, place, value)
+            value = self.combined(op.combine.data, op.buffer.type.dtype, place, value)
         self.line(f"{place} = {value};")
 
     def write_address(self, op: AddressOp) -> None:

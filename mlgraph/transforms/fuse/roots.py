@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import item_size
+from mlgraph.core.elements import is_half, item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import Op, arguments_of, ops_of
 from mlgraph.dialects.elementwise import MODERATE
@@ -52,7 +52,7 @@ from mlgraph.dialects.tensor import (
     UpdateOp,
 )
 from mlgraph.dialects.tensor.movement import View, users_of, without_reshapes
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.reordered import convolution_of
@@ -334,6 +334,8 @@ class Roots:
         if isinstance(op, View):
             unfit = any(access.tile and not _stays_strided(op, access, access.tile) for access in accesses)
             return "a matrix product needs it in another layout" if unfit else ""
+        if half_behind(op.value):
+            return ""  # halves are widened in registers
         if not self._inlines:
             return "fuse-producers is disabled"
         if any(access.root.op.parent is not op.parent for access in accesses):
@@ -433,7 +435,7 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = DEEPEST_LIGHT) 
         return None  # what follows a product belongs in its kernel
     if not isinstance(op, MapOp | CastOp | View):
         return {value} if value.type.size > 1 else set()
-    depth -= not isinstance(op, ReshapeOp | BroadcastOp)
+    depth -= not (isinstance(op, ReshapeOp | BroadcastOp) or half_behind(value))
     if depth < 0 or (isinstance(op, MapOp) and op.function.cost > MODERATE):
         return None
     inputs: set[Value] = set()
@@ -452,6 +454,6 @@ def _narrows_f64(op: Primitive) -> bool:
 
 def _follows_product(value: Value, depth: int = 4) -> bool:
     op = without_reshapes(value).owner
-    if isinstance(op, MapOp) and depth:
+    if isinstance(op, MapOp | CastOp) and (isinstance(op, MapOp) or is_half(op.type.dtype)) and depth:
         return any(_follows_product(operand, depth - 1) for operand in op.inputs)
     return isinstance(op, ContractOp | SparseProductOp) or bool(convolution_of(op))

@@ -8,8 +8,8 @@ into chunks, which are worked on in parallel and combined by a second op. The re
 turn. The cuts never depend on the number of threads, and so neither do the bits.
 
 Afterwards no op works on an empty tensor, every reduction is over one run of axes and of a length that
-suits its device, and every contraction is of floats and worth tiling. A composite's decomposition is
-something else: see `transforms/implement`.
+suits its device, and every contraction is of `f32` or `f64` and worth tiling. A composite's decomposition
+is something else: see `transforms/implement`.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.tensor import halves
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.convolutions import merge_axes, split_convolution, unfold
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
@@ -77,6 +78,7 @@ class Decompose(Pass):
             Rule(None, primitives, _remove_empty),
             Rule(None, (CheckIndexOp, AssertOp), _remove_empty_check),
             *COMPOSING_RULES,
+            *halves.RULES,
             WRITE_THROUGH,
             Rule(None, (ConvolutionOp,), unfold),
             Rule(None, (ConvolutionOp,), merge_axes),

@@ -32,7 +32,7 @@ typedef struct { /* PyMethodDef */
     const char *doc;
 } Method;
 
-enum { PyBUF_WRITABLE = 1, PyBUF_FORMAT = 4, PyBUF_STRIDES = 0x18, METH_FASTCALL = 0x80 };
+enum { PyBUF_WRITABLE = 1, PyBUF_STRIDES = 0x18, Py_EQ = 2, METH_FASTCALL = 0x80 };
 
 void Py_IncRef(Object *);
 void Py_DecRef(Object *); /* which takes null */
@@ -41,6 +41,8 @@ void PyEval_RestoreThread(void *);
 int PyObject_GetBuffer(Object *, View *, int);
 void PyBuffer_Release(View *);
 Object *PyObject_Type(Object *);
+Object *PyObject_GetAttr(Object *, Object *);
+int PyObject_RichCompareBool(Object *, Object *, int);
 Object *PyObject_CallObject(Object *, Object *);
 Object *PyObject_CallFunctionObjArgs(Object *, ...);
 Object *PyCFunction_NewEx(Method *, Object *, Object *);
@@ -59,7 +61,8 @@ int PyException_SetTraceback(Object *, Object *);
 enum { MOST_AXES = 16 };
 
 typedef struct {
-    i64 base, format, item_size, rank, shape[MOST_AXES]; /* a negative size matches any */
+    Object *dtype;
+    i64 base, alignment, rank, shape[MOST_AXES]; /* a negative size matches any */
 } Argument;
 
 typedef struct {
@@ -88,7 +91,7 @@ typedef struct {
     i64 result_count;
     Result *results;
     i64 unwraps; /* the one result is returned as it is, and not in a tuple */
-    Object *array_type, *make_array, *raise_failure, *not_implemented;
+    Object *array_type, *dtype_name, *make_array, *raise_failure, *not_implemented;
     Object *postponed, *raise_postponed, *postpone; /* as in exec/interrupts.py */
     Lease *arena, *spare;
     Paused *paused;
@@ -135,13 +138,7 @@ static int raises_after_commit(const Entry *entry) {
 /* ---- A call ---- */
 
 static int fits(const View *view, const Argument *expected) {
-    int is_complex = view->format[0] == 'Z'; /* as in "Zf", which NumPy calls 'F' and aligns as an 'f' */
-    const char *letters = view->format + is_complex;
-    char format = is_complex ? letters[0] - 'a' + 'A' : letters[0];
-    if (format == 'q') format = 'l'; /* two spellings of 64 bits */
-    if (format == 'Q') format = 'L';
-    if (format != expected->format || letters[1] || view->item_size != expected->item_size) return 0;
-    if (view->rank != expected->rank || ((i64)view->data & ((view->item_size >> is_complex) - 1))) return 0;
+    if (view->rank != expected->rank || ((i64)view->data & (expected->alignment - 1))) return 0;
     for (long axis = view->rank - 1, stride = view->item_size; axis >= 0; stride *= view->shape[axis--]) {
         if (expected->shape[axis] >= 0 && view->shape[axis] != expected->shape[axis]) return 0;
         if (view->length && view->shape[axis] > 1 && view->strides[axis] != stride) return 0;
@@ -156,7 +153,10 @@ static long bind_arguments(const Entry *entry, Object **given, View *views, char
         Object *type = PyObject_Type(given[n]);
         Py_DecRef(type);
         if (type != entry->array_type) break;
-        if (PyObject_GetBuffer(given[n], &views[n], PyBUF_FORMAT | PyBUF_STRIDES)) {
+        Object *dtype = PyObject_GetAttr(given[n], entry->dtype_name); /* no buffer's format can name bfloat16 */
+        int has_dtype = dtype && PyObject_RichCompareBool(dtype, entry->arguments[n].dtype, Py_EQ) == 1;
+        Py_DecRef(dtype);
+        if (!has_dtype || PyObject_GetBuffer(given[n], &views[n], PyBUF_STRIDES)) {
             PyErr_Clear();
             break;
         }

@@ -7,6 +7,7 @@ says how to share it out.
 
 from __future__ import annotations
 
+from mlgraph.core.elements import is_half
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor import ArgsortOp, CompositeOp
 from mlgraph.dialects.tensor.ops import is_argsort
@@ -36,9 +37,12 @@ def _unrolled(rewriter: Rewriter, op: Op) -> Value | None:
 
 def _merged(rewriter: Rewriter, op: Op) -> Value | None:
     """On a GPU, `sort` is left to its decomposition, which gathers by `argsort`."""
-    if op.outputs[0].type.device == "gpu":
-        return argsort_on_gpu(rewriter, op.inputs[0]) if is_argsort(op) else None
-    return sort_on_cpu(rewriter, op.inputs[0], is_argsort(op)) if is_argsort(op) or _is_sort(op) else None
+    on_gpu, keys = op.outputs[0].type.device == "gpu", op.inputs[0]
+    if not is_argsort(op) and (on_gpu or not _is_sort(op)):
+        return None
+    keys = rewriter.cast(keys, "f32") if is_half(keys.type.dtype) else keys
+    ordered = argsort_on_gpu(rewriter, keys) if on_gpu else sort_on_cpu(rewriter, keys, is_argsort(op))
+    return rewriter.cast(ordered, op.value.type.dtype)
 
 
 IMPLEMENTATIONS = (

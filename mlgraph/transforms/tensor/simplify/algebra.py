@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_float, is_half
 from mlgraph.dialects.tensor import (
     BroadcastOp,
     CastOp,
@@ -107,6 +107,9 @@ def expand_power(rewriter: Rewriter, op: MapOp) -> Value | None:
     x, exponent = op.inputs[0], uniform_value(op.inputs[1])
     if exponent in (0, 1):
         return x if exponent else rewriter.full(x.type, 1)
+    if is_half(x.type.dtype) and exponent not in (None, 2):  # it rounds once
+        wide = rewriter.map("power", rewriter.cast(x, "f32"), exponent)
+        return rewriter.cast(wide, x.type.dtype)
     if exponent in (2, 3, 4):
         square = rewriter.map("multiply", x, x)
         return square if exponent == 2 else rewriter.map("multiply", square, x if exponent == 3 else square)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_float, is_half
 from mlgraph.dialects.tensor import BroadcastOp, Builder, MapOp, ReduceOp
 from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.tensor.ops import uniform_value
@@ -97,7 +97,7 @@ def _summed(op: ReduceOp) -> frozenset[int]:
 
 def _sides(op: ReduceOp) -> tuple[_Side, _Side] | None:
     """The factors of the terms, parted into the two operands of a product."""
-    if not _is_long_sum(op):
+    if not _is_long_sum(op) or is_half(op.type.dtype):  # a half's terms are rounded, and a product's are not
         return None
     summed, factors = _summed(op), _factors(op.x, pin_of(op))
     # The left side is what varies along the same kept axes as the largest factor.
