@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,10 +16,10 @@ from mlgraph.core.errors import InputError, MismatchError, did_you_mean
 from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
 
 if TYPE_CHECKING:  # imported on first use, which a warm start does without
-    from mlgraph.exec.storage.checkpoint import OpenCheckpoint
-    from mlgraph.exec.storage.tensor_file import TensorFile
+    from mlgraph.exec.storage.checkpoint import OpenCheckpoint, SavedTensor
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
+Patterns: TypeAlias = str | Iterable[str]
 
 
 class Unmatched(NamedTuple):
@@ -81,28 +82,49 @@ class State(Mapping[str, Array]):
             ]
             write_checkpoint(path, Checkpoint({name: self._value(name) for name in self}, *generator))
 
-    def load(
-        self, path: str | os.PathLike[str], strict: bool = True, rename: Rename | None = None
-    ) -> Unmatched:
-        """Assign from a file, or change nothing. `strict=False` skips names that only one side has.
+    def export(
+        self, path: str | os.PathLike[str], rename: Rename | None = None, ignore: Patterns = ()
+    ) -> None:
+        """Write the declared states alone, as weights for another library: no slots, and no generator.
 
-        `rename` takes the file's names to the program's.
+        `ignore` leaves out the names that match a pattern, and `rename` takes the rest to the file's.
+        """
+        from mlgraph.exec.storage.checkpoint import write_weights
+
+        with self._engine.serving():
+            is_ignored = _matcher(ignore)
+            names = _renamed([name for name in self._declared if not is_ignored(name)], rename, "the program")
+            write_weights(path, {new: self._value(old) for new, old in names.items()})
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        strict: bool = True,
+        rename: Rename | None = None,
+        ignore: Patterns = (),
+    ) -> Unmatched:
+        """Assign from a file or an index of shards, or change nothing.
+
+        `rename` takes the file's names to the program's. `ignore` then leaves out, on both sides, those that
+        match a pattern. `strict=False` skips any other that only one side has.
         """
         from mlgraph.exec.storage.checkpoint import open_checkpoint
 
         with self._engine.serving(), open_checkpoint(path) as checkpoint:
-            tensors = _renamed(checkpoint.tensors, {} if rename is None else rename, path)
+            names, is_ignored = _renamed(checkpoint.tensors, rename, path), _matcher(ignore)
+            tensors = {new: checkpoint.tensors[old] for new, old in names.items() if not is_ignored(new)}
+            wanted = [name for name in self._declared if not is_ignored(name)]
             # mlgraph saves a slot beside its state, and may have done so for a graph of another program.
             owners = () if checkpoint.is_foreign else tensors
             matched = {name: tensor for name, tensor in tensors.items() if self._takes(name, owners)}
-            missing = [name for name in self._declared if name not in tensors]
+            missing = [name for name in wanted if name not in tensors]
             unmatched = Unmatched(missing, [name for name in tensors if name not in matched])
-            none_match = bool(tensors and self._declared and not matched)
+            none_match = bool(tensors and wanted and not matched)
             if none_match or (strict and any(unmatched)):
                 raise _mismatch(path, unmatched, none_match)
             for name, tensor in matched.items():
-                self._require_shape(name, checkpoint.file.shape(tensor), f"{tensor} in {path}")
-            self._restore(checkpoint, matched, missing)
+                self._require_shape(name, tensor.file.shape(tensor.name), str(tensor))
+            self._restore(checkpoint, matched)
             return unmatched
 
     def __repr__(self) -> str:
@@ -136,7 +158,7 @@ class State(Mapping[str, Array]):
                 f"{what} is {describe(dtype, shape)}, but the state is {describe(dtype, declared)}"
             )
 
-    def _restore(self, checkpoint: OpenCheckpoint, matched: Mapping[str, str], missing: list[str]) -> None:
+    def _restore(self, checkpoint: OpenCheckpoint, matched: Mapping[str, SavedTensor]) -> None:
         states, generator = self._store.states, {}
         if checkpoint.seed is not None and checkpoint.position is not None and RANDOM_SEED in states:
             generator = {RANDOM_SEED: checkpoint.seed, RANDOM_POSITION: checkpoint.position}
@@ -145,14 +167,15 @@ class State(Mapping[str, Array]):
         stale = [name for name in others if any(owner in matched for owner in _owners(name))]
         if generator and int(states[RANDOM_SEED].on_host()) != checkpoint.seed:
             # A state that the file lacks keeps the draws of the old seed. A const takes those of the new.
-            self._engine.runner.initialise(missing)
+            self._engine.runner.initialise(name for name in self._declared if name not in matched)
             declarations = (each.declaration for each in states.values())
             stale += [each.name for each in declarations if each.constant and each.file is None]
 
         def change() -> None:
             for name, tensor in matched.items():
-                self._read(name, checkpoint.file, tensor)
-            checkpoint.file.require_unwritten()
+                self._read(name, tensor)
+            for file in {tensor.file for tensor in matched.values()}:
+                file.require_unwritten()
             for name in stale:
                 self._engine.runner.reset(name)
             for name, number in generator.items():
@@ -160,24 +183,34 @@ class State(Mapping[str, Array]):
 
         self._store.all_or_none(change, [*matched, *generator])
 
-    def _read(self, name: str, file: TensorFile, tensor: str) -> None:
+    def _read(self, name: str, saved: SavedTensor) -> None:
+        file, tensor = saved
         stored = self._store.place_for(name, dtype_of(file.dtype(tensor)) or "", file.shape(tensor))
-        what, dtype = f"{tensor} in {file.path}", stored.declaration.dtype
+        what, dtype = str(saved), stored.declaration.dtype
         file.read_into(tensor, stored.to_overwrite(), lambda block: as_array(block, what, dtype))
 
 
-def _renamed(tensors: Mapping[str, str], rename: Rename, path: object) -> dict[str, str]:
+def _renamed(names: Iterable[str], rename: Rename | None, where: object) -> dict[str, str]:
+    """For each new name, the old one."""
+    rename = {} if rename is None else rename
     if not (isinstance(rename, Mapping) or callable(rename)):
         raise InputError(f"rename takes a mapping or a function, not a {type(rename).__name__}")
     renamed: dict[str, str] = {}
-    for old, tensor in tensors.items():
+    for old in names:
         new: object = rename.get(old, old) if isinstance(rename, Mapping) else rename(old)
         if not isinstance(new, str):
             raise InputError(f"rename gives {new!r} for {old}, which is not a name")
         if new in renamed:
-            raise InputError(f"both {renamed[new]} and {old} in {path} would be named {new}")
-        renamed[new] = tensor
+            raise InputError(f"both {renamed[new]} and {old} in {where} would be named {new}")
+        renamed[new] = old
     return renamed
+
+
+def _matcher(ignore: Patterns) -> Callable[[str], bool]:
+    patterns = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    if not all(isinstance(each, str) for each in patterns):
+        raise InputError(f"ignore takes a pattern such as 'cache.*', or a list of them, not {ignore!r}")
+    return lambda name: any(fnmatchcase(name, each) for each in patterns)
 
 
 def _mismatch(path: object, unmatched: Unmatched, none_match: bool) -> InputError:

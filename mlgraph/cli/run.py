@@ -74,7 +74,9 @@ def run(arguments: argparse.Namespace) -> int | None:
         with stops.listening(has_work_to_save=bool(checkpoint or output)), ExitStack() as cleanup:
             if checkpoint is not None:
                 from mlgraph.cli.claim import Claim
+                from mlgraph.exec.storage.checkpoint import require_no_index
 
+                require_no_index(checkpoint)
                 claim = Claim(checkpoint)
                 cleanup.callback(claim.release)
                 stops.before_forced_exit = claim.release

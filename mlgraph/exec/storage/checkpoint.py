@@ -1,10 +1,15 @@
-"""Checkpoints: a safetensors file with a tensor for each state and slot, and the rest in its metadata."""
+"""Checkpoints: a safetensors file with a tensor for each state and slot, and the rest in its metadata.
+
+Other libraries' weights open as checkpoints too, whether in one file or in shards that an index lists.
+"""
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from mlgraph.core.elements import Array
@@ -15,6 +20,7 @@ from mlgraph.exec.storage.tensor_file import METADATA, TensorFile, write_tensors
 FORMAT_VERSION = 1
 _VERSION, _SEED, _POSITION = "mlgraph.format", "mlgraph.random_seed", "mlgraph.random_position"
 _ESCAPED_METADATA = f"state:{METADATA}"  # the tensor of a state with the one name that safetensors reserves
+_INDEX_SUFFIX = ".index.json"
 
 
 class Checkpoint(NamedTuple):
@@ -23,20 +29,36 @@ class Checkpoint(NamedTuple):
     position: int | None = None
 
 
-class OpenCheckpoint(NamedTuple):
-    """A checkpoint whose tensors are still in its file."""
-
+class SavedTensor(NamedTuple):
     file: TensorFile
-    tensors: Mapping[str, str]  # for each state, the name of its tensor
-    is_foreign: bool  # it has no version, so another library wrote it
-    seed: int | None
-    position: int | None
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.file.path}"
+
+
+class OpenCheckpoint(NamedTuple):
+    """A checkpoint whose tensors are still in its files."""
+
+    tensors: Mapping[str, SavedTensor]  # by the name of the state
+    is_foreign: bool = True  # it has no version, so it holds weights alone
+    seed: int | None = None
+    position: int | None = None
 
 
 def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
     numbers = {_VERSION: FORMAT_VERSION, _SEED: checkpoint.seed, _POSITION: checkpoint.position}
     metadata = {key: str(number) for key, number in numbers.items() if number is not None}
-    arrays = {_ESCAPED_METADATA if name == METADATA else name: x for name, x in checkpoint.arrays.items()}
+    _write(path, checkpoint.arrays, metadata)
+
+
+def write_weights(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
+    _write(path, arrays, {"format": "pt"})  # many versions of transformers refuse a file without this
+
+
+def _write(path: str | os.PathLike[str], arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    require_no_index(path)
+    arrays = {_ESCAPED_METADATA if name == METADATA else name: x for name, x in arrays.items()}
     with replacing(path) as file:
         write_tensors(file, arrays, metadata)
 
@@ -48,14 +70,61 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 @contextmanager
 def open_checkpoint(path: str | os.PathLike[str]) -> Iterator[OpenCheckpoint]:
-    with closing(TensorFile(path)) as file:
-        metadata = file.metadata
-        with file.naming_faults():
-            if (version := int(metadata.get(_VERSION, FORMAT_VERSION))) > FORMAT_VERSION:
-                message = f"{path} has format {version}, and this mlgraph reads up to {FORMAT_VERSION}"
-                raise InputError(message, hint="upgrade mlgraph")
-            seed, position = (int(metadata[key]) if key in metadata else None for key in (_SEED, _POSITION))
-            if not all(-(2**63) <= number < 2**63 for number in (seed or 0, position or 0)):
-                raise ValueError("the generator's state is out of range")
-        tensors = {METADATA if name == _ESCAPED_METADATA else name: name for name in file.names}
-        yield OpenCheckpoint(file, tensors, _VERSION not in metadata, seed, position)
+    with ExitStack() as files:
+
+        def opened(path: str | os.PathLike[str]) -> TensorFile:
+            return files.enter_context(closing(TensorFile(path)))
+
+        yield _from_shards(Path(path), opened) if _is_index(path) else _from_file(opened(path))
+
+
+def require_no_index(path: str | os.PathLike[str]) -> None:
+    if _is_index(path):
+        raise InputError(f"cannot write {path}: that names an index of shards", hint="write one whole file")
+
+
+def _is_index(path: str | os.PathLike[str]) -> bool:
+    return os.fsdecode(path).lower().endswith(_INDEX_SUFFIX)
+
+
+def _from_file(file: TensorFile) -> OpenCheckpoint:
+    metadata = file.metadata
+    with file.naming_faults():
+        if (version := int(metadata.get(_VERSION, FORMAT_VERSION))) > FORMAT_VERSION:
+            message = f"{file.path} has format {version}, and this mlgraph reads up to {FORMAT_VERSION}"
+            raise InputError(message, hint="upgrade mlgraph")
+        seed, position = (int(metadata[key]) if key in metadata else None for key in (_SEED, _POSITION))
+        if not all(-(2**63) <= number < 2**63 for number in (seed or 0, position or 0)):
+            raise ValueError("the generator's state is out of range")
+    tensors = {
+        METADATA if name == _ESCAPED_METADATA else name: SavedTensor(file, name) for name in file.names
+    }
+    return OpenCheckpoint(tensors, _VERSION not in metadata, seed, position)
+
+
+def _from_shards(index: Path, opened: Callable[[Path], TensorFile]) -> OpenCheckpoint:
+    homes, tensors = _weight_map(index), {}
+    for shard in sorted(set(homes.values())):
+        file = opened(index.parent / shard)
+        for name in file.names:
+            if name not in homes:
+                raise InputError(f"{file.path} holds {name}, which {index} does not list")
+            if homes[name] == shard:
+                tensors[name] = SavedTensor(file, name)
+    if absent := min(homes.keys() - tensors.keys(), default=None):
+        raise InputError(f"{index} puts {absent} in {homes[absent]}, which does not hold it")
+    return OpenCheckpoint(tensors)
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    """For each tensor, the file beside the index that holds it."""
+    try:
+        homes = {**json.loads(index.read_bytes())["weight_map"]}
+    except OSError as error:
+        raise InputError(f"cannot read {index}: {error.strerror or error}") from None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(f"cannot read {index}: it is not JSON with a 'weight_map'") from None
+    for name, shard in homes.items():
+        if not isinstance(shard, str) or Path(shard).name != shard:
+            raise InputError(f"{index} puts {name} in {shard!r}, which is not the name of a file beside it")
+    return homes
