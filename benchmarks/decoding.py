@@ -60,7 +60,7 @@ class Ours:
         self.bytes = sum(state[name].nbytes for name in state if name.endswith(".weight") and name != unread)
 
     def start(self, count):
-        return llama.generate(self.model, PROMPT, count)
+        return pretrained.generate(self.model, PROMPT, count)
 
 
 class Transformers:

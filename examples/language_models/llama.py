@@ -4,16 +4,13 @@ python examples/language_models/llama.py "The capital of France is" [--model NAM
 """
 
 import argparse
-from itertools import takewhile
 from pathlib import Path
 
-import numpy as np
 import pretrained
 
 import mlgraph
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHUNK = 32  # a prompt is read in parts of one length, so a new prompt compiles nothing
 DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "attention_bias": False, "mlp_bias": False}
 SUPPORTED = {
     "model_type": ["llama"],
@@ -21,8 +18,6 @@ SUPPORTED = {
     "sliding_window": [None],
     "rope_interleaved": [False],
     "partial_rotary_factor": [1],
-    "quantization_config": [None],
-    "auto_map": [None],
 }
 LLAMA3_SCALING = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 
@@ -54,22 +49,13 @@ def consts_of(folder):
 
 
 def load(folder, float_type="bf16", context=256, **options):
-    """The program with the folder's weights, and room for at least `context` tokens."""
-    consts = consts_of(folder) | {"FLOAT": float_type, "CONTEXT": context + -context % CHUNK}
+    """The program with the folder's weights, and a cache for `context` tokens."""
+    consts = consts_of(folder) | {"FLOAT": float_type, "CONTEXT": context}
     model = mlgraph.load(Path(__file__).with_suffix(".mlg"), consts=consts, **options)
-    model.state.load(folder / "model.safetensors", strict=False)
+    # Older files hold the rotary frequencies too, and some hold a tied head twice.
+    ignore = ["caches.*", "*.rotary_emb.inv_freq"] + ["lm_head.weight"] * consts["TIED"]
+    model.state.load(pretrained.weights_in(folder), ignore=ignore)
     return model
-
-
-def generate(model, prompt, count):
-    """Yields the `count` tokens that follow the prompt's."""
-    *earlier, token = prompt
-    # A token sees only the places up to its own, and decoding overwrites the padding before that reaches it.
-    padded = np.array(earlier + [0] * (-len(earlier) % CHUNK), np.int64)
-    for start in range(0, len(padded), CHUNK):
-        model.read(padded[start : start + CHUNK], start)
-    for position in range(len(earlier), len(earlier) + count):
-        yield (token := int(model.step(token, position)))
 
 
 def main():
@@ -83,13 +69,9 @@ def main():
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     folder = pretrained.folder_of(options.model)
-    tokenizer, stops = pretrained.tokenizer_of(folder), pretrained.stop_tokens(folder)
-    if not (prompt := tokenizer.encode(options.prompt).ids):
-        parser.error("the prompt is empty")
-    context = max(256, 1 << (len(prompt) + options.tokens).bit_length())
-    model = load(folder, options.float, context, device=options.device)
-    tokens = takewhile(lambda token: token not in stops, generate(model, prompt, options.tokens))
-    print(tokenizer.decode([*prompt, *tokens]))
+    length = len(pretrained.tokenizer_of(folder).encode(options.prompt)) + options.tokens
+    model = load(folder, options.float, max(256, 1 << length.bit_length()), device=options.device)
+    print(pretrained.continued(model, folder, options.prompt, options.tokens))
 
 
 if __name__ == "__main__":
