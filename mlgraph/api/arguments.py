@@ -16,9 +16,9 @@ from mlgraph.core.elements import (
     Array,
     describe,
     dtype_of,
+    has_floats,
     holds,
     is_inexact,
-    widened,
 )
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
@@ -128,10 +128,9 @@ def as_array(value: Any, what: str, dtype: str | None = None, exact: bool = Fals
         array = _unrounded(value, array, what)
     if array.ndim > MOST_AXES:
         raise InputError(f"{what} has {array.ndim} axes, which is over the limit of {MOST_AXES}")
-    if dtype is None or not (array.dtype.kind in "biufc" or dtype_of(array.dtype)):
+    if dtype is None or not (array.dtype.kind in "biuc" or has_floats(array)):
         array = as_supported(array, what, exact)
     elif array.dtype != NUMPY_TYPES[dtype]:
-        array = widened(array)
         require_real(array, dtype, what)
         if array.size and not is_inexact(dtype):
             _require_fit(array, dtype, what)
@@ -175,7 +174,7 @@ def _unrounded(items: Sequence[Any], floats: Array, what: str) -> Array:
 
 
 def _require_fit(array: Array, dtype: str, what: str) -> None:
-    if array.dtype.kind == "f":
+    if has_floats(array):
         raise InputError(
             f"{what} takes {dtype}, but was given floats", hint="convert them first, with x.astype(...)"
         )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from mlgraph.core.elements import Array
+from mlgraph.exec.dlpack import from_dlpack
 
 EXPORT_ERRORS = (ValueError, TypeError, BufferError, RuntimeError)  # libraries differ in which they raise
 
 _HOST_DEVICES = (1, 3, 11)  # DLPack's codes for ordinary memory, and for memory pinned by CUDA and by ROCm
-_NARROW_FLOAT = re.compile("bfloat16|float[468]_")
+_NARROW_FLOAT = re.compile("float[468]_")
 
 
 def exportable(tensor: Any) -> Any:
@@ -31,10 +33,14 @@ def as_numpy(tensor: Any) -> Array:
     tensor = exportable(tensor)
     try:
         if tensor.__dlpack_device__()[0] in _HOST_DEVICES:
-            return np.from_dlpack(tensor)
-        return np.from_dlpack(tensor, device="cpu")  # NumPy 2.0 lacks the keyword
+            return from_dlpack(tensor)
+        return from_dlpack(tensor, device="cpu")  # NumPy 2.0 lacks the keyword
     except EXPORT_ERRORS:
         if not hasattr(tensor, "__array__"):
             raise
     # The owner gathers what DLPack cannot describe, such as a sharded array. PyTorch must be asked to copy.
-    return np.asarray(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
+    if hasattr(tensor, "cpu"):
+        tensor = tensor.cpu()
+        with suppress(*EXPORT_ERRORS):
+            return from_dlpack(tensor)  # its `__array__` refuses bfloat16
+    return np.asarray(tensor)

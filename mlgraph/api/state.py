@@ -14,6 +14,7 @@ from mlgraph.api.engine import Engine
 from mlgraph.core.elements import Array, Shape, describe, dtype_of
 from mlgraph.core.errors import InputError, MismatchError, did_you_mean
 from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
+from mlgraph.exec.dlpack import as_result
 
 if TYPE_CHECKING:  # imported on first use, which a warm start does without
     from mlgraph.exec.storage.checkpoint import OpenCheckpoint, SavedTensor
@@ -56,7 +57,7 @@ class State(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         with self._engine.serving():
-            return self._value(name).copy()
+            return as_result(self._value(name).copy())
 
     def __setitem__(self, name: str, value: Any) -> None:
         with self._engine.serving():

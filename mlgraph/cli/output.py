@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.cli import UsageError
+from mlgraph.core.elements import dtype_of, widened
 from mlgraph.core.errors import InputError
 
 RESULT_SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -59,6 +60,8 @@ def require_fitting(path: str, structure: Any) -> None:
 def write_results(results: Any, path: str) -> None:
     arrays: dict[str, Any] = {name: each for name, each in leaves(results) if isinstance(each, np.ndarray)}
     stream = io.BytesIO()
+    if not path.lower().endswith(".safetensors"):  # NumPy would read bfloat16 back as raw bytes
+        arrays |= {name: widened(each) for name, each in arrays.items() if dtype_of(each.dtype) == "bf16"}
     if path.lower().endswith(".npy"):
         np.save(stream, next(iter(arrays.values())))
     elif path.lower().endswith(".npz"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlgraph.api.arguments import MOST_AXES
-from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_complex, is_float, item_size
+from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_complex, is_float, is_half, item_size
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.messages import readable_bytes
 from mlgraph.core.signature import Dense, Sparse
@@ -74,8 +74,13 @@ def random_values(name: str, type_: Dense | Sparse, seed: int) -> Any:
     if is_complex(type_.dtype):
         return generator.standard_normal((*type_.shape, 2), np.finfo(dtype).dtype).view(dtype)[..., 0]
     if is_float(type_.dtype):
-        return generator.standard_normal(type_.shape, dtype)
+        return generator.standard_normal(type_.shape, _computed(type_.dtype)).astype(dtype, copy=False)
     return generator.integers(0, 2, type_.shape, dtype)
+
+
+def _computed(dtype: str) -> np.dtype[Any]:
+    """NumPy draws no halves, and SciPy holds none."""
+    return NUMPY_TYPES["f32" if is_half(dtype) else dtype]
 
 
 def _random_matrix(type_: Sparse, generator: np.random.Generator) -> Any:
@@ -86,7 +91,7 @@ def _random_matrix(type_: Sparse, generator: np.random.Generator) -> Any:
     rows, width = type_.shape
     each = min(_STORED_IN_A_ROW, -(-width // 4))
     columns = np.sort(generator.integers(0, max(width, 1), (rows, each))).ravel()
-    values = generator.standard_normal(rows * each).astype(NUMPY_TYPES[type_.dtype])
+    values = generator.standard_normal(rows * each).astype(_computed(type_.dtype))
     return csr_array((values, columns, np.arange(rows + 1) * each), type_.shape)
 
 

@@ -211,6 +211,11 @@ def dtype_of(dtype: np.dtype[Any]) -> str | None:
     return _BY_NUMPY_NAME.get(dtype.name)
 
 
+def has_floats(array: Array) -> bool:
+    """NumPy does not count bfloat16 among its floats."""
+    return array.dtype.kind == "f" or dtype_of(array.dtype) in _HALVES
+
+
 def widened(array: Array) -> Array:
     """An array of halves in f32, and any other as it is."""
     return array.astype(np.float32) if dtype_of(array.dtype) in _HALVES else array

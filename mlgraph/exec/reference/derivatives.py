@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, has_floats
 from mlgraph.core.errors import Place
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import is_backward, place_of
@@ -61,7 +61,7 @@ class HiddenDerivativeFinder(ReferenceExecutable):
         if not is_leaf(op):
             return super().evaluate(op, operands, values)
         results = super().evaluate(op, [np.asarray(each) for each in operands], values)
-        return [self._labelled(op, operands, each) if each.dtype.kind == "f" else each for each in results]
+        return [self._labelled(op, operands, each) if has_floats(each) else each for each in results]
 
     def _labelled(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
         labels = np.where(_is_left_out(op, operands), _LEFT_OUT, inherited(op, operands))
@@ -86,6 +86,6 @@ def _is_left_out(op: Op, operands: Sequence[Array]) -> Any:
 
 
 def _counting(array: Array) -> Array:
-    if array.dtype.kind != "f":
+    if not has_floats(array):
         return array
     return with_labels(array, np.broadcast_to(np.float32(_COUNTS), array.shape))

@@ -26,6 +26,7 @@ from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 from mlgraph.exec.cpu.toolchain import Toolchain
 from mlgraph.exec.diagnostics import user_lines
+from mlgraph.exec.dlpack import as_result
 from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.storage.cache import Cache
 from mlgraph.exec.storage.store import Store
@@ -73,7 +74,7 @@ class ReferenceExecutable(Executable):
             outcome = [np.array(each, order="C") for each in self.outcome(values)]
         for name, value in zip(entry.written_states, outcome[len(entry.returned) :]):
             states[name].assign(_from_pairs(value) if is_complex(states[name].declaration.dtype) else value)
-        return [_from_pairs(x) if was_complex else x for x, was_complex in zip(outcome, self._is_complex)]
+        return [_from_pairs(x) if paired else as_result(x) for x, paired in zip(outcome, self._is_complex)]
 
     def seconds_by_origin(self, arguments: Mapping[str, Any]) -> list[tuple[tuple[Origin, ...], float]]:
         """Run once, timing each operation."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, has_floats
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor import (
     CastOp,
@@ -36,7 +36,7 @@ def inherited(op: Op, operands: Sequence[Array]) -> Any:
     """For each element of the result, the largest label among the elements that it is made from."""
     if not any(isinstance(each, Labelled) for each in operands):
         return np.float32(0)
-    labels = [labels_of(each) if each.dtype.kind == "f" else each for each in operands]
+    labels = [labels_of(each) if has_floats(each) else each for each in operands]
     if isinstance(op, ScatterOp) and op.kind.data != "set":
         merged = labels[0].copy()
         places: Any = (*[slice(None)] * op.axis.data, labels[1])

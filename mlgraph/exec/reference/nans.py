@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, has_floats
 from mlgraph.core.errors import Place, RunError
 from mlgraph.core.symbols import graph_of
 from mlgraph.dialects.base import Op
@@ -107,7 +107,7 @@ class NanFinder(ReferenceExecutable):
         self._context.pop()
 
     def _given(self, name: str, array: Array | None) -> Array | None:
-        if array is None or array.dtype.kind != "f" or np.isfinite(array).all():
+        if array is None or not has_floats(array) or np.isfinite(array).all():
             return array
         labels = np.zeros(array.shape, np.float32)
         for kind, word, found in (
@@ -119,7 +119,7 @@ class NanFinder(ReferenceExecutable):
         return with_labels(array, labels)
 
     def _labelled(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
-        if result.dtype.kind != "f":
+        if not has_floats(result):
             worst = max(
                 (int(each.labels.max()) for each in operands if isinstance(each, Labelled)), default=0
             )

@@ -18,9 +18,12 @@ from mlgraph.core.elements import (
     dtype_of,
     holds,
     is_complex,
+    is_float,
     is_inexact,
+    widened,
 )
 from mlgraph.core.errors import Error, InputError, did_you_mean
+from mlgraph.core.signature import Dense
 from mlgraph.exec.storage.tensor_file import TensorFile
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".mtx")
@@ -29,8 +32,8 @@ SUFFIXES = (".npy", ".npz", ".safetensors", ".mtx")
 def read_array(path: str | Path, key: str = "", exact: bool = False) -> Any:
     """A NumPy array of one of our element types, or a SciPy sparse matrix.
 
-    Text gives f32 and some integers are widened, unless the caller has a type of its own in mind and asks
-    for the `exact` values.
+    Text gives f32, and halves and some integers are widened, unless the caller has a type of its own in
+    mind and asks for the `exact` values.
     """
     path = Path(path)
     readers = {".npy": _read_npy, ".npz": _read_npz, ".safetensors": _read_safetensors, ".mtx": _read_mtx}
@@ -51,10 +54,22 @@ def read_array(path: str | Path, key: str = "", exact: bool = False) -> Any:
         objects = "allow_pickle" in str(error) or "Python objects" in str(error)
         cause = "it holds Python objects, or is not an array file" if objects else f"it is damaged ({error})"
         raise InputError(f"cannot read {path}: {cause}") from None
+    if value.dtype == "V2":  # the format has no bfloat16, so NumPy saves it as two raw bytes
+        value = value.view(NUMPY_TYPES["bf16"])
     if names_no_type(path) and not exact and value.dtype.kind != "c":
         with np.errstate(over="ignore"):
             value = value.astype(np.float32)
     return as_supported(value, str(path), exact) if isinstance(value, np.ndarray) else value
+
+
+def float_tensor_type(path: str, key: str) -> Dense | None:
+    """That of a safetensors file's tensor of floats, from the header alone. None for anything else."""
+    if not path.lower().endswith(".safetensors"):
+        return None
+    with closing(TensorFile(path)) as archive:
+        name = _chosen(Path(path), key, archive.names)
+        dtype = dtype_of(archive.dtype(name)) or ""
+        return Dense(dtype, archive.shape(name)) if is_float(dtype) else None
 
 
 def read_into(array: Array, path: str, key: str) -> None:
@@ -106,6 +121,7 @@ def require_convertible(array: Array, dtype: str, what: str) -> None:
     require_real(array, dtype, what)
     if is_inexact(dtype) or not array.size:
         return
+    array = widened(array)
     suspects = [array.min().item(), array.max().item()]
     if array.dtype.kind == "f":
         suspects += array[array != np.trunc(array)][:1].tolist()

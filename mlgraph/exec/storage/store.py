@@ -15,7 +15,7 @@ from mlgraph.core.sparse import CompressedMatrix
 from mlgraph.exec.memory import aligned_empty
 from mlgraph.exec.storage.file_versions import FileVersions
 from mlgraph.exec.storage.files import read_array, read_into, require_convertible, require_shape
-from mlgraph.exec.storage.tensor_file import blocks_of
+from mlgraph.exec.storage.tensor_file import blocks_of, bytes_of
 
 _MOST_UNDO_BYTES_IN_MEMORY = 1 << 20
 
@@ -166,7 +166,7 @@ def _set_aside(arrays: Sequence[Array]) -> Iterator[Callable[[], None]]:
     """Gives a function that puts the arrays' present values back."""
     import tempfile  # a warm start has no other use for it
 
-    blocks = [block.data for array in arrays for block in blocks_of(array)]
+    blocks = [bytes_of(block) for array in arrays for block in blocks_of(array)]
 
     def put_back() -> None:
         file.seek(0)

@@ -18,19 +18,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from mlgraph.core.elements import Array, Shape, as_pairs
+from mlgraph.core.elements import DTYPES, NUMPY_TYPES, Array, Shape, as_pairs, dtype_of
 from mlgraph.core.errors import InputError
 
 METADATA = "__metadata__"  # the header's one key that is not a tensor
 _COMPLEX = "mlgraph.complex"  # in the metadata: a JSON list of the tensors whose last axis holds two parts
 _BLOCK_ELEMENTS = 1 << 17
 _MOST_HEADER_BYTES = 100_000_000
-_TYPES = MappingProxyType(
-    {"BOOL": np.dtype(np.bool_)}
-    | {f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
-    | {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
-    | {f"C{8 * size}": np.dtype(f"<c{size}") for size in (8, 16)}
-)
+_DTYPES = MappingProxyType({dtype.upper(): dtype for dtype in DTYPES})  # by their codes
 
 
 def blocks_of(array: Array) -> Iterator[Array]:
@@ -39,8 +34,13 @@ def blocks_of(array: Array) -> Iterator[Array]:
     return (flat[start : start + _BLOCK_ELEMENTS] for start in range(0, flat.size, _BLOCK_ELEMENTS))
 
 
+def bytes_of(block: Array) -> memoryview:
+    """Not `block.data`, which cannot describe bfloat16."""
+    return block.view(np.uint8).data
+
+
 def write_tensors(file: IO[bytes], arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
-    codes = {dtype: code for code, dtype in _TYPES.items()}
+    codes: dict[str | None, str] = {dtype: code for code, dtype in _DTYPES.items()}
     if paired := {x: as_pairs(np.asarray(y, order="C")) for x, y in arrays.items() if y.dtype.kind == "c"}:
         arrays, metadata = {**arrays, **paired}, {**metadata, _COMPLEX: json.dumps(sorted(paired))}
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # which aligns each of them
@@ -49,13 +49,13 @@ def write_tensors(file: IO[bytes], arrays: Mapping[str, Array], metadata: Mappin
     for name in names:
         array = arrays[name]
         span = offset, (offset := offset + array.nbytes)
-        header[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": span}
+        header[name] = {"dtype": codes[dtype_of(array.dtype)], "shape": array.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
         for block in blocks_of(np.ascontiguousarray(arrays[name])):
-            file.write(block.data)
+            file.write(bytes_of(block))
 
 
 class TensorFile:
@@ -83,15 +83,17 @@ class TensorFile:
             entry = self._entries[name]
             shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
             whole_numbers = all(type(size) is int and size >= 0 for size in shape)
-            if not whole_numbers or prod(shape) * self._stored_type(name).itemsize != end - start:
+            if not whole_numbers or prod(shape) * self.dtype(name).itemsize != end - start:
                 raise ValueError(f"the shape of {name} does not fit its bytes")
             np.broadcast_to(0, shape)  # NumPy refuses too many axes, or a huge one beside an empty one
             return shape
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        """NumPy has no bfloat16, so that is read as f32."""
         with self.naming_faults():
-            return _TYPES["F32"] if self._entries[name]["dtype"] == "BF16" else self._stored_type(name)
+            if (code := self._entries[name]["dtype"]) not in _DTYPES:
+                message = f"{name} in {self.path} has element type {code}, which mlgraph does not support"
+                raise InputError(message)
+            return NUMPY_TYPES[_DTYPES[code]]
 
     def read(self, name: str) -> Array:
         array = np.empty(self.shape(name), self.dtype(name))
@@ -99,17 +101,17 @@ class TensorFile:
         return array
 
     def read_into(self, name: str, array: Array, convert: Callable[[Array], Array] = np.asarray) -> None:
-        """Fill a contiguous array of the tensor's shape."""
+        """Fill a contiguous array of the tensor's shape. `convert` serves one of another type."""
         with self.naming_faults():
-            entry, stored_type = self._entries[name], self._stored_type(name)
+            entry, stored_type = self._entries[name], self.dtype(name)
             self._file.seek(self._data_start + entry["data_offsets"][0])
             for target in blocks_of(array):
-                block = np.empty(target.size, stored_type)
-                if self._file.readinto(block.data) != block.nbytes:
+                block = target if target.dtype == stored_type else np.empty(target.size, stored_type)
+                if self._file.readinto(bytes_of(block)) != block.nbytes:
                     raise ValueError(f"it ends within {name}")
-                if entry["dtype"] == "BF16":  # the upper half of an f32
-                    block = (block.astype(np.uint32) << 16).view(np.float32)
-                target[...] = convert(block)
+                if block is not target:
+                    with np.errstate(over="ignore"):
+                        target[...] = convert(block)
 
     def require_unwritten(self) -> None:
         """Since it was opened. To replace it by a rename, as saving does, leaves the open file as it was."""
@@ -144,9 +146,3 @@ class TensorFile:
             position = self._data_start + end
         if position != size:
             raise ValueError(f"it has {size:,} bytes, and its header describes {position:,}")
-
-    def _stored_type(self, name: str) -> np.dtype[Any]:
-        code = self._entries[name]["dtype"]
-        if code != "BF16" and code not in _TYPES:
-            raise InputError(f"{name} in {self.path} has element type {code}, which mlgraph does not support")
-        return _TYPES["U16" if code == "BF16" else code]

@@ -7,11 +7,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mlgraph.core.elements import dtype_of
+from mlgraph.core.elements import ELEMENTS, dtype_of, is_inexact
 from mlgraph.core.signature import SPARSE_PARTS, Dense, FileArray, Sparse
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
 from mlgraph.exec.storage.file_versions import FileVersions
-from mlgraph.exec.storage.files import SUFFIXES, names_no_type, read_array, require_convertible
+from mlgraph.exec.storage.files import (
+    SUFFIXES,
+    float_tensor_type,
+    names_no_type,
+    read_array,
+    require_convertible,
+)
 from mlgraph.frontend.elaborate.namespace import Namespace
 from mlgraph.frontend.library.sparse import from_parts
 from mlgraph.frontend.syntax import nodes as syntax
@@ -66,6 +72,8 @@ def _is_same(a: Cell | SparseMatrix, b: Cell | SparseMatrix) -> bool:
 
 
 def _type_of(file: str, name: str, dtype: str | None) -> Dense | Sparse:
+    if (dtype is None or is_inexact(dtype)) and (floats := float_tensor_type(file, name)):
+        return floats._replace(dtype=dtype or ELEMENTS[floats.dtype].read_as)  # any value will fit
     content = read_array(file, name, exact=dtype is not None)
     if is_scipy_sparse(content):
         type_ = CompressedMatrix(content, file).type
