@@ -1,4 +1,4 @@
-"""f16 and bf16 on their way in and out: arguments, DLPack, states, checkpoints, files and the command line."""
+"""f16 and bf16 on their way in and out: arguments, DLPack, states, checkpoints, files and commands."""
 
 import pickle
 import tracemalloc
@@ -72,8 +72,9 @@ def test_a_result_goes_back_in_by_the_quick_call(monkeypatch):
 @halves
 def test_a_sparse_matrix_of_halves(loads, name, kind):
     matrix, x = scipy.sparse.csr_array(np.diag(VALUES)), np.full(4, 2, kind)
-    f = loads(f"graph f(a: sparse {name}[N, N], x: {name}[N]) {{ return a @ x }}").f
-    same(f(matrix, x), (2 * VALUES).astype(kind))
+    f = loads(f"graph f(a: sparse {name}[N, N], x: {name}[N]) {{ return a @ -x, grad(sum(a @ x), x) }}").f
+    for actual, expected in zip(f(matrix, x), (-2 * VALUES, VALUES)):
+        same(actual, expected.astype(kind))
 
 
 @halves
@@ -90,6 +91,7 @@ def test_pytorch_shares_halves_both_ways(loads, name, kind):
     torch.testing.assert_close(torch.from_dlpack(model.state["w"][1:]), x[1:], rtol=0, atol=0)
 
 
+@pytest.mark.slow  # importing JAX takes seconds
 @halves
 def test_jax_takes_and_gives_halves(name, kind):
     jnp = pytest.importorskip("jax.numpy")
@@ -163,6 +165,7 @@ def test_weights_are_read_with_no_wider_copy(saved):
     tracemalloc.start()
     try:
         model = mlgraph.loads('state w = load("w.safetensors", dtype=bf16)', device="reference")
+        calls.engine_of(model).store.read_files()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -172,7 +175,8 @@ def test_weights_are_read_with_no_wider_copy(saved):
 
 @halves
 def test_the_command_line(name, kind, tmp_path, capsys):
-    text = f"graph f(x: {name}[N]) {{ return x + x }}\ngraph g(a: sparse {name}[3, 9]) {{ return a @ ones([9]) }}"
+    text = f"""graph f(x: {name}[N]) {{ return x + x }}
+        graph g(a: sparse {name}[3, 9]) {{ return a @ ones([9], {name}) }}"""
     (tmp_path / "p.mlg").write_text(text)
 
     def run(*words):

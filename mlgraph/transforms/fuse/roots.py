@@ -191,8 +191,8 @@ class Roots:
             self._visit_product(op)
         elif isinstance(op, SparseProductOp):
             access = self._root(op, "sparse", op.type.size)
-            self.needed_whole.update(op.inputs)
-            for operand in op.inputs:
+            for operand in (half_behind(each) or each for each in op.inputs):  # halves widen as they are read
+                self.needed_whole.add(operand)
                 self._read(operand, access._replace(at=Index.of(Symbol(2))))
         elif isinstance(op, UpdateOp | ScatterOp):
             self._visit_overwrite(op)
