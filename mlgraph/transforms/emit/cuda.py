@@ -116,6 +116,12 @@ class _CudaWriter(Writer):
     def register(self, value: Scalar, modifier: str = "") -> str:
         return f'"{modifier}{"f" if value.type.dtype == "f32" else "r"}"({self.name(value)})'
 
+    def in_shared(self, op: Indexed) -> str:
+        """The offset is added in 32 bits, where NVRTC can make its constant a part of the instruction."""
+        buffer = op.inputs[0]
+        offset = f"{item_size(buffer.type.dtype)} * ({self.index(op)})"
+        return f'"r"((u32)__cvta_generic_to_shared({self.name(buffer)}) + {offset})'
+
     def write_mma(self, op: MmaOp) -> None:
         format_ = op.format.data
         name = f"mma.sync.aligned.m16n8k{8 * PER_REGISTER[format_]}.row.col.f32.{format_}.{format_}.f32"
@@ -128,13 +134,14 @@ class _CudaWriter(Writer):
         self.ptx(instruction, op.outputs, [*map(self.register, op.inputs)], memory=False)
 
     def write_load_matrices(self, op: LoadMatricesOp) -> None:
-        count, row = len(op.results), _in_shared(f"&{self.name(op.inputs[0])}[{self.index(op)}]")
+        count, row = len(op.results), self.in_shared(op)
         name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * op.transposed.data}.shared.b16"
         self.ptx(f"{name} {_registers(0, count)}, [%{count}]", op.outputs, [row], memory=True)
 
     def write_copy_async(self, op: CopyAsyncOp) -> None:
-        address, condition, source = map(self.name, op.inputs[:3])
-        inputs = _in_shared(address), f'"l"({source} + ({self.index(op)}))', f'"r"({condition} ? 16 : 0)'
+        address, (condition, source) = op.inputs[0].owner, map(self.name, op.inputs[1:3])
+        assert isinstance(address, Indexed)
+        inputs = self.in_shared(address), f'"l"({source} + ({self.index(op)}))', f'"r"({condition} ? 16 : 0)'
         self.ptx("cp.async.cg.shared.global [%0], [%1], 16, %2", (), inputs, memory=True)
 
     def write_commit_copies(self, _: CommitCopiesOp) -> None:
@@ -178,10 +185,6 @@ def _vector(dtype: str, length: int) -> str:
 
 def _registers(start: int, stop: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(start, stop)) + "}"
-
-
-def _in_shared(pointer: str) -> str:
-    return f'"r"((u32)__cvta_generic_to_shared({pointer}))'
 
 
 def _magnitude(index: Index) -> int:

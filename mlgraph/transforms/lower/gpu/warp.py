@@ -117,11 +117,11 @@ class Warp:
             with thread.loop(row_steps, "unroll") as i:
                 self._keep(self._left(left, i, k, row_steps), lefts, i * 4)
             with thread.loop(sums.columns // STEP, "unroll") as j:
-                blocks = self._blocks(right.moved(j * STEP, k * self.depth), is_paired)
+                blocks = self._blocks(right.moved(j * STEP, k * self.depth), True, is_paired)
                 with thread.loop(row_steps, "unroll") as i:
                     fragment = [thread.load(lefts, i * 4 + n) for n in range(4)]
                     for half in range(2):
-                        self._add_product(sums, i, j * 2 + half, fragment, blocks[half::2])
+                        self._add_product(sums, i, j * 2 + half, fragment, blocks[2 * half : 2 * half + 2])
 
     def hold(self, left: SharedTile, rows: int, depth: int) -> Buffer:
         """Load a left operand into registers once, for many products."""
@@ -158,15 +158,20 @@ class Warp:
     def _rounded(self, buffer: Buffer, places: Sequence[Index]) -> Scalar:
         return self._thread.add(RoundOp(self.format, [self._thread.load(buffer, each) for each in places]))
 
-    def _blocks(self, tile: SharedTile, is_paired: bool = False) -> Sequence[Scalar]:
-        """The four blocks of 16 lines and one step of depth, in the order of a left fragment."""
+    def _blocks(self, tile: SharedTile, is_right: bool = False, is_paired: bool = False) -> Sequence[Scalar]:
+        """The four blocks of 16 lines and one step of depth, as a left fragment or as two right ones.
+
+        A fragment's registers must be neighbours, so any other order would cost moves.
+        """
         thread, block_depth = self._thread, self.depth // 2
         if self.format == "tf32" and (tile.is_transposed or is_paired):  # only halves can be transposed
             depths = [self._member * 2 + n if is_paired else self._member + 4 * n for n in range(2)]
-            places = [tile.at(self._group + 8 * n, depth) for depth in depths for n in range(2)]
+            order = [divmod(n, 2)[:: 1 if is_right else -1] for n in range(4)]
+            places = [tile.at(self._group + 8 * across, depths[deep]) for across, deep in order]
             return [self._rounded(tile.buffer, [each]) for each in places]
         block, line = self.lane // 8, self.lane % 8
-        start = tile.at(block % 2 * 8, block // 2 * block_depth) + line * tile.pitch
+        across, deep = (block // 2, block % 2)[:: 1 if is_right else -1]
+        start = tile.at(across * 8, deep * block_depth) + line * tile.pitch
         blocks = thread.insert(LoadMatricesOp(tile.buffer, start, 4, tile.is_transposed))
         if self.format == "tf32":
             return [thread.add(RoundOp("tf32", [each])) for each in blocks]
