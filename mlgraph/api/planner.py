@@ -81,6 +81,11 @@ class Planner:
             self._notices.pass_on(plan.remarks)
         return self._plans[request, target]
 
+    def disable(self, name: str) -> None:
+        """Leave a rewrite out of every plan from now on."""
+        self._settings = self._settings._replace(disabled=tuple(sorted({*self._settings.disabled, name})))
+        self._plans.clear()
+
     def interpretable(self, request: Request) -> Interpretable:
         """What the reference device runs."""
         from mlgraph.api.compiler import to_interpretable

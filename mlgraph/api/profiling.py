@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 
 def profile(engine: Engine, request: Request, arguments: Arguments) -> tuple[Plan, Measurement]:
-    plan, rehearsal = engine.planner.plan(request), engine.runner.rehearsal()
+    rehearsal = engine.runner.rehearsal()
     executable: Any = rehearsal.executable(request)
+    plan = engine.planner.plan(request)  # only now, since a card that fails its proof gets another
     arrays = arguments.arrays(executable.inputs, executable.takes_gpu_arrays)
     written = [rehearsal.store.states[name] for name in plan.written_states]
     originals = [each.on_host().copy() for each in written]

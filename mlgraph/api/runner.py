@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
+from mlgraph.api import proof
 from mlgraph.api.devices import Device
 from mlgraph.api.notices import Notices
 from mlgraph.api.planner import Planner, Settings
 from mlgraph.api.source import Request
 from mlgraph.core.elements import item_size
 from mlgraph.core.signature import StateDeclaration
+from mlgraph.core.target import TENSOR_CORES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import memory_bytes
 from mlgraph.exec.memory import too_large
@@ -95,6 +97,9 @@ class Runner:
             self._declare(interpreter.states, request)
             return interpreter, interpreter.states
         plan = self._planner.plan(request)
+        if not proof.can_run(plan, self._device):
+            self._planner.disable(TENSOR_CORES)
+            plan = self._planner.plan(request)
         self._declare(plan.states, request)
         self._planner.activity.enter(f"building {counted(len(plan.kernels), 'kernel')}")
         return self._device.executable(plan, self.store, self._settings.threads), plan.states

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 TAPE_BYTES = 256_000_000  # that one loop may save for its gradient, unless the user says otherwise
 PRECISIONS = ("exact", "tf32", "bf16")  # what the operands of f32 products may be rounded to
+TENSOR_CORES = "use-tensor-cores"  # what `--disable` calls the schedules that use them
 
 
 class Target(NamedTuple):

@@ -14,6 +14,7 @@ from xdsl.utils.exceptions import DiagnosticException, VerifyException
 from mlgraph.core.errors import CompileError, Place
 from mlgraph.core.recursion import deep_stack
 from mlgraph.core.signature import ANY_COUNT
+from mlgraph.core.target import PRECISIONS
 from mlgraph.dialects import buffer, kernel, tensor
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import ModuleMember, Op, arguments_of, ops_of
@@ -272,6 +273,7 @@ def _verify_options(module: ModuleOp) -> None:
     for name, value, known in (
         ("stage", stage_of(module), STAGES),
         ("target", target.device, DEVICES),
+        ("precision", Options.of(module).precision, PRECISIONS),
         ("vector_bytes", target.vector_bytes, (16, 32, 64)),
         ("vector_registers", target.vector_registers, (8, 16, 32)),
     ):

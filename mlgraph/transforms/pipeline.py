@@ -36,6 +36,7 @@ from mlgraph.transforms.tensor.decompose import Decompose
 from mlgraph.transforms.tensor.inline import Inline
 from mlgraph.transforms.tensor.merge_products import MergeProducts
 from mlgraph.transforms.tensor.place import CheckPins, Place
+from mlgraph.transforms.tensor.precision import RoundOperands
 from mlgraph.transforms.tensor.simplify import Simplify
 from mlgraph.transforms.tensor.stabilize import Stabilize
 
@@ -58,7 +59,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
             MergeProducts(),
         ),
         "placed": (Place(),),
-        "fused": (SplitLoops(), Decompose(), Implement(), Fuse()),
+        "fused": (SplitLoops(), RoundOperands(), Decompose(), Implement(), Fuse()),
         "buffered": (Bufferize(), SinkLoops(), ShareKernels(), Preallocate()),
         "lowered": (LowerToCpu(), LowerToGpu()),
     }

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import cupy as real
+import ml_dtypes
 import numpy as np
 
 from mlgraph.core.elements import C_TYPES
@@ -26,7 +27,8 @@ from mlgraph.exec.storage.cache import Cache
 CARDS = (("90", 132), ("86", 28))  # the compute capability and the multiprocessors
 CudaError = real.cuda.runtime.CUDARuntimeError
 ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_UNJOINED = 700, 900, 901, 904
-PEDANTIC_MATH = 2
+PEDANTIC_MATH, NO_REDUCED_PRECISION_REDUCTION, COMPUTE_32F, COMPUTE_TF32 = 2, 16, 68, 77
+DATA_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
 
 
 class Machine(threading.local):
@@ -256,6 +258,30 @@ class FakeCublas:
             matrix(*c, m, n).view(np.float32)[...] = left.view(np.float32) @ right.view(np.float32)
 
         self._machine.log.append(("gemm", self._stream.ptr))
+        self._stream._add(multiply)
+
+    def _gemmstridedbatchedex(self, flip_a, flip_b, m, n, k, alpha, *rest):
+        a, b, beta, c, (batch, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+        assert [ctypes.c_float.from_address(each).value for each in (alpha, beta)] == [1, 0]
+        assert self._workspace and algorithm == -1 and self.mode == NO_REDUCED_PRECISION_REDUCTION
+        assert a[1] == b[1] and c[1] in (a[1], 0) and compute == (COMPUTE_32F if a[1] else COMPUTE_TF32)
+        assert a[1] != 14 or int(CARDS[self._machine.card][0]) >= 80
+
+        def matrix(address, type_, leading, stride, rows, columns, flip=0):
+            dtype, length = (
+                np.dtype(DATA_TYPES[type_]),
+                batch * stride + leading * (rows if flip else columns),
+            )
+            memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
+            steps = (stride, leading, 1) if flip else (stride, 1, leading)
+            return np.ndarray((batch, rows, columns), dtype, memory, 0, [dtype.itemsize * x for x in steps])
+
+        def multiply():
+            operands = (x.astype(np.float32) for x in (matrix(*a, m, k, flip_a), matrix(*b, k, n, flip_b)))
+            left, right = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in operands)
+            matrix(*c, m, n)[...] = left @ right
+
+        self._machine.log.append(("gemm_ex", self._stream.ptr))
         self._stream._add(multiply)
 
 

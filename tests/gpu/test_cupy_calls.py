@@ -12,8 +12,9 @@ from commands import mlgraph as command
 from gpu_cases import normal
 
 import mlgraph
-from mlgraph.api import devices
+from mlgraph.api import devices, proof
 from mlgraph.exec.gpu import hardware, nvrtc
+from mlgraph.exec.gpu.emulator import launcher, source
 from mlgraph.exec.storage.cache import Cache
 
 real_cupy = pytest.importorskip("cupy")
@@ -48,6 +49,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(hardware, "module_for", module_for)
     monkeypatch.setattr(devices, "has_nvidia_driver", lambda: True)
     monkeypatch.setattr(devices, "gpu_works", cache(devices.gpu_works.__wrapped__))
+    monkeypatch.setattr(proof, "is_proved", cache(proof.is_proved.__wrapped__))
     driver = SimpleNamespace(cuCtxGetDevice=current_card)
     monkeypatch.setattr("mlgraph.exec.gpu.toolkit._loaded_driver", lambda: driver)
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
@@ -210,6 +212,47 @@ def test_cublas_is_refused_if_it_rounds_all_the_same(machine, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     with pytest.raises(mlgraph.DeviceError, match=r"(?s)NVIDIA_TF32_OVERRIDE makes.*use-cublas"):
         mlgraph.loads(PRODUCT, device="gpu").f(normal(2, 1024, 256), normal(2, 1024, 384))
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("f16", "exact"), ("f32", "bf16"), ("f32", "tf32")])
+def test_cublas_on_tensor_cores_leaves_exact_products_exact(machine, monkeypatch, dtype, precision):
+    cublas = with_cublas(monkeypatch, machine)
+    text = f"graph f(a: {dtype}[N, N]) {{ return a @ a.T, sum(cast(a, f32)[:, :, None] * cast(a, f32), 1) }}"
+    a = np.random.default_rng(0).integers(-2, 3, (1024, 1024)).astype(np.float32)
+    f = mlgraph.loads(text, device="gpu", precision=precision).f
+    rounded, exact = f(a.astype(np.float16) if dtype == "f16" else a)
+    np.testing.assert_array_equal(rounded, (a @ a.T).astype(rounded.dtype))
+    np.testing.assert_array_equal(exact, a @ a)
+    if dtype == "f32":
+        assert len(logged(machine, "gemm_ex")) == len(logged(machine, "gemm")) == 1
+        assert cublas.mode == 0
+
+
+HALF_PRODUCT = "graph f(x: f16[N, N]) { return x @ x }"
+HALVES = np.random.default_rng(0).integers(-2, 3, (32, 32)).astype(np.float16)
+
+
+def test_tensor_cores_are_proved_once_and_a_card_that_fails_gets_the_plain_schedules(machine, monkeypatch):
+    def run():
+        f = mlgraph.loads(HALF_PRODUCT, device="gpu").f
+        machine.log.clear()
+        np.testing.assert_array_equal(f(HALVES), HALVES @ HALVES)
+        return len(logged(machine, "launch")), "mma.sync" in f.emit("cuda", HALVES)
+
+    def misread(cuda):
+        """As if the hardware took a left fragment's registers in another order."""
+        return source.translation_unit(cuda.replace("{%4, %5, %6, %7}", "{%4, %6, %5, %7}"))
+
+    launches, uses_tensor_cores = run()
+    assert launches > 1 and uses_tensor_cores
+    assert run() == (1, True)
+
+    proof.is_proved.cache_clear()  # a new process, on a warm cache
+    hardware._shared_kernels.cache_clear()
+    monkeypatch.setattr(launcher, "translation_unit", misread)
+    with pytest.warns(UserWarning, match="known product in f16 gave a wrong answer.*plain schedules"):
+        assert run() == (launches, False)
+    assert run() == (1, False)
 
 
 def test_a_timed_action_follows_a_delay(machine):

@@ -329,14 +329,16 @@ class ScanStepOp(Combining):
 class ProductOp(Op):
     """The sum over an index of what its two blocks yield, multiplied.
 
-    The left block does not depend on the kernel's column, nor the right one on its row.
+    The left block does not depend on the kernel's column, nor the right one on its row. With `is_tf32`,
+    what they yield may be rounded to that format.
     """
 
     name = "mlg_kernel.product"
+    is_tf32 = opt_prop_def(Int)
     result = result_def(ScalarType)
     left = region_def("single_block")
     right = region_def("single_block")
     traits = traits_def(RecursiveMemoryEffect())
 
-    def __init__(self, left: Block, right: Block) -> None:
-        self.define([], [yielded(left)[0].type], [left, right])
+    def __init__(self, left: Block, right: Block, is_tf32: bool = False) -> None:
+        self.define([], [yielded(left)[0].type], [left, right], is_tf32=Int(1) if is_tf32 else None)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Self
 
-from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
+from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, UnitAttr
 from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.attributes import Text
+from mlgraph.dialects.tensor.convolution import ConvolutionOp
 from mlgraph.dialects.tensor.movement import (
     BroadcastOp,
     PadOp,
@@ -32,11 +34,16 @@ from mlgraph.dialects.tensor.ops import (
 from mlgraph.dialects.types import AnyValue, TensorType, Value
 
 PIN = "mlg.pin"  # on any op: the device that an `on` block asked for
+EXACT = "mlg.exact"  # on a product that the program did not write as one, which `precision` leaves alone
 
 
 def pin_of(op: Operation) -> str | None:
     pin = op.attributes.get(PIN)
     return pin.data if isinstance(pin, Text) else None
+
+
+def is_exact(op: Operation) -> bool:
+    return EXACT in op.attributes
 
 
 class Builder:
@@ -47,6 +54,7 @@ class Builder:
         self.before = before
         self.location: LocationAttr = UNKNOWN_LOC
         self.pin: str | None = None
+        self.is_exact = False
 
     @classmethod
     def replacing(cls, op: Operation) -> Builder:
@@ -54,18 +62,29 @@ class Builder:
         return cls(op.parent, op).like(op)
 
     def like(self, op: Operation) -> Self:
-        self.location, self.pin = op.location, pin_of(op)
+        self.location, self.pin, self.is_exact = op.location, pin_of(op), is_exact(op)
         return self
+
+    @contextmanager
+    def exactly(self, is_wanted: bool = True) -> Iterator[None]:
+        """No option lets the operands of the products that are built meanwhile be rounded."""
+        outer, self.is_exact = self.is_exact, self.is_exact or is_wanted
+        try:
+            yield
+        finally:
+            self.is_exact = outer
 
     def inside(self, block: Block) -> Builder:
         builder = Builder(block)
-        builder.location, builder.pin = self.location, self.pin
+        builder.location, builder.pin, builder.is_exact = self.location, self.pin, self.is_exact
         return builder
 
     def insert(self, op: Operation) -> Sequence[AnyValue]:
         op.location = self.location
         if self.pin:
             op.attributes[PIN] = Text(self.pin)
+        if self.is_exact and isinstance(op, ContractOp | ConvolutionOp):
+            op.attributes[EXACT] = UnitAttr()
         if self.before is None:
             self.block.add_op(op)
         else:

@@ -7,10 +7,11 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, item_size
+from mlgraph.core.elements import ELEMENTS, NUMPY_TYPES, Array, item_size, widened
 from mlgraph.core.errors import DeviceError
 from mlgraph.exec.gpu.interface import POISON, Action, Gpu, Span
 from mlgraph.exec.gpu.library_function import Function, Functions
@@ -21,7 +22,10 @@ _LAYOUT = tuple(f"{name}_{key}" for name in "abc" for key in ("offset", "transpo
 GEMM_ARGUMENTS = ("batch", "m", "n", "k", *_LAYOUT)
 TRSM_ARGUMENTS = ("batch", "m", "n", "parts", "upper", "transposed", "unit", "offset", "leading", "stride")
 UPPER, _RIGHT = 1, 1  # of cublasFillMode_t and cublasSideMode_t
-_DEFAULT_MATH, _PEDANTIC_MATH = 0, 2  # of cublasMath_t
+_DEFAULT_MATH, _PEDANTIC_MATH, _NO_NARROW_SUMS = 0, 2, 16  # of cublasMath_t
+_DATA_TYPES = {"f32": 0, "f16": 2, "bf16": 14}  # of cudaDataType_t
+_COMPUTE_F32, _COMPUTE_TF32 = 68, 77  # of cublasComputeType_t
+_DEFAULT_ALGORITHM = -1
 _OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 _WAY_ROUND = "do without it: disable='use-cublas'"
 
@@ -41,35 +45,44 @@ class Cublas:
         self._scalars = {dtype: np.array([1, 0], NUMPY_TYPES[dtype]) for dtype in ("f32", "f64")}
         is_overridden = os.environ.get(_OVERRIDE, "0") not in ("", "0")
         self._call("cublasCreate_v2", ctypes.pointer(self._handle))
-        self._call(
-            "cublasSetMathMode", self._handle, c_int(_PEDANTIC_MATH if is_overridden else _DEFAULT_MATH)
-        )
+        self._exact_mode = _PEDANTIC_MATH if is_overridden else _DEFAULT_MATH
         if is_overridden and self._rounds_to_tf32(gpu):
             message = f"{_OVERRIDE} makes cuBLAS round f32 to TF32"
             raise DeviceError(message, hint=f"unset it, or {_WAY_ROUND}")
 
     def gemm(self, gemm: Mapping[str, int], buffers: Sequence[Span]) -> Callable[[int], None]:
         """A function that queues `c = a b` on a stream, for each of a batch. Columns are contiguous."""
-        *matrices, workspace = buffers
-        dtype = buffers[0].dtype
-        size, one = item_size(dtype), self._scalars[dtype].ctypes.data
+        name = f"cublas{type_letter(buffers[0].dtype)}gemmStridedBatched"
+        arguments = self._gemm_arguments(gemm, buffers, is_typed=False)
+        return partial(self._queue, name, arguments, buffers[-1], self._exact_mode)
+
+    def gemm_ex(self, gemm: Mapping[str, int], buffers: Sequence[Span]) -> Callable[[int], None]:
+        """The same on tensor cores: of halves, or of f32 rounded to TF32. Even partial sums stay f32."""
+        _require_ex_types(buffers)
+        compute = c_int(_COMPUTE_TF32 if buffers[0].dtype == "f32" else _COMPUTE_F32)
+        arguments = *self._gemm_arguments(gemm, buffers, is_typed=True), compute, c_int(_DEFAULT_ALGORITHM)
+        return partial(self._queue, "cublasGemmStridedBatchedEx", arguments, buffers[-1], _NO_NARROW_SUMS)
+
+    def _gemm_arguments(
+        self, gemm: Mapping[str, int], buffers: Sequence[Span], is_typed: bool
+    ) -> list[object]:
         a, b, c = (
             (
-                c_void_p(x.address + gemm[f"{name}_offset"] * size),
+                c_void_p(x.address + gemm[f"{name}_offset"] * item_size(x.dtype)),
+                *([c_int(_DATA_TYPES[x.dtype])] if is_typed else []),
                 c_int(gemm[f"{name}_leading"]),
                 c_int64(gemm[f"{name}_stride"]),
             )
-            for name, x in zip("abc", matrices)
+            for name, x in zip("abc", buffers)
         )
+        scalars = self._scalars[ELEMENTS[buffers[0].dtype].compute]
+        one, zero = (c_void_p(scalars.ctypes.data + n * scalars.itemsize) for n in range(2))
         layout = [c_int(gemm[key]) for key in ("a_transposed", "b_transposed", "m", "n", "k")]
-        arguments = *layout, c_void_p(one), *a, *b, c_void_p(one + size), *c, c_int(gemm["batch"])
-        name = f"cublas{type_letter(dtype)}gemmStridedBatched"
+        return [*layout, one, *a, *b, zero, *c, c_int(gemm["batch"])]
 
-        def multiply(stream: int) -> None:
-            self._use(stream, workspace)
-            self._call(name, self._handle, *arguments)
-
-        return multiply
+    def _queue(self, name: str, arguments: Sequence[object], workspace: Span, mode: int, stream: int) -> None:
+        self._use(stream, workspace, mode)
+        self._call(name, self._handle, *arguments)
 
     def trsm(self, trsm: Mapping[str, int], buffers: Sequence[Span]) -> Callable[[int], None]:
         """The same for `x = b / a`, where `a` is a triangle, and `b` has `m` rows."""
@@ -79,7 +92,7 @@ class Cublas:
         one = c_void_p(self._scalars[a.dtype].ctypes.data)
 
         def divide(stream: int) -> None:
-            self._use(stream, workspace)
+            self._use(stream, workspace, self._exact_mode)
             self._gpu.copy(x.address, b.address, b.size)
             for number in range(trsm["batch"]):
                 triangle = c_void_p(a.address + (trsm["offset"] + number * trsm["stride"]) * size)
@@ -90,7 +103,8 @@ class Cublas:
 
         return divide
 
-    def _use(self, stream: int, workspace: Span) -> None:
+    def _use(self, stream: int, workspace: Span, mode: int) -> None:
+        self._call("cublasSetMathMode", self._handle, c_int(mode))
         self._call("cublasSetStream_v2", self._handle, c_void_p(stream))  # this forgets the workspace
         self._call(
             "cublasSetWorkspace_v2", self._handle, c_void_p(workspace.address), c_size_t(workspace.size)
@@ -119,6 +133,12 @@ class Cublas:
     def __del__(self) -> None:
         if self._handle:
             self._library.cublasDestroy_v2(self._handle)
+
+
+def _require_ex_types(buffers: Sequence[Span]) -> None:
+    a, b, c = (each.dtype for each in buffers[:3])
+    if a != b or a not in _DATA_TYPES or c not in (a, "f32"):
+        raise DeviceError(f"cuBLAS has no product of {a} and {b} into {c}")
 
 
 def type_letter(dtype: str, parts: int = 1) -> str:
@@ -155,14 +175,26 @@ def emulated_trsm(trsm: Mapping[str, int], buffers: Sequence[Span]) -> Action:
     return divide
 
 
-def emulated_gemm(gemm: Mapping[str, int], buffers: Sequence[Span]) -> Action:
+def emulated_gemm_ex(gemm: Mapping[str, int], buffers: Sequence[Span]) -> Action:
+    _require_ex_types(buffers)
+    return emulated_gemm(gemm, buffers, _nearest_tf32 if buffers[0].dtype == "f32" else widened)
+
+
+def _nearest_tf32(x: Array) -> Array:
+    rounded = (x.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(x), x, rounded.view(np.float32))
+
+
+def emulated_gemm(
+    gemm: Mapping[str, int], buffers: Sequence[Span], read: Callable[[Array], Array] = np.asarray
+) -> Action:
     (a, b, c), workspace = _matrices(gemm, buffers), buffers[3]
 
     def multiply() -> None:
         """The workspace is overwritten, which shows anything else that is kept there."""
         ctypes.memset(workspace.address, POISON, workspace.size)
         with np.errstate(all="ignore"):
-            c[...] = a @ b
+            c[...] = read(a) @ read(b)
         ctypes.memset(workspace.address, POISON, workspace.size)
 
     return multiply
@@ -191,6 +223,14 @@ FUNCTIONS: Functions = {
         open=Cublas,
         prepare=Cublas.gemm,
         emulate=emulated_gemm,
+    ),
+    ("cublas", "gemm_ex"): Function(
+        arguments=GEMM_ARGUMENTS,
+        operands=3,
+        workspace_alignment=WORKSPACE_ALIGNMENT,
+        open=Cublas,
+        prepare=Cublas.gemm_ex,
+        emulate=emulated_gemm_ex,
     ),
     ("cublas", "trsm"): Function(
         arguments=TRSM_ARGUMENTS,

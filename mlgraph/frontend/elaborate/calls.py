@@ -15,6 +15,7 @@ from mlgraph.frontend.elaborate.initialisers import slot_like
 from mlgraph.frontend.elaborate.namespace import Definition
 from mlgraph.frontend.elaborate.specialisations import RECURSION_HINT, Call, body_of
 from mlgraph.frontend.elaborate.statements import Executor
+from mlgraph.frontend.library import EXACT_FILES
 from mlgraph.frontend.library.derivatives import DERIVATIVES
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.function import Function
@@ -54,7 +55,8 @@ class Elaborator(Executor):
             if isinstance(callee.node, syntax.Kernel):
                 return kernels.call(inner, callee.node, lambda f: Elaborator(f, callee.namespace))
             if callee.namespace.is_library:
-                return inner.run_graph(callee.node)
+                with function.exactly(callee.node.place.file in EXACT_FILES):
+                    return inner.run_graph(callee.node)
             return Call(function, body_of(callee, Elaborator), inner.names).make()
         except CompileError as error:
             name = callee.name

@@ -39,6 +39,9 @@ _FAMILIES = (
 )
 BUILTINS = MappingProxyType({each.name: each for family in _FAMILIES for each in family.BUILTINS})
 
+# Their products are steps of another algorithm, whose accuracy the option `precision` does not touch.
+EXACT_FILES = ("factorisations.mlg", "fourier.mlg", "linalg.mlg")
+
 # A graph starts at the margin, and ends on the same line or at the next brace at the margin.
 _GRAPH = re.compile(r"^graph (\w+)\((?:[^\n]*\}$|.*?^\})", re.MULTILINE | re.DOTALL)
 _SLOT = re.compile(r"\bstate \w+\.(\w+)")

@@ -122,7 +122,9 @@ class _Lowering:
         if any(map(holds_complex, (*op.inputs, *op.outputs))):
             if isinstance(op, JacobianOp):
                 return self._jacobian(builder, op)
-            if (result := self._by_parts(builder, op)) is not None:
+            with builder.exactly():
+                result = self._by_parts(builder, op)
+            if result is not None:
                 return [result.value if isinstance(result, Real) else result]
         return builder.insert(self.copied(builder, op))
 

@@ -49,7 +49,6 @@ from mlgraph.dialects.tensor import (
     UpdateOp,
     YieldOp,
 )
-from mlgraph.dialects.tensor.builder import pin_of
 from mlgraph.dialects.tensor.control import (
     OWN_GRADIENT,
     RECOMPUTE,
@@ -115,7 +114,7 @@ class ReverseMode:
             return
         if id(op.location) not in self._locations:
             self._locations[id(op.location)] = op.location, in_gradient(op.location)
-        adjoints.location, adjoints.pin = self._locations[id(op.location)][1], pin_of(op)
+        adjoints.like(op).location = self._locations[id(op.location)][1]
         if isinstance(op, Primitive):
             if any(operand in adjoints.active for operand in op.inputs):
                 rules.pull_back(op, gradients[0], adjoints)

@@ -18,6 +18,7 @@ from mlgraph.transforms.fuse.body import Body
 from mlgraph.transforms.fuse.reordered import position_in
 from mlgraph.transforms.kernel.combiners import reduction_by, region_of
 from mlgraph.transforms.kernel.views import is_within
+from mlgraph.transforms.tensor.precision import rounding_of
 
 FEWEST_TILED = 4  # outputs in a group
 
@@ -63,7 +64,7 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
             body.insert(YieldOp(filter_at(Index.of(first.args[0]))))
         with body.nested(geometry.depth) as second:
             body.insert(YieldOp(window_at(Index.of(second.args[0]))))
-        element = body.add(ProductOp(first, second))
+        element = body.add(ProductOp(first, second, rounding_of(op, body.roots.options) == "tf32"))
     else:
         image, group, output, position = unflatten(body.point(op.type.size)[0], shape)
         with body.nested(geometry.depth) as first:

@@ -46,6 +46,7 @@ from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.combiners import Monoid, first_extreme, reduction_by, region_of
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.decompose import frame_of
+from mlgraph.transforms.tensor.precision import rounding_of
 
 LONGEST_F32_SCAN = 64  # steps. A longer sum keeps its total in f64, or its error would grow with each.
 
@@ -168,7 +169,7 @@ def _write_product(body: Body, op: ContractOp) -> None:
     with body.nested(depth) as right:
         index = flatten([batch, Index.of(right.args[0]), column], (batches, depth, columns))
         body.insert(YieldOp(body.element(op.right, index)))
-    body.known[op.value] = body.add(ProductOp(left, right))
+    body.known[op.value] = body.add(ProductOp(left, right, rounding_of(op, body.roots.options) == "tf32"))
     body.write_members(body.group.roots, flatten([batch, row, column], (batches, rows, columns)))
 
 

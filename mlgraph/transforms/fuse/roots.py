@@ -132,7 +132,7 @@ class Roots:
         self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
         self._unknowns: dict[tuple[Value | None, Index, int], Index] = {}
         self._divisions_behind: dict[Symbol, int] = {}  # each unknown that only names an index
-        self.target = run.options.target
+        self.options, self.target = run.options, run.options.target
         self._inlines = run.allows("fuse-producers")
         self._unrolls = run.allows("unroll-reductions")
         self._visit_block(function.block)

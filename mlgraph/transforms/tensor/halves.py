@@ -34,7 +34,7 @@ from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 FEW_UPDATES = 1 / 4  # of a scatter's result. Then only the rows that they meet are widened
 
 
-def _retyped(rewriter: Rewriter, op: Primitive, operands: list[Value], dtype: str) -> Value:
+def retyped(rewriter: Rewriter, op: Primitive, operands: list[Value], dtype: str) -> Value:
     copy = type(op).create(
         operands=operands, result_types=[op.type.typed(dtype)], properties=dict(op.properties)
     )
@@ -46,7 +46,7 @@ def compute_in_f32(rewriter: Rewriter, op: Primitive) -> Value | None:
         return None
     operands = [rewriter.cast(x, "f32") if is_half(x.type.dtype) else x for x in op.inputs]
     dtype = op.type.dtype
-    return rewriter.cast(_retyped(rewriter, op, operands, "f32" if is_half(dtype) else dtype), dtype)
+    return rewriter.cast(retyped(rewriter, op, operands, "f32" if is_half(dtype) else dtype), dtype)
 
 
 def _scatter_in_f32(rewriter: Rewriter, op: ScatterOp) -> Value | None:
@@ -67,17 +67,17 @@ def _scatter_in_f32(rewriter: Rewriter, op: ScatterOp) -> Value | None:
 def _widen_after_view(rewriter: Rewriter, op: Primitive) -> Value | None:
     if (half := half_behind(op.inputs[0])) is None:
         return None
-    return rewriter.cast(_retyped(rewriter, op, [half, *op.inputs[1:]], half.type.dtype), "f32")
+    return rewriter.cast(retyped(rewriter, op, [half, *op.inputs[1:]], half.type.dtype), "f32")
 
 
-def _cast_the_half(rewriter: Rewriter, op: CastOp) -> Value | None:
+def cast_the_half(rewriter: Rewriter, op: CastOp) -> Value | None:
     half = half_behind(op.x)
     return None if half is None else rewriter.cast(half, op.type.dtype)
 
 
 RULES = (
     Rule(None, (ReshapeOp, TransposeOp, SliceOp, WindowOp, GatherOp), _widen_after_view),
-    Rule(None, (CastOp,), _cast_the_half),
+    Rule(None, (CastOp,), cast_the_half),
     Rule(
         None,
         (ContractOp, ConvolutionOp, SparseProductOp, ReduceOp, ArgReduceOp, ScanOp, CumsumOp),

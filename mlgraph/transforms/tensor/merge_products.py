@@ -23,7 +23,7 @@ from xdsl.ir import Block
 from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.module import functions_of
 from mlgraph.dialects.tensor import Builder, ConcatenateOp, ContractOp, MapOp, SliceOp
-from mlgraph.dialects.tensor.builder import pin_of
+from mlgraph.dialects.tensor.builder import is_exact, pin_of
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import Value
@@ -61,7 +61,7 @@ def _merge_in(block: Block, run: Run) -> None:
 
 def _merge_siblings(ops: list[Op], end: Op, run: Run) -> None:
     depths: dict[Value, int] = {}  # how many contractions lie on the longest path to a value
-    groups: dict[tuple[Value, int, int, str | None], list[ContractOp]] = defaultdict(list)
+    groups: dict[tuple[Value, int, object], list[ContractOp]] = defaultdict(list)
     for op in ops:
         depth = max((depths.get(operand, 0) for operand in op.inputs), default=0)
         depths[op.value] = depth + isinstance(op, ContractOp)
@@ -69,10 +69,10 @@ def _merge_siblings(ops: list[Op], end: Op, run: Run) -> None:
             _, rows, columns, _ = op.sizes
             side = int(rows < columns)  # the one that is shared
             if min(rows, columns) <= NARROW and op.inputs[side].type.size >= SMALLEST_SHARED:
-                groups[op.inputs[side], side, depth, pin_of(op)].append(op)
+                groups[op.inputs[side], side, (depth, pin_of(op), is_exact(op))].append(op)
     merged = [
         (side, group)
-        for (shared, side, _, _), group in groups.items()
+        for (shared, side, _), group in groups.items()
         if len(group) > 1 and not (sum(min(op.sizes[1:3]) for op in group) == 2 and _is_complex_part(shared))
     ]
     if not merged:

@@ -43,7 +43,7 @@ from mlgraph.dialects.tensor import (
     WindowOp,
     YieldOp,
 )
-from mlgraph.dialects.tensor.builder import pin_of
+from mlgraph.dialects.tensor.builder import EXACT, is_exact, pin_of
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
@@ -301,6 +301,8 @@ class _Body:
             **op.properties,
         )
         copy.location = op.location
+        if is_exact(op):
+            copy.attributes[EXACT] = op.attributes[EXACT]
         return copy
 
 

@@ -21,7 +21,7 @@ from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.module import functions_of
 from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, YieldOp
-from mlgraph.dialects.tensor.builder import pin_of
+from mlgraph.dialects.tensor.builder import is_exact, pin_of
 from mlgraph.dialects.tensor.traits import is_unique
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
@@ -84,7 +84,7 @@ class Rewriter(Builder):
         return results
 
     def _apply_rules(self, op: Op) -> Sequence[Value] | None:
-        outer = self.block, self.before, self.location, self.pin
+        outer = self.block, self.before, self.location, self.pin, self.is_exact
         assert op.parent is not None
         self.block, self.before = op.parent, op
         self.like(op)
@@ -96,7 +96,7 @@ class Rewriter(Builder):
                     return results if isinstance(results, Sequence) else [results]
             return None
         finally:
-            self.block, self.before, self.location, self.pin = outer
+            self.block, self.before, self.location, self.pin, self.is_exact = outer
 
     def note(self, name: str, op: Op) -> None:
         if (name, id(op.location)) not in self._fired:
@@ -108,7 +108,7 @@ class Rewriter(Builder):
             return op.results
         pin = None if isinstance(op, ConstantOp) else pin_of(op)
         properties = frozenset(op.properties.items())
-        key = (type(op), op.inputs, properties, op.results[0].type if op.results else None, pin)
+        key = (type(op), op.inputs, properties, op.results[0].type if op.results else None, pin, is_exact(op))
         for scope in self._seen:
             if key in scope:
                 return scope[key]

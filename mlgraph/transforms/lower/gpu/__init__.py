@@ -15,6 +15,7 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
+from mlgraph.core.target import TENSOR_CORES
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import ops_of
 from mlgraph.dialects.kernel import KernelOp, ProductOp, ReductionOp
@@ -24,7 +25,7 @@ from mlgraph.transforms.lower.gpu.loops import lower_loop
 from mlgraph.transforms.lower.gpu.maps import lower_map, lower_scatter
 from mlgraph.transforms.lower.gpu.product import lower_product
 from mlgraph.transforms.lower.gpu.reductions import lower_reductions
-from mlgraph.transforms.lower.gpu.warp import TENSOR_CORES
+from mlgraph.transforms.lower.gpu.tensor_product import format_of, lower_tensor_product
 
 
 class LowerToGpu(Pass):
@@ -50,7 +51,10 @@ def _lower(kernel: KernelOp, run: Run) -> None:
     if kernel.holds:
         lower_loop(kernel, target)
     elif product := next((op for op in ops if isinstance(op, ProductOp)), None):
-        lower_product(kernel, product, target)
+        if format_ := format_of(kernel, product, run.options):
+            lower_tensor_product(kernel, product, format_, run.options)
+        else:
+            lower_product(kernel, product, target)
     elif not reductions:
         lower_map(kernel, target)
     elif len(reductions) == 1 and reductions[0].order == Text("scatter") and not reductions[0].inputs:

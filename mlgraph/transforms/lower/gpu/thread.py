@@ -49,18 +49,22 @@ class Thread(KernelBuilder):
     def barrier(self) -> None:
         self.insert(BarrierOp())
 
-    @contextmanager
-    def inside(self, *bounds: tuple[Index, int], carrying: Carried = ()) -> Iterator[None]:
-        """Only where each index lies in the range of its size. What always holds is not tested."""
+    def test(self, *bounds: tuple[Index, int]) -> Scalar | None:
+        """Whether each index lies in the range of its size, or None if that always holds."""
         tests = [
             self.add(WithinOp(index, size))
             for index, size in bounds
             if index.bounds[0] < 0 or index.bounds[1] >= size
         ]
-        if not tests:
+        return reduce(partial(self.apply, "and"), tests) if tests else None
+
+    @contextmanager
+    def inside(self, *bounds: tuple[Index, int], carrying: Carried = ()) -> Iterator[None]:
+        """Only where each index lies in the range of its size."""
+        if (condition := self.test(*bounds)) is None:
             yield
             return
-        with self.when(reduce(partial(self.apply, "and"), tests), carrying):
+        with self.when(condition, carrying):
             yield
 
     def load_run(self, buffer: Buffer, start: Index, count: int) -> list[Scalar]:

@@ -16,13 +16,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlgraph.core.elements import item_size
+from mlgraph.core.target import TENSOR_CORES
 from mlgraph.dialects.gpu import PER_REGISTER, VECTOR_BYTES, WARP, LoadMatricesOp, MmaOp, RoundOp
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.module import Options
 from mlgraph.dialects.types import Buffer, Scalar
 from mlgraph.transforms.lower.gpu.thread import Thread
 
-TENSOR_CORES = "use-tensor-cores"  # for `--disable`
 STEP = 16  # rows or columns, of which a warp's tile has a whole number
 
 
