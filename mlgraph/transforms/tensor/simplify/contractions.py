@@ -129,7 +129,7 @@ def _contract(rewriter: Rewriter, op: ReduceOp, left: _Side, right: _Side) -> Va
         )
 
     kept = sorted((left.axes | right.axes) - _summed(op))
-    with rewriter.exactly():
+    with rewriter.exactly(rewriter.run.options.precision != "exact"):
         result = rewriter.einsum(product(left), sorted(left.axes), product(right), sorted(right.axes), kept)
     sizes = [size if axis in kept else 1 for axis, size in enumerate(shape) if axis not in op.axes.data]
     return rewriter.broadcast(rewriter.reshape(result, sizes), op.type.shape)
