@@ -6,6 +6,11 @@ MLG_INLINE i64 mlg_opaque(i64 x) {
     return x;
 }
 
+/* Asks for the bytes that lie some distance on. They need not exist. */
+MLG_INLINE void mlg_prefetch(const void *place, i64 distance, i64 bytes) {
+    MLG_UNROLL for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch((void *)((u64)place + distance + at));
+}
+
 /* A loop runs on after a failure, and what fails then may be a mere consequence. Tasks may fail at once. */
 MLG_INLINE void mlg_report(i64 *record, i64 check, i64 culprit) {
     if (!*(volatile i64 *)record && __sync_bool_compare_and_swap(record, 0, check)) record[1] = culprit;

@@ -41,9 +41,10 @@ from mlgraph.dialects.tensor import (
     ScanOp,
     ScatterOp,
     SparseProductOp,
+    TransposeOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor import halves
@@ -125,10 +126,19 @@ def _expand_narrow_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
     batch, rows, columns, depth = op.sizes
     if is_float(op.type.dtype) and min(rows, columns, depth) > 1 and rows * columns > 16:
         return None
+    if rows == 1 and _is_transposed(op.right):  # as in `x @ w.T`: each sum runs along a row of `w`
+        matrix, vector = rewriter.swap_last(op.right), rewriter.swap_last(op.left)
+        return rewriter.reshape(rewriter.add(ContractOp(matrix, vector)), op.type.shape)
     shape = (batch, rows, depth, columns)
     left = rewriter.broadcast(rewriter.reshape(op.left, (batch, rows, depth, 1)), shape)
     right = rewriter.broadcast(rewriter.reshape(op.right, (batch, 1, depth, columns)), shape)
     return rewriter.reshape(rewriter.reduce(rewriter.map("multiply", left, right), "sum", [2]), op.type.shape)
+
+
+def _is_transposed(matrices: Value) -> bool:
+    """Whether its columns are what lies contiguous in memory."""
+    op = (half_behind(matrices) or matrices).owner
+    return isinstance(op, TransposeOp) and op.order.data[-2] == len(op.order.data) - 1 and min(op.type.shape[-2:]) > 1
 
 
 def _split_product(rewriter: Rewriter, op: ContractOp) -> Value | None:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from xdsl.ir import Block
 
-from mlgraph.core.elements import item_size
+from mlgraph.core.elements import is_half, item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import arguments_of, ops_of
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import AddressOp, KernelOp, LoadOp, ProductOp, RoutineOp, yielded
-from mlgraph.dialects.types import Buffer, IndexValue
+from mlgraph.dialects.kernel import AddressOp, ConvertOp, KernelOp, LoadOp, ProductOp, RoutineOp, yielded
+from mlgraph.dialects.types import Buffer, IndexValue, Scalar
 from mlgraph.transforms.kernel.accesses import accesses, index_in_full
 from mlgraph.transforms.kernel.costs import work_of
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
@@ -44,9 +44,19 @@ class _Operand(NamedTuple):
         return int(self.variable.type.size)
 
     @property
+    def _element(self) -> Scalar:
+        (scalar,) = yielded(self.block)
+        op = scalar.owner
+        return op.x if isinstance(op, ConvertOp) and is_half(op.x.type.dtype) else scalar
+
+    @property
+    def is_widened(self) -> bool:
+        return is_half(self._element.type.dtype)
+
+    @property
     def strides(self) -> _Strides | None:
-        """Its strides, if it is memory as it stands."""
-        op = yielded(self.block)[0].owner
+        """Its strides, if it is memory as it stands, or halves that only need widening."""
+        op = self._element.owner
         if not isinstance(op, LoadOp) or any(each.owner.parent is self.block for each in op.inputs):
             return None
         across, along = op.index.stride(self.variable), op.index.stride(self.depth)
@@ -82,7 +92,7 @@ class _Product:
         )
         self.panel = self.vectors * self.lanes
         self.tallest = min(TALLEST_BLOCK, max(64, target.cache_bytes // 2 // DEEPEST_K_BLOCK))
-        a, b = left.strides, right.strides
+        a, b = (None if each.is_widened else each.strides for each in (left, right))
         self.copies_left = a is None or abs(a.along) * size > NEAR_STRIDE
         self.copies_right = (
             b is None
