@@ -103,3 +103,18 @@ def test_a_slope_is_computed_in_f32(name, device):
     x = np.array([1e-6, 1e-5, 2], KINDS[name])
     gradient = run("graph main(x: HALF[3]) { return grad(sum(log(x) / 1024), x) }", name, device, x)
     assert_same(gradient, (1 / x.astype("f") / 1024).astype(KINDS[name]))
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_a_few_vectors_times_a_matrix(name, device, count):
+    """Small integers, so that every sum is exact in any order."""
+    kind = KINDS[name]
+    x, w = (RNG.integers(-3, 4, shape).astype(kind) for shape in [(count, 272), (2, 131, 272)])
+    text = """graph main(x: HALF[M, K], w: HALF[2, N, K], layer: i64) {
+        return relu(matmul(x + x, w[layer].T, dtype=f32)), w @ cast(x.T, f32), cast(x, f64) @ w[0].T
+    }"""
+    fused, batched, wide = run(text, name, device, x, w, 1)
+    x, w = x.astype("d"), w.astype("d")
+    assert_array_equal(fused, np.maximum(2 * x @ w[1].T, 0))
+    assert_array_equal(batched, w @ x.T)
+    assert_array_equal(wide, x @ w[0].T)

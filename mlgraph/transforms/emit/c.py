@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.transforms.emit.writer import Writer, prelude_file
 
-_PRELUDE = ("cpu_start.h", "common.h", "cpu_math.h", "cpu_routines.h", "cpu_convolution.h")
+_PRELUDE = ("cpu_start.h", "common.h", "cpu_math.h", "cpu_routines.h", "cpu_dots.h", "cpu_convolution.h")
 _FOR_CUSTOM_KERNELS = ("math.h", "stdbool.h", "stddef.h", "stdint.h", "stdio.h", "stdlib.h", "string.h")
 
 

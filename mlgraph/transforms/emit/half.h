@@ -28,27 +28,34 @@ MLG_INLINE f32 mlg_widen_f16(f16 x) { f32 wide; asm("cvt.f32.f16 %0, %1;" : "=f"
 MLG_INLINE f16 mlg_narrow_f16(f32 x) { f16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
 MLG_INLINE f32 mlg_round_f16(f32 x) { return mlg_widen_f16(mlg_narrow_f16(x)); }
 #else
-/* These vectorise, which gcc's _Float16 does not. No f32 in them is subnormal, so flushing loses nothing. */
+/* These vectorise, which gcc's _Float16 does not, nor its choices between floats that a loop leaves alone.
+   No f32 in them is subnormal, so flushing loses nothing. */
+MLG_INLINE i32 mlg_lesser(i32 x, i32 y) { return x < y ? x : y; }
+MLG_INLINE i32 mlg_greater(i32 x, i32 y) { return x > y ? x : y; }
+
+/* The exponent is moved to the top of f32's range first, where an infinity or a NaN is one already. */
 MLG_INLINE f32 mlg_widen_f16(f16 x) {
-    i32 size = (x & 0x7fff) << 13;
-    i32 subnormal = mlg_bits_f32(mlg_float_f32(size + (113 << 23)) - 0x1p-14f);
-    i32 bits = size < 1 << 23 ? subnormal : size + (size < 31 << 23 ? 112 << 23 : 224 << 23);
-    return mlg_float_f32(bits | (i32)((u32)(x & 0x8000) << 16));
+    i32 bits = (i32)((u32)(i16)x << 13);
+    f32 normal = mlg_float_f32((bits & 0x0fffffff) | 0x70000000) * 0x1p-112f;
+    f32 subnormal = (normal + normal) - 0x1p-14f;
+    return mlg_float_f32(mlg_lesser(mlg_bits_f32(normal), mlg_bits_f32(subnormal)) | (bits & ~0x7fffffff));
 }
 
+/* Undoes that. The mean of a subnormal and the least normal number has the subnormal's bits as its fraction. */
 MLG_INLINE f16 mlg_narrow_f16(f32 x) {
-    i32 size = mlg_bits_f32(x) & 0x7fffffff;
-    i32 subnormal = mlg_bits_f32(mlg_float_f32(size) + 0.5f) - (126 << 23);
-    i32 bits = size < 113 << 23 ? subnormal : (size >> 13) - (size < 255 << 23 ? 112 << 10 : 224 << 10);
-    return (f16)((u32)bits | ((u32)mlg_bits_f32(x) >> 16 & 0x8000));
+    i32 bits = mlg_bits_f32(x), size = bits & 0x7fffffff;
+    i32 mean = mlg_bits_f32((mlg_float_f32(size) + 0x1p-14f) * 0.5f);
+    i32 raised = mlg_bits_f32(mlg_float_f32(mlg_greater(size, mean)) * 0x1p112f);
+    return (f16)((raised >> 13 & 0x7fff) | (bits >> 16 & 0x8000));
 }
 
 /* To add and then subtract a large enough power of two pushes out the bits that an f16 lacks. */
 MLG_INLINE f32 mlg_round_f16(f32 x) {
-    f32 size = fabsf(x), within = size < 0x1p-14f ? 0x1p-14f : size < 0x1p16f ? size : 0x1p16f;
-    f32 shifter = mlg_float_f32((mlg_bits_f32(within) & 255 << 23) + (13 << 23));
-    f32 nearest = (size + shifter) - shifter;
-    return copysignf(nearest > 65504 ? MLG_INF : nearest, x);
+    i32 bits = mlg_bits_f32(x), exponent = mlg_lesser(mlg_greater(bits & 255 << 23, 113 << 23), 143 << 23);
+    f32 shifter = mlg_float_f32(exponent + (13 << 23));
+    f32 nearest = (mlg_float_f32(bits & 0x7fffffff) + shifter) - shifter;
+    f32 overflowed = nearest * 0x1p112f * 0x1p-112f;
+    return mlg_float_f32(mlg_bits_f32(overflowed) | (bits & ~0x7fffffff));
 }
 #endif
 

@@ -126,7 +126,11 @@ def _expand_narrow_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
     batch, rows, columns, depth = op.sizes
     if is_float(op.type.dtype) and min(rows, columns, depth) > 1 and rows * columns > 16:
         return None
-    if rows == 1 and _is_transposed(op.right):  # as in `x @ w.T`: each sum runs along a row of `w`
+    if columns == 1 and _is_large_f16(op.left):
+        return None
+    if rows == 1 < min(depth, columns) and _is_transposed(
+        op.right
+    ):  # in `x @ w.T`, sum along the rows of `w`
         matrix, vector = rewriter.swap_last(op.right), rewriter.swap_last(op.left)
         return rewriter.reshape(rewriter.add(ContractOp(matrix, vector)), op.type.shape)
     shape = (batch, rows, depth, columns)
@@ -138,7 +142,16 @@ def _expand_narrow_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
 def _is_transposed(matrices: Value) -> bool:
     """Whether its columns are what lies contiguous in memory."""
     op = (half_behind(matrices) or matrices).owner
-    return isinstance(op, TransposeOp) and op.order.data[-2] == len(op.order.data) - 1 and min(op.type.shape[-2:]) > 1
+    return isinstance(op, TransposeOp) and op.order.data[-2] == len(op.order.data) - 1
+
+
+def _is_large_f16(matrices: Value) -> bool:
+    """Only the CPU's schedule for products widens f16 with one instruction. That outweighs fusing."""
+    half = half_behind(matrices)
+    if half is None or (half.type.dtype, half.type.device) != ("f16", "cpu") or _is_transposed(half):
+        return False
+    rows, depth = half.type.shape[-2:]
+    return rows >= 64 and depth >= 256 and depth % 16 == 0
 
 
 def _split_product(rewriter: Rewriter, op: ContractOp) -> Value | None:

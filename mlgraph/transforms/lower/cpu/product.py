@@ -7,66 +7,18 @@ prelude's register-tiled routine for each panel of columns. The rest of the kern
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from xdsl.ir import Block
-
-from mlgraph.core.elements import is_half, item_size
+from mlgraph.core.elements import item_size
 from mlgraph.core.target import Target
-from mlgraph.dialects.base import arguments_of, ops_of
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import AddressOp, ConvertOp, KernelOp, LoadOp, ProductOp, RoutineOp, yielded
-from mlgraph.dialects.types import Buffer, IndexValue, Scalar
-from mlgraph.transforms.kernel.accesses import accesses, index_in_full
+from mlgraph.dialects.kernel import AddressOp, KernelOp, RoutineOp
+from mlgraph.dialects.types import Buffer
 from mlgraph.transforms.kernel.costs import work_of
+from mlgraph.transforms.lower.cpu.operands import Operand, Parts, Strides
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
 
 DEEPEST_K_BLOCK = 1024  # bytes of one row of the left operand
 TALLEST_BLOCK = 264  # rows. Its part of the left operand must also fit in half the cache
 NEAR_STRIDE = 512  # bytes. Further apart, an operand's rows fall in few cache sets and many pages.
-
-
-class _Strides(NamedTuple):
-    across: int  # from one row of the left operand, or one column of the right, to the next
-    along: int  # the inner dimension
-
-
-class _Operand(NamedTuple):
-    block: Block
-    variable: IndexValue  # the row for the left operand, and the column for the right one
-
-    @property
-    def depth(self) -> IndexValue:
-        return arguments_of(self.block)[0]
-
-    @property
-    def extent(self) -> int:
-        return int(self.variable.type.size)
-
-    @property
-    def _element(self) -> Scalar:
-        (scalar,) = yielded(self.block)
-        op = scalar.owner
-        return op.x if isinstance(op, ConvertOp) and is_half(op.x.type.dtype) else scalar
-
-    @property
-    def is_widened(self) -> bool:
-        return is_half(self._element.type.dtype)
-
-    @property
-    def strides(self) -> _Strides | None:
-        """Its strides, if it is memory as it stands, or halves that only need widening."""
-        op = self._element.owner
-        if not isinstance(op, LoadOp) or any(each.owner.parent is self.block for each in op.inputs):
-            return None
-        across, along = op.index.stride(self.variable), op.index.stride(self.depth)
-        return None if across is None or along is None else _Strides(across, along)
-
-    @property
-    def is_contiguous_across(self) -> bool:
-        loads = [index_in_full(op) for op in accesses(self.block)]
-        across, along = (sum(each.stride(x) == 1 for each in loads) for x in (self.variable, self.depth))
-        return across > along
 
 
 def lower_product(kernel: KernelOp, target: Target) -> None:
@@ -75,15 +27,12 @@ def lower_product(kernel: KernelOp, target: Target) -> None:
 
 class _Product:
     def __init__(self, kernel: KernelOp, target: Target) -> None:
-        self.ops, self.task = ops_of(kernel.block), Task(kernel)
-        self.product = next(op for op in self.ops if isinstance(op, ProductOp))
-        self.dtype: str = self.product.value.type.dtype
-        self.batch, row, column = kernel.domain
-        left, right = _Operand(self.product.blocks[0], row), _Operand(self.product.blocks[1], column)
+        self.task, self.batch, parts = Task(kernel), kernel.domain[0], Parts.of(kernel)
+        self.dtype: str = parts.product.value.type.dtype
         size = item_size(self.dtype)
         lanes = target.vector_bytes // size
-        self.is_transposed = _gains_by_transposing(left, right, lanes)
-        left, right = self.left, self.right = (right, left) if self.is_transposed else (left, right)
+        self.parts = parts.transposed if _gains_by_transposing(parts.left, parts.right, lanes) else parts
+        left, right = self.left, self.right = self.parts.left, self.parts.right
 
         self.depth: int = left.depth.type.size
         self.k_block = ceil_div(self.depth, ceil_div(self.depth * size, DEEPEST_K_BLOCK))
@@ -121,23 +70,13 @@ class _Product:
 
     def write(self) -> None:
         task, left, right = self.task, self.left, self.right
-        width, position = self.panels * self.panel, self.ops.index(self.product)
+        width = self.panels * self.panel
         counts = self.batch.type.size, ceil_div(left.extent, self.height), ceil_div(right.extent, width)
         task.indices[self.batch], row_part, column_part = task.numbered(*counts)
-        top, first = row_part * self.height, column_part * width
-        task.copy_all(self.ops[:position])
+        top = row_part * self.height
+        task.copy_all(self.parts.before)
         block = self._multiply(top, column_part * self.panels)
-        loops = [
-            (self.height, Index(left.extent) - top),
-            (min(width, right.extent), Index(right.extent) - first),
-        ]
-        order = -1 if self.is_transposed and left.extent >= 8 else 1  # the result is written contiguously
-        slow, fast = loops[::order]
-        with task.loop(slow[0], None, slow[1]) as outer, task.loop(fast[0], "vector", fast[1]) as inner:
-            i, j = (outer, inner)[::order]
-            task.indices[left.variable], task.indices[right.variable] = top + i, first + j
-            task.bind(self.product.value, task.load(block, i * width + j))
-            task.copy_all(self.ops[position + 1 :])
+        self.parts.finish(task, block, width, top, self.height, column_part * width)
         task.finish("product")
 
     def _multiply(self, top: Index, first_panel: Index) -> Buffer:
@@ -146,11 +85,11 @@ class _Product:
         height, width = ceil_div(self.height, self.tile_rows) * self.tile_rows, self.panels * panel
         block = task.local(self.dtype, height * width)
         # Padded, so that the rows that a tile reads together fall in different cache sets.
-        padded = _Strides(1, height | 8) if left.is_contiguous_across else _Strides(self.k_block | 16, 1)
+        padded = Strides(1, height | 8) if left.is_contiguous_across else Strides(self.k_block | 16, 1)
         a_size = max(padded.across * height, padded.along * self.k_block)
         a_copy = (task.local(self.dtype, a_size), padded) if self.copies_left else None
         b_copy = (
-            (task.local(self.dtype, self.k_block * panel), _Strides(1, panel)) if self.copies_right else None
+            (task.local(self.dtype, self.k_block * panel), Strides(1, panel)) if self.copies_right else None
         )
         if b_copy and right.extent % panel:  # stray bits there could be subnormal, and so slow
             with task.loop(self.k_block * panel, "vector") as place:
@@ -175,28 +114,17 @@ class _Product:
         return block
 
     def _readable(
-        self, operand: _Operand, copy: tuple[Buffer, _Strides] | None, start: Index, count: int, done: Index
-    ) -> tuple[Buffer, _Strides]:
+        self, operand: Operand, copy: tuple[Buffer, Strides] | None, start: Index, count: int, done: Index
+    ) -> tuple[Buffer, Strides]:
         """A part of an operand in memory: where it stands, or in `copy`, which this fills."""
-        task, scalar = self.task, yielded(operand.block)[0]
         if copy is None:
-            load = scalar.owner
-            assert isinstance(load, LoadOp) and operand.strides is not None
-            index = load.index.substitute(task.indices | {operand.variable: start, operand.depth: done})
-            return task.add(AddressOp(task.values[load.buffer], index)), operand.strides
-        local, strides = copy
-        loops = [(count, Index(operand.extent) - start), (self.k_block, Index(self.depth) - done)]
-        order = -1 if strides.across == 1 else 1  # the copy is written contiguously
-        slow, fast = loops[::order]
-        with task.loop(slow[0], None, slow[1]) as i, task.loop(fast[0], "vector", fast[1]) as j:
-            across, along = (i, j)[::order]
-            task.indices[operand.variable], task.indices[operand.depth] = start + across, done + along
-            task.copy_all(ops_of(operand.block)[:-1])
-            task.store(task.values[scalar], local, across * strides.across + along * strides.along)
+            assert operand.strides is not None
+            return operand.address(self.task, start, done), operand.strides
+        operand.copy(self.task, *copy, start, count, done, self.k_block)
         return copy
 
 
-def _gains_by_transposing(left: _Operand, right: _Operand, lanes: int) -> bool:
+def _gains_by_transposing(left: Operand, right: Operand, lanes: int) -> bool:
     """Whether to swap the operands. Vectors run across the right one, so it may need a transposing copy."""
     if 2 * right.extent <= lanes <= left.extent:
         return left.is_contiguous_across

@@ -1,0 +1,45 @@
+"""A few vectors times a large matrix read it once, where it lies, and ask for it ahead."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import mlgraph
+from mlgraph.core.signature import Dense
+
+
+def plan_of(formula, dtype, rows, **options):
+    graph = mlgraph.loads(
+        f"graph f(x: {dtype}[M, K], w: {dtype}[K, K]) {{ return {formula} }}", "cpu", **options
+    ).f
+    arguments = Dense(dtype, (rows, 512)), Dense(dtype, (512, 512))
+    return graph.explain(*arguments).to_dict(), graph.emit("lowered", *arguments)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])
+@pytest.mark.parametrize("rows", [1, 3, 300])
+def test_a_layer_is_one_kernel_that_stores_no_copy(dtype, rows):
+    report, text = plan_of("relu(x @ w.T)", dtype, rows)
+    (kernel,) = report["kernels"]
+    by_rows = {1: "dots" if dtype == "f16" else "rows", 3: "dots", 300: "product"}
+    assert kernel["schedule"] == by_rows[rows]
+    assert f"buffer<{dtype}[262144]" in text
+    assert dtype == "f32" or "buffer<f32[262144]" not in text
+
+
+@pytest.mark.parametrize("formula", ["x @ w.T", "x @ w"])
+def test_only_the_matrix_is_prefetched(formula):
+    assert plan_of(formula, "bf16", 1)[1].count("mlg_prefetch") == 1
+    assert "mlg_prefetch" not in plan_of(formula, "bf16", 1, disable=["prefetch"])[1]
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_dots_of_any_count_in_a_batch(dtype):
+    text = f"""graph f(x: {dtype}[2, M, K], w: {dtype}[2, N, K]) {{
+        return [x[:, :n] @ swapaxes(w, 1, 2) + 1 for n in [2, 5]]
+    }}"""
+    graph, random = mlgraph.loads(text, "cpu").f, np.random.default_rng(0)
+    x, w = (random.integers(-9, 9, (2, rows, 1024)).astype(float) for rows in (5, 601))
+    for result in graph(x, w):
+        assert_array_equal(result, x[:, : result.shape[1]] @ w.mT + 1)
+    assert "dots" in {each["schedule"] for each in graph.explain(x, w).to_dict()["kernels"]}
