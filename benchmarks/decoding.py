@@ -6,7 +6,7 @@ Each contender decodes the same number of tokens after the same prompt, and they
 of one round. `transformers` joins in if it is installed. A step reads every weight once, apart from an
 embedding that is not also the head. The bandwidth is that of the same number of threads over a buffer of
 as many bytes, in a loop of C that only adds. A core reads faster from several places at once, so that loop
-runs with 1 to 16 streams, and the fastest counts.
+runs with 1 to 16 streams, with and without prefetching, and the fastest counts.
 """
 
 import argparse
@@ -34,14 +34,17 @@ import pretrained
 
 PROMPT = list(range(1000, 1032))
 SPEED_UP_TARGET, BANDWIDTH_TARGET = 1.6, 0.75
-STREAMS = 1, 4, 8, 16
+WAYS = (1, 96), (4, 32), (8, 16), (8, 0), (16, 0)  # streams, and the cache lines that each asks for ahead
 READER = """
 typedef unsigned line __attribute__((vector_size(64)));
 
-void read_all(line *lines, long count, int streams) {
+void read_all(line *lines, long count, int streams, int ahead) {
     line total = {0};
     for (long at = 0, length = count / streams; at < length; at++)
-        for (int stream = 0; stream < streams; stream++) total += lines[stream * length + at];
+        for (int stream = 0; stream < streams; stream++) {
+            if (ahead) __builtin_prefetch(lines + stream * length + at + ahead);
+            total += lines[stream * length + at];
+        }
     lines[0] = total;
 }"""
 
@@ -100,13 +103,11 @@ class Bandwidth:
             )
             self.read = ctypes.CDLL(f"{folder}/read.so").read_all
 
-    def read_all(self, streams):
-        list(
-            self.pool.map(lambda part: self.read(part.ctypes, ctypes.c_long(len(part)), streams), self.parts)
-        )
+    def read_all(self, way):
+        list(self.pool.map(lambda part: self.read(part.ctypes, ctypes.c_long(len(part)), *way), self.parts))
 
     def bytes_a_second(self):
-        times = (median(seconds(partial(self.read_all, streams)) for _ in range(3)) for streams in STREAMS)
+        times = (median(seconds(partial(self.read_all, way)) for _ in range(3)) for way in WAYS)
         return self.parts.size / min(times)
 
 

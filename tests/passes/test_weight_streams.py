@@ -22,7 +22,7 @@ def test_a_layer_is_one_kernel_that_stores_no_copy(dtype, rows):
     report, text = plan_of("relu(x @ w.T)", dtype, rows)
     (kernel,) = report["kernels"]
     by_rows = {1: "dots" if dtype == "f16" else "rows", 3: "dots", 300: "product"}
-    assert kernel["schedule"] == by_rows[rows]
+    assert kernel["kind"] == by_rows[rows]
     assert f"buffer<{dtype}[262144]" in text
     assert dtype == "f32" or "buffer<f32[262144]" not in text
 
@@ -42,4 +42,4 @@ def test_dots_of_any_count_in_a_batch(dtype):
     x, w = (random.integers(-9, 9, (2, rows, 1024)).astype(float) for rows in (5, 601))
     for result in graph(x, w):
         assert_array_equal(result, x[:, : result.shape[1]] @ w.mT + 1)
-    assert "dots" in {each["schedule"] for each in graph.explain(x, w).to_dict()["kernels"]}
+    assert "dots" in {each["kind"] for each in graph.explain(x, w).to_dict()["kernels"]}

@@ -1,15 +1,25 @@
-/* Fills a vector from elements of the type that the name ends in. `halves` and `words` have as many lanes. */
+/* gcc would widen half a vector at a time, or one lane. So where the processor's vectors are as wide, it is told how. */
+#if defined(__AVX2__) && defined(__F16C__) && !defined(__clang__)
+#ifdef __AVX512VL__
+#define MLG_WIDEST_VECTOR 64
+#else
+#define MLG_WIDEST_VECTOR 32
+#endif
+#define MLG_INSTRUCTION(name, into, from) \
+    if (sizeof into <= MLG_WIDEST_VECTOR) __asm__(name " %1, %0" : "=v"(into) : "m"(*(const halves *)(from))); else
+#else
+#define MLG_INSTRUCTION(name, into, from)
+#endif
+
+/* Fill a vector from elements of the type that the name ends in. `halves` and `words` have as many lanes. */
 #define MLG_READ_f32(into, from) into = *(const vector *)(from)
 #define MLG_READ_f64 MLG_READ_f32
-#define MLG_READ_bf16(into, from) into = (vector)(MLG_ZERO_EXTEND(*(const halves *)(from)) << 16)
-#if defined(__AVX2__) && defined(__F16C__) /* gcc would convert half a vector, or one lane, at a time */
-#define MLG_CONVERT(instruction, x) ({ words wide; __asm__(instruction " %1, %0" : "=v"(wide) : "m"(x)); wide; })
-#define MLG_ZERO_EXTEND(x) MLG_CONVERT("vpmovzxwd", x)
-#define MLG_READ_f16(into, from) into = (vector)MLG_CONVERT("vcvtph2ps", *(const halves *)(from))
-#else
-#define MLG_ZERO_EXTEND(x) __builtin_convertvector(x, words)
-#define MLG_READ_f16(into, from) for (int n = 0; n < lanes; n++) into[n] = mlg_widen_f16((from)[n])
-#endif
+#define MLG_READ_f16(into, from) \
+    MLG_INSTRUCTION("vcvtph2ps", into, from) for (int n = 0; n < lanes; n++) into[n] = mlg_widen_f16((from)[n])
+#define MLG_READ_bf16(into, from)                                                                            \
+    words bits;                                                                                              \
+    MLG_INSTRUCTION("vpmovzxwd", bits, from) bits = __builtin_convertvector(*(const halves *)(from), words); \
+    into = (vector)(bits << 16)
 
 /* c = a b^T over whole vectors of the depth, ROWS rows of a by COLUMNS rows of b at a time. Meanwhile it asks for
    the rows of a that come `ahead` later. c has room for whole tiles, so the last ones just repeat a row. */

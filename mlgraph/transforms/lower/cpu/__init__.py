@@ -20,13 +20,12 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.dialects.kernel import ConvolveOp, KernelOp, ProductOp, ReductionOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
-from mlgraph.transforms.kernel.combiners import combiners_of
 from mlgraph.transforms.lower.cpu.convolution import lower_convolution
 from mlgraph.transforms.lower.cpu.dots import as_dots, lower_dots
 from mlgraph.transforms.lower.cpu.lanes import lower_across_lanes
 from mlgraph.transforms.lower.cpu.loops import lower_loop
 from mlgraph.transforms.lower.cpu.maps import lower_map
-from mlgraph.transforms.lower.cpu.prefetching import prefetch_streams
+from mlgraph.transforms.lower.cpu.prefetching import is_narrow_product, prefetch_streams
 from mlgraph.transforms.lower.cpu.product import lower_product
 from mlgraph.transforms.lower.cpu.rows import lower_along_rows, suits_rows
 from mlgraph.transforms.lower.cpu.windows import lower_windows, row_of_windows
@@ -45,7 +44,7 @@ class LowerToCpu(Pass):
         for kernel in members(module, KernelOp):
             if kernel.device.data != "cpu" or kernel.schedule:
                 continue
-            multiplies = _multiplies_matrices(kernel)
+            prefetches = run.allows("prefetch") and is_narrow_product(kernel)
             if kernel.holds:
                 lower_loop(kernel)
             elif any(isinstance(op, ProductOp) for op in kernel.block.ops):
@@ -63,13 +62,6 @@ class LowerToCpu(Pass):
                 lower_along_rows(kernel)
             else:
                 lower_across_lanes(kernel)
-            if multiplies and run.allows("prefetch"):
+            if prefetches:
                 prefetch_streams(kernel)
             work_around_gcc(kernel.block)
-
-
-def _multiplies_matrices(kernel: KernelOp) -> bool:
-    return any(
-        isinstance(op, ProductOp) or (isinstance(op, ReductionOp) and any(x.is_dot for x in combiners_of(op)))
-        for op in kernel.block.ops
-    )

@@ -16,15 +16,25 @@ from mlgraph.core.elements import item_size
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import ops_of
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import AddressOp, KernelOp, LoadOp, LoopOp, RoutineOp
+from mlgraph.dialects.kernel import AddressOp, KernelOp, LoadOp, LoopOp, ProductOp, ReductionOp, RoutineOp
 from mlgraph.transforms.base import move_before
 from mlgraph.transforms.kernel.accesses import index_in_full
 from mlgraph.transforms.kernel.builder import KernelBuilder
+from mlgraph.transforms.kernel.combiners import combiners_of
 from mlgraph.transforms.kernel.costs import points_in
 
 AHEAD = 6144  # bytes of reading. From 4,096 to 8,192 measured alike
+MOST_VECTORS = 32  # with more, a product waits for its arithmetic
 FEWEST_BYTES = 1 << 17  # fewer are likely to be in the cache
 WIDEST_RUN = 2048  # bytes. Along a longer run the core's own prefetcher does as well
+
+
+def is_narrow_product(kernel: KernelOp) -> bool:
+    """Asked before it is lowered. With one vector, a product has become a sum of two different factors."""
+    if any(isinstance(op, ProductOp) for op in kernel.block.ops):
+        return min(each.type.size for each in kernel.domain[1:]) <= MOST_VECTORS
+    reductions = (op for op in kernel.block.ops if isinstance(op, ReductionOp))
+    return any(len(set(each.factors)) == 2 for op in reductions for each in combiners_of(op))
 
 
 def prefetch_streams(kernel: KernelOp) -> None:
