@@ -89,7 +89,7 @@ class Elements(Short[tuple[str, bytes]]):
 
     @staticmethod
     def of(values: object, dtype: str) -> Elements:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             array = np.asarray(np.asarray(values, float) if is_half(dtype) else values, NUMPY_TYPES[dtype])
         if is_inexact(dtype) and (array != array).any():
             array = as_pairs(np.asarray(array, order="C"))

@@ -1,11 +1,13 @@
 """Programs that reach each GPU schedule, and how to compare them with the reference device."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
+from mlgraph.core.elements import dtype_of, is_float, widened
 
 SCHEDULES = """
 graph maps(x: f32[R, C], y: f32[R, C]) {
@@ -69,9 +71,11 @@ def program_of(graphs):
 def assert_agree(results, expected):
     for number, (result, right) in enumerate(zip(results, expected, strict=True)):
         assert (result.dtype, result.shape) == (right.dtype, right.shape)
-        if right.dtype.kind == "f":
-            scale = np.nanmax(np.abs(right), initial=0)
-            assert_allclose(result, right, rtol=2e-5, atol=2e-5 * scale, err_msg=f"result {number}")
+        if is_float(dtype_of(right.dtype)):
+            error = max(2e-5, float(ml_dtypes.finfo(right.dtype).eps))  # a half may round the other way
+            result, right = widened(result), widened(right)
+            scale = np.abs(right[np.isfinite(right)]).max(initial=0)
+            assert_allclose(result, right, rtol=error, atol=error * scale, err_msg=f"result {number}")
         else:
             assert_array_equal(result, right, err_msg=f"result {number}")
 

@@ -1,12 +1,14 @@
 """What the library's functions mean where NumPy lacks them or differs, written as directly as possible."""
 
+import ast
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import scipy.special
 from families import FAMILIES
 
-from mlgraph.core.elements import NUMPY_TYPES
+from mlgraph.core.elements import NUMPY_TYPES, widened
 
 
 def cast(x, dtype):
@@ -130,3 +132,38 @@ MEANINGS = {
 def meaning(row, arrays):
     with np.errstate(all="ignore"):
         return np.asarray(eval(row.numpy, MEANINGS, dict(zip("xyz", arrays))))
+
+
+class _RoundOperands(ast.NodeTransformer):
+    def visit_Call(self, node):
+        node.args = [_rounded(self.visit(x)) if _computes(x) else x for x in node.args]
+        return node
+
+    def visit_BinOp(self, node):
+        return ast.BinOp(_rounded(self.visit(node.left)), node.op, _rounded(self.visit(node.right)))
+
+
+def _computes(node):
+    return isinstance(node, ast.Call | ast.BinOp | ast.Subscript)
+
+
+def _rounded(node):
+    return ast.Call(ast.Name("rounded", ast.Load()), [node], [])
+
+
+def meaning_in_halves(row, arrays, half):
+    """Each operation of the row computes in f32 and rounds. The caller rounds the last."""
+
+    def rounded(x):
+        return x.astype(half).astype(x.dtype) if getattr(x, "dtype", None) == np.float32 else x
+
+    if row.expression.startswith(("bitcast", "nextafter")):
+        return meaning(row, arrays)
+    tree = ast.parse(row.numpy, mode="eval")
+    if row.numpy == row.expression:  # or else it spells out one operation
+        tree = ast.fix_missing_locations(_RoundOperands().visit(tree))
+    largest = float(ml_dtypes.finfo(half).max)
+    names = {"rounded": rounded, "nan_to_num": partial(np.nan_to_num, posinf=largest, neginf=-largest)}
+    with np.errstate(all="ignore"):
+        code = compile(tree, "<row>", "eval")
+        return np.asarray(eval(code, MEANINGS, names | dict(zip("xyz", map(widened, arrays)))))

@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
-FLOATS = ("f32", "f64")
+HALVES = ("f16", "bf16")
+FLOATS = (*HALVES, "f32", "f64")
 INTEGERS = ("u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64")
 NUMBERS = INTEGERS + FLOATS
 BITS = ("bool", *INTEGERS)
 ALL = ("bool", *NUMBERS)
-AS_WIDE = (("u8", "i8"), ("u16", "i16"), ("u32", "i32", "f32"), ("u64", "i64", "f64"))
+AS_WIDE = (("u8", "i8"), ("u16", "i16", *HALVES), ("u32", "i32", "f32"), ("u64", "i64", "f64"))
 
 # The element type of the result, for each element type of the inputs.
 SAME = {each: each for each in ALL}
 FLOAT = SAME | dict.fromkeys(BITS, "f32")
+PART = FLOAT | dict.fromkeys(HALVES, "f32")  # of a complex number
 NUMBER = SAME | {"bool": "i64"}
 TOTAL = SAME | dict.fromkeys(BITS, "i64") | {"u64": "u64"}
 
@@ -40,10 +42,14 @@ class Op(NamedTuple):
     positive: bool  # differentiable only on positive inputs
     rounds: bool  # it adds or multiplies several terms, in an order of its own
     finite: bool  # NumPy's treatment of infinities here is an accident of its algorithm
+    rounds_twice: bool  # on halves: a product's result or one of its operands is rounded on the way
 
 
-def op(expression, *inputs, result=SAME, types=ALL, numpy=None, positive=False, rounds=False, finite=False):
-    return Op(expression, inputs, result, types, numpy or expression, positive, rounds, finite)
+def op(
+    expression, *inputs, result=SAME, types=ALL, numpy=None, positive=False, rounds=False, finite=False,
+    rounds_twice=False,
+):  # fmt: skip
+    return Op(expression, inputs, result, types, numpy or expression, positive, rounds, finite, rounds_twice)
 
 
 def unary(expression, result=FLOAT, **options):

@@ -3,11 +3,17 @@
 Reverse mode is checked to first and second order, and forward mode to first.
 """
 
+import os
+
+import ml_dtypes
 import numpy as np
 import pytest
 from op_meanings import meaning
-from op_rows import Indices
+from op_rows import HALVES, Indices
 from op_table import TABLE, share_of
+
+import mlgraph
+from mlgraph.core.elements import NUMPY_TYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 
@@ -101,3 +107,49 @@ def test_gradients(loads, device, family):
         except AssertionError as error:
             failures.append(f"{row.expression} on {list(row.inputs)}: {error}")
     assert not failures, "\n\n".join(failures)
+
+
+HALF_CASE = """
+    [{names}] = [{inputs}]
+    result = {expression}
+    weight = cast(sin(reshape(arange(result.size), result.shape) + 1), {half})
+    results += [grad(sum(weight * result), [{variables}]) + [jvp(result, x, cos(cast(x, {half})) + 0 * x)]]
+"""
+
+
+def derivatives_at_halves(cases, inputs, device, dtype=None):
+    """Computed in `dtype`, or else in each case's own half type."""
+    lines = []
+    for number, (row, half) in enumerate(cases):
+        given = [f"inputs[{number}][{n}]" for n in range(len(row.inputs))]
+        for n in variables_of(row):
+            given[n] = f"cast(cast({given[n]}, {half}), {dtype or half})"
+        fields = {
+            "names": "xyz"[: len(given)],
+            "inputs": given,
+            "variables": ("xyz"[n] for n in variables_of(row)),
+        }
+        fields = {name: ", ".join(each) for name, each in fields.items()}
+        lines.append(HALF_CASE.format(expression=row.expression, half=half, **fields))
+    text = "graph f(inputs) {\nresults = []\n" + "".join(lines) + "return results\n}"
+    return mlgraph.loads(text, device=device).f(inputs)
+
+
+def test_gradients_in_halves_are_those_in_f64_but_for_a_few_roundings(device):
+    """All devices share the rules, so each takes a part of the rows, unless EVERY_TYPE is set."""
+    rows = [row for rows in TABLE.values() for row in rows if is_differentiable(row) and "f16" in row.types]
+    cases = [(row, half) for row in rows for half in HALVES if row.result[half] == half]
+    cases = [(row, half) for row, half in cases if variables_of(row)[0] == 0]
+    if not os.environ.get("EVERY_TYPE"):
+        cases = cases[::9] if device == "reference" else cases[3 if device == "cpu" else 24 :: 45]
+    rng, failures = np.random.default_rng(0), []
+    for some in (cases[first : first + 50] for first in range(0, len(cases), 50)):
+        inputs = [[sample(rng, shape, row) for shape in row.inputs] for row, _ in some]
+        results = (derivatives_at_halves(some, inputs, *way) for way in ([device], ["reference", "f64"]))
+        for (row, half), actual, right in zip(some, *results):
+            for ours, exact in zip(actual, right, strict=True):
+                assert ours.dtype == NUMPY_TYPES[half]
+                bound = 4 * float(ml_dtypes.finfo(ours.dtype).eps) * np.abs(exact).max(initial=0.1)
+                if not (error := np.abs(ours.astype("d") - exact).max(initial=0)) <= bound:
+                    failures.append(f"{row.expression} on {half}{list(row.inputs)}: {error} is over {bound}")
+    assert not failures, "\n".join(failures)

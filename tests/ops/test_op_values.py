@@ -8,14 +8,15 @@ import re
 from itertools import product
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy import inf, nan
-from op_meanings import meaning
-from op_rows import ALL, FLOAT, FLOATS, NUMBER, TOTAL, Indices
+from op_meanings import meaning, meaning_in_halves
+from op_rows import ALL, FLOAT, FLOATS, HALVES, NUMBER, PART, TOTAL, Indices
 from op_table import TABLE, TESTED_ELSEWHERE, share_of
 
-from mlgraph.core.elements import NUMPY_TYPES, describe
+from mlgraph.core.elements import NUMPY_TYPES, describe, dtype_of, widened
 from mlgraph.frontend.elaborate.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
@@ -26,9 +27,14 @@ EXTREME = [*AWKWARD[:-1], 1.5, 3, -7, 127.5, -129, 256, 2**31, -(2.0**63), 1e30]
 BATCH = 3
 
 
+def is_float(dtype):
+    return dtype_of(dtype) in FLOATS
+
+
 def special_values(dtype, elementwise):
-    if dtype.kind == "f":
-        return np.array(EXTREME if elementwise else AWKWARD, dtype)
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            return np.array(EXTREME if elementwise else AWKWARD).astype(dtype)
     if dtype.kind == "b":
         return np.array([False, True, True])
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -40,12 +46,12 @@ def special_values(dtype, elementwise):
 def sample(rng, shape, dtype, kind, row, elementwise):
     if isinstance(shape, Indices):
         return np.asarray(rng.integers(shape.low, shape.high, shape.shape))
-    plain = rng.normal(0, 2, shape) if dtype.kind == "f" else rng.integers(-9, 10, shape)
+    plain = rng.normal(0, 2, shape) if is_float(dtype) else rng.integers(-9, 10, shape)
     if dtype.kind == "u" and dtype.itemsize > 1:  # wrapped round, they would be huge, and not plain
         plain = np.abs(plain)
     plain = np.asarray(plain > 0 if dtype.kind == "b" else plain).astype(dtype)
     # Huge integers that are summed as f32 cancel, and leave only their rounding errors.
-    if kind == "plain" or row.finite or (row.rounds and row.result is FLOAT and dtype.kind != "f"):
+    if kind == "plain" or row.finite or (row.rounds and row.result is FLOAT and not is_float(dtype)):
         return plain
     special = special_values(dtype, elementwise)
     if kind == "special":
@@ -57,22 +63,28 @@ def right_answer(row, dtype, arrays):
     result = NUMPY_TYPES[row.result[dtype]]
 
     def promoted(array, shape):
-        if isinstance(shape, Indices) or not any(row.result is each for each in (FLOAT, NUMBER, TOTAL)):
+        if isinstance(shape, Indices) or not any(row.result is each for each in (FLOAT, NUMBER, PART, TOTAL)):
             return array
         return array.astype(result)
 
     with np.errstate(all="ignore"):
-        return meaning(row, list(map(promoted, arrays, row.inputs))).astype(result)
+        arrays = list(map(promoted, arrays, row.inputs))
+        if dtype in HALVES and row.result is not PART:
+            return meaning_in_halves(row, arrays, NUMPY_TYPES[dtype]).astype(result)
+        return meaning(row, arrays).astype(result)
 
 
 def check(row, actual, right):
     assert (actual.dtype, actual.shape) == (right.dtype, right.shape), f"expected {right.dtype}{right.shape}"
-    if right.dtype.kind != "f":
+    if not is_float(right.dtype):
         return np.testing.assert_array_equal(actual, right)
+    # A half has the error of an f32, which may then round the other way.
+    own, actual, right = ml_dtypes.finfo(right.dtype), widened(actual), widened(right)
     limits = np.finfo(right.dtype)
     scale = max(1, np.abs(right[np.isfinite(right)]).max(initial=0)) if row.rounds else 0
-    atol = 32 * limits.eps * scale + 4 * limits.tiny
-    np.testing.assert_allclose(actual, right, rtol=8 * limits.eps, atol=atol)
+    atol = max(32 * limits.eps * scale + 4 * limits.tiny, float(own.smallest_subnormal))
+    atol = max(atol, float(own.eps) * scale * row.rounds_twice)
+    np.testing.assert_allclose(actual, right, rtol=max(8 * limits.eps, float(own.eps)), atol=atol)
     # NumPy does not say which of two zeros is the larger.
     if not row.rounds and not re.match("(cum)?(max|min)|clip", row.expression):
         np.testing.assert_array_equal(np.signbit(actual[right == 0]), np.signbit(right[right == 0]))
@@ -90,6 +102,8 @@ def rows_for(device, family, dtype):
         return others[TABLE[family].index(row) % len(others)]
 
     if family in ELEMENTWISE:  # a function of floats only casts an integer
+        if dtype in HALVES:  # and the two halves differ only in how they round
+            return rows[(device == "cpu") == (dtype == "f16") :: 2]
         return [row for row in rows if dtype in (*FLOATS, other_type(row)) or row.result is not FLOAT]
     return [row for row in share_of(device, TABLE[family]) if row in rows and other_type(row) == dtype]
 
@@ -109,7 +123,7 @@ def program(rows):
 
 def cases():
     for family in TABLE:
-        groups = [[each] for each in ALL] if family in ELEMENTWISE else [["f32"], [*ALL[:-2], FLOATS[1]]]
+        groups = [[each] for each in ALL] if family in ELEMENTWISE else [["f32"], [*ALL[:-2], "f64"]]
         for dtypes in groups:
             yield pytest.param(family, dtypes, id=f"{family}-{dtypes[0] if len(dtypes) == 1 else 'others'}")
 

@@ -10,7 +10,9 @@ from typing import Self
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, UnitAttr
 from xdsl.ir import Block, Operation
 
+from mlgraph.core.elements import is_half
 from mlgraph.dialects.attributes import Text
+from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor.convolution import ConvolutionOp
 from mlgraph.dialects.tensor.movement import (
     BroadcastOp,
@@ -105,6 +107,17 @@ class Builder:
 
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.type.dtype == dtype else self.add(CastOp(x, dtype))
+
+    def widened(self, x: Value) -> Value:
+        """Halves in f32, and any other tensor as it is."""
+        return self.cast(x, "f32") if is_half(x.type.dtype) else x
+
+    def retyped(self, op: Op, operands: Sequence[Value], dtype: str) -> Value:
+        """A primitive like this one, on operands of another element type."""
+        types = [op.outputs[0].type.typed(dtype)]
+        return self.add(
+            type(op).create(operands=operands, result_types=types, properties=dict(op.properties))
+        )
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return x if x.type.shape == tuple(shape) else self.add(ReshapeOp(x, shape))

@@ -17,6 +17,7 @@ from mlgraph.frontend.elaborate.specialisations import RECURSION_HINT, Call, bod
 from mlgraph.frontend.elaborate.statements import Executor
 from mlgraph.frontend.library import EXACT_FILES
 from mlgraph.frontend.library.derivatives import DERIVATIVES
+from mlgraph.frontend.library.precision import rounded_like
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.values import (
@@ -56,7 +57,10 @@ class Elaborator(Executor):
                 return kernels.call(inner, callee.node, lambda f: Elaborator(f, callee.namespace))
             if callee.namespace.is_library:
                 with function.exactly(callee.node.place.file in EXACT_FILES):
-                    return inner.run_graph(callee.node)
+                    result = inner.run_graph(callee.node)
+                if self.namespace.is_library:
+                    return result
+                return rounded_like(function, result, (*arguments, *keywords.values()))
             return Call(function, body_of(callee, Elaborator), inner.names).make()
         except CompileError as error:
             name = callee.name

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.core.elements import DTYPES, NUMPY_TYPES, is_complex
+from mlgraph.core.elements import NUMPY_TYPES, is_complex
 from mlgraph.core.errors import CompileError, LimitError, Place, ResultError
 from mlgraph.core.messages import Message
 from mlgraph.core.signature import (
@@ -35,7 +35,7 @@ from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.conversion import as_list, as_value
 from mlgraph.frontend.tensors.function import Function, Merging, Unit
 from mlgraph.frontend.tensors.precision import precision_warning, record_warning
-from mlgraph.frontend.tensors.values import Cell, ElementType, Tensor, describe_value, is_number
+from mlgraph.frontend.tensors.values import Cell, ElementType, Tensor, describe_value, from_outside, is_number
 
 
 def graph_module(program: Program, graph: str, signature: Signature) -> ModuleOp:
@@ -123,7 +123,7 @@ def _elaborate_in(unit: Unit, program: Program, graph: str, signature: Signature
 
     def argument(name: str, type_: ArgumentType) -> Any:
         if isinstance(type_, Known):
-            return ElementType(str(type_.value)) if type_.value in DTYPES else type_.value
+            return from_outside(type_.value)
         if isinstance(type_, Items):
             return tuple(argument(f"{name}.{number}", item) for number, item in enumerate(type_.items))
         if isinstance(type_, Dense):

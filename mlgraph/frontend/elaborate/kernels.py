@@ -8,7 +8,7 @@ from math import prod
 from types import MappingProxyType
 from typing import Any
 
-from mlgraph.core.elements import C_TYPES, is_float
+from mlgraph.core.elements import C_TYPES, is_float, is_half
 from mlgraph.core.errors import CompileError, did_you_mean
 from mlgraph.core.messages import Message
 from mlgraph.dialects.attributes import Ints, Text, Texts
@@ -85,6 +85,7 @@ def call(evaluator: Evaluator, node: syntax.Kernel, evaluator_for: Callable[[Fun
         TensorType.of(dtype_of(evaluator, each), shape_of(evaluator, each))
         for each in declared[len(tensors) :]
     ]
+    _refuse_halves(node, [*evaluator.names.values(), *types])
     in_shapes = sorted(syntax.names_used_in(declared) & evaluator.namespace.declarations.keys())
     constants = {name: evaluator.look_up(name) for name in in_shapes}
     constants = {name: value for name, value in constants.items() if isinstance(value, int)}
@@ -109,6 +110,15 @@ def call(evaluator: Evaluator, node: syntax.Kernel, evaluator_for: Callable[[Fun
     function.at(place)
     results = function.insert(CustomOp([each.value for each in tensors.values()], types, **properties))
     return Tensor(results[0]) if len(results) == 1 else tuple(map(Tensor, results))
+
+
+def _refuse_halves(node: syntax.Kernel, values: Sequence[Any]) -> None:
+    """In C a half is an integer, its bits, so a body's arithmetic on it would compile and be wrong."""
+    for value in values:
+        dtype = value.name if isinstance(value, ElementType) else getattr(value, "dtype", "")
+        if is_half(dtype):
+            hint = "declare f32, to which a half argument converts, or pass the bits with bitcast(x, u16)"
+            raise CompileError(f"the kernel {node.name} cannot use {dtype}, which C does not have", hint=hint)
 
 
 def _definition(name: str, value: Any) -> str:

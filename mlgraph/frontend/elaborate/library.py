@@ -15,6 +15,7 @@ from mlgraph.frontend.elaborate.transformations import RECOMPUTE_BUILTIN
 from mlgraph.frontend.elaborate.vmap import VMAP_BUILTIN
 from mlgraph.frontend.library import BUILTINS, graph_texts
 from mlgraph.frontend.library.composites import composite_builtin
+from mlgraph.frontend.library.precision import rounded_like
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.syntax.parser import shared_parser
 from mlgraph.frontend.tensors.environment import Environment
@@ -41,7 +42,11 @@ class Library(Mapping[str, Any]):
         """Add the ops of `name(*arguments, **keywords)` to a function. A list is given as a tuple."""
         evaluator = Elaborator(function, self._namespace)
         with function.placing_errors():
-            return evaluator.call(evaluator.look_up(name), arguments, keywords)
+            callee = evaluator.look_up(name)
+            result = evaluator.call(callee, arguments, keywords)
+            if not isinstance(callee, Definition):
+                return result
+            return rounded_like(function, result, (*arguments, *keywords.values()))
 
     def _apply(
         self, function: Function, graph: Any, arguments: Sequence[Any], keywords: dict[str, Any]

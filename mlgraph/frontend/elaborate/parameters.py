@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mlgraph.core.elements import DTYPES, ELEMENTS, REAL_DTYPES, Shape, describe, is_inexact
+from mlgraph.core.elements import DTYPES, ELEMENTS, Shape, describe, is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.frontend.elaborate.expressions import Evaluator
@@ -14,7 +14,14 @@ from mlgraph.frontend.syntax import habits
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.conversion import as_int, as_shape, as_value, conversion_hint
 from mlgraph.frontend.tensors.promotion import is_weak, outranks, own_dtype
-from mlgraph.frontend.tensors.values import ElementType, Form, SparseMatrix, Tensor, describe_value
+from mlgraph.frontend.tensors.values import (
+    ElementType,
+    Form,
+    SparseMatrix,
+    Tensor,
+    describe_value,
+    is_reserved,
+)
 
 
 def check_names(node: syntax.Graph | syntax.Kernel) -> None:
@@ -98,8 +105,7 @@ def is_size(node: syntax.Expression, namespace: Namespace) -> bool:
 
 def dtype_of(evaluator: Evaluator, type_: syntax.Type) -> str:
     name = type_.dtype
-    # A type that is complex, or widened when read, is younger than programs that spell it `const u32 = i64`.
-    if name in REAL_DTYPES and ELEMENTS[name].read_as == name:
+    if is_reserved(name):  # a program may declare any other, as in `const u32 = i64`
         return name
     is_own = name in evaluator.names or isinstance(evaluator.namespace.declarations.get(name), syntax.Const)
     if is_own or (name not in ELEMENTS and name in evaluator.namespace):

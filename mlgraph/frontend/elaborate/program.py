@@ -37,7 +37,7 @@ from mlgraph.frontend.syntax.parser import decode, normalise, shared_parser
 from mlgraph.frontend.tensors.environment import Environment, RandomGenerator
 from mlgraph.frontend.tensors.function import Function, Unit
 from mlgraph.frontend.tensors.precision import precision_warning
-from mlgraph.frontend.tensors.values import Builtin, Cell, ElementType, Tensor, leaves_of
+from mlgraph.frontend.tensors.values import Builtin, Cell, Tensor, from_outside, leaves_of
 
 
 class Program:
@@ -239,7 +239,7 @@ def _override(name: str, value: Any, place: Place) -> syntax.Expression:
     if isinstance(value, np.generic | np.ndarray):
         value = value.item()
     if value is None or isinstance(value, int | float | complex | str):
-        return syntax.Literal(place, ElementType(value) if value in elements.DTYPES else value)
+        return syntax.Literal(place, from_outside(value))
     raise InputError(f"the const '{name}' cannot be set to a {type(value).__name__}")
 
 

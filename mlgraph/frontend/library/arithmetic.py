@@ -96,6 +96,8 @@ def _dtype_of_width(x: Any, target: str) -> str:
     kind = ELEMENTS[own].kind
     if kind is Kind.SIGNED and not isinstance(x, Tensor) and as_numbers(x).min(initial=0) >= 0:
         kind = Kind.UNSIGNED
+    if kind is Kind.FLOAT and item_size(target) == 2:  # which of the two would be a guess
+        return target if is_float(target) else own
     return of_size(kind, item_size(target)) or own
 
 

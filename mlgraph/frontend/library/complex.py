@@ -29,6 +29,7 @@ def complex_(function: Function, re: Any, im: Any = 0) -> Any:
 
     def make(dtype: str) -> Value:
         values = [as_value(function, each, dtype) for each in parts]
+        values = list(map(function.widened, values))
         shape = common_shape(values)
         return function.add(ComplexOp(*(function.broadcast(each, shape) for each in values)))
 

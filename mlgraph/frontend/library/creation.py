@@ -5,14 +5,16 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from mlgraph.core.elements import integer_range, is_float
+import numpy as np
+
+from mlgraph.core.elements import convert, integer_range, is_float, real_of
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.dialects.tensor import ConstantOp, IotaOp, TensorType
 from mlgraph.frontend.library.arithmetic import cast
 from mlgraph.frontend.library.shapes import broadcast_to
 from mlgraph.frontend.tensors.conversion import as_dtype, as_shape, as_value
 from mlgraph.frontend.tensors.function import Function
-from mlgraph.frontend.tensors.values import Builtin, ElementType, Tensor, is_number
+from mlgraph.frontend.tensors.values import Builtin, ElementType, Record, Tensor, is_number
 
 
 def array(function: Function, values: Any, dtype: Any = None) -> Tensor:
@@ -43,6 +45,14 @@ def random_bits(function: Function, shape: Any) -> Tensor:
     )
 
 
+def float_limits(function: Function, dtype: Any) -> Record:
+    """The largest finite number of a float type, and the gap above 1."""
+    name = real_of(as_dtype(dtype))
+    infinity, one = (convert(np.array(each), name) for each in (np.inf, 1.0))
+    limits = float(np.nextafter(infinity, one)), float(np.nextafter(one, infinity)) - 1
+    return Record.of(("largest", "epsilon"), limits)
+
+
 def load(function: Function, path: Any, name: Any = "", dtype: Any = None) -> Any:
     if not isinstance(path, str) or not isinstance(name, str) or "\0" in path:
         hint = f"write dtype={name.name}" if isinstance(name, ElementType) else None
@@ -61,6 +71,7 @@ BUILTINS = (
     Builtin("load", load),
     Builtin("_is_float", lambda function, dtype: isinstance(dtype, ElementType) and is_float(dtype.name)),
     Builtin("_integer_range", lambda function, dtype: integer_range(as_dtype(dtype))),
+    Builtin("_float_limits", float_limits),
     Builtin("_iota", iota),
     Builtin("_random_bits", random_bits),
 )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from mlgraph.core.elements import ELEMENTS, Shape, is_inexact, with_precision
+from mlgraph.core.elements import ELEMENTS, REAL_DTYPES, Shape, is_inexact, with_precision
 from mlgraph.core.errors import MissingError
 from mlgraph.core.messages import Message, joined
 from mlgraph.core.signature import FileArray, StateDeclaration
@@ -158,6 +158,31 @@ class ElementType:
     name: str
 
 
+class TypeName(str, ElementType):
+    """A string from outside that names an element type. It serves as either, and equals both."""
+
+    __hash__ = str.__hash__
+    __repr__ = str.__repr__
+
+    def __eq__(self, other: object) -> bool:
+        return self.name == (other.name if isinstance(other, ElementType) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def from_outside(value: object) -> object:
+    """A compile-time argument, or a `const` that the caller sets."""
+    if not (isinstance(value, str) and value in ELEMENTS):
+        return value
+    return ElementType(value) if is_reserved(value) else TypeName(value)
+
+
+def is_reserved(dtype: str) -> bool:
+    """A type that is complex, or widened when read, is younger than programs with a use for its name."""
+    return dtype in REAL_DTYPES and ELEMENTS[dtype].read_as == dtype
+
+
 @dataclass(frozen=True, eq=False)
 class Range:
     """A `range` with a bound that is known only at run time."""
@@ -289,6 +314,8 @@ def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
         return "state", state_numbers[value], value.dtype, value.shape
     if isinstance(value, Unusable):
         return ("unusable",)
+    if isinstance(value, TypeName):
+        return "type name", value.name
     return ("number", repr(value)) if is_number(value) else value
 
 

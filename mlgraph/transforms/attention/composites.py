@@ -180,5 +180,5 @@ def _pull_back(
         adjoints.accumulate(value, gradient)
     for op in reversed(ops):
         if op.value in adjoints.pending:
-            pull_back(op, adjoints.pending.pop(op.value), adjoints)
+            pull_back(op, adjoints.take(op.value), adjoints)
     return [adjoints.take(each) for each in by]

@@ -1,4 +1,7 @@
-"""The gradients gathered so far, and the builder that computes more."""
+"""The gradients gathered so far, and the builder that computes more.
+
+The terms of a half's gradient are summed in f32, as any other sum is, and rounded when the sum is taken.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import Block, Operation
 
+from mlgraph.core.elements import ELEMENTS
 from mlgraph.dialects.tensor import Builder, ReshapeOp, SliceOp, TransposeOp, UpdateOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.tensor.write_through import is_sparse_in, write_through_view
@@ -27,14 +31,22 @@ class Adjoints(Builder):
     def accumulate(self, value: Value, gradient: Value) -> None:
         if value in self.active:
             known = self.pending.get(value)
-            self.pending[value] = gradient if known is None else self.map("add", known, gradient)
+            if known is not None:
+                gradient = self.map("add", self.widened(known), self.widened(gradient))
+            self.pending[value] = gradient
 
-    def take(self, value: Value) -> Value:
-        """Remove a value's gradient, which is zero if it has none."""
-        return self.pending.pop(value) if value in self.pending else self.full(value.type, 0)
+    def take(self, value: Value, dtype: str | None = None) -> Value:
+        """Remove a value's gradient, which is zero if it has none. By default it has the value's type."""
+        dtype = dtype or value.type.dtype
+        known = self.pending.pop(value, None)
+        return self.full(value.type.typed(dtype), 0) if known is None else self.cast(known, dtype)
 
-    def modify(self, value: Value, part: Value, change: Callable[[Value], Value]) -> None:
-        """Add `part` to some of a value's gradient, without touching the rest.
+    def sum_dtype(self, value: Value) -> str:
+        """The type in which to hand a value's gradient to a block that adds one more term."""
+        return ELEMENTS[value.type.dtype].compute if value in self.pending else value.type.dtype
+
+    def modify(self, value: Value, part: Value, add: Callable[[Value, Value], Value]) -> None:
+        """Add `part` to some of a value's gradient, without touching the rest, by `add(whole, part)`.
 
         A view that has no gradient yet gets none, if the tensor behind it has one to add to.
         """
@@ -45,7 +57,8 @@ class Adjoints(Builder):
             source = source.owner.x
         if holder is None:
             holder, source, path = value, value, []
-        changed = self._changed(self.reshape(self.take(holder), source.type.shape), path, change)
+        whole = self.reshape(self.pending.get(holder) or self.full(holder.type, 0), source.type.shape)
+        changed = self._changed(whole, path, lambda view: add(view, self.cast(part, view.type.dtype)))
         self.pending[holder] = self.reshape(changed, holder.type.shape)
 
     def _holder_for(self, value: Value) -> Value | None:

@@ -21,13 +21,13 @@ costs one row in the gradient too, and not a tensor of zeros and an addition.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import LocationAttr, UnitAttr
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_float, is_half
 from mlgraph.core.errors import CompileError
 from mlgraph.dialects.base import Op, add_argument, arguments_of, captures, erase, ops_of, replace
 from mlgraph.dialects.locations import in_gradient, place_of
@@ -88,7 +88,7 @@ class ReverseMode:
     def __init__(self, functions: Functions, run: Run) -> None:
         self.copies = 1  # that a batch will make of what is being built. They share the bound on a tape
         self._functions, self._dependence, self._run = functions, functions.dependence, run
-        self._halves: dict[tuple[str, tuple[int, ...], tuple[int, ...], int], _Halves] = {}
+        self._halves: dict[object, _Halves] = {}
         self._locations: dict[int, tuple[LocationAttr, LocationAttr]] = {}
 
     def differentiate(
@@ -100,21 +100,19 @@ class ReverseMode:
         variables, found = set(derivative.variables), dict[Value, Value]()
         for op in ops_before(derivative, adjoints.pending):
             if isinstance(op, IdentityOp) and op.value in variables and op.value in adjoints.pending:
-                found[op.value] = adjoints.pending[op.value]
+                found[op.value] = adjoints.cast(adjoints.pending[op.value], op.type.dtype)
             self.pull_back(op, adjoints)
         adjoints.like(derivative)
         return [found.get(each) or adjoints.full(each.type, 0) for each in derivative.variables]
 
     def pull_back(self, op: Op, adjoints: Adjoints) -> None:
         """Pass the gradients of an op's results on to what it uses."""
-        gradients = {
-            n: adjoints.pending.pop(each) for n, each in enumerate(op.results) if each in adjoints.pending
-        }
-        if not gradients:
+        if not any(each in adjoints.pending for each in op.results):
             return
         if id(op.location) not in self._locations:
             self._locations[id(op.location)] = op.location, in_gradient(op.location)
         adjoints.like(op).location = self._locations[id(op.location)][1]
+        gradients = {n: adjoints.take(each) for n, each in enumerate(op.results) if each in adjoints.pending}
         if isinstance(op, Primitive):
             if any(operand in adjoints.active for operand in op.inputs):
                 rules.pull_back(op, gradients[0], adjoints)
@@ -130,18 +128,18 @@ class ReverseMode:
             raise no_gradient(op)
 
     def _block(
-        self, forward: Block, gradients: dict[int, Value], wanted: Sequence[Value], adjoints: Adjoints
+        self, forward: Block, gradients: dict[int, Value], wanted: Mapping[Value, str], adjoints: Adjoints
     ) -> None:
-        """Fill a backward block, which yields the gradients of `wanted`."""
+        """Fill a backward block, which yields the gradients of `wanted`, each in the type given there."""
         for number, gradient in gradients.items():
             adjoints.accumulate(yielded(forward)[number], gradient)
         for op in reversed(ops_of(forward)):
             self.pull_back(op, adjoints)
-        adjoints.insert(YieldOp(*map(adjoints.take, wanted)))
+        adjoints.insert(YieldOp(*(adjoints.take(*each) for each in wanted.items())))
 
     def _call(self, op: CallLike, gradients: dict[int, Value], adjoints: Adjoints) -> None:
-        active = tuple(number for number, operand in enumerate(op.inputs) if operand in adjoints.active)
-        key = (op.callee.data, active, tuple(gradients), self.copies)
+        active = {n: adjoints.sum_dtype(each) for n, each in enumerate(op.inputs) if each in adjoints.active}
+        key = (op.callee.data, tuple(active.items()), tuple(gradients), self.copies)
         if key not in self._halves:
             self._halves[key] = self._split(self._functions.by_name[op.callee.data], active, tuple(gradients))
         halves = self._halves[key]
@@ -150,20 +148,22 @@ class ReverseMode:
         is_split = saves_more or isinstance(op, CallOp)
         results = insert_like(CallOp(halves.forward, op.inputs), op) if is_split else op.results
         available = (*op.inputs, *results)
-        accumulators = [adjoints.take(op.inputs[number]) for number in halves.accumulated]
+        accumulators = [adjoints.take(op.inputs[number], active[number]) for number in halves.accumulated]
         operands = [*accumulators, *gradients.values(), *(available[number] for number in halves.needs)]
         for number, result in zip(active, adjoints.insert(CallOp(halves.backward, operands))):
             adjoints.accumulate(op.inputs[number], result)
         if is_split:
             replace(op, results[: len(op.results)])
 
-    def _split(self, callee: FuncOp, active: tuple[int, ...], live: tuple[int, ...]) -> _Halves:
+    def _split(self, callee: FuncOp, active: Mapping[int, str], live: tuple[int, ...]) -> _Halves:
+        """`active` has the type of the gradient for each parameter that needs one."""
         forward = callee.clone()
         arguments = arguments_of(forward.block)
-        parameters = [arguments[number] for number in active]
+        parameters = {arguments[number]: dtype for number, dtype in active.items()}
         accumulated = [number for number in active if not self._is_handed_on(arguments[number])]
         sums = [arguments[number] for number in accumulated]
-        block = Block(arg_types=[each.type for each in (*sums, *(yielded(forward.block)[n] for n in live))])
+        seeds = [yielded(forward.block)[number] for number in live]
+        block = Block(arg_types=[*(each.type.typed(parameters[each]) for each in sums), *types_of(seeds)])
         adjoints = Adjoints(block, self._dependence.reached_from(parameters))
         adjoints.pending = dict(zip(sums, arguments_of(block)))
         self._block(forward.block, dict(zip(live, arguments_of(block)[len(sums) :])), parameters, adjoints)
@@ -210,14 +210,15 @@ class ReverseMode:
         flag = remove_guard(op) if isinstance(op, ForOp) else None
         carries = self._carries_with_gradients(op, gradients, adjoints.active)
         outer = [value for value in captures([op.block]) if value in adjoints.active]
-        wanted = [*(op.carried[number] for number in carries), *outer]
-        block = Block(arg_types=[TensorType.of("i64"), *types_of(wanted)])
+        wanted = {op.carried[number]: op.carried[number].type.dtype for number in carries}
+        wanted |= {each: _sum_dtype_over(op, each) for each in outer}
+        block = Block(arg_types=[TensorType.of("i64"), *(x.type.typed(dtype) for x, dtype in wanted.items())])
         inner = adjoints.nested(block)
         inner.pending = dict(zip(outer, arguments_of(block)[1 + len(carries) :]))
         self._block(op.block, dict(zip(carries, arguments_of(block)[1:])), wanted, inner)
 
         initial = [gradients.get(number) or adjoints.full(op.outputs[number].type, 0) for number in carries]
-        initial += map(adjoints.take, outer)
+        initial += (adjoints.take(each, wanted[each]) for each in outer)
         receivers = [*(op.initial[number] for number in carries), *outer]
         results = LoopReversal(op, flag, block, self._run).build(adjoints, initial, self.copies)
         for value, result in zip(receivers, results):
@@ -234,7 +235,7 @@ class ReverseMode:
         return sorted(found)
 
     def _branch(self, op: IfOp, gradients: dict[int, Value], adjoints: Adjoints) -> None:
-        outer = [value for value in captures(op.blocks) if value in adjoints.active]
+        outer = {x: adjoints.sum_dtype(x) for x in captures(op.blocks) if x in adjoints.active}
         accumulators = {value: adjoints.pending[value] for value in outer if value in adjoints.pending}
         blocks = [Block(), Block()]
         for forward, block in zip(op.blocks, blocks):
@@ -280,6 +281,21 @@ class ReverseMode:
         results = adjoints.insert(CallOp(rule, [*forward, *given]))
         for operand, gradient in zip([each for each in op.inputs if is_float(each.type.dtype)], results):
             adjoints.accumulate(operand, gradient)
+
+
+def _sum_dtype_over(loop: Loop, captured: Value) -> str:
+    """A half's gradient is summed in f32, unless each iteration reads a layer of its own."""
+    dtype = captured.type.dtype
+    if not is_half(dtype):
+        return dtype
+
+    def takes_own_layer(op: Operation) -> bool:
+        if not (isinstance(op, SliceOp) and isinstance(loop, ForOp) and op.parent is loop.block):
+            return False
+        return any(x is loop.counter and op.type.shape[n] == 1 for n, x in op.run_time_offsets.items())
+
+    readers = (use.operation for use in captured.uses if loop.is_ancestor(use.operation))
+    return dtype if all(map(takes_own_layer, readers)) else "f32"
 
 
 def no_gradient(op: Op) -> CompileError:

@@ -170,7 +170,8 @@ class ForwardMode:
         floats = [each for each in op.inputs if is_float(each.type.dtype)]
         adjoints.pending = {g: t for g, x in zip(gradients, floats) if (t := duals.tangents.get(x))}
         self._reverse.pull_back(call, adjoints)
-        duals.tangents.update(zip(op.results, map(adjoints.pending.get, zeros)))
+        tangents = [adjoints.take(each) if each in adjoints.pending else None for each in zeros]
+        duals.tangents.update(zip(op.results, tangents))
 
 
 def _ops_between(derivative: Derivative, active: set[Value]) -> list[Op]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from math import prod
 from types import MappingProxyType
 
+from mlgraph.core.elements import is_half
 from mlgraph.dialects.tensor import Builder, ConcatenateOp, GatherOp, IotaOp, ReduceOp, Scan, ScatterOp
 from mlgraph.dialects.types import Value
 
@@ -34,17 +35,20 @@ def sum_gradient(builder: Builder, op: ReduceOp, g: Value) -> Value:
 def extremum_gradient(builder: Builder, op: ReduceOp, g: Value) -> Value:
     """Tied elements share it evenly."""
     tied = _attains(builder, op.x, _spread(builder, op, op.value))
-    ties = builder.reduce(builder.cast(tied, op.type.dtype), "sum", op.axes.data)
-    return builder.map("where", tied, _spread(builder, op, builder.map("divide", g, ties)), 0)
+    wide = builder.widened(g)
+    ties = builder.reduce(builder.cast(tied, wide.type.dtype), "sum", op.axes.data)
+    share = builder.cast(builder.map("divide", wide, ties), g.type.dtype)
+    return builder.map("where", tied, _spread(builder, op, share), 0)
 
 
 def product_gradient(builder: Builder, op: ReduceOp, g: Value) -> Value:
     axes, shape = op.axes.data, op.x.type.shape
     order = [axis for axis in range(len(shape)) if axis not in axes] + list(axes)
     rows = builder.reshape(builder.transpose(op.x, order), (op.type.size, prod(shape[axis] for axis in axes)))
-    others = builder.reshape(_product_of_others(builder, rows), [shape[axis] for axis in order])
+    others = builder.reshape(_product_of_others(builder, builder.widened(rows)), [shape[n] for n in order])
     derivative = builder.transpose(others, [order.index(axis) for axis in range(len(order))])
-    return builder.map("chain", _spread(builder, op, g), derivative)
+    gradient = builder.map("chain", _spread(builder, op, builder.widened(g)), derivative)
+    return builder.cast(gradient, g.type.dtype)
 
 
 def _product_of_others(builder: Builder, rows: Value) -> Value:
@@ -84,8 +88,14 @@ def running_product_gradient(builder: Builder, op: Scan, g: Value) -> Value:
     if op.type.shape[axis] == 1:
         return g
     total = _recurrence(builder, builder.cast(g, "f64"), _shifted(builder, op.x, axis, -1), axis, -1)
-    earlier = builder.cast(_shifted(builder, op.value, axis, 1, fill=1), "f64")
-    return builder.cast(builder.map("strong_multiply", total, earlier), op.type.dtype)
+    return builder.cast(builder.map("strong_multiply", total, _earlier_products(builder, op)), op.type.dtype)
+
+
+def _earlier_products(builder: Builder, op: Scan) -> Value:
+    """`y[i - 1]`, in f64. A half may have overflowed where the running product did not."""
+    axis = op.axis.data
+    products = builder.scan(builder.widened(op.x), "prod", axis) if is_half(op.type.dtype) else op.value
+    return builder.cast(_shifted(builder, products, axis, 1, fill=1), "f64")
 
 
 def _shifted(builder: Builder, x: Value, axis: int, distance: int, fill: float = 0) -> Value:
@@ -114,9 +124,10 @@ def reduction_tangent(builder: Builder, op: ReduceOp, t: Value) -> Value:
     """The result has one element for all that it reduces, so its gradient is all of its Jacobian."""
     kind = op.kind.data if op.x.type.size else "sum"
     if kind != "sum":
-        slopes = REDUCE_GRADIENTS[kind](builder, op, builder.full(op.type, 1))
+        t = builder.widened(t)
+        slopes = REDUCE_GRADIENTS[kind](builder, op, builder.full(op.type.typed(t.type.dtype), 1))
         t = builder.map("chain" if kind == "prod" else "strong_multiply", t, slopes)
-    return builder.reduce(t, "sum", op.axes.data)
+    return builder.cast(builder.reduce(t, "sum", op.axes.data), op.type.dtype)
 
 
 def scan_tangent(builder: Builder, op: Scan, t: Value) -> Value:
@@ -125,8 +136,7 @@ def scan_tangent(builder: Builder, op: Scan, t: Value) -> Value:
         return builder.scan(t, "sum", axis)
     if op.reduction != "prod":
         return builder.add(GatherOp(builder.reshape(t, [t.type.size]), _attaining(builder, op), 0))
-    earlier = _shifted(builder, op.value, axis, 1, fill=1)
-    own = builder.map("strong_multiply", builder.cast(t, "f64"), builder.cast(earlier, "f64"))
+    own = builder.map("strong_multiply", builder.cast(t, "f64"), _earlier_products(builder, op))
     return builder.cast(_recurrence(builder, own, op.x, axis, 1), op.type.dtype)
 
 

@@ -7,7 +7,8 @@ The forward values that the backward block reads are taken in program order. One
 
 1. its op is a constant, or only rearranges an operand that is no larger; or
 2. at most `RECOMPUTE_DEPTH` cheap ops in a row give it from values at hand. Those are the values from
-   outside the block, the free ones, those decided earlier, and any of a sixteenth of its size or less.
+   outside the block, the free ones, those decided earlier, any of a sixteenth of its size or less, and any
+   widened half that is no larger, since it is the half that is then saved.
 
 A small slice is saved all the same, if taking it again could make a loop keep the whole tensor.
 """
@@ -38,7 +39,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import without_reshapes
-from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.ops import Primitive, half_behind
 from mlgraph.dialects.types import AnyValue, Value
 
 # Their operands are never larger than their results, so it is the operands that are saved.
@@ -89,7 +90,7 @@ class Residuals:
             return
         op = value.owner
         if value not in self._free and (
-            isinstance(op, _NEVER_SAVED) or self._is_at_hand(value, RECOMPUTE_DEPTH, value.type.bytes // 16)
+            isinstance(op, _NEVER_SAVED) or self._is_at_hand(value, RECOMPUTE_DEPTH, value.type.bytes)
         ):
             assert isinstance(op, Op)
             for operand in op.inputs:
@@ -99,9 +100,9 @@ class Residuals:
             self.needed.append(value)
         self._decided.add(value)
 
-    def _is_at_hand(self, value: Value, depth: int, negligible: int) -> bool:
-        """Whether cheap ops give the value from what the backward block has anyway, or from much less."""
-        if 0 < value.type.bytes <= negligible:
+    def _is_at_hand(self, value: Value, depth: int, at_stake: int) -> bool:
+        """Whether cheap ops give the value from what the backward block has anyway, or from fewer bytes."""
+        if 0 < value.type.bytes <= (at_stake if half_behind(value) else at_stake // 16):
             return True
         if value in self._decided or value in self._free or block_of(value) is not self._forward:
             return True
@@ -115,7 +116,7 @@ class Residuals:
         )
         if not isinstance(op, Op) or not depth or not (cheap or isinstance(op, _NEVER_SAVED)):
             return False
-        return all(self._is_at_hand(operand, depth - cheap, negligible) for operand in op.inputs)
+        return all(self._is_at_hand(operand, depth - cheap, at_stake) for operand in op.inputs)
 
     def _would_keep_whole(self, part: SliceOp | GatherOp) -> bool:
         """Whether taking a small part again could make some loop save all of a tensor in each iteration."""

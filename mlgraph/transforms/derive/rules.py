@@ -96,7 +96,7 @@ def pull_back_slice(op: SliceOp, g: Value, adjoints: Adjoints) -> None:
         adjoints.accumulate(op.x, adjoints.add(PadOp(g, starts, steps, op.x.type.shape)))
         return
 
-    def add_to_part(whole: Value) -> Value:
+    def add_to_part(whole: Value, g: Value) -> Value:
         part = adjoints.add(SliceOp(whole, starts, steps, op.type.shape, offsets))
         return adjoints.add(UpdateOp(whole, adjoints.map("add", part, g), starts, steps, offsets))
 
@@ -176,7 +176,7 @@ def _sheared(builder: Builder, x: Value, lag: int) -> Value:
 @pull_back.register
 def pull_back_gather(op: GatherOp, g: Value, adjoints: Adjoints) -> None:
     axis = op.axis.data
-    adjoints.modify(op.x, g, lambda whole: adjoints.add(ScatterOp(whole, op.indices, g, axis, "sum")))
+    adjoints.modify(op.x, g, lambda whole, g: adjoints.add(ScatterOp(whole, op.indices, g, axis, "sum")))
 
 
 @pull_back.register

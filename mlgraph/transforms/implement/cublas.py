@@ -15,7 +15,6 @@ from mlgraph.dialects.tensor.ops import half_behind
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.implement.layouts import Layout, where_it_lies
 from mlgraph.transforms.kernel.scheduled import library_call
-from mlgraph.transforms.tensor.halves import retyped
 from mlgraph.transforms.tensor.precision import is_only_narrowed, rounding_of
 from mlgraph.transforms.tensor.rewriter import Rewriter
 
@@ -56,7 +55,7 @@ def _unwidened(rewriter: Rewriter, x: Value) -> Value:
     view = x.owner
     if isinstance(view, BroadcastOp | ReshapeOp | TransposeOp):
         source = _unwidened(rewriter, view.x)
-        return x if source is view.x else retyped(rewriter, view, [source], source.type.dtype)
+        return x if source is view.x else rewriter.retyped(view, [source], source.type.dtype)
     return half_behind(x) or x
 
 

@@ -20,11 +20,13 @@ from collections.abc import Mapping, Sequence
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 
+from mlgraph.core.elements import is_half
 from mlgraph.dialects.base import Op, arguments_of, block_of, captures, clone, ops_of, replace
 from mlgraph.dialects.module import all_ops
 from mlgraph.dialects.tensor import (
     ArgReduceOp,
     Builder,
+    CastOp,
     ContractOp,
     EmptyOp,
     ForOp,
@@ -100,7 +102,11 @@ class _Splitter:
         others = [axis for axis in op.axes.data if axis != self._tail.rows.axes[op.x]]
         if not others:
             return op.x
-        self._before.append(part := ReduceOp(op.x, op.kind.data, others))
+        x = op.x
+        if is_half(x.type.dtype):  # its sum rounds only at the end
+            self._before.append(widening := CastOp(x, "f32"))
+            x = insert_like(widening, op)[0]
+        self._before.append(part := ReduceOp(x, op.kind.data, others))
         return insert_like(part, op)[0]
 
     def split(self) -> bool:
@@ -185,7 +191,8 @@ class _Splitter:
         if isinstance(op, ReduceOp):
             axis = self._tail.rows.axes[op.x]
             earlier = sum(each < axis for each in op.axes.data)
-            return builder.reduce(stacks[self._row_sums[op]], op.kind.data, [1 + axis - earlier])
+            totals = builder.reduce(stacks[self._row_sums[op]], op.kind.data, [1 + axis - earlier])
+            return builder.cast(totals, op.type.dtype)
         if isinstance(op, ArgReduceOp):
             return builder.add(ArgReduceOp(stacked(op.x), op.kind.data, op.axis.data + 1))
         return builder.add(ContractOp(*map(stacked, op.inputs)))

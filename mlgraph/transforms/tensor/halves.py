@@ -34,19 +34,12 @@ from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 FEW_UPDATES = 1 / 4  # of a scatter's result. Then only the rows that they meet are widened
 
 
-def retyped(rewriter: Rewriter, op: Primitive, operands: list[Value], dtype: str) -> Value:
-    copy = type(op).create(
-        operands=operands, result_types=[op.type.typed(dtype)], properties=dict(op.properties)
-    )
-    return rewriter.add(copy)
-
-
 def compute_in_f32(rewriter: Rewriter, op: Primitive) -> Value | None:
     if not any(is_half(each.type.dtype) for each in op.inputs):
         return None
-    operands = [rewriter.cast(x, "f32") if is_half(x.type.dtype) else x for x in op.inputs]
+    operands = list(map(rewriter.widened, op.inputs))
     dtype = op.type.dtype
-    return rewriter.cast(retyped(rewriter, op, operands, "f32" if is_half(dtype) else dtype), dtype)
+    return rewriter.cast(rewriter.retyped(op, operands, "f32" if is_half(dtype) else dtype), dtype)
 
 
 def _scatter_in_f32(rewriter: Rewriter, op: ScatterOp) -> Value | None:
@@ -67,7 +60,7 @@ def _scatter_in_f32(rewriter: Rewriter, op: ScatterOp) -> Value | None:
 def _widen_after_view(rewriter: Rewriter, op: Primitive) -> Value | None:
     if (half := half_behind(op.inputs[0])) is None:
         return None
-    return rewriter.cast(retyped(rewriter, op, [half, *op.inputs[1:]], half.type.dtype), "f32")
+    return rewriter.cast(rewriter.retyped(op, [half, *op.inputs[1:]], half.type.dtype), "f32")
 
 
 def cast_the_half(rewriter: Rewriter, op: CastOp) -> Value | None:

@@ -38,7 +38,7 @@ from mlgraph.dialects.tensor.control import CallLike, yielded
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
-from mlgraph.transforms.tensor.halves import cast_the_half, retyped
+from mlgraph.transforms.tensor.halves import cast_the_half
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 from mlgraph.transforms.tensor.simplify.control import hoist_invariants
 
@@ -101,7 +101,7 @@ def _narrow_before_view(rewriter: Rewriter, op: CastOp) -> Value | None:
     view = op.x.owner
     if (op.x.type.dtype, op.type.dtype) != ("f32", "bf16") or not isinstance(view, _Rearrangement):
         return None
-    return retyped(rewriter, view, [rewriter.cast(view.x, "bf16")], "bf16")
+    return rewriter.retyped(view, [rewriter.cast(view.x, "bf16")], "bf16")
 
 
 def _narrow_across_calls(module: ModuleOp) -> bool:

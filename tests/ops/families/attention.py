@@ -4,9 +4,23 @@ from op_rows import FLOATS, summing
 TABLE = {
     "attention": [
         summing(
-            "attention(x, y, z, causal=True)", (4, 3, 2), (2, 5, 2), (2, 5, 3), types=FLOATS, finite=True
+            "attention(x, y, z, causal=True)",
+            (4, 3, 2),
+            (2, 5, 2),
+            (2, 5, 3),
+            types=FLOATS,
+            finite=True,
+            rounds_twice=True,
         ),
-        summing("attention(x, y, y, z, scale=0.5)", (3, 2), (5, 2), (3, 5), types=FLOATS, finite=True),
+        summing(
+            "attention(x, y, y, z, scale=0.5)",
+            (3, 2),
+            (5, 2),
+            (3, 5),
+            types=FLOATS,
+            finite=True,
+            rounds_twice=True,
+        ),
     ]
 }
 

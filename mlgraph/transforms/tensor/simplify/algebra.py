@@ -21,7 +21,7 @@ from mlgraph.dialects.tensor import (
     WindowOp,
 )
 from mlgraph.dialects.tensor.movement import View
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.tensor.rewriter import Rewriter, Rule
 
@@ -134,7 +134,10 @@ def expand_power(rewriter: Rewriter, op: MapOp) -> Value | None:
 
 
 def simplify_cast(rewriter: Rewriter, op: CastOp) -> Value | None:
-    return op.x if op.x.type == op.type else None
+    if op.x.type == op.type:
+        return op.x
+    half = half_behind(op.x)
+    return half if half is not None and half.type == op.type else None
 
 
 _FOLDED = (

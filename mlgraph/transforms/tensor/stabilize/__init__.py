@@ -44,7 +44,8 @@ class Stabilize(Pass):
         for op in list(all_ops(module)):
             if (logarithm := Logarithm.computed_by(op)) and paths.lead_to_form(logarithm):
                 run.remark("rewrite", "stabilize", op)
-                op.value.replace_all_uses_with(paths.build(logarithm, op))
+                stable = paths.build(logarithm, op)
+                op.value.replace_all_uses_with(Builder.replacing(op).cast(stable, op.type.dtype))
                 replaced.append(op)
         _erase_unused(replaced)
 
@@ -122,7 +123,7 @@ class _Paths:
 
     def _add_parameter(self, logarithm: Logarithm, x: BlockArgument[Any], sources: list[Logarithm]) -> None:
         calls = self._calls[x.block]
-        self._built[logarithm] = parameter = add_argument(x.block, x.type)
+        self._built[logarithm] = parameter = add_argument(x.block, logarithm.type)
         for call in calls:
             call.operands = [*call.inputs, call.inputs[x.index]]
         for call, source in zip(calls, sources):
@@ -133,9 +134,7 @@ class _Paths:
     ) -> None:
         blocks, added = self._blocks_of(op), len(op.results)
         for each in self._calls.get(blocks[0], [op]):
-            self._built[logarithm._replace(x=each.results[number])] = add_result(
-                each, each.results[number].type
-            )
+            self._built[logarithm._replace(x=each.results[number])] = add_result(each, logarithm.type)
         for block, source in zip(blocks, sources):
             also_yield(block, source.x)
         for block, source in zip(blocks, sources):

@@ -1,4 +1,7 @@
-"""The expressions whose logarithm has a stable form. Each is recognised first, and built only if wanted."""
+"""The expressions whose logarithm has a stable form. Each is recognised first, and built only if wanted.
+
+The logarithm of a half is built in f32.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mlgraph.core.elements import ELEMENTS
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor import Builder, IdentityOp, MapOp, ReduceOp
 from mlgraph.dialects.tensor.movement import without_reshapes
-from mlgraph.dialects.types import Value
+from mlgraph.dialects.types import TensorType, Value
 from mlgraph.transforms.tensor.stabilize.matching import Moved, number_in, operands_of
 
 Recipe = Callable[[Builder], Value]
@@ -34,6 +38,10 @@ class Logarithm(NamedTuple):
         negated = operands_of(term, "negative")
         return Logarithm(negated[0], -1, is_log1p) if negated else Logarithm(term, 1, is_log1p)
 
+    @property
+    def type(self) -> TensorType:
+        return self.x.type.typed(ELEMENTS[self.x.type.dtype].compute)
+
     def beside_one(self) -> Logarithm | None:
         """The same logarithm with a sign, if `x` is 1 plus or minus something."""
         if self.sign:
@@ -44,9 +52,10 @@ class Logarithm(NamedTuple):
         return None if term is None else Logarithm.of_one_plus(term)
 
     def as_written(self, builder: Builder) -> Value:
+        x = builder.widened(self.x)
         if not self.sign:
-            return builder.map("log", self.x)
-        term = self.x if self.sign > 0 else builder.map("negative", self.x)
+            return builder.map("log", x)
+        term = x if self.sign > 0 else builder.map("negative", x)
         return (
             builder.map("log1p", term) if self.is_log1p else builder.map("log", builder.map("add", 1, term))
         )
@@ -72,7 +81,7 @@ def _added_to_one(value: Value) -> Value | None:
 def _exponent_of(value: Value) -> Recipe | None:
     moved = Moved.of(value)
     exponent = operands_of(moved.source, "exp")
-    return (lambda b: moved.applied_to(b, *exponent)) if exponent else None
+    return (lambda b: moved.applied_to(b, b.widened(*exponent))) if exponent else None
 
 
 def _logit_of(value: Value) -> Recipe | None:
@@ -91,6 +100,7 @@ def _logit_of(value: Value) -> Recipe | None:
 
 def _softplus(builder: Builder, x: Value) -> Value:
     """As in the library: both sides are exact at 0, so every derivative is too."""
+    x = builder.widened(x)
     is_positive = builder.map("greater", x, 0)
     small = builder.map("exp", builder.map("where", is_positive, builder.map("negative", x), x))
     return builder.map("add", builder.map("where", is_positive, x, 0), builder.map("log1p", small))
@@ -132,7 +142,8 @@ class _SumOfExponentials(NamedTuple):
     def logarithm(self, builder: Builder) -> tuple[Value, Value]:
         """In two parts: the shift, and the logarithm of the shifted sum."""
         if self.is_shifted:
-            return builder.full(self.op.type, 0), builder.map("log", self.op.value)
+            total = builder.widened(self.op.value)
+            return builder.full(total.type, 0), builder.map("log", total)
         x, axes = self.exponent(builder), self.op.axes.data
         top = builder.add(IdentityOp(builder.reduce(x, "max", axes), "stop_gradient"))
         top = builder.map("where", builder.map("less", builder.map("abs", top), math.inf), top, 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mlgraph.core.elements import is_half
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor import Builder, CastOp, ConcatenateOp, GatherOp, IdentityOp, MapOp
 from mlgraph.dialects.tensor.movement import View
@@ -13,10 +14,13 @@ from mlgraph.dialects.types import Value
 
 
 def moved_by(op: object) -> list[Value]:
-    """The operands that each element of the result is taken from, if the op does no more than that."""
+    """The operands that each element of the result is taken from, if the op does no more than that.
+
+    A cast between f32 and a half counts, since the library makes them round each of its functions.
+    """
     if isinstance(op, View | GatherOp) or (isinstance(op, IdentityOp) and op.role.data == "stop_gradient"):
         return [op.inputs[0]]
-    if isinstance(op, CastOp) and op.x.type == op.type:
+    if isinstance(op, CastOp) and _working_dtype(op.x) == _working_dtype(op.value):
         return [op.x]
     if isinstance(op, MapOp) and op.fn.data == "where":
         return list(op.inputs[1:])
@@ -24,8 +28,15 @@ def moved_by(op: object) -> list[Value]:
 
 
 def moving(builder: Builder, op: Op, values: Sequence[Value]) -> Value:
-    """The same op, on other values in place of those that it moves."""
-    return builder.add(op.clone_without_regions(dict(zip(moved_by(op), values))))
+    """The same op, on other values in place of those that it moves. Those are never halves."""
+    if isinstance(op, CastOp):
+        return values[0]
+    moved = dict(zip(moved_by(op), values))
+    return builder.retyped(op, [moved.get(each, each) for each in op.inputs], values[0].type.dtype)
+
+
+def _working_dtype(value: Value) -> str:
+    return "f32" if is_half(value.type.dtype) else value.type.dtype
 
 
 class Moved(NamedTuple):
