@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint test-gpu test-mlir test-install spec bench
+.PHONY: run test lint test-gpu test-spills test-mlir test-install spec bench
 
 run: .venv/has-runtime
 	$(BIN)/mlgraph run examples/policy.mlg --steps 200
@@ -16,6 +16,9 @@ lint: .venv/has-dev
 
 test-gpu: .venv/has-dev
 	$(BIN)/python benchmarks/on_gpu.py
+
+test-spills: .venv/has-dev
+	$(BIN)/pytest -q -n auto -m slow tests/gpu/test_spills.py
 
 test-mlir: .venv/has-dev
 	$(BIN)/pip install -q iree-base-compiler

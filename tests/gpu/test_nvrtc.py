@@ -41,7 +41,7 @@ def assert_lean(source, architecture):
     compiled = compile_cuda(source, architecture, ["--ptxas-options=-v", "--no-cache"])
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log)
     assert len(frames) >= source.count("__global__") > 0
-    assert set(frames) == {("0", "0")}
+    assert set(frames) == {("0", "0")}, re.findall(r"properties for (\w+)\s+([1-9].*)", compiled.log)
     assert "warning" not in compiled.log
     return compiled.ptx
 

@@ -1,0 +1,10 @@
+import pytest
+from products import check
+
+
+@pytest.mark.parametrize(
+    ("seed", "kind"), [(0, "cublas"), (2, "product on tensor cores"), (4, "product on tensor cores")]
+)
+def test_a_generated_product_agrees_with_numpy(seed, kind, compiled_device):
+    kinds = check(seed, compiled_device)
+    assert compiled_device != "emulator" or kind in kinds
