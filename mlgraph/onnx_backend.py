@@ -14,7 +14,7 @@ from mlgraph.api.model import Model, loads
 from mlgraph.api.onnx import write_weights
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import DeviceError, Error, InputError
-from mlgraph.frontend.importers.onnx import Translation, UndecidedError, inputs_of, translate
+from mlgraph.frontend.importers.onnx import Narrow, Translation, UndecidedError, held, inputs_of, translate
 
 # isort: split
 # The import above has said what to install if these are missing.
@@ -41,6 +41,7 @@ class PreparedModel(BackendRep):
         self._general: Model | None = None  # serves every call, if no input decides a shape
         self._deciding: frozenset[str] = frozenset()
         self._bound: dict[object, tuple[Model, frozenset[str]]] = {}
+        self._narrow: Sequence[Narrow | None] = ()  # the results' types, which no input changes
         with contextlib.suppress(UndecidedError):
             translation = translate(model, "the model", str(self._weights))
             if not translation.deciding:
@@ -53,7 +54,8 @@ class PreparedModel(BackendRep):
         given = self._named(inputs)
         model, bound = (self._general, frozenset[str]()) if self._general else self._specialised(given)
         results = model.main(*(array for name, array in given.items() if name not in bound))
-        return tuple.__new__(self._results, results if isinstance(results, tuple) else [results])
+        pairs = zip(results if isinstance(results, tuple) else [results], self._narrow)
+        return tuple.__new__(self._results, [_in_onnx_type(*each) for each in pairs])
 
     @property
     def _weights(self) -> Path:
@@ -61,6 +63,7 @@ class PreparedModel(BackendRep):
 
     def _loaded(self, translation: Translation) -> Model:
         write_weights(self._weights, translation.arrays)
+        self._narrow = translation.narrow
         return loads(translation.text, self._device, **self._options)
 
     def _specialised(self, given: Mapping[str, Array]) -> tuple[Model, frozenset[str]]:
@@ -83,7 +86,7 @@ class PreparedModel(BackendRep):
             inputs = dict(zip(names, inputs))
         if set(inputs) != set(names):
             raise InputError(f"the model's inputs are {', '.join(names)}, not {', '.join(map(str, inputs))}")
-        return {name: np.asarray(inputs[name]) for name in names}
+        return {name: held(np.asarray(inputs[name])) for name in names}
 
 
 class MlgraphBackend(Backend):
@@ -131,6 +134,10 @@ class MlgraphBackend(Backend):
         except (DeviceError, InputError):
             return False
         return True
+
+
+def _in_onnx_type(result: Array, narrow: Narrow | None) -> Array:
+    return np.asarray(result, np.float32).astype(narrow.numpy) if narrow else result
 
 
 def _device(name: str) -> str:

@@ -47,7 +47,7 @@ def passes(case, device, model=None):
 
 def test_a_sample_passes_or_is_refused(cases, device):
     verdicts = Counter(passes(case, device) for case in cases[:: EVERY[device]])
-    assert verdicts[True] >= 0.6 * verdicts.total()
+    assert verdicts[True] >= 0.8 * verdicts.total()
 
 
 def test_every_rule_passes_a_case(cases):

@@ -169,11 +169,11 @@ def test_windows_follow_symbolic_sizes(node):
 
 def test_everything_unsupported_is_named_in_one_message():
     message = refusal(
-        parsed("""g (float[1, 1, 4, 4] x, float16[2] h, seq(float[2]) s) => (float y, float z) {
+        parsed("""g (float[1, 1, 4, 4] x, complex64[2] h, seq(float[2]) s) => (float y, float z) {
             a = NonZero(x)
             b = own.Magic(a)
             c = Resize<mode = "area">(b)
-            d = Cast<to = 16>(c)
+            d = Cast<to = 8>(c)
             e = Relu<slope = 2>(d)
             f = NonZero(e)
             y = If(f) <then_branch = t () => (float p) { p = Unique(x) },
@@ -183,12 +183,12 @@ def test_everything_unsupported_is_named_in_one_message():
     )
     assert message.splitlines() == [
         "model.onnx uses what mlgraph does not support:",
-        "  element type float16, at input 'h'",
+        "  element type complex64, at input 'h'",
         "  a value of sequence type, at input 's'",
         "  operator NonZero, at node 'a' and 1 more",
         "  operator own.Magic, at node 'b'",
         "  attribute mode=area of Resize, at node 'c'",
-        "  element type bfloat16, at node 'd'",
+        "  element type string, at node 'd'",
         "  attribute slope=2 of Relu, at node 'e'",
         "  operator Unique, at node 'p'",
     ]

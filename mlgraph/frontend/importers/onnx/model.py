@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import onnx
 from mlgraph.core.elements import NUMPY_TYPES, Array, describe
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.frontend.importers.onnx.cases import Cases
+from mlgraph.frontend.importers.onnx.narrow import NARROW_TYPES, Narrow
 from mlgraph.frontend.importers.onnx.scope import Scope
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 from mlgraph.frontend.importers.onnx.translator import Translator, opsets_of
@@ -27,6 +29,7 @@ class Translation(NamedTuple):
     trained: Sequence[str]  # those of them that `weights` lists
     untrained: Sequence[str]  # the other states
     deciding: frozenset[str]  # the inputs whose values decide a shape
+    narrow: Sequence[Narrow | None]  # for each result, its type in ONNX, if the program's only holds that
 
 
 class UndecidedError(CompileError):
@@ -47,7 +50,8 @@ def translate(
         parameters = _Parameters(translator, deciding, inputs or {})
         for each in inputs_of(model):
             with translator.noting(f"input '{each.name}'", scope, [each.name]):
-                scope.values[each.name] = parameters.add(each)
+                narrow = NARROW_TYPES.get(each.type.tensor_type.elem_type)
+                scope.values[each.name] = replace(parameters.add(each), narrow=narrow)
         translator.initialisers(model.graph, scope)
         cases = Cases(translator, model.graph).write(list(model.graph.node), scope)
         if translator.wanted <= deciding:
@@ -70,6 +74,7 @@ def translate(
             if label in translator.script.untrained and stored[label].keyword == "state"
         ],
         frozenset(deciding & {each.name for each in inputs_of(model)}),
+        [each.narrow for each in cases[0]],
     )
 
 

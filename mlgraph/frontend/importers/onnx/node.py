@@ -18,6 +18,7 @@ import onnx
 from onnx import AttributeProto
 
 from mlgraph.core.elements import Array
+from mlgraph.frontend.importers.onnx.narrow import Narrow
 from mlgraph.frontend.importers.onnx.scope import Scope
 from mlgraph.frontend.importers.onnx.script import Script
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
@@ -56,7 +57,12 @@ class Node:
     version: int  # the opset in which this form of the operator appeared
     scope: Scope
     translator: Translation
-    dtype: str  # of the first output, as inferred; empty if it was not
+    dtypes: Sequence[str]  # of the outputs, as inferred; empty where one was not
+    narrow: Narrow | None  # the first output's type in ONNX, if its dtype only holds that
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes[0]
 
     @property
     def script(self) -> Script:
@@ -74,11 +80,15 @@ class Node:
         self.script.write(f"{name} = {expression}")
         return name
 
+    def untrained(self, *values: Value) -> None:
+        """Keeps any states among these out of `weights`."""
+        self.script.untrained |= {each.state for each in values}
+
     def known(self, value: Value, role: str) -> list[Any]:
         """The elements of an input that decides a shape. Some may be symbols."""
         elements = value.elements
-        if elements is None and value.text in self.script.stored:  # a weight that is only ever a setting
-            elements = self.script.stored[value.text].array
+        if elements is None and value.state:  # a weight that is only ever a setting
+            elements = self.script.stored[value.state].array
         if elements is None:
             raise NotKnownError(f"{self.proto.op_type} with {role} computed at run time", value.sources)
         return list(elements.ravel().tolist())

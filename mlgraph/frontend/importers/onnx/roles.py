@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from onnx import GraphProto
 
-from mlgraph.core.elements import Array
+from mlgraph.core.elements import Array, has_floats
 
 Role = Literal["weight", "untrained", "constant"]
 
@@ -27,7 +27,7 @@ def declared_kinds(graph: GraphProto) -> dict[str, str]:
 
 
 def role_of(name: str, array: Array, kind: str | None) -> Role:
-    if array.dtype.kind != "f" or not array.size:
+    if not has_floats(array) or not array.size:
         return "constant"
     if kind == "PARAMETER":
         return "weight"

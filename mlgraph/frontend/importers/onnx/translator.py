@@ -10,7 +10,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +19,7 @@ from onnx.defs import OpSchema
 
 from mlgraph.core.elements import NUMPY_TYPES, Array, dtype_of
 from mlgraph.frontend.importers.onnx import functions
+from mlgraph.frontend.importers.onnx.narrow import NARROW_OPERATORS, NARROW_TYPES, Narrow
 from mlgraph.frontend.importers.onnx.node import Node, Result, Rule, attribute_value, names_a_type, supports
 from mlgraph.frontend.importers.onnx.operators import FIRST_VERSIONS, RULES, TYPED_LIKE
 from mlgraph.frontend.importers.onnx.roles import declared_kinds, role_of
@@ -42,7 +43,11 @@ _LONGEST_LITERAL = 16  # elements; a longer constant goes into the file of weigh
 _LONGEST_SYMBOL = 60  # characters; a longer one gets a name
 _DEEPEST_CALL = 64
 
-_Inferred = tuple[str, Sequence[Size | None] | None]
+
+class _Inferred(NamedTuple):
+    dtype: str = ""
+    shape: Sequence[Size | None] | None = None
+    narrow: Narrow | None = None
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -75,9 +80,7 @@ class Translator:
         kinds = declared_kinds(graph)
         for tensor in graph.initializer:
             with self.noting(f"initialiser '{tensor.name}'", scope, [tensor.name]):
-                scope.values[tensor.name] = self._initialiser(
-                    tensor.name, array_of(tensor), kinds.get(tensor.name)
-                )
+                scope.values[tensor.name] = self._initialiser(tensor, kinds.get(tensor.name))
         for each in graph.sparse_initializer:
             with self.noting(f"initialiser '{each.values.name}'", scope, [each.values.name]):
                 raise RefusalError("a sparse initialiser")
@@ -88,7 +91,9 @@ class Translator:
         inner = scope.inner()
         inner.values.update({each.name: value for each, value in zip(graph.input, arguments)})
         self._graph(graph, inner)
-        return [inner.output(each.name) for each in graph.output]
+        outputs = [inner.output(each.name) for each in graph.output]
+        _refuse_narrow("a subgraph", outputs)
+        return outputs
 
     def constant(self, name: str, elements: Array, dtype: str) -> Value:
         """A value that is known at compile time."""
@@ -126,15 +131,16 @@ class Translator:
         self.script.stored[name] = Stored(keyword, array, dtype)
         return name
 
-    def _initialiser(self, name: str, array: Array, kind: str | None) -> Value:
+    def _initialiser(self, tensor: onnx.TensorProto, kind: str | None) -> Value:
+        name, array, narrow = tensor.name, array_of(tensor), NARROW_TYPES.get(tensor.data_type)
         dtype, role = dtype_of(array.dtype) or "", role_of(name, array, kind)
-        if role == "constant" or name in self._settings:
-            return self.constant(name, array, dtype)
+        if role == "constant" or name in self._settings or narrow:
+            return replace(self.constant(name, array, dtype), narrow=narrow)
         sources = frozenset([name] if array.size <= SMALL else [])
         state = self._stored("state", name, array, dtype)
         if role == "untrained":
             self.script.untrained.add(state)
-        return Value(state, dtype, array.shape, None, sources)
+        return Value(state, dtype, array.shape, None, sources, state=state)
 
     def _graph(self, graph: GraphProto, scope: Scope) -> None:
         self.initialisers(graph, scope)
@@ -221,7 +227,10 @@ class Translator:
         attributes: Mapping[str, Any],
     ) -> None:
         types = _inferred(node, schema, scope, inputs)
-        context = Node(node, schema.since_version, scope, self, types[0][0])
+        if node.op_type not in NARROW_OPERATORS:
+            _refuse_narrow(node.op_type, [*inputs, *types])
+        dtypes = [each.dtype for each in types]
+        context = Node(node, schema.since_version, scope, self, dtypes, types[0].narrow)
         try:
             with np.errstate(all="ignore"):
                 results = rule(context, *inputs, **attributes)
@@ -235,10 +244,11 @@ class Translator:
         for name, result, type_ in zip(node.output, results, types):
             if name:
                 value = self._defined(scope.label(name), result, type_, sources)
-                scope.values[name] = value if value is result else replace(value, origin=origin)
+                made = replace(value, origin=origin, narrow=type_.narrow)
+                scope.values[name] = value if value is result else made
 
     def _defined(self, name: str, result: Result, type_: _Inferred, sources: Set[str]) -> Value:
-        dtype, shape = type_
+        dtype, shape, _ = type_
         if isinstance(result, Value):
             return result
         if isinstance(result, Shaped):
@@ -252,6 +262,12 @@ class Translator:
 
 def place_of(node: NodeProto) -> str:
     return f"node '{node.name or next(iter(node.output), node.op_type)}'"
+
+
+def _refuse_narrow(what: str, values: Sequence[Value | _Inferred | None]) -> None:
+    for each in values:
+        if each and each.narrow:
+            raise RefusalError(f"{what} with element type {each.narrow.name}")
 
 
 def _full_name(node: NodeProto) -> str:
@@ -276,7 +292,7 @@ def _inferred(
 ) -> list[_Inferred]:
     """The type of each output by ONNX's own rules, which also check the node."""
     if any(each.HasField("g") for each in node.attribute):
-        return [("", None)] * len(node.output)
+        return [_Inferred()] * len(node.output)
     if not schema.has_type_and_shape_inference_function:  # as for LessOrEqual before opset 16
         schema = onnx.defs.get_schema(schema.name, schema.domain)
     plain = NodeProto(op_type=schema.name, attribute=node.attribute, output=node.output)
@@ -285,7 +301,10 @@ def _inferred(
     data = {  # inference refuses the i32 axes that some operators allow
         name: onnx.numpy_helper.from_array(value.numbers)
         for name, value in given.items()
-        if value.numbers is not None and value.numbers.size <= SMALL and value.dtype != "i32"
+        if value.numbers is not None
+        and value.numbers.size <= SMALL
+        and value.dtype != "i32"
+        and not value.narrow
     }
     try:
         types = onnx.shape_inference.infer_node_outputs(
@@ -305,7 +324,8 @@ def _inferred(
 
     def read(type_: onnx.TypeProto.Tensor) -> _Inferred:
         dtype = element_type(type_.elem_type) if type_.elem_type else ""
-        return dtype, [size(dim) for dim in type_.shape.dim] if type_.HasField("shape") else None
+        shape = [size(dim) for dim in type_.shape.dim] if type_.HasField("shape") else None
+        return _Inferred(dtype, shape, NARROW_TYPES.get(type_.elem_type))
 
     return [read(types.get(name, onnx.TypeProto()).tensor_type) for name in node.output]
 

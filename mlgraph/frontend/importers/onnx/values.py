@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto
 
 from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, Array
+from mlgraph.frontend.importers.onnx.narrow import NARROW_TYPES, Narrow, held
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 
 SMALL = 64  # the most elements that shape arithmetic makes or takes
@@ -20,7 +21,10 @@ SMALL = 64  # the most elements that shape arithmetic makes or takes
 ONNX_TYPES = MappingProxyType(
     {dtype: onnx.helper.np_dtype_to_tensor_dtype(NUMPY_TYPES[dtype]) for dtype in REAL_DTYPES}
 )
-_DTYPES = MappingProxyType[int, str]({code: dtype for dtype, code in ONNX_TYPES.items()})
+_DTYPES = MappingProxyType[int, str](
+    {code: dtype for dtype, code in ONNX_TYPES.items()}
+    | {code: each.held_in for code, each in NARROW_TYPES.items()}
+)
 
 
 class RefusalError(Exception):
@@ -61,6 +65,8 @@ class Value:
     elements: Array | None = None  # if known at compile time; an array of objects if any is a `Symbol`
     sources: frozenset[str] = frozenset()  # the model's inputs and weights that it is computed from
     origin: Origin | None = None
+    state: str = ""  # the name of the state whose elements it has
+    narrow: Narrow | None = None  # its type in ONNX, if `dtype` only holds that
 
     def __repr__(self) -> str:
         return self.text
@@ -89,7 +95,9 @@ class Value:
     @property
     def proto(self) -> onnx.TypeProto:
         sizes = [size.text if isinstance(size, Symbol) else size for size in self.shape]
-        return onnx.helper.make_tensor_type_proto(ONNX_TYPES[self.dtype], sizes)
+        return onnx.helper.make_tensor_type_proto(
+            self.narrow.code if self.narrow else ONNX_TYPES[self.dtype], sizes
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,7 +134,7 @@ def array_of(tensor: TensorProto) -> Array:
     if tensor.data_location == TensorProto.EXTERNAL:
         raise RefusalError("external data that has not been loaded")
     try:
-        return onnx.numpy_helper.to_array(tensor)
+        return held(onnx.numpy_helper.to_array(tensor))
     except ValueError:
         raise RefusalError("a tensor whose data does not fit its shape") from None
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, is_float, is_integer, wider
+from mlgraph.core.elements import NUMPY_TYPES, Array, is_float, is_half, is_integer, wider
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, call
 from mlgraph.frontend.importers.onnx.symbols import Symbol, is_natural
 from mlgraph.frontend.importers.onnx.values import SMALL, Value, operands
@@ -26,7 +28,7 @@ def _folded(
         return None
     if all(each.dtype != object for each in arrays):
         return np.asarray(numeric(*arrays))
-    if np.broadcast(*arrays).size > SMALL:
+    if np.broadcast(*arrays).size > SMALL or is_half(node.dtype):  # a symbol would not be rounded
         return None
 
     def element(*items: Any) -> Any:
@@ -110,14 +112,18 @@ def where(node: Node, condition: Value, a: Value, b: Value) -> Result:
 
 
 def cast(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Result:
-    """The two other attributes apply only to 8-bit floats, which are refused."""
-    return cast_like(node, x, x)
+    """`round_mode` applies only to float8e8m0, which is refused."""
+    return cast_like(node, x, x, saturate=saturate)
 
 
 def cast_like(node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Result:
     target = node.dtype
+    if node.narrow and not is_float(target):
+        raise node.refuse(f"a result of type {node.narrow.name}")  # ONNX does not say what an overflow gives
+    if node.narrow:
+        return node.narrow.nearest(x.text if x.dtype in ("f32", "f64") else f"cast({x}, f32)", saturate != 0)
     if target == x.dtype:
-        return x
+        return replace(x, narrow=None) if x.narrow else x
     holds_sizes = target in ("i32", "i64") or not is_integer(target)
     if not holds_sizes and x.numbers is None:  # a symbol would not wrap
         return f"cast({x}, {target})"
@@ -164,14 +170,17 @@ def gelu(node: Node, x: Value, *, approximate: Literal["none", "tanh"] = "none")
     return f"gelu({x})" if approximate == "tanh" else f'gelu({x}, approximate="none")'
 
 
+@in_f32
 def leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Result:
     return f"where({x} < 0, {alpha} * {x}, {x})"
 
 
+@in_f32
 def elu(node: Node, x: Value, *, alpha: float = 1.0) -> Result:
     return f"where({x} < 0, {f'{alpha} * ' * (alpha != 1)}expm1({x}), {x})"
 
 
+@in_f32
 def hard_sigmoid(node: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Result:
     return f"clip({alpha} * {x} + {beta}, 0, 1)"
 
@@ -237,7 +246,7 @@ RULES: Mapping[str, Rule] = {
     "LessOrEqual": _row("{} <= {}", np.less_equal),
     "Log1p": _row("log1p({})"),
     "Max": _chain("maximum({}, {})", np.maximum),
-    "Mean": lambda node, *inputs: f"({' + '.join(operands(*inputs))}) / {len(inputs)}",
+    "Mean": in_f32(lambda node, *inputs: f"({' + '.join(operands(*inputs))}) / {len(inputs)}"),
     "Min": _chain("minimum({}, {})", np.minimum),
     "Mod": modulo,
     "Mul": _row("{} * {}", np.multiply, operator.mul),

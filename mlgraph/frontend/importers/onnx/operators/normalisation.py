@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
@@ -15,6 +16,7 @@ def _by_channel(vector: object, x: Value) -> str:
     return f"{vector}[:{', None' * (x.rank - 2)}]" if x.rank > 2 else str(vector)
 
 
+@in_f32
 def batch_normalisation(
     node: Node,
     x: Value,
@@ -30,7 +32,7 @@ def batch_normalisation(
 ) -> list[Result]:
     if len({each.dtype for each in (x, scale, bias, mean, variance)}) > 1:
         raise node.refuse("mixed element types")
-    node.script.untrained |= {mean.text, variance.text}
+    node.untrained(mean, variance)
     centre, spread = mean.text, variance.text
     running: list[Result] = []
     if training_mode:
@@ -51,6 +53,7 @@ def _normalised(x: Value, axis: int, epsilon: float) -> str:
     return f"reshape({call('layer_norm', rows, eps=(epsilon, 1e-5))}, {x}.shape)"
 
 
+@in_f32
 def layer_normalisation(
     node: Node,
     x: Value,
@@ -70,6 +73,7 @@ def layer_normalisation(
     ]
 
 
+@in_f32
 def rms_normalisation(
     node: Node, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Stash = 1
 ) -> Result:
@@ -77,18 +81,21 @@ def rms_normalisation(
     return f"{text if x.dtype == scale.dtype else f'cast({text}, {scale.dtype})'} * {scale}"
 
 
+@in_f32
 def instance_normalisation(
     node: Node, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Result:
     return f"{_normalised(x, 2, epsilon)} * {_by_channel(scale, x)} + {_by_channel(bias, x)}"
 
 
+@in_f32
 def lp_normalisation(node: Node, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Result:
     total = f"sum({'abs' if p == 1 else 'square'}({x}), {axis}, keepdims=True)"
     norm = node.let("norm", total if p == 1 else f"sqrt({total})")
     return f"where({norm} == 0, 0, {x} / {norm})"
 
 
+@in_f32
 def local_response(
     node: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Result:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_float, is_half
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, call
 from mlgraph.frontend.importers.onnx.values import Value
 
@@ -20,7 +21,9 @@ def gemm(
     beta: float = 1.0,
     transA: Flag = 0,
     transB: Flag = 0,
-) -> Result:
+) -> Result | list[Result]:
+    if is_half(a.dtype) and (alpha, beta) != (1, 1):  # the unscaled product might overflow
+        return in_f32(gemm)(node, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     left = a.text if not transA else f"{a}.T" if a.rank <= 2 else f"swapaxes({a}, -1, -2)"
     text = f"{left} @ {b}{'.T' * transB}"
     text = text if alpha == 1 else f"{alpha} * ({text})"
@@ -38,7 +41,7 @@ def einsum(node: Node, *inputs: Value, equation: str) -> Result:
 
 
 RULES: Mapping[str, Rule] = {
-    "Det": lambda node, x: f"det({x})",
+    "Det": in_f32(lambda node, x: f"det({x})"),
     "Einsum": einsum,
     "Gemm": gemm,
     "MatMul": lambda node, a, b: f"{a} @ {b}",

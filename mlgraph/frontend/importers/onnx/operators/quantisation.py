@@ -1,10 +1,12 @@
-"""Linear quantisation to 8 or 16 bits, and the integer products that go with it."""
+"""Linear quantisation to integers or narrow floats, and the integer products that go with it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Literal
 
+from mlgraph.core.elements import is_float, is_half
+from mlgraph.frontend.importers.onnx.halves import as_f32, in_f32
 from mlgraph.frontend.importers.onnx.node import Node, Result, Rule, axis_of
 from mlgraph.frontend.importers.onnx.operators.windows import AutoPad, Ints, Window, convolved
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
@@ -21,11 +23,8 @@ def _spread(setting: Value, x: Value, axis: int, block_size: int = 0) -> str:
 
 
 def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> str:
-    return f"(cast({x}, i32) - {_spread(zero, x, axis, block_size)})" if zero else f"cast({x}, i32)"
-
-
-def _untrained(node: Node, *scales: Value) -> None:
-    node.script.untrained |= {each.text for each in scales}
+    wide = x.text if is_float(x.dtype) else f"cast({x}, i32)"
+    return f"({wide} - {_spread(zero, x, axis, block_size)})" if zero else wide
 
 
 def quantise(
@@ -40,12 +39,20 @@ def quantise(
     precision: Literal[0, 1] = 0,
     saturate: int = 1,
 ) -> Result:
-    """`saturate` applies only to 8-bit floats. A cast to integers always saturates."""
-    _untrained(node, scale)
+    """Halves divide as halves unless `precision` says `f32`. Integers always saturate."""
+    node.untrained(scale)
+    scale = as_f32(scale) if precision else scale
+    ratio = f"{x} / {_spread(scale, x, axis, block_size)}"
+    if is_half(scale.dtype):
+        ratio = f"cast({ratio}, f32)"
     offset = f" + {_spread(zero, x, axis, block_size)}" if zero else ""
-    return f"cast(round({x} / {_spread(scale, x, axis, block_size)}){offset}, {node.dtype})"
+    if node.narrow and is_float(node.dtype):
+        return node.narrow.nearest(ratio + offset, saturate != 0)
+    whole = f"round({ratio}){offset}"
+    return node.narrow.clipped(whole) if node.narrow else f"cast({whole}, {node.dtype})"
 
 
+@in_f32
 def dequantise(
     node: Node,
     x: Value,
@@ -56,7 +63,7 @@ def dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Result:
-    _untrained(node, scale)
+    node.untrained(scale)
     return f"{_centred(x, zero, axis, block_size)} * {_spread(scale, x, axis, block_size)}"
 
 
@@ -66,6 +73,7 @@ def matmul_integer(
     return f"{_centred(a, a_zero, -2)} @ {_centred(b, b_zero, -1)}"
 
 
+@in_f32
 def linear_matmul(
     node: Node,
     a: Value,
@@ -77,7 +85,7 @@ def linear_matmul(
     scale: Value,
     zero: Value,
 ) -> Result:
-    _untrained(node, a_scale, b_scale, scale)
+    node.untrained(a_scale, b_scale, scale)
     total = node.let("total", f"{_centred(a, a_zero, -2)} @ {_centred(b, b_zero, -1)}")
     factor = f"{_spread(a_scale, a, -2)} * {_spread(b_scale, b, -1)} / {_spread(scale, a, -2)}"
     return f"cast(round({total} * ({factor})) + {_spread(zero, a, -2)}, {node.dtype})"
@@ -121,7 +129,7 @@ def linear_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Result:
-    _untrained(node, x_scale, weight_scale, scale)
+    node.untrained(x_scale, weight_scale, scale)
     window = Window.over(x, kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
     centred = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
     total = node.let("total", convolved(*centred, bias, window, group))

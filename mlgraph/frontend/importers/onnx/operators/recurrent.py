@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, call
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
@@ -68,6 +69,7 @@ def _layer(
     return [every, *(Shaped(stacked(1 + n, layout), shape) for n in range(len(starts)))]
 
 
+@in_f32
 def rnn(
     node: Node,
     *inputs: Value | None,
@@ -81,6 +83,7 @@ def rnn(
     return _layer(node, "rnn_step", given[:5], given[5:6], activations, ["tanh"], direction, layout, clip)
 
 
+@in_f32
 def gru(
     node: Node,
     *inputs: Value | None,
@@ -97,6 +100,7 @@ def gru(
     )
 
 
+@in_f32
 def lstm(
     node: Node,
     *inputs: Value | None,

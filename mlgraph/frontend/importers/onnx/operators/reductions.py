@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.core.elements import integer_range, is_float
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
 from mlgraph.frontend.importers.onnx.symbols import Size
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
@@ -59,7 +60,8 @@ def _reduction(function: str, inner: str = "{}", outer: str = "{}", fold: np.ufu
         )
         return Shaped(text if function in ("max", "min") else _in_own_type(outer.format(text), x), shape)
 
-    return rule
+    is_one_step = function in ("max", "min", "sum", "mean", "prod") and inner == outer == "{}"
+    return rule if is_one_step else in_f32(rule)
 
 
 def _position(function: str) -> Rule:
@@ -119,11 +121,11 @@ def logarithm(node: Node, x: Value) -> Result | list[Result]:
 RULES: Mapping[str, Rule] = {
     "ArgMax": _position("argmax"),
     "ArgMin": _position("argmin"),
-    "CumProd": _running("running_product", 1),
+    "CumProd": in_f32(_running("running_product", 1)),
     "CumSum": _running("cumsum", 0),
     "Hardmax": _along_rows("hardmax"),
     "Log": logarithm,
-    "LogSoftmax": _along_rows("precise_log_softmax"),
+    "LogSoftmax": in_f32(_along_rows("precise_log_softmax")),
     "ReduceL1": _reduction("sum", "abs({})"),
     "ReduceL2": _reduction("sum", "square({})", "sqrt({})"),
     "ReduceLogSum": _reduction("sum", outer="log({})"),

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mlgraph.core.elements import is_float
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
@@ -67,6 +68,7 @@ def _repeated_or_strided(text: str, axis: int, size: Size, scale: Any) -> str | 
     return None
 
 
+@in_f32
 def resize(
     node: Node,
     x: Value,
@@ -147,6 +149,7 @@ def upsample(
     )
 
 
+@in_f32
 def grid_sample(
     node: Node,
     x: Value,
@@ -163,6 +166,7 @@ def grid_sample(
     )
 
 
+@in_f32
 def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: Flag = 0) -> Result:
     sizes = node.known(size, "a size")[2:]
     return Shaped(
@@ -170,6 +174,7 @@ def affine_grid(node: Node, theta: Value, size: Value, *, align_corners: Flag = 
     )
 
 
+@in_f32
 def roi_align(
     node: Node,
     x: Value,

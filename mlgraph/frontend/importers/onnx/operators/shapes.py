@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mlgraph.core.elements import Array, is_float
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
 from mlgraph.frontend.importers.onnx.symbols import (
     Size,
@@ -47,8 +48,9 @@ def constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -
     return Shaped(f"full({sizes}, {literal(fill)}, {node.dtype})", sizes)
 
 
+@in_f32
 def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Result:
-    """`stash_type` applies only to 16-bit floats, which are refused."""
+    """Halves are counted in `f32`, whatever `stash_type` says."""
     ((first,), (last,), (step,)) = (node.known(each, "bounds") for each in (start, limit, delta))
     if is_float(node.dtype):
         if any(isinstance(each, Symbol) for each in (first, last, step)):

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
 
+@in_f32
 def stft(
     node: Node,
     x: Value,
@@ -30,7 +32,7 @@ def stft(
     positions = f"arange({count})[:, None] * {step} + arange({length})"
     frames = f"take({signal}, {positions}, 1)"
     if window:
-        node.script.untrained.add(window.text)
+        node.untrained(window)
         frames += f" * {window}"
     shape = [x.shape[0], count, length // 2 + 1 if onesided else length, 2]
     spectra = node.let("spectra", f"{'r' * onesided}fft({frames})")

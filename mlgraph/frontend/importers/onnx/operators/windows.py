@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, Literal, NamedTuple
 
+from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, call
 from mlgraph.frontend.importers.onnx.operators.reductions import lowest
 from mlgraph.frontend.importers.onnx.symbols import Size, at_least_zero, is_natural, product, rounded_up
@@ -193,6 +194,7 @@ def _transposed(
     return f"{text} + reshape({bias}, {[-1, *[1] * len(cuts)]})" if bias else text
 
 
+@in_f32
 def deformable_conv(
     node: Node,
     x: Value,
@@ -339,6 +341,7 @@ def average_pool(
     return Shaped(text, shape)
 
 
+@in_f32
 def lp_pool(
     node: Node,
     x: Value,
@@ -360,6 +363,7 @@ def _over_space(function: str, x: Value, operand: object) -> str:
     return f"{function}({operand}, axis={list(range(2, x.rank))}, keepdims=True)"
 
 
+@in_f32
 def global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Result:
     return f"{_over_space('sum', x, f'abs({x}) ** {p}')} ** (1 / {p})"
 
