@@ -14,11 +14,14 @@ from mlgraph.core.elements import (
     ELEMENTS,
     NUMPY_TYPES,
     Array,
+    convert,
     describe,
     dtype_of,
     has_floats,
     holds,
+    is_float,
     is_inexact,
+    is_integer,
 )
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
@@ -103,6 +106,24 @@ class Arguments:
         else:
             array = self._values[name] = as_array(value, what, dtype)
         return Dense(dtype_of(array.dtype) or "", array.shape)
+
+
+def with_numbers_held(parameters: Sequence[Parameter], values: Sequence[Any]) -> list[Any]:
+    """The arguments, with each Python number that plainly fits its typed scalar as an array. Or else none.
+
+    A step that takes a position or a rate can then skip the full matching, which visits every state.
+    """
+    held = list(values)
+    for number, (value, parameter) in enumerate(zip(values, parameters)):
+        if parameter.dtype and not parameter.shape and _is_plainly(value, parameter.dtype):
+            held[number] = convert(np.array(value), parameter.dtype)
+    return held if any(new is not old for new, old in zip(held, values)) else []
+
+
+def _is_plainly(value: Any, dtype: str) -> bool:
+    if type(value) is int:
+        return is_integer(dtype) and holds(dtype, value)
+    return type(value) is float and is_float(dtype)
 
 
 def _is_sparse(value: object) -> bool:

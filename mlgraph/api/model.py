@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlgraph.api.arguments import Arguments
+from mlgraph.api.arguments import Arguments, with_numbers_held
 from mlgraph.api.devices import Device
 from mlgraph.api.engine import Engine
 from mlgraph.api.planner import Settings
@@ -60,6 +60,8 @@ class Graph:
             try:
                 with self._engine.lock:
                     result = self._shortcut(*args)
+                    if result is NotImplemented and (held := with_numbers_held(self._parameters, args)):
+                        result = self._shortcut(*held)
             except Error as error:
                 raise error.quoting(self._engine.source.texts) from None
             if result is not NotImplemented:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
 from mlgraph.core.signature import Dense
@@ -31,6 +31,15 @@ def test_a_layer_is_one_kernel_that_stores_no_copy(dtype, rows):
 def test_only_the_matrix_is_prefetched(formula):
     assert plan_of(formula, "bf16", 1)[1].count("mlg_prefetch") == 1
     assert "mlg_prefetch" not in plan_of(formula, "bf16", 1, disable=["prefetch"])[1]
+
+
+def test_an_activation_follows_the_rows_in_vector_lanes():
+    graph = mlgraph.loads("graph f(x, w, b) { return tanh(w @ x + b) * b }", "cpu").f
+    random = np.random.default_rng(0)
+    x, w, b = (random.normal(size=shape) / 9 for shape in (300, (1003, 300), 1003))
+    assert_allclose(graph(x, w, b), np.tanh(w @ x + b) * b, atol=1e-14)
+    before, _ = graph.emit("lowered", x, w, b).split('"tanh"')
+    assert 'mode = "vector"' in before.rpartition("mlg_kernel.for")[2]
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])

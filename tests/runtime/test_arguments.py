@@ -123,3 +123,14 @@ def test_bfloat16_in_arrays_and_files(tmp_path):
     model = mlgraph.loads("state w: f32[2, 2]\ngraph f(x: f32[2, 2]) { return x + w }", device="reference")
     model.state.load(tmp_path / "b.safetensors", strict=False)
     assert model.f(x).tolist() == [[3, -6], [0, 512]]
+
+
+def test_numbers_for_typed_scalars_are_checked_on_every_call():
+    graph = mlgraph.loads("graph f(n: i8, rate: f32) { return n, rate }", device="cpu").f
+    for given in [(1, 0.5), (-128, 0.1), (127, 3), (True, 1e39)]:
+        with np.errstate(over="ignore"):
+            assert graph(*given) == (np.int8(given[0]), np.float32(given[1]))
+    with pytest.raises(mlgraph.InputError, match="128, which does not fit in i8"):
+        graph(128, 0.5)
+    with pytest.raises(mlgraph.InputError, match="floats"):
+        graph(1.0, 0.5)

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
-from mlgraph.dialects.base import ops_of
+from mlgraph.dialects.base import Op, ops_of
+from mlgraph.dialects.elementwise import COSTLY, FUNCTIONS
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import KernelOp, ReductionOp, work_in
+from mlgraph.dialects.kernel import (
+    ApplyOp,
+    ConvertOp,
+    KernelOp,
+    LiteralOp,
+    LoadOp,
+    ReductionOp,
+    StoreOp,
+    work_in,
+)
+from mlgraph.dialects.types import ScalarType
 from mlgraph.transforms.kernel.accesses import accesses, index_in_full, joined, split_dimension
 from mlgraph.transforms.kernel.combiners import combiners_of
 from mlgraph.transforms.kernel.costs import work_of
@@ -15,6 +27,7 @@ from mlgraph.transforms.lower.cpu.segments import segments_of
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
 
 SHORTEST_ROW = 16
+FEWEST_FINISHED, MOST_FINISHED = 16, 4096  # rows of a task, whose epilogue can run in vector lanes
 
 
 def suits_rows(kernel: KernelOp) -> bool:
@@ -50,14 +63,37 @@ def lower_along_rows(kernel: KernelOp) -> None:
     dimensions, rows = split_dimension(point, kernel.block), point.type.size
     share = ceil_div(rows, task_count(rows * work_of(kernel.block)))
     (part,) = task.numbered(ceil_div(rows, share))
+    ops = ops_of(kernel.block)
+    fills_vectors = len(dimensions) == 1 and FEWEST_FINISHED <= share <= MOST_FINISHED
+    epilogue = _costly_epilogue(ops) if fills_vectors else []
+    head = ops[: len(ops) - len(epilogue)]
+    made = {result for op in head for result in op.results}
+    passed = {x: task.local(x.type.dtype, share) for op in epilogue for x in op.inputs if x in made}
     with task.share(part, share, dimensions) as coordinates:
-        task.indices[point] = joined(dimensions).substitute(coordinates)
-        for op in ops_of(kernel.block):
+        row = task.indices[point] = joined(dimensions).substitute(coordinates)
+        for op in head:
             if isinstance(op, ReductionOp):
                 _reduction(task, op)
             else:
                 task.copy(op)
+        for value, local in passed.items():
+            task.store(task.values[value], local, row - part * share)
+    if epilogue:
+        with task.loop(share, "vector", part * -share + rows) as lane:
+            task.indices[point] = part * share + lane
+            task.values.update((value, task.load(local, lane)) for value, local in passed.items())
+            task.copy_all(epilogue)
     task.finish("rows")
+
+
+def _costly_epilogue(ops: Sequence[Op]) -> Sequence[Op]:
+    """What follows the last reduction, such as an activation, if it is worth doing for many rows at once."""
+    last = max(number for number, op in enumerate(ops) if isinstance(op, ReductionOp))
+    epilogue, made = ops[last + 1 :], {result for op in ops[: last + 1] for result in op.results}
+    is_costly = any(isinstance(op, ApplyOp) and FUNCTIONS[op.fn.data].cost >= COSTLY for op in epilogue)
+    is_plain = all(isinstance(op, ApplyOp | ConvertOp | LiteralOp | LoadOp | StoreOp) for op in epilogue)
+    needs_scalars = all(isinstance(x.type, ScalarType) for op in epilogue for x in op.inputs if x in made)
+    return epilogue if is_costly and is_plain and needs_scalars else []
 
 
 def _reduction(task: Task, op: ReductionOp) -> None:
