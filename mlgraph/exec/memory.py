@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 import numpy as np
@@ -11,6 +11,8 @@ from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, item_size
 from mlgraph.core.errors import DeviceError
 from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import ALIGNMENT, Plan, Save
+
+HUGE_PAGES_FROM = 4 << 20  # bytes
 
 
 def aligned_empty(dtype: str, shape: Shape) -> Array:
@@ -27,6 +29,31 @@ def aligned_copy(array: Array, dtype: str) -> Array:
     copy = aligned_empty(dtype, array.shape)
     copy[...] = array
     return copy
+
+
+class Slab:
+    """One allocation for many arrays, which are handed out in turn. Only the pages that are used take memory.
+
+    NumPy asks for huge pages only from 4 MiB on. A network's matrices are often smaller, and then
+    reading them all takes 5 to 8% longer.
+    """
+
+    def __init__(self, types: Iterable[tuple[str, Shape]]) -> None:
+        self._size = sum(room for each in types if (room := _room_for(*each)) < HUGE_PAGES_FROM)
+        self._bytes: Array | None = None
+
+    def empty(self, dtype: str, shape: Shape) -> Array:
+        room = _room_for(dtype, shape)
+        if self._bytes is None and self._size >= HUGE_PAGES_FROM > room:
+            self._bytes = aligned_empty("u8", (self._size,))
+        if self._bytes is None or room >= HUGE_PAGES_FROM or room > self._bytes.size:
+            return aligned_empty(dtype, shape)
+        taken, self._bytes = self._bytes[: prod(shape) * item_size(dtype)], self._bytes[room:]
+        return taken.view(NUMPY_TYPES[dtype]).reshape(shape)
+
+
+def _room_for(dtype: str, shape: Shape) -> int:
+    return -(-prod(shape) * item_size(dtype) // ALIGNMENT["gpu"]) * ALIGNMENT["gpu"]
 
 
 def bytes_needed(plan: Plan, device: str) -> int:

@@ -12,7 +12,7 @@ from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, describe
 from mlgraph.core.errors import InputError
 from mlgraph.core.signature import StateDeclaration
 from mlgraph.core.sparse import CompressedMatrix
-from mlgraph.exec.memory import aligned_empty
+from mlgraph.exec.memory import Slab, aligned_empty
 from mlgraph.exec.storage.file_versions import FileVersions
 from mlgraph.exec.storage.files import read_array, read_into, require_convertible, require_shape
 from mlgraph.exec.storage.tensor_file import blocks_of, bytes_of
@@ -33,8 +33,13 @@ class Remote(Protocol):
 class Stored:
     """One state. Its memory on each device never moves, so compiled code can keep the address."""
 
-    def __init__(self, declaration: StateDeclaration, versions: FileVersions) -> None:
-        self.declaration, self._versions = declaration, versions
+    def __init__(
+        self,
+        declaration: StateDeclaration,
+        versions: FileVersions,
+        allocate: Callable[[str, Shape], Array] = aligned_empty,
+    ) -> None:
+        self.declaration, self._versions, self._allocate = declaration, versions, allocate
         self.remote: Remote | None = None
         self.current: set[str] = set()  # the devices that hold its value; none until it is first needed
         self.fits_any_shape = False  # it is a held slot that was assigned a number
@@ -74,14 +79,15 @@ class Stored:
 
     def _host_memory(self) -> Array:
         if self._host is None:
-            self._host = aligned_empty(self.declaration.dtype, self.declaration.shape)
+            self._host = self._allocate(self.declaration.dtype, self.declaration.shape)
         return self._host
 
 
 class Store:
     def __init__(self, declarations: Iterable[StateDeclaration], versions: FileVersions) -> None:
-        self._versions = versions
-        self.states = {each.name: Stored(each, versions) for each in declarations}
+        self._versions, declarations = versions, list(declarations)
+        slab = Slab((each.dtype, each.shape) for each in declarations)
+        self.states = {each.name: Stored(each, versions, slab.empty) for each in declarations}
         self.held: dict[str, Stored] = {}  # slots with a value, that no compiled graph has declared yet
 
     def declare(self, declarations: Sequence[StateDeclaration]) -> None:
