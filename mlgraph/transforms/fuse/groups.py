@@ -25,12 +25,11 @@ from mlgraph.dialects.tensor.ops import Primitive, TransferOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.reordered import convolution_of
-from mlgraph.transforms.fuse.roots import LARGE, Root, Roots
+from mlgraph.transforms.fuse.roots import LARGE, LONGEST_KEPT_ROW, Root, Roots
 from mlgraph.transforms.tensor.decompose import frame_of
 
 HEAVIEST_GROUP = 192  # ops
 MOST_BUFFERS = 64  # well inside the 4 KB that a GPU launch can pass
-LONGEST_KEPT_ROW = 16384  # elements of a row that a kernel holds between two reductions
 LONGEST_KEPT_COLUMN = 256
 
 Frame = tuple[int, int, int]  # the sizes before, of and after the reduced axes

@@ -23,7 +23,7 @@ from xdsl.ir import Block
 from mlgraph.core.elements import is_half, item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.base import Op, arguments_of, ops_of
-from mlgraph.dialects.elementwise import MODERATE
+from mlgraph.dialects.elementwise import COSTLY, MODERATE
 from mlgraph.dialects.index import Index, Quotient, Symbol, flatten
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.tensor import (
@@ -71,6 +71,8 @@ CACHE_LINE = 64  # bytes
 ACROSS_ROWS = 1.25  # how many times longer it takes to read a tensor in transposed order
 LARGEST_DATA = 64  # elements of a uniform constant that are kept as data, and not filled by a kernel
 LARGE = 1 << 16  # elements: enough that storing them costs more than a launch
+BEYOND_GPU_CACHE = 32 << 20  # bytes. An estimate: an H100 has 50 MB, for a result and what it is made from
+LONGEST_KEPT_ROW = 16384  # elements of a row that a kernel holds between two reductions
 REUSED_WIDTH = {"cpu": 256, "gpu": 64}  # columns of a product that one copy of its left operand serves
 
 Kind = Literal["map", "piece", "reduce", "scan", "scatter", "product", "sparse", "check"]
@@ -358,6 +360,8 @@ class Roots:
             return "each tap of a window would need a copy of its code"
         if tiled and inputs is None:
             return "it is too costly to compute while a matrix product copies its operand"
+        if len(accesses) == 2 and _is_quicker_than_memory(op, *(each.root for each in accesses)):
+            return ""
         if len(accesses) > 1 and not _is_worth_computing_in_parts(op, accesses):
             # Storing reads the inputs once, writes once and reads once for each access.
             saves = inputs is not None and len(accesses) * len(inputs) <= len(inputs) + 1 + len(accesses)
@@ -396,6 +400,26 @@ def _is_worth_computing_in_parts(op: Primitive, accesses: list[Access]) -> bool:
     if sum(access.coverage for access in accesses) > 1 + TOLERATED_OVERLAP or _follows_product(op.value):
         return False
     return (len(accesses) - 1) * _ops_only_for(op) <= MOST_COPIED_OPS
+
+
+def _is_quicker_than_memory(op: Primitive, *readers: Root) -> bool:
+    """A GPU computes `exp` again in less time than it takes to store it and load it, once it leaves the cache.
+
+    Readers in one kernel would store nothing, so they must be apart: a row is too long for registers, or a
+    library call stands between them, as between an activation and its gradient.
+    """
+    if op.type.device != "gpu" or op.type.bytes < BEYOND_GPU_CACHE or op.type.dtype == "f64":
+        return False
+    if not isinstance(op, MapOp) or op.function.cost != COSTLY or len(op.inputs) > 1:
+        return False
+    if len(_inputs_of_light(op.inputs[0], op.type.size // 8) or ()) != 1:
+        return False
+    if op.type.shape[-1] > LONGEST_KEPT_ROW and any(each.kind == "reduce" for each in readers):
+        return True
+    assert op.parent is not None
+    ops = ops_of(op.parent)
+    first, last = sorted(ops.index(each.op) for each in readers)
+    return any(isinstance(each, Body) for each in ops[first:last])
 
 
 def _ops_only_for(op: Op) -> int:
