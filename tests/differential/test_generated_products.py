@@ -6,5 +6,7 @@ from products import check
     ("seed", "kind"), [(0, "cublas"), (2, "product on tensor cores"), (4, "product on tensor cores")]
 )
 def test_a_generated_product_agrees_with_numpy(seed, kind, compiled_device):
+    if compiled_device == "cpu":
+        pytest.skip("it draws a GPU's schedules")
     kinds = check(seed, compiled_device)
     assert compiled_device != "emulator" or kind in kinds

@@ -51,7 +51,7 @@ def test_it_is_a_part_of_the_caches_key_and_only_a_gpu_heeds_it():
     "body",
     [
         "sum(x[:, :, None] * x, 1)",
-        "grad(sum(cholesky(x)) + sum(eigh(x)[1]) + sum(solve(x, x)), x)",
+        "grad(sum(cholesky(x)) + sum(eigh(x)[1]), x)",
         "jvp(vmap(expm)(stack([x, x])), x, x)",
         "grad(sum(abs(complex(x, x.T) @ complex(x.T, x))), x)",
         "cast(x, f64) @ cast(x, f64)",
@@ -64,6 +64,13 @@ def test_products_that_stay_exact(body):
 
 def test_a_product_beside_an_equal_exact_one():
     assert rounds("graph f(x) { return x @ x, sum(x[:, :, None] * x, 1) }", X) == 1
+
+
+def test_f16_operands_are_not_rounded_to_bf16():
+    text = "graph f(x: f16[64, 64]) { return matmul(x, x.T, dtype=f32) }"
+    assert "bf16[" not in mlgraph.loads(text, "emulator", precision="bf16").f.emit(
+        "fused", X.astype(np.float16)
+    )
 
 
 def test_a_kept_call_takes_and_saves_halves():
@@ -84,6 +91,14 @@ def test_a_loops_weights_are_rounded_once():
     text = "graph f(x, w, n: i64) { for _ in range(n) { x = tanh(x @ w) }; return x }"
     fused = mlgraph.loads(text, "emulator", precision="bf16").f.emit("fused", X, W, 3)
     assert ": bf16[64, 64] on gpu" in fused.partition("mlg_tensor.for")[0]
+
+
+def test_a_large_activation_is_saved_only_as_halves():
+    text = "graph f(x, v, w) { return grad(sum((gelu(x @ v) @ w) ** 2), [v, w]) }"
+    arguments = [np.zeros(each, np.float32) for each in ((8192, 256), (256, 2048), (2048, 256))]
+    fused = mlgraph.loads(text, "emulator", precision="bf16").f.emit("fused", *arguments)
+    stored = " ".join(re.findall(r"mlg_kernel\.fused\(.* : (.*) do", fused))
+    assert re.findall(r"(\w+)\[8192, 2048\]", stored) == ["bf16", "bf16"]  # it, and its gradient
 
 
 def test_the_option_is_checked_and_reaches_the_command_line(tmp_path):

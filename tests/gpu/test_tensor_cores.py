@@ -8,9 +8,12 @@ from gpu_cases import pytest_generate_tests  # noqa: F401
 from numpy.testing import assert_array_equal
 
 import mlgraph
+from mlgraph.api import proof
+from mlgraph.api.devices import Device
 from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.dialects.module import print_module
 from mlgraph.dialects.parsing import parse_module
+from mlgraph.exec.storage.cache import Cache
 from mlgraph.transforms.base import Compilation
 from mlgraph.transforms.implement import cublas
 from mlgraph.transforms.pipeline import Advance
@@ -126,3 +129,10 @@ def test_an_odd_vocabulary_is_padded_once_for_all_three_products(gpu, monkeypatc
     stored = re.findall(r"mlg_kernel\.fused\(.* : (.*) do", f.emit("fused", *arguments))
     halves = sorted(re.findall(r"bf16\[(.*?)\]", " ".join(stored)))
     assert halves == ["136, 128", "136, 128", "136, 136"]  # `h`, the table and `u`
+
+
+@pytest.mark.parametrize("format_", TYPES)
+def test_the_card_passes_the_runtimes_own_trial(gpu, format_):
+    if gpu == "emulator":
+        pytest.skip("test_cupy_calls.py tries it on the stand-in for a card")
+    assert proof.passes_trial(Device(gpu, Cache()), format_)

@@ -403,7 +403,7 @@ def _is_worth_computing_in_parts(op: Primitive, accesses: list[Access]) -> bool:
 
 
 def _is_quicker_than_memory(op: Primitive, *readers: Root) -> bool:
-    """A GPU computes `exp` again in less time than it takes to store it and load it, once it leaves the cache.
+    """Beyond its cache, a GPU computes `exp` again in less time than it takes to store and load it.
 
     Readers in one kernel would store nothing, so they must be apart: a row is too long for registers, or a
     library call stands between them, as between an activation and its gradient.

@@ -35,6 +35,8 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.builder import is_exact
 from mlgraph.dialects.tensor.control import CallLike, yielded
+from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.ops import half_behind
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
@@ -57,8 +59,18 @@ def rounding_of(op: ContractOp | ConvolutionOp, options: Options) -> str | None:
     else:
         geometry = op.geometry
         rows, columns, depth = geometry.outputs, geometry.images * geometry.positions, geometry.depth
+    if (
+        _half_under(op.inputs[0]) == _half_under(op.inputs[1]) is not None
+    ):  # tensor cores take them as they are
+        return None
     gains = min(rows, columns, depth) >= SHORTEST_SIDE and op.type.size * depth >= LEAST_TERMS
     return options.precision if gains and (op.type.dtype, op.type.device) == ("f32", "gpu") else None
+
+
+def _half_under(x: Value) -> str | None:
+    while isinstance(x.owner, View):
+        x = x.owner.source
+    return half.type.dtype if (half := half_behind(x)) else None
 
 
 def is_only_narrowed(value: Value, dtype: str) -> bool:
