@@ -14,6 +14,7 @@ No type holds `tf32`. Its rounding is a part of the product, whose schedule asks
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import Rewriter as InPlace
@@ -160,6 +161,6 @@ def _can_be_half(values: Sequence[Value]) -> bool:
 
 def _define_as_half(value: Value, after: Builder) -> None:
     """Its readers get a cast back to `f32`, which cancels with theirs."""
-    half: Value = InPlace.replace_value_with_new_type(value, value.type.typed("bf16"))
+    half = cast(Value, InPlace.replace_value_with_new_type(value, value.type.typed("bf16")))
     wide = after.cast(half, "f32")
     half.replace_uses_with_if(wide, lambda use: use.operation is not wide.owner)

@@ -52,6 +52,7 @@ def _lower(kernel: KernelOp, run: Run) -> None:
         lower_loop(kernel, target)
     elif product := next((op for op in ops if isinstance(op, ProductOp)), None):
         if format_ := format_of(kernel, product, run.options):
+            run.remark("rewrite", TENSOR_CORES, kernel)
             lower_tensor_product(kernel, product, format_, run.options)
         else:
             lower_product(kernel, product, target)

@@ -40,7 +40,7 @@ from mlgraph.dialects.kernel import (
 )
 from mlgraph.dialects.module import Options
 from mlgraph.dialects.types import IndexValue, Scalar, ScalarType
-from mlgraph.transforms.base import move_before, set_yielded
+from mlgraph.transforms.base import move_before
 from mlgraph.transforms.kernel.accesses import index_in_full
 from mlgraph.transforms.kernel.builder import remove_unused
 from mlgraph.transforms.lower.gpu.product_tiles import Operand, ProductThread, runs_across, tile_for
@@ -89,12 +89,11 @@ def _yield_halves(block: Block, half: str) -> None:
         for side in op.blocks:
             _yield_halves(side, half)
         InPlace.replace_value_with_new_type(x, ScalarType(half))
-    elif isinstance(op, LiteralOp):
-        move_before(literal := LiteralOp(Elements.of(op.number.array[0], half)), block.last_op)
-        set_yielded(block, [literal.value])
-    else:
-        assert isinstance(op, ConvertOp)
-        set_yielded(block, [op.x])
+        return
+    assert isinstance(op, LiteralOp | ConvertOp) and block.last_op is not None
+    if isinstance(op, LiteralOp):
+        move_before(op := LiteralOp(Elements.of(op.number.array[0], half)), block.last_op)
+    block.last_op.operands = [op.x if isinstance(op, ConvertOp) else op.value]
 
 
 def lower_tensor_product(kernel: KernelOp, product: ProductOp, format_: str, options: Options) -> None:
@@ -144,8 +143,8 @@ def _shape(extent: int, k_block: int, dtype: str, is_transposed: bool) -> tuple[
 
 def _copied_load(block: Block, across: IndexValue) -> LoadOp | None:
     """The block's load, if that is all that it does, and if it reads whole, aligned vectors."""
-    load, *others = reversed([op for op in work_in(block) if not isinstance(op, EvaluateOp)] or [None])
-    if others or not isinstance(load, LoadOp) or yielded(block)[0] is not load.value:
+    load, work = yielded(block)[0].owner, [op for op in work_in(block) if not isinstance(op, EvaluateOp)]
+    if not isinstance(load, LoadOp) or work != [load]:
         return None
     width = VECTOR_BYTES // item_size(load.value.type.dtype)
     fast = across if runs_across(block, across) else arguments_of(block)[0]
