@@ -14,7 +14,7 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-gpu: .venv/has-dev
+test-gpu: .venv/has-dev .venv/has-bench
 	$(BIN)/python benchmarks/on_gpu.py
 
 test-spills: .venv/has-dev

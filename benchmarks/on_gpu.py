@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """The proof on a real GPU: `make test-gpu`.
 
-Runs the tests on `gpu`, races the peers, and then sets each workload's slowest kernels against the copy
-bandwidth and the product rate of this GPU. Name some of the three parts to run only those.
+Runs the tests on `gpu`, races the peers, sets each workload's slowest kernels against the copy bandwidth and
+the product rate of this GPU, and races PyTorch on its tensor cores. Name some of the parts to run only those.
 """
 
 from __future__ import annotations
@@ -92,7 +92,7 @@ def show_softmax(ceilings: Ceilings) -> None:
 
 
 def main() -> None:
-    parts = ["tests", "race", "kernels"]
+    parts = ["tests", "race", "kernels", "tensor-cores"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
@@ -111,6 +111,8 @@ def main() -> None:
         ceilings = measure_ceilings()
         show_softmax(ceilings)
         show_kernels(options.workloads, ceilings)
+    if "tensor-cores" in options.parts:
+        sys.exit(subprocess.run([sys.executable, HERE / "tensor_cores.py"]).returncode)
 
 
 if __name__ == "__main__":
