@@ -23,6 +23,8 @@ PRODUCTS = "return gelu(a @ b + 1), b.T @ a.T, (2 * a - 1) @ abs(b), abs(b).T @ 
 LAYERS = "y = relu(conv2d(a, b, stride={}, padding=1)); return [y] + grad(sum(y * y), [a, b])"
 ATTENTION = "y = attention(a, b, c{}); return [y] + grad(sum(y * y), [a, b, c])"
 BIAS = ", c[0, abs(arange(1000) - arange(1000)[:, None]), 0]"
+WINDOW = """s = where(abs(arange(1000)[:, None] - arange(1000)) < 300, {}, -inf)
+    y = {} @ c; return [y] + grad(sum(y * y), [a, b, c])"""
 PROGRAMS = {  # the body, and the shapes of a, b and c
     "large products": (PRODUCTS, (2048, 1024), (1024, 2048)),
     "ragged products": (PRODUCTS, (2047, 1001), (1001, 2043)),
@@ -36,12 +38,15 @@ PROGRAMS = {  # the body, and the shapes of a, b and c
     "attention": (ATTENTION.format(", causal=True"), *[(96, 1024, 64)] * 3),
     "wide attention": (ATTENTION.format(""), *[(32, 1000, 128)] * 3),
     "biased attention": (ATTENTION.format(BIAS), *[(4, 1000, 64)] * 3),
+    "capped attention": (WINDOW.format("30 * tanh(a @ b.mT / 240)", "softmax(s)"), *[(48, 1000, 64)] * 3),
+    "dropped attention": (WINDOW.format("a @ b.mT / 8", "dropout(softmax(s), 0.1)"), *[(48, 1000, 64)] * 3),
     "decoding": ("return attention(a, b, c)", (9, 1, 64), *[(9, 4096, 64)] * 2),
     "orders": ("return sort(a), argsort(a[:, :100]), top_k(a, 5)[1], softmax(a), layer_norm(a)", (64, 32768)),
     "maps and sums": ("return main(a, b)", *[(260, 1000)] * 2),
     "loops": ("return loops(a, b)", *[(260, 1000)] * 2),
 }
 QUICK = [("large products", "bf16", 120), ("small products", "tf32", 80), ("small products", "bf16", 75)]
+QUICK += [("attention", "bf16", 90)]
 
 
 @pytest.fixture

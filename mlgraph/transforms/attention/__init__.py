@@ -8,9 +8,9 @@ The composite gives the maximum `m` of the logits, and both the sum `l` and the 
 Whatever the program does to all the weights of a query alike is done to `o` and `l` afterwards, as it was
 written. So there is one rule for every spelling of a softmax, and each keeps its own NaNs and zeros.
 
-`matching` reads the program, `composites` builds the op with its gradient, and `elementwise` the functions
-inside it. `operands` picks what it stores of masks and biases, once `arguments` and `diagonals` have made
-that small. The schedules are in `implement/attention`.
+`matching` reads the program, `halves` widens it to `f32`, `composites` builds the op with its gradient, and
+`elementwise` the functions inside it. `operands` picks what it stores of masks and biases, once `arguments`
+and `diagonals` have made that small. The schedules are in `implement/attention`.
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import Op, replace
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
-from mlgraph.dialects.tensor import Builder, ContractOp, FuncOp, GatherOp, IdentityOp, TensorType
+from mlgraph.dialects.tensor import Builder, ContractOp, GatherOp, IdentityOp, TensorType
 from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.arguments import calls_among, recompute_arguments
 from mlgraph.transforms.attention.composites import Composites
 from mlgraph.transforms.attention.diagonals import read_by_diagonals
+from mlgraph.transforms.attention.halves import half_of_weights, narrowest, widen
 from mlgraph.transforms.attention.matching import Match, Refusal, Scores, keys_after, match_attention, name_of
 from mlgraph.transforms.attention.operands import is_large, operands_of
 from mlgraph.transforms.base import Pass, Run, move_before
@@ -61,6 +62,9 @@ class FindAttention(Pass):
             try:
                 match = match_attention(op, keys, has_derivatives)
                 _require_gain(match)
+                half = half_of_weights(match)
+                if widened := widen(match):
+                    op, match = widened, match_attention(widened, keys, has_derivatives)
                 for shrink in (partial(recompute_arguments, calls=calls), read_by_diagonals):
                     if shrink(match.tensors, match.frame):
                         match = match_attention(op, keys, has_derivatives)
@@ -69,7 +73,7 @@ class FindAttention(Pass):
             else:
                 run.remark("rewrite", "fuse-attention", op)
                 _remark_on_operands(match, run)
-                _rewrite(match, functions, has_derivatives)
+                _rewrite(match, Composites(match, functions, half), has_derivatives)
         if len(functions) > count:
             keep_used_functions(module, entry, functions)
             remove_dead_code(module)
@@ -101,13 +105,13 @@ def _remark_on_operands(match: Match, run: Run) -> None:
             run.remark("unfused", "attention's mask or bias", op, why)
 
 
-def _rewrite(match: Match, functions: dict[str, FuncOp], has_derivatives: bool) -> None:
+def _rewrite(match: Match, composites: Composites, has_derivatives: bool) -> None:
     """The composite stands where the last reader did. What needs the results of the others follows it."""
     *earlier, last = match.work
     builder = Builder.replacing(last)
     builder.location = match.first.location
     q, k, v = _operands(builder, match)
-    output, top, *sums = builder.insert(Composites(match, functions).attention(q, k, v, has_derivatives))
+    output, top, *sums = builder.insert(composites.attention(q, k, v, has_derivatives))
     top = builder.add(IdentityOp(top, "stop_gradient"))
     for op in earlier:
         move_before(op, last)
@@ -123,15 +127,16 @@ def _rewrite(match: Match, functions: dict[str, FuncOp], has_derivatives: bool) 
 
 
 def _operands(builder: Builder, match: Match) -> tuple[Value, Value, Value]:
-    """Each as `[batch, tokens, width]`."""
+    """Each as `[batch, tokens, width]`, in the type that it is stored in."""
     first, second, (batches, queries, keys) = match.first, match.second, match.frame
-    q, k = first.left, builder.swap_last(first.right)
+    q, k = narrowest(builder, first.left), builder.swap_last(narrowest(builder, first.right))
     q, k = (k, q) if match.keys_are_rows else (q, k)
     own, *_, depth = first.sizes
     q = builder.broadcast(builder.reshape(q, (own, 1, queries, depth)), (own, batches // own, queries, depth))
 
     v = second.right if match.weights_are_left else builder.swap_last(second.left)
-    v, layout = builder.reshape(v, (second.sizes[0], *v.type.shape[-2:])), match.readers[second].layout
+    v = builder.reshape(narrowest(builder, v), (second.sizes[0], *v.type.shape[-2:]))
+    layout = match.readers[second].layout
     if (order := layout.batches_among(second.sizes[0])) != list(range(batches)):  # in another order, or fewer
         v = builder.add(GatherOp(v, builder.full(TensorType.of("i64", (batches,)), order), 0))
     return builder.reshape(q, (batches, queries, depth)), builder.reshape(k, (batches, keys, depth)), v

@@ -13,6 +13,9 @@ The three inner composites are elementwise, and are all that a schedule reads. T
 constant. Nothing is normalised here, so the gradient is linear in `d_output` and `d_sums` op by op, and
 higher derivatives come from its decomposition. Each of `others` is the gradient by one use of a float
 operand, summed along an axis that repeats it, or along the diagonals if they do.
+
+Any of `q`, `k` and `v` may be of a half type, and so is its gradient then. All else is `f32`. The setting
+`half` is a type to which the program rounds its weights, so that a schedule may too.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from itertools import count
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import ELEMENTS, is_float
 from mlgraph.dialects.base import arguments_of, ops_of
 from mlgraph.dialects.tensor import (
     Builder,
@@ -49,9 +52,9 @@ from mlgraph.transforms.tensor.shifts import shift_for
 
 
 class Composites:
-    def __init__(self, match: Match, functions: dict[str, FuncOp]) -> None:
+    def __init__(self, match: Match, functions: dict[str, FuncOp], half: str | None) -> None:
         self._functions, self._location = functions, match.second.location
-        self._settings = {"batched": True, "shifted": match.is_shifted}
+        self._settings = {"batched": True, "shifted": match.is_shifted} | ({"half": half} if half else {})
         readers = [match.readers[op] for op in match.totals]
         self._logits = readers[0].logits
         self._weights: list[Formula] = [each.weights for each in readers if each.weights]
@@ -88,7 +91,8 @@ class Composites:
         weights = [b.formula(each, e) for each in self._weights]
         seeds = [dw, *(b.broadcast(each, s.type.shape) for each in d_sums)]
         gradients = _pull_back(b, b.arithmetic, list(zip(weights, seeds)), [s, *b.leaves.values()])
-        return self._finish(b, "attention_terms", [z, weights[0], *gradients]), list(b.leaves)
+        terms = [z, weights[0], *(_widened(b, each) for each in gradients)]
+        return self._finish(b, "attention_terms", terms), list(b.leaves)
 
     def _gradient(self, types: Sequence[TensorType]) -> tuple[FuncOp, list[Leaf]]:
         terms, leaves = self._terms()
@@ -96,6 +100,7 @@ class Composites:
         products = _product(b, q, b.swap_last(k)), _product(b, d_output, b.swap_last(v))
         _, w, ds, *others = _apply(b, terms, [*products, *rows, *operands])
         results = [_product(b, ds, k), _product(b, b.swap_last(ds), q), _product(b, b.swap_last(w), d_output)]
+        results = [b.cast(each, x.type.dtype) for each, x in zip(results, (q, k, v))]
         for leaf, term in zip(leaves, others):
             if (along := leaf.repeats_along) == "diagonals":
                 term = sums_of_diagonals(b, term)
@@ -109,17 +114,19 @@ class Composites:
         results = [output, *[self._row] * len(self._weights)]
         gradient, leaves = self._gradient([*types, *results])
         b, (q, k, v, *rest), operands = self._start(types, [*results, *results])
-        top, (d_output, _, *d_sums) = rest[1], rest[len(results) :]
-        arguments = [q, k, v, d_output, shift_for(b, top), *d_sums, *operands]
+        shift, (d_output, _, *d_sums) = shift_for(b, rest[1]), rest[len(results) :]
+        if "half" in self._settings:
+            shift, (d_output, *d_sums) = _normalised(b, shift, rest[2], [d_output, *d_sums])
+        arguments = [q, k, v, d_output, shift, *d_sums, *operands]
         dq, dk, dv, *others = b.insert(CompositeOp("attention_gradient", gradient, arguments, self._settings))
 
         seeds, start = [], len(ops_of(b.block))
         for leaf, total in zip(leaves, others):
             if leaf.repeats_along == "diagonals":
-                seeds.append((b.copy(leaf.value), _scattered(b, leaf, total)))
+                seeds.append((_widened(b, b.copy(leaf.value)), _scattered(b, leaf, total)))
             else:  # spread evenly again, a sum can take the ordinary way back
                 share = b.map("divide", total, self._scores.size // total.type.size)
-                seeds.append((b.moved(leaf), b.broadcast(share, self._scores.shape)))
+                seeds.append((b.moved(leaf, total.type.dtype), b.broadcast(share, self._scores.shape)))
         moves = [op for op in ops_of(b.block)[start:] if isinstance(op, Primitive)]
         floats = [each for each in operands if is_float(each.type.dtype)]
         return self._finish(b, "attention.backward", [dq, dk, dv, *_pull_back(b, moves, seeds, floats)])
@@ -150,8 +157,26 @@ def _apply(builder: Builder, function: FuncOp, operands: Sequence[Value]) -> Seq
     return builder.insert(CompositeOp(name, function, operands, {"batched": True}))
 
 
+def _widened(builder: Builder, x: Value) -> Value:
+    return builder.cast(x, ELEMENTS[x.type.dtype].compute)
+
+
 def _product(builder: Builder, left: Value, right: Value) -> Value:
-    return builder.add(ContractOp(left, right))
+    return builder.add(ContractOp(_widened(builder, left), _widened(builder, right)))
+
+
+def _normalised(
+    builder: Builder, shift: Value, total: Value, gradients: Sequence[Value]
+) -> tuple[Value, list[Value]]:
+    """A shift for which the weights sum to 1, and the gradients that go with it.
+
+    The output's gradient arrives divided by the sum. This gives it back the size that it has in the program,
+    so that rounding it to a half type neither underflows nor, as a rule, changes it.
+    """
+    raised = builder.map("add", shift, builder.map("log", builder.map("maximum", total, 1)))
+    raised = builder.add(IdentityOp(raised, "stop_gradient"))
+    growth = builder.map("exp", builder.map("subtract", raised, shift))
+    return raised, [builder.map("multiply", x, builder.broadcast(growth, x.type.shape)) for x in gradients]
 
 
 def _reduce(builder: Builder, x: Value, kind: str, axis: int) -> Value:

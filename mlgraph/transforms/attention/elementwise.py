@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from xdsl.ir import Block
@@ -17,6 +17,13 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.layout import Layout
 from mlgraph.transforms.attention.matching import Formula
 from mlgraph.transforms.kernel.views import in_source
+
+
+def retyped(op: Op, operands: Sequence[Value], dtype: str) -> Op:
+    """The same op on other operands, with another type of element."""
+    copy = type(op).__new__(type(op))
+    copy.define(operands, [op.value.type.typed(dtype)], (), **op.properties)
+    return copy
 
 
 class Leaf(NamedTuple):
@@ -68,8 +75,8 @@ class Copier(Builder):
         shifted = self._note(MapOp("subtract", logits, self.broadcast(shift, logits.type.shape)))
         return self._note(MapOp("exp", shifted))
 
-    def moved(self, leaf: Leaf) -> Value:
-        return self._moved_like(leaf, self.copy(leaf.value))
+    def moved(self, leaf: Leaf, dtype: str | None = None) -> Value:
+        return self._moved_like(leaf, self.cast(self.copy(leaf.value), dtype or leaf.value.type.dtype))
 
     def positions(self, leaf: Leaf) -> Value:
         """For each score, which element of the tensor it meets."""
@@ -78,11 +85,7 @@ class Copier(Builder):
 
     def _moved_like(self, leaf: Leaf, x: Value) -> Value:
         for op in leaf.moves:  # a cast may have stood before it
-            move = type(op).__new__(type(op))
-            move.define(
-                [x, *map(self.copy, op.inputs[1:])], [op.type.typed(x.type.dtype)], (), **op.properties
-            )
-            x = self.add(move)
+            x = self.add(retyped(op, [x, *map(self.copy, op.inputs[1:])], x.type.dtype))
         return leaf.layout.to_frame(self, self.reshape(x, leaf.layout.shape))
 
     def _lifted(self, leaf: Leaf) -> Value:

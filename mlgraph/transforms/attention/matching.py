@@ -8,7 +8,7 @@ Such a tensor passes through up to three forms.
 3. *Weights*: the exponentials, times other tensors, with zeros chosen among them. Sums along the keys may
    read them, and so may one product.
 
-Any other reader would need the tensor whole.
+Any other reader would need the tensor whole. A cast between `f32` and a half type counts as nothing.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from mlgraph.core.elements import Shape
+from mlgraph.core.elements import ELEMENTS, Shape, is_float, is_half
 from mlgraph.dialects.base import Op, captures
 from mlgraph.dialects.tensor import (
     BroadcastOp,
@@ -209,7 +209,9 @@ class _Walk:
             self._scores[op.value] = scores._replace(layout=scores.layout.transposed(op.order.data))
         elif isinstance(op, IdentityOp) and op.role.data == "stop_gradient":
             self._scores[op.value] = self._scores[op.x]._replace(is_stopped=True)
-        elif isinstance(op, MapOp | CastOp):
+        elif _only_rounds(op):
+            self._scores[op.value] = self._scores[op.inputs[0]]
+        elif isinstance(op, MapOp | CastOp) and not _takes_bits_of_halves(op):
             self._scores[op.value] = self._mapped(op)
         else:
             raise _needed_by(op)
@@ -255,7 +257,7 @@ class _Walk:
         if scores.weights and len(own) == 1 and isinstance(op, MapOp):
             return self._scaled(op, scores, others[0] if others else None)
         if fn == "exp":
-            if op.type.dtype != self._match.first.type.dtype:
+            if _computed_in(op.value) != _computed_in(self._match.first.value):
                 raise Refusal("its softmax has another element type than its products")
             return scores._replace(weights=Formula()) if _is_summed(op.value) else self._logits(op, own)
         if fn == "subtract" and op.inputs[1] in self._results:
@@ -308,6 +310,19 @@ def name_of(op: Op) -> str:
     return op.name.partition(".")[2]
 
 
+def _computed_in(value: Value) -> str:
+    return ELEMENTS[value.type.dtype].compute
+
+
+def _only_rounds(op: Op) -> bool:
+    return isinstance(op, CastOp) and is_float(op.type.dtype) and _computed_in(op.x) == _computed_in(op.value)
+
+
+def _takes_bits_of_halves(op: Op) -> bool:
+    has_halves = any(is_half(each.type.dtype) for each in (*op.inputs, op.value))
+    return isinstance(op, MapOp) and op.function.on_bits and has_halves
+
+
 def _needed_by(op: Op) -> Refusal:
     if isinstance(op, IdentityOp) and op.role.data == "anchor":
         return Refusal("a derivative is taken by its scores or its weights")
@@ -350,7 +365,7 @@ def _cancels(maximum: ReduceOp, match: Match) -> bool:
     while waiting and isinstance(op, Op):
         if op in waiting:
             waiting.remove(op)
-            fn, is_view = name_of(op), isinstance(op, _Rearranging | BroadcastOp)
+            fn, is_view = name_of(op), isinstance(op, _Rearranging | BroadcastOp) or _only_rounds(op)
             moved, raised = ([table.get(each, 0) for each in op.inputs] for table in (moves, powers))
             if any(moved) and (is_view or fn in ("subtract", "max")):
                 moves[op.value] = moved[0] - sum(moved[1:])

@@ -15,6 +15,8 @@ _FUNCTIONS = {
     r"ldmatrix\.sync\.aligned\.m8n8\.x([124])\.trans\.shared\.b16": r"ldmatrix<\1, true>",
     r"cvt\.rn\.(b?f16)x2\.f32": r"cvt_rn_x2<ptx::\1>",
     r"cvt\.rna\.tf32\.f32": "cvt_rna_tf32",
+    r"ex2\.approx\.ftz\.f32": "ex2_approx_ftz",
+    r"max\.NaN\.f32": "max_nan",
     r"cp\.async\.cg\.shared\.global": "cp_async_cg",
     r"cp\.async\.(commit_group|wait_group)": r"cp_async_\1",
 }

@@ -94,6 +94,13 @@ static inline void cvt_rna_tf32(Site, unsigned &d, float a) {
     d = (a != a ? 0x7FFFFFFF : __float_as_uint(a) + 0x1000) & ~0x1FFFu;
 }
 
+// ---- Arithmetic ----
+
+// `.ftz` makes a subnormal result 0. The manual allows an error of two last bits, and here there is none.
+static inline void ex2_approx_ftz(Site, float &d, float a) { d = a < -126 ? 0 : exp2f(a); }
+
+static inline void max_nan(Site, float &d, float a, float b) { d = a != a || a > b ? a : b; }
+
 // ---- mma ----
 
 struct Mma {

@@ -6,31 +6,39 @@ by `exp(old - new)`. The gradient knows the maximum, and computes each block of 
 Where there are too few queries to share out, the keys are dealt into parts, by the shapes alone. Each part
 has its own maximum and sums, and ordinary ops then merge them in the same way.
 
-`problem` reads the composite, `masks` finds the blocks to leave out, and `cpu` and `gpu` write the kernels
-over what `sweep` gives them both.
+`problem` reads the composite, `masks` finds the blocks to leave out, and `cpu`, `gpu` and `tensor_cores`
+write the kernels over what `sweep` gives them all.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 from xdsl.ir import Block
 
-from mlgraph.core.target import Target
+from mlgraph.core.target import TENSOR_CORES, Target
 from mlgraph.dialects.attributes import Int
 from mlgraph.dialects.kernel import KernelOp, ScheduledOp
 from mlgraph.dialects.tensor import CompositeOp, EmptyOp, TensorType, Text
 from mlgraph.dialects.types import BufferType, Value
 from mlgraph.transforms.base import take_block
-from mlgraph.transforms.implement.attention import cpu, gpu
+from mlgraph.transforms.implement.attention import cpu, gpu, tensor_cores
 from mlgraph.transforms.implement.attention.masks import LiveBlocks, live_blocks
-from mlgraph.transforms.implement.attention.problem import Attention, Diagonals, Product, Recipe, Whole
+from mlgraph.transforms.implement.attention.problem import (
+    SCORE_GRADIENT,
+    WEIGHT,
+    Attention,
+    Diagonals,
+    Product,
+    Recipe,
+    Whole,
+)
 from mlgraph.transforms.implement.attention.sweep import Sweep
 from mlgraph.transforms.implement.implementation import Implementation
+from mlgraph.transforms.lower.gpu.warp import storage_of
 from mlgraph.transforms.tensor.rewriter import Rewriter
 from mlgraph.transforms.tensor.shifts import shift_for
-
-WEIGHT, SCORE_GRADIENT = 1, 2  # among the gradient's terms
 
 
 def _read(rewriter: Rewriter, op: CompositeOp) -> Attention | None:
@@ -41,6 +49,16 @@ def _read(rewriter: Rewriter, op: CompositeOp) -> Attention | None:
         rewriter.run.remark("unfused", "attention", op, f"its heads are wider than {widest}")
         return None
     return attention if attention.is_elementwise else None
+
+
+def _schedule_for(rewriter: Rewriter, attention: Attention) -> ModuleType:
+    if attention.q.type.device != "gpu":
+        return cpu
+    if (format_ := tensor_cores.format_of(attention, rewriter.run.options)) is None:
+        return gpu
+    attention.keep_in_vectors(rewriter, storage_of(format_))
+    rewriter.note(TENSOR_CORES, attention.op)
+    return tensor_cores
 
 
 def _live(rewriter: Rewriter, sweep: Sweep) -> LiveBlocks | None:
@@ -74,11 +92,11 @@ def _in_parts(value: Value, parts: int) -> TensorType:
 def attend(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
     if (attention := _read(rewriter, op)) is None:
         return None
-    device = gpu if op.value.type.device == "gpu" else cpu
-    sweep = Sweep(attention, device.forward_tiling(attention, rewriter.run.options.target))
+    schedule = _schedule_for(rewriter, attention)
+    sweep = Sweep(attention, schedule.forward_tiling(attention, rewriter.run.options.target))
     sweep, parts = sweep._replace(live=_live(rewriter, sweep)), sweep.tiling.key_parts
     types = [_in_parts(each, parts) for each in op.outputs]
-    results = _launch(rewriter, sweep, device.write_forward, types, attention.depth + attention.width)
+    results = _launch(rewriter, sweep, schedule.write_forward, types, attention.depth + attention.width)
     if parts == 1:
         return [rewriter.reshape(new, old.type.shape) for new, old in zip(results, op.outputs)]
     output, tops, *sums = results
@@ -98,6 +116,7 @@ def attend_backwards(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | N
     """Only the results that are used are computed. A sum along an axis is a product with ones."""
     if (attention := _read(rewriter, op)) is None:
         return None
+    schedule = _schedule_for(rewriter, attention)
     recipes: list[Recipe] = [
         Product(SCORE_GRADIENT, False, attention.k),
         Product(SCORE_GRADIENT, True, attention.q),
@@ -111,20 +130,21 @@ def attend_backwards(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | N
             recipes.append(Diagonals(term) if keys > attention.keys else Product(term, keys > 1, None))
     wanted = {recipe: result for recipe, result in zip(recipes, op.outputs) if result.uses}
 
-    device = gpu if op.value.type.device == "gpu" else cpu
     made: dict[Recipe, Value] = {}
     tables: dict[tuple[int, ...], LiveBlocks | None] = {}
-    for sweep in device.gradient_sweeps(attention, list(wanted), rewriter.run.options.target):
+    for sweep in schedule.gradient_sweeps(attention, list(wanted), rewriter.run.options.target):
         tiling = sweep.tiling
         if tiling[:2] not in tables:
             tables[tiling[:2]] = _live(rewriter, sweep)
         types = [_in_parts(wanted[each], tiling.parts_of(each)) for each in sweep.recipes]
+        # What is still to be added to is not rounded. A CPU's kernel adds to its results in memory.
+        types = [x.typed(attention.dtype) if x.shape[0] > 1 or schedule is cpu else x for x in types]
         widths = attention.depth + attention.width + sum(each.width for each in sweep.products)
         results = _launch(
-            rewriter, sweep._replace(live=tables[tiling[:2]]), device.write_gradient, types, widths
+            rewriter, sweep._replace(live=tables[tiling[:2]]), schedule.write_gradient, types, widths
         )
         for recipe, parts in zip(sweep.recipes, results):
-            made[recipe] = rewriter.reduce(parts, "sum", [0])
+            made[recipe] = rewriter.cast(rewriter.reduce(parts, "sum", [0]), wanted[recipe].type.dtype)
     return [made.get(recipe) or rewriter.add(EmptyOp(old.type)) for recipe, old in zip(recipes, op.outputs)]
 
 

@@ -57,7 +57,7 @@ class LiveBlocks(NamedTuple):
 def live_blocks(builder: Builder, attention: Attention, tiling: Tiling) -> LiveBlocks | None:
     """None if nothing tells one block of keys from another."""
     counts = -(-attention.queries // tiling.queries), -(-attention.keys // tiling.keys)
-    sources, scalar = attention.sources, attention.q.type.shaped(())
+    sources, scalar = attention.sources, attention.q.type.shaped(()).typed(attention.dtype)
     types = [BufferType.holding(each) for each in (*(x.type for x in sources), scalar)]
     draft = Block(arg_types=[*types, *map(IndexType, (attention.batches, *counts))])
     *_, batch, query_block, key_block = arguments_of(draft)
@@ -103,9 +103,9 @@ def _reach(builder: Builder, attention: Attention) -> Value:
     numbers = (uniform_value(op.value) for op in ops_of(attention.functions[0].block)[:-1])
     huge = HUGE[attention.dtype]
     if attention.queries < FEWEST_BOUNDED_QUERIES or any(each and each < -huge for each in numbers):
-        return builder.full(attention.q.type.shaped(()), huge)
+        return builder.full(attention.q.type.shaped(()).typed(attention.dtype), huge)
     q, k = (
-        builder.reduce(builder.map("abs", x), "max", range(len(x.type.shape)))
+        builder.reduce(builder.map("abs", builder.cast(x, attention.dtype)), "max", range(len(x.type.shape)))
         for x in (attention.q, attention.k)
     )
     return builder.map("multiply", builder.map("multiply", q, k), 2 * attention.depth)

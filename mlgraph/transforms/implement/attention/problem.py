@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from mlgraph.core.elements import ELEMENTS, item_size
 from mlgraph.dialects.base import Op, arguments_of, ops_of
-from mlgraph.dialects.index import Index, flatten
+from mlgraph.dialects.elementwise import MODERATE
+from mlgraph.dialects.gpu import VECTOR_BYTES, is_aligned
+from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.kernel import LiteralOp
-from mlgraph.dialects.tensor import CastOp, CompositeOp, ConstantOp, FuncOp, GatherOp, IotaOp, MapOp
+from mlgraph.dialects.tensor import Builder, CastOp, CompositeOp, ConstantOp, FuncOp, GatherOp, IotaOp, MapOp
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import uniform_value
@@ -16,30 +19,46 @@ from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
 
+WEIGHT, SCORE_GRADIENT = 1, 2  # among the gradient's terms
+
 
 class Attention:
     """An `attention` or an `attention_gradient`. See `transforms/attention/composites.py`."""
 
     def __init__(self, op: CompositeOp) -> None:
         self.op, self.is_shifted = op, bool(op.settings.get("shifted"))
-        self.q, self.k, self.v = op.inputs[:3]
-        self.dtype: str = self.q.type.dtype
+        self.half = str(op.settings.get("half", ""))  # to which the program rounds its weights
+        count = 3 if op.symbol.data == "attention" else 4
+        self._matrices, self._operands = list(op.inputs[:count]), op.inputs[count:]
+        self._stored: set[Value] = set()  # whatever they are made of
+        self.dtype: str = ELEMENTS[self.q.type.dtype].compute
         (self.queries, self.depth), (self.keys, self.width) = self.q.type.shape[-2:], self.v.type.shape[-2:]
         self.batches: int = self.q.type.size // (self.queries * self.depth)
         self.diagonals: int = self.queries + self.keys - 1
         # The logits and the weights, or else the gradient's terms. Each takes scores, and then operands.
         inner = (each for each in ops_of(op.function.block) if isinstance(each, CompositeOp))
         self.functions: list[FuncOp] = [each.function for each in inner]
-        operands = op.inputs[3 if op.symbol.data == "attention" else 4 :]
         self.operand_of: dict[Value, Value] = {
             parameter: operand
             for function in self.functions
-            for parameter, operand in zip(reversed(arguments_of(function.block)), reversed(operands))
+            for parameter, operand in zip(reversed(arguments_of(function.block)), reversed(self._operands))
         }
 
     @property
+    def q(self) -> Value:
+        return self._matrices[0]
+
+    @property
+    def k(self) -> Value:
+        return self._matrices[1]
+
+    @property
+    def v(self) -> Value:
+        return self._matrices[2]
+
+    @property
     def d_output(self) -> Value:
-        return self.op.inputs[3]
+        return self._matrices[3]
 
     @property
     def is_elementwise(self) -> bool:
@@ -50,20 +69,53 @@ class Attention:
         )
 
     @property
+    def is_costly(self) -> bool:
+        """Whether a score needs more than cheap arithmetic and its exponential, as for a draw or a cap."""
+        ops = (op for function in self.functions for op in ops_of(function.block) if isinstance(op, MapOp))
+        return any(op.function.cost > MODERATE and op.fn.data != "exp" for op in ops)
+
+    @property
+    def reads_for_scores(self) -> bool:
+        """Whether it has an operand, such as a mask, that is more than a number for each query."""
+        return any(x.type.size > 1 and x.type.shape[-2:] != (self.queries, 1) for x in self._operands)
+
+    @property
     def sources(self) -> list[Value]:
         """What a kernel reads. It looks through views, casts and scalings, so no cache is copied."""
-        return list(dict.fromkeys(_stored_behind(self.op.inputs)))
+        return list(dict.fromkeys(_stored_behind([*self._matrices, *self._operands], self._stored)))
+
+    def keep_in_vectors(self, builder: Builder, dtype: str) -> None:
+        """Have each matrix's rows lie in memory as aligned vectors of a type, if need be in a copy."""
+        self._matrices = [builder.cast(each, dtype) for each in self._matrices]
+        for matrix in self._matrices:
+            (rows, width), length = matrix.type.shape[-2:], VECTOR_BYTES // item_size(dtype)
+            batch, row, vector, element = map(Symbol, (self.batches, rows, width // length, length))
+            point = Index.of(batch), Index.of(row), Index.of(vector) * length + Index.of(element)
+            whole, index = self.behind_views(matrix, point, (), lambda _, __, size: Index.of(Symbol(size)))
+            lies_so = index.stride(element) == 1 and is_aligned(index - Index.of(element), length)
+            self._stored.add(whole if lies_so else matrix)
+
+    def behind_views(
+        self, matrix: Value, point: Sequence[Index], stored: Container[Value], index_of: views.IndexOf
+    ) -> tuple[Value, Index]:
+        """Where the element of a batch, a row and a column comes from."""
+        index = flatten(point, (self.batches, *matrix.type.shape[-2:]))
+        while matrix not in stored and isinstance(view := matrix.owner, View):
+            matrix, index = view.source, views.in_source(view, index, index_of)
+        return matrix, index
 
     def position(self, batch: Index, query: Index, key: Index) -> Index:
         return flatten([batch, query, key], (self.batches, self.queries, self.keys))
 
 
-def _stored_behind(values: Iterable[Value]) -> Iterable[Value]:
+def _stored_behind(values: Iterable[Value], stored: Container[Value]) -> Iterable[Value]:
     for value in values:
         op = value.owner
         is_scaled = isinstance(op, MapOp) and op.fn.data == "multiply" and any(map(uniform_value, op.inputs))
-        if isinstance(op, Op) and (is_scaled or isinstance(op, View | CastOp)):
-            yield from _stored_behind(op.inputs)
+        if value in stored:
+            yield value
+        elif isinstance(op, Op) and (is_scaled or isinstance(op, View | CastOp)):
+            yield from _stored_behind(op.inputs, stored)
         elif not isinstance(op, IotaOp) and uniform_value(value) is None:
             yield value
 
@@ -122,15 +174,19 @@ class Elements:
     def __init__(self, builder: KernelBuilder, attention: Attention, buffers: Mapping[Value, Buffer]) -> None:
         self._builder, self._attention, self._buffers = builder, attention, buffers
         self._known: dict[tuple[Value, Index], Scalar] = {}
+        self._from_scores: set[Scalar] = set()
+        self._on_scores: Callable[..., Scalar] = builder.apply
 
     def of_matrix(self, value: Value, batch: Index, row: Index, column: Index) -> Scalar:
-        return self.at(
-            value, flatten([batch, row, column], (self._attention.batches, *value.type.shape[-2:]))
-        )
+        index = flatten([batch, row, column], (self._attention.batches, *value.type.shape[-2:]))
+        return self._builder.convert(self.at(value, index), self._attention.dtype)
 
     def of_function(
-        self, function: FuncOp, scores: Sequence[Scalar], position: Index, results: Iterable[int]
-    ) -> list[Scalar]:
+        self, function: FuncOp, scores: Sequence[Scalar], position: Index, results: Iterable[int],
+        on_scores: Callable[..., Scalar],
+    ) -> list[Scalar]:  # fmt: skip
+        """`on_scores` applies the functions that depend on the scores. A mask's are always exact."""
+        self._from_scores, self._on_scores = set(scores), on_scores
         self._known.update(((x, position), each) for x, each in zip(arguments_of(function.block), scores))
         return [self.at(yielded(function.block)[number], position) for number in results]
 
@@ -159,6 +215,9 @@ class Elements:
             return builder.evaluate(index)
         assert isinstance(op, Op)
         operands = [self.at(each, index) for each in op.inputs]
-        if isinstance(op, MapOp):
+        if not isinstance(op, MapOp):
+            return builder.convert(operands[0], value.type.dtype)
+        if self._from_scores.isdisjoint(operands):
             return builder.apply(op.fn.data, *operands)
-        return builder.convert(operands[0], value.type.dtype)
+        self._from_scores.add(result := self._on_scores(op.fn.data, *operands))
+        return result

@@ -6,15 +6,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
-from mlgraph.dialects.index import Index, Symbol, flatten
+from mlgraph.core.elements import item_size
+from mlgraph.dialects.gpu import VECTOR_BYTES
+from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.dialects.tensor.control import yielded
-from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.masks import LiveBlocks
-from mlgraph.transforms.implement.attention.problem import Attention, Elements, Product, Recipe, Tiling
+from mlgraph.transforms.implement.attention.problem import (
+    WEIGHT,
+    Attention,
+    Diagonals,
+    Elements,
+    Product,
+    Recipe,
+    Tiling,
+)
 from mlgraph.transforms.kernel.builder import KernelBuilder
-from mlgraph.transforms.kernel.views import in_source
 from mlgraph.transforms.tensor.shifts import lowest_float
 
 B = TypeVar("B", bound=KernelBuilder)
@@ -40,6 +48,19 @@ class Sweep(NamedTuple):
     @property
     def products(self) -> list[Product]:
         return [each for each in self.recipes if isinstance(each, Product)]
+
+    @property
+    def owns_keys(self) -> bool:
+        return any(each.is_per_key for each in self.products)
+
+    @property
+    def sums_diagonals(self) -> bool:
+        return any(isinstance(each, Diagonals) for each in self.recipes)
+
+    @property
+    def needs_d_weights(self) -> bool:
+        """The gradient by the values alone does without the product of `d_output` and `v`."""
+        return any(each != WEIGHT for each in self.terms)
 
 
 class SweepWriter(Generic[B]):
@@ -70,14 +91,22 @@ class SweepWriter(Generic[B]):
     def rows_in_memory(self, matrix: Value, first: Index) -> tuple[Buffer, Index, int] | None:
         """Where a row starts, and the step to the next, if the rows are contiguous and evenly spaced."""
         row, column = map(Symbol, matrix.type.shape[-2:])
-        shape = self.attention.batches, *matrix.type.shape[-2:]
-        index = flatten([self.batch, Index.of(row), Index.of(column)], shape)
-        index_of = Elements(self.builder, self.attention, self._buffers).index_of
-        while isinstance(view := matrix.owner, View):
-            matrix, index = view.source, in_source(view, index, index_of)
-        if matrix not in self._buffers or index.stride(column) != 1 or (pitch := index.stride(row)) is None:
+        matrix, index = self._behind_views(matrix, Index.of(row), Index.of(column))
+        is_ready = matrix in self._buffers and matrix.type.dtype == self.dtype
+        if not is_ready or index.stride(column) != 1 or (pitch := index.stride(row)) is None:
             return None
         return self._buffers[matrix], index.substitute({row: first, column: Index()}), pitch
+
+    def vector_in_memory(self, matrix: Value, row: Index, number: Index) -> tuple[Buffer, Index]:
+        """Where one of a row's vectors starts, after `Attention.keep_in_vectors`."""
+        (rows, width), length = matrix.type.shape[-2:], VECTOR_BYTES // item_size(matrix.type.dtype)
+        row, number = self.builder.named(row, rows), self.builder.named(number, width // length)
+        matrix, index = self._behind_views(matrix, row, number * length)
+        return self._buffers[matrix], index
+
+    def _behind_views(self, matrix: Value, row: Index, column: Index) -> tuple[Value, Index]:
+        index_of = Elements(self.builder, self.attention, self._buffers).index_of
+        return self.attention.behind_views(matrix, (self.batch, row, column), self._buffers, index_of)
 
     def position(self, query: Index, key: Index) -> Index:
         a, named = self.attention, self.builder.named
@@ -87,7 +116,11 @@ class SweepWriter(Generic[B]):
         self, function: int, scores: Sequence[Scalar], at: Index, numbers: Sequence[int]
     ) -> list[Scalar]:
         elements = Elements(self.builder, self.attention, self._buffers)
-        return elements.of_function(self.attention.functions[function], scores, at, numbers)
+        return elements.of_function(self.attention.functions[function], scores, at, numbers, self.on_scores)
+
+    def on_scores(self, fn: str, *operands: Scalar) -> Scalar:
+        """A function of what depends on the scores."""
+        return self.builder.apply(fn, *operands)
 
     def logit(self, score: Scalar, position: Index) -> Scalar:
         return self._evaluate(0, [score], position, [0])[0]
@@ -106,7 +139,7 @@ class SweepWriter(Generic[B]):
         return self.builder.apply("maximum", maximum, self.number(lowest_float(self.dtype)))
 
     def exponential(self, x: Scalar, shift: Scalar) -> Scalar:
-        return self.builder.apply("exp", self.builder.apply("subtract", x, shift))
+        return self.on_scores("exp", self.builder.apply("subtract", x, shift))
 
     def is_live(self, query_block: Index, key_block: Index) -> Scalar:
         if (live := self.sweep.live) is None:
