@@ -16,6 +16,7 @@ from mlgraph.frontend.tensors import operators
 from mlgraph.frontend.tensors.conversion import as_stored, as_value
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.indexing import Selection
+from mlgraph.frontend.tensors.precision import note_update
 from mlgraph.frontend.tensors.promotion import is_weak
 from mlgraph.frontend.tensors.values import (
     Cell,
@@ -147,6 +148,8 @@ def _locate_part(
         is_f64 = isinstance(new, Tensor) and not is_weak(new) and real_of(new.dtype) == "f64"
         if is_f64 and real_of(x.type.dtype) == "f32" and not into_state:
             new = Tensor(function.implicit_cast(new.value, with_precision(new.dtype, "f32")))
+        if into_state and isinstance(new, Tensor):
+            note_update(function.unit, x, new.value)
         whole.store(Tensor(selection.write(new, add)))
 
     add = partial(write, add=True) if selection.may_repeat else None
@@ -161,6 +164,8 @@ def _update_states(evaluator: Evaluator, states: Any, value: Any) -> None:
                 _update_states(evaluator, each, item)
     elif is_state(states):
         stored = as_stored(function, value, states.dtype, states.shape, "this state")
+        if isinstance(value, Tensor):
+            note_update(function.unit, function.read(states), value.value)
         function.write(states, function.fresh(stored))
     elif isinstance(states, Cell):
         raise CompileError("a const cannot be updated", hint="declare it with 'state'")

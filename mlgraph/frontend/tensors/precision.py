@@ -1,4 +1,7 @@
-"""The warning for a program that works in f64, but loses digits to an f32 on the way."""
+"""The warnings for a program that loses digits unnoticed.
+
+Either it works in f64 and passes through an f32 on the way, or it trains a half state by adding to it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from mlgraph.core.elements import Array, as_pairs, is_complex, real_of
+from mlgraph.core.elements import Array, as_pairs, is_complex, is_half, real_of
 from mlgraph.core.errors import Place
 from mlgraph.core.plan import Remark
 from mlgraph.dialects.attributes import Texts
@@ -34,6 +37,7 @@ from mlgraph.dialects.tensor import (
     VmapOp,
 )
 from mlgraph.dialects.tensor.control import Loop, yielded
+from mlgraph.dialects.tensor.derivatives import Derivative
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.tensors.function import Unit
@@ -43,15 +47,39 @@ _WARNING = "mlg.warning"  # an attribute of the module
 _WIDENED = "a computed {0} is widened to {1} here, so the result has only the precision of {0}"
 _NARROWED = "{0} is stored into {1} here, which rounds it"
 _REMEDY = "declare 'default f64' at the top of the file, or if this is meant, convert with cast(x, {})"
+_STALLS = "a half-precision state is added to here, so a step that is small beside it is lost"
+_STALL_REMEDY = (
+    "use sgd or adam, which keep an f32 copy, or if this is meant, round the sum with cast(x, ...)"
+)
+
+
+def note_update(unit: Unit, old: Value, new: Value) -> None:
+    """Remember a state's new value, or that of a part, if it adds something to the halves that were there."""
+    is_sum = isinstance(new.owner, MapOp) and new.owner.fn.data in ("add", "subtract")
+    if not (is_sum and is_half(old.type.dtype)) or new in unit.explicit_casts:
+        return
+    terms, seen = [new], {new}
+    while terms:
+        op = terms.pop().owner
+        is_arithmetic = isinstance(op, MapOp) and op.fn.data in ("add", "subtract", "multiply")
+        if isinstance(op, Op) and (is_arithmetic or isinstance(op, View | GatherOp | CastOp)):
+            terms += set(op.inputs) - seen
+            seen.update(op.inputs)
+    if old in seen:
+        unit.half_increments.add(new)
 
 
 def precision_warning(unit: Unit, functions: Sequence[FuncOp], reads: Mapping[Value, Cell]) -> Remark | None:
     """For the first place. `reads` has the cells behind the arguments of the functions that nothing calls."""
-    if not unit.implicit_casts:
+    if not (unit.implicit_casts or unit.half_increments):
         return None
     ops = [op for function in functions for op in nested_ops(function.block)]
     origins = _Origins(unit, ops, reads)
+    variables = (each for op in ops if isinstance(op, Derivative) for each in op.variables)
+    trains_halves = any(is_half(each.type.dtype) for each in variables)
     for op in ops:
+        if trains_halves and isinstance(op, MapOp) and op.value in unit.half_increments:
+            return Remark("warning", _STALLS, _STALL_REMEDY, place_of(op))
         if isinstance(op, CastOp) and op.value in unit.implicit_casts:
             dtype = op.type.dtype
             if (narrows := real_of(dtype) == "f32") or origins.is_computed(op.x):
