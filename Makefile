@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint test-gpu test-spills test-mlir test-install spec bench
+.PHONY: run test lint test-gpu test-spills test-mlir test-models test-install spec bench
 
 run: .venv/has-runtime
 	$(BIN)/mlgraph run examples/policy.mlg --steps 200
@@ -23,6 +23,10 @@ test-spills: .venv/has-dev
 test-mlir: .venv/has-dev
 	$(BIN)/pip install -q iree-base-compiler
 	$(BIN)/pytest -q -m slow tests/embedding/test_real_mlir.py
+
+test-models: .venv/has-dev .venv/has-models
+	$(BIN)/pip install -q torch transformers
+	$(BIN)/pytest -q -s -m slow tests/language_models
 
 test-install: .venv/has-dev
 	$(BIN)/pytest -q -m slow tests/embedding/test_packaging.py
