@@ -25,13 +25,14 @@ from mlgraph.exec.memory import aligned_copy
 from mlgraph.exec.storage.cache import Cache
 from mlgraph.exec.storage.store import Store
 
-# The sizes fill no tile, so some copies bring zeros. The last product's operand passes through registers.
+# The sizes fill no tile, so some copies bring zeros. One operand passes through registers.
+# Attention has enough keys to get its own schedule, which turns sums into an operand.
 PROGRAM = """graph prove(a, b, q, k, v) {
     straight = matmul(a, b, dtype=f32)
     turned = matmul(b.T, -a.T, dtype=f32)
     return straight, turned, cast(attention(q, k, v), f32)
 }"""
-SHAPES = {"a": (56, 72), "b": (72, 40), "q": (2, 128, 32), "k": (2, 512, 32), "v": (2, 512, 32)}
+SHAPES = {"a": (56, 72), "b": (72, 40), "q": (40, 32), "k": (2048, 32), "v": (2048, 32)}
 ATTENTION_ERROR = 0.03  # its weights are rounded. The products are of small integers, and exact
 
 

@@ -7,7 +7,9 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
+from mlgraph.api.devices import Device
 from mlgraph.core.elements import dtype_of, is_float, widened
+from mlgraph.exec.storage.cache import Cache
 
 SCHEDULES = """
 graph maps(x: f32[R, C], y: f32[R, C]) {
@@ -89,6 +91,15 @@ def check(text, graph, arguments, device, **options):
             function = getattr(mlgraph.loads(text, device=device, **options), graph)
             assert_agree(function(*arguments), expected)
     return {kernel["kind"] for kernel in function.explain(*arguments).to_dict()["kernels"]}
+
+
+@pytest.fixture(autouse=True)
+def only_with_tensor_cores(request):
+    """For a test module to import, which an older card then skips."""
+    if "gpu" in request.fixturenames:
+        target = Device(request.getfixturevalue("gpu"), Cache()).describe()
+        if not target.has_tensor_cores:
+            pytest.skip("the card is older than Ampere")
 
 
 def pytest_generate_tests(metafunc):

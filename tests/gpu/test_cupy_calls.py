@@ -232,7 +232,16 @@ HALF_PRODUCT = "graph f(x: f16[N, N]) { return x @ x }"
 HALVES = np.random.default_rng(0).integers(-2, 3, (32, 32)).astype(np.float16)
 
 
-def test_tensor_cores_are_proved_once_and_a_card_that_fails_gets_the_plain_schedules(machine, monkeypatch):
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("x2.f32 %0, %2, %1", "x2.f32 %0, %1, %2"),  # which only attention uses
+        pytest.param("{%4, %5, %6, %7}", "{%4, %6, %5, %7}", marks=pytest.mark.slow),
+        pytest.param(".x4.trans.", ".x4.", marks=pytest.mark.slow),
+    ],
+    ids=["cvt", "mma", "ldmatrix"],
+)
+def test_tensor_cores_are_proved_once_and_a_card_that_fails_does_without(machine, monkeypatch, right, wrong):
     def run():
         f = mlgraph.loads(HALF_PRODUCT, device="gpu").f
         machine.log.clear()
@@ -240,8 +249,8 @@ def test_tensor_cores_are_proved_once_and_a_card_that_fails_gets_the_plain_sched
         return len(logged(machine, "launch")), "mma.sync" in f.emit("cuda", HALVES)
 
     def misread(cuda):
-        """As if the hardware took a left fragment's registers in another order."""
-        return source.translation_unit(cuda.replace("{%4, %5, %6, %7}", "{%4, %6, %5, %7}"))
+        """As if the hardware meant something else by an instruction."""
+        return source.translation_unit(cuda.replace(right, wrong))
 
     launches, uses_tensor_cores = run()
     assert launches > 1 and uses_tensor_cores

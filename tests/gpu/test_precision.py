@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from commands import mlgraph as command
-from gpu_cases import normal, pytest_generate_tests  # noqa: F401
+from gpu_cases import normal, only_with_tensor_cores, pytest_generate_tests  # noqa: F401
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph

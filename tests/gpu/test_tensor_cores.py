@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from gpu_cases import pytest_generate_tests  # noqa: F401
+from gpu_cases import only_with_tensor_cores, pytest_generate_tests  # noqa: F401
 from numpy.testing import assert_array_equal
 
 import mlgraph

@@ -5,7 +5,7 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_cases import normal, pytest_generate_tests  # noqa: F401
+from gpu_cases import normal, only_with_tensor_cores, pytest_generate_tests  # noqa: F401
 from numpy.testing import assert_array_equal
 from xdsl.ir import Block
 
