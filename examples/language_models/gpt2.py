@@ -7,6 +7,7 @@
 """
 
 import argparse
+import json
 import shutil
 from pathlib import Path
 
@@ -66,6 +67,10 @@ def save(model, source, folder):
     if not folder.samefile(source):
         for path in (path for pattern in pretrained.SETTINGS for path in source.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
+    config = json.loads((folder / "config.json").read_text("utf-8"))
+    # `transformers` converts the weights to the type that this names, under either key.
+    config |= dict.fromkeys(["dtype", "torch_dtype"], model.state["transformer.ln_f.bias"].dtype.name)
+    (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 
 def fine_tune(model, tokens, steps, batch, length, lr, seed=0):

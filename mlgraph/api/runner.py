@@ -25,6 +25,7 @@ from mlgraph.exec.storage.store import Store
 from mlgraph.report.terminal import counted
 
 _MOST_QUIET_VERSIONS = 5  # of one graph; the next brings a warning
+_MOST_WASTED_BYTES = 16 << 20  # of starting values that are computed for states that have a value
 
 
 class Runner:
@@ -58,7 +59,7 @@ class Runner:
         states = self.store.states
         for name in names:
             if states[name].needs_computing:
-                request = self._slot_makers.get(name, Request(None))
+                request = self._request_for(name)
                 executable = self.executable(request)
                 results = list(nested(executable.structure, executable.run({})))
                 while results:  # each is freed once it is copied, or else the state would be held twice
@@ -85,6 +86,18 @@ class Runner:
         other = Runner(self._planner, self._device, settings, self._notices, self._cache, self.store.copy())
         other._slot_makers = dict(self._slot_makers)
         return other
+
+    def _request_for(self, name: str) -> Request:
+        """One program gives all the starting values, but not those of large weights that were loaded."""
+        request = self._slot_makers.get(name, Request(None))
+        valued = [
+            stored.declaration
+            for each, stored in self.store.states.items()
+            if stored.current and stored.is_computed and self._slot_makers.get(each, Request(None)) == request
+        ]
+        if sum(prod(each.shape) * item_size(each.dtype) for each in valued) <= _MOST_WASTED_BYTES:
+            return request
+        return request._replace(without=tuple(each.name for each in valued))
 
     def _build(self, request: Request) -> tuple[Executable, Sequence[StateDeclaration]]:
         if self._device.kind == "reference" or self._settings.check_nan:

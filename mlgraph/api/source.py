@@ -31,6 +31,7 @@ class Request(NamedTuple):
     graph: str | None
     signature: Signature = ()
     initialises: bool = False
+    without: tuple[str, ...] = ()  # the states or slots whose starting values are not wanted
 
 
 class Source:
@@ -91,9 +92,8 @@ class TextSource(Source):
         from mlgraph.frontend.elaborate.entry import graph_module, initialiser_module
 
         if request.graph is None or request.initialises:
-            return initialiser_module(
-                self.program, (request.graph, request.signature) if request.graph else None
-            )
+            call = (request.graph, request.signature) if request.graph else None
+            return initialiser_module(self.program, call, frozenset(request.without))
         return graph_module(self.program, request.graph, request.signature)
 
     def remembered(self, key: object, make: Callable[[], T]) -> T:

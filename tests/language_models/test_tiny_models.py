@@ -124,6 +124,7 @@ def test_gpt2_is_tuned_and_saved_under_the_names_of_transformers(tmp_path):
     tuned = {name: tuned[f"transformer.{name}"].astype(float) for name in weights}
     assert_allclose(losses[0], loss_of(weights), rtol=1e-5)
     assert loss_of(tuned) < losses[0] / 5
+    assert json.loads((tmp_path / "tuned/config.json").read_text())["dtype"] == "float32"
     again = gpt2.load(tmp_path / "tuned", device="reference")
     assert_allclose(again.logits([PROMPT])[0], gpt2_logits(GPT2, tuned, PROMPT), atol=2e-5)
 

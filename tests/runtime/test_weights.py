@@ -1,6 +1,7 @@
 """Weights in and out: shards, names to ignore, and files for other libraries."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +110,24 @@ def test_an_export_holds_the_declared_states_alone(model):
     assert safe_open("out", "numpy").metadata() == {"format": "pt"}
     with pytest.raises(mlgraph.InputError, match=r"both net\.a and net\.b in the program would be named w"):
         model.state.export("out", rename=lambda _: "w")
+
+
+def test_the_starting_values_of_loaded_weights_are_not_computed(tmp_path):
+    size = 5_000_000
+    text = """
+        state net = record(w=random_uniform([{}]), b=random_uniform([3]))
+        const C = 2 * arange(3)
+        graph f() {{ return net.b + C + net.w[0] }}"""
+    save_file({"net.w": np.zeros(size, np.float32)}, tmp_path / "w")
+    first, second = (mlgraph.loads(text.format(size), device="cpu") for _ in range(2))
+    for model in first, second:
+        model.state.load(tmp_path / "w", strict=False)
+    first.f()  # which fills the cache, so that no compiler is measured
+    tracemalloc.start()
+    try:
+        result, (_, peak) = second.f(), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < size
+    drawn = mlgraph.loads(text.format(1), device="reference").state["net.b"]
+    assert result.tolist() == (drawn + np.float32([0, 2, 4])).tolist()

@@ -46,8 +46,13 @@ class Stored:
         self._host: Array | None = None
 
     @property
+    def is_computed(self) -> bool:
+        """Whether its starting value comes from a program."""
+        return self.declaration.fill is None and self.declaration.file is None
+
+    @property
     def needs_computing(self) -> bool:
-        return not self.current and self.declaration.fill is None and self.declaration.file is None
+        return not self.current and self.is_computed
 
     def on_host(self) -> Array:
         array = self._host_memory()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,9 @@ def graph_module(program: Program, graph: str, signature: Signature) -> ModuleOp
     return module
 
 
-def initialiser_module(program: Program, call: tuple[str, Signature] | None = None) -> ModuleOp:
+def initialiser_module(
+    program: Program, call: tuple[str, Signature] | None = None, without: Container[str] = ()
+) -> ModuleOp:
     """A module that returns `[name, value]` for each computed state, or each computed slot of a call."""
     unit, cells = Unit(), program.cells
     if call:
@@ -77,7 +79,7 @@ def initialiser_module(program: Program, call: tuple[str, Signature] | None = No
             results[stream] = function.insert(CallOp(initialiser.function, operands))
         return results[stream][number]
 
-    computed = [cell for cell in cells if cell.computed]
+    computed = [cell for cell in cells if cell.computed and cell.name not in without]
     values = [initial(cell, "") for cell in computed]
     structure = json.dumps([[cell.name, number] for number, cell in enumerate(computed)])
     reads = [cell.name for cell in function.reads]
