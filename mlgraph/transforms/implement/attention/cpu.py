@@ -126,16 +126,17 @@ class _Forward(TileWriter):
         """The scores, with lanes along the keys' own rows."""
         task, a = self.builder, self.attention
         lanes = math.gcd(a.depth, self.lanes)
-        partials = task.local(self.dtype, keys.size * lanes)
+        partials, copy = task.local(self.dtype, keys.size * lanes), None
+        if a.k.type.dtype != self.dtype and a.queries > 1:  # halves are widened once for all the queries
+            self.copy(a.k, keys, copy := self.matrix(keys.size, a.depth))
+
+        def key(j: Index, x: Index) -> Scalar:
+            return task.load(copy.buffer, copy.at(j, x)) if copy else self.element(a.k, keys.start + j, x)
+
         with self.along(queries) as i:
             with self.over(keys, Span.whole(lanes)) as (j, lane):
                 places = [lane + start for start in range(0, a.depth, lanes)]
-                terms = (
-                    task.apply(
-                        "multiply", task.load(q.buffer, q.at(i, x)), self.element(a.k, keys.start + j, x)
-                    )
-                    for x in places
-                )
+                terms = (task.apply("multiply", task.load(q.buffer, q.at(i, x)), key(j, x)) for x in places)
                 task.store(reduce(partial(task.apply, "add"), terms), partials, j * lanes + lane)
             with self.along(keys, "vector") as j:
                 total = self.combined("add", partials, [j * lanes + lane for lane in range(lanes)])
