@@ -13,6 +13,7 @@ from gpu_cases import normal
 
 import mlgraph
 from mlgraph.api import devices, proof
+from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.exec.gpu import hardware, nvrtc
 from mlgraph.exec.gpu.emulator import launcher, source
 from mlgraph.exec.storage.cache import Cache
@@ -159,6 +160,15 @@ def test_an_array_on_another_card_is_copied_across_with_a_warning(machine, dtype
     for argument, expected in ((x, X), (x.T, X.T)):
         with pytest.warns(UserWarning, match="'x' is on gpu:1 and the model on gpu:0"):
             np.testing.assert_array_equal(model.double(argument), 2 * expected)
+    assert not logged(machine, "get")
+
+
+def test_bfloat16_stays_on_the_card(machine):
+    model = mlgraph.loads("graph typed(x: bf16[N]) { return -x }\ngraph untyped(x) { return -x }", "gpu")
+    x = np.array([1.5, -3], NUMPY_TYPES["bf16"])
+    negated = model.typed(mlgraph.to_device(x, "gpu"), keep_on_device=True)
+    np.testing.assert_array_equal(model.typed(negated), x, strict=True)
+    np.testing.assert_array_equal(model.untyped(negated), np.float32(x), strict=True)
     assert not logged(machine, "get")
 
 

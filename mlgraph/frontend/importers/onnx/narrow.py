@@ -37,7 +37,7 @@ class Narrow(NamedTuple):
 
     def nearest(self, text: str, saturates: bool) -> str:
         """For a float type: an expression in `f32` or `f64`, rounded to this type's values."""
-        info = ml_dtypes.finfo(self.numpy)
+        info = ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
         zero, infinity = np.array([-0.0, np.inf]).astype(self.numpy).astype(float).tolist()
         limits = float(info.smallest_normal), float(info.max), float(info.max) if saturates else infinity
         text = f"narrow_float({text}, {info.nmant}, {', '.join(map(str, limits))})"
@@ -45,7 +45,7 @@ class Narrow(NamedTuple):
 
     def clipped(self, text: str) -> str:
         """For an integer type: whole numbers, brought into its range."""
-        info = ml_dtypes.iinfo(self.numpy)
+        info = ml_dtypes.iinfo(self.numpy)  # type: ignore[no-untyped-call]
         return f"cast(clip({text}, {info.min}, {info.max}), {self.held_in})"
 
 

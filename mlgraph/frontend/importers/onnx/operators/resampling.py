@@ -141,7 +141,7 @@ def upsample(
     *,
     mode: Literal["nearest", "linear"] = "nearest",
     scales: Sequence[float] = (),
-) -> Result:
+) -> Result | list[Result]:
     """What came before Resize."""
     factors = given_scales or node.translator.constant("scales", np.array(scales), "f32")
     return resize(
