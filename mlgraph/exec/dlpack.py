@@ -6,11 +6,12 @@ NumPy handles the memory as `uint16`. Only the type's code in the capsule is cha
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, dtype_of
+from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, dtype_of
 
 _UINT16, _BFLOAT16 = b"\x01\x10", b"\x04\x10"  # the code and the bits of a DLDataType
 _TYPE_OFFSETS = (b"dltensor", 20), (b"dltensor_versioned", 52)  # of that, in each kind of capsule
@@ -43,9 +44,9 @@ class Bfloat16Array(np.ndarray[Any, Any]):
         return repr(np.asarray(self))
 
 
-def result_class(dtype: str) -> type[Array]:
-    """Of the arrays that callers are given."""
-    return Bfloat16Array if dtype == "bf16" else np.ndarray
+def result_maker(dtype: str) -> Callable[[Shape, np.dtype[Any]], Array]:
+    """Like `np.empty`, for the arrays that callers are given."""
+    return Bfloat16Array if dtype == "bf16" else np.empty
 
 
 def as_result(array: Array) -> Array:

@@ -166,7 +166,8 @@ def test_an_array_on_another_card_is_copied_across_with_a_warning(machine, dtype
 def test_bfloat16_stays_on_the_card(machine):
     model = mlgraph.loads("graph typed(x: bf16[N]) { return -x }\ngraph untyped(x) { return -x }", "gpu")
     x = np.array([1.5, -3], NUMPY_TYPES["bf16"])
-    negated = model.typed(mlgraph.to_device(x, "gpu"), keep_on_device=True)
+    resident = mlgraph.to_device(x, "gpu")
+    negated = model.typed(resident, keep_on_device=True)
     np.testing.assert_array_equal(model.typed(negated), x, strict=True)
     np.testing.assert_array_equal(model.untyped(negated), np.float32(x), strict=True)
     assert not logged(machine, "get")

@@ -17,7 +17,7 @@ from mlgraph.core.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, 
 from mlgraph.core.signature import Dense
 from mlgraph.exec import interrupts
 from mlgraph.exec.cpu.native import Native
-from mlgraph.exec.dlpack import result_class
+from mlgraph.exec.dlpack import Bfloat16Array, result_maker
 from mlgraph.exec.executable import Executable, failure, nested
 from mlgraph.exec.host import memory_bytes
 from mlgraph.exec.memory import aligned_copy, bytes_needed, out_of_memory
@@ -177,22 +177,19 @@ class CpuExecutable(Executable):
         arguments: list[int] = []
         for name, (dtype, shape) in parameters:
             type_ = NUMPY_TYPES[dtype]
-            arguments += self._object(type_), self._object(result_class(dtype))
-            arguments += bases.get(name, len(self._bases)), type_.alignment, len(shape)
+            arguments += self._object(type_), bases.get(name, len(self._bases)), type_.alignment, len(shape)
             arguments += [*shape, *[0] * (_MOST_AXES - len(shape))]
         results = [(base, each.type) for base, each in numbered if each.role == "result"]
         makers: list[int] = []
         for base, (dtype, shape) in results:
-            makers += base, self._object(result_class(dtype)), self._object((shape, NUMPY_TYPES[dtype]))
+            makers += base, self._object(result_maker(dtype)), self._object((shape, NUMPY_TYPES[dtype]))
         workspace, log = self._workspace, self.plan.undo.logs["cpu"]
         words = [self._code, self._starts[-1], self._threads, self._failure.ctypes.data, 0]
         words += [log.at, log.size, len(self.plan.undo.states), self._words(self._undone)]
         words += [len(self._bases), self._words(self._bases), len(parameters), self._words(arguments)]
         words += [len(results), self._words(makers), unwraps]
-        words += map(
-            self._object,
-            (np.ndarray, "dtype", _failure_raiser(self.plan, self._failure), NotImplemented),
-        )
+        words += map(self._object, (np.ndarray, Bfloat16Array, "dtype"))
+        words += map(self._object, (_failure_raiser(self.plan, self._failure), NotImplemented))
         words += map(self._object, (interrupts.postponed, interrupts.raise_postponed, interrupts.postpone))
         words += map(ctypes.addressof, (workspace.on_host.lease, workspace.spare.lease, workspace.paused))
         return np.array(words, np.int64)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlgraph.core.elements import NUMPY_TYPES, Array, item_size
 from mlgraph.core.plan import Binding, Buffer, Plan
-from mlgraph.exec.dlpack import result_class
+from mlgraph.exec.dlpack import result_maker
 from mlgraph.exec.gpu.interface import VECTOR_ALIGNMENT, Gpu, GpuArray, Resident, Span
 from mlgraph.exec.gpu.schedule import Item, buffers_in, staging_bytes
 from mlgraph.exec.memory import aligned_copy
@@ -237,7 +237,7 @@ class Buffers:
             result = self._gpu.empty(dtype, shape)
             address = self.fixed_address(number) or self._gpu.address(result)
         else:
-            result = result_class(dtype)(shape, NUMPY_TYPES[dtype])
+            result = result_maker(dtype)(shape, NUMPY_TYPES[dtype])
             address = (
                 self._static_buffer(number, size).address if binding.device == "gpu" else result.ctypes.data
             )

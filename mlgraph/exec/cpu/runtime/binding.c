@@ -61,13 +61,13 @@ int PyException_SetTraceback(Object *, Object *);
 enum { MOST_AXES = 16 };
 
 typedef struct {
-    Object *dtype, *result_class; /* that of results of this type, which may come back as arguments */
+    Object *dtype;
     i64 base, alignment, rank, shape[MOST_AXES]; /* a negative size matches any */
 } Argument;
 
 typedef struct {
     i64 base;
-    Object *class, *shape_and_type;
+    Object *make, *shape_and_type;
 } Result;
 
 /* Memory that a model's calls take in turn. Its address is null while one has it, and when there is none. */
@@ -91,7 +91,7 @@ typedef struct {
     i64 result_count;
     Result *results;
     i64 unwraps; /* the one result is returned as it is, and not in a tuple */
-    Object *array_type, *dtype_name, *raise_failure, *not_implemented;
+    Object *array_type, *bfloat16_array_type, *dtype_name, *raise_failure, *not_implemented;
     Object *postponed, *raise_postponed, *postpone; /* as in exec/interrupts.py */
     Lease *arena, *spare;
     Paused *paused;
@@ -152,7 +152,7 @@ static long bind_arguments(const Entry *entry, Object **given, View *views, char
     for (; n < entry->argument_count; n++) {
         Object *type = PyObject_Type(given[n]);
         Py_DecRef(type);
-        if (type != entry->array_type && type != entry->arguments[n].result_class) break;
+        if (type != entry->array_type && type != entry->bfloat16_array_type) break;
         Object *dtype = PyObject_GetAttr(given[n], entry->dtype_name); /* no buffer's format can name bfloat16 */
         int has_dtype = dtype && PyObject_RichCompareBool(dtype, entry->arguments[n].dtype, Py_EQ) == 1;
         Py_DecRef(dtype);
@@ -175,7 +175,7 @@ static Object *make_results(const Entry *entry, char **bases) {
     if (!entry->unwraps && !(results = PyTuple_New(entry->result_count))) return 0;
     for (i64 n = 0; n < entry->result_count; n++) {
         View view;
-        Object *array = PyObject_CallObject(entry->results[n].class, entry->results[n].shape_and_type);
+        Object *array = PyObject_CallObject(entry->results[n].make, entry->results[n].shape_and_type);
         if (entry->unwraps) results = array;
         else if (array) PyTuple_SetItem(results, n, array);
         if (!array || PyObject_GetBuffer(array, &view, PyBUF_WRITABLE)) {
