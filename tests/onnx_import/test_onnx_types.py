@@ -68,6 +68,18 @@ def test_an_operator_of_several_steps_rounds_once(name, node):
     assert_array_equal(half, wide.astype(x.dtype), strict=True)
 
 
+def test_a_long_softmax_does_not_overflow():
+    model = onnx_backend.prepare(parsed("g (float16[N] x) => (float16[N] y) { y = Softmax(x) }"), "reference")
+    assert_array_equal(model.run([np.zeros(2**17, np.float16)])[0], 2**-17)
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_attention_in_halves_stores_no_scores(name):
+    inputs = ", ".join(f"{name}[1, 2, 1024, 32] {each}" for each in "qkv")
+    text = text_of(parsed(f"g ({inputs}) => ({name} y) {{ y = Attention<is_causal = 1>(q, k, v) }}", 23))
+    assert '"attention"' in mlgraph.loads(text, "cpu").main.emit("optimized")
+
+
 def test_a_cast_to_a_narrow_float_rounds_every_half_as_ml_dtypes_does(device):
     names = "FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT4E2M1"
     codes = [getattr(onnx.TensorProto, name) for name in names]

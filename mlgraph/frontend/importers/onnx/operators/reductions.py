@@ -110,6 +110,11 @@ def _along_rows(function: str) -> Rule:
     return rule
 
 
+def softmax(node: Node, x: Value, *, axis: int | None = None) -> Result | list[Result]:
+    """ONNX's tests of attention in `f16` expect the roundings of its own definition."""
+    return _along_rows("stepwise_softmax" if x.dtype == "f16" else "softmax")(node, x, axis=axis)
+
+
 def logarithm(node: Node, x: Value) -> Result | list[Result]:
     """The logarithm of a sum of exponentials is kept whole, since the sum would round small terms away."""
     total = x.made_by("ReduceSum")
@@ -136,6 +141,6 @@ RULES: Mapping[str, Rule] = {
     "ReduceProd": _reduction("prod", fold=np.multiply),
     "ReduceSum": _reduction("sum", fold=np.add),
     "ReduceSumSquare": _reduction("sum", "square({})"),
-    "Softmax": _along_rows("softmax"),
+    "Softmax": softmax,
     "TopK": top_k,
 }
