@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from mlgraph.core.elements import is_float, is_half
+from mlgraph.core.elements import is_float, is_half, wider
 from mlgraph.frontend.importers.onnx.halves import as_f32, in_f32
 from mlgraph.frontend.importers.onnx.node import Node, Result, Rule, axis_of
 from mlgraph.frontend.importers.onnx.operators.windows import AutoPad, Ints, Window, convolved
@@ -43,7 +43,7 @@ def quantise(
     node.untrained(scale)
     scale = as_f32(scale) if precision else scale
     ratio = f"{x} / {_spread(scale, x, axis, block_size)}"
-    if is_half(scale.dtype):
+    if is_half(wider(x.dtype, scale.dtype)):
         ratio = f"cast({ratio}, f32)"
     offset = f" + {_spread(zero, x, axis, block_size)}" if zero else ""
     if node.narrow and is_float(node.dtype):
