@@ -121,7 +121,7 @@ def _complex_sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
 
 
 def einsum(
-    function: Function, subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = True
+    function: Function, subscripts: Any, *operands: Any, optimize: Any = True, dtype: Any = None
 ) -> Tensor:
     """`optimize` is taken for NumPy's sake, and changes nothing."""
     if not isinstance(subscripts, str):
