@@ -16,10 +16,12 @@ from collections import Counter
 
 import numpy as np
 from finite_differences import directional_derivatives
+from halves import HALVES, assert_near, declared, retyped
 from oracles import numpy_names, torch_names
 from programs import generate
 
 import mlgraph
+from mlgraph.core.elements import NUMPY_TYPES, dtype_of
 from mlgraph.transforms.pipeline import optional_rewrites
 
 
@@ -32,6 +34,7 @@ def check(chooser, devices, with_torch=False):
         disable.append("mlg-inline")
     if program.order > 1:
         program = _in_doubles(program)  # a second derivative can lose every digit of an f32
+    half = chooser.choice([*HALVES, None, None, None, None]) if program.order < 2 else None
     try:
         expected = _on_device(program, "reference", [])
         _compare(expected, _in_python(program, numpy_names(), np.array), "NumPy", program.order > 0)
@@ -39,7 +42,9 @@ def check(chooser, devices, with_torch=False):
             doubles = _in_doubles(program)
             ours = expected if program.order > 1 else _on_device(doubles, "reference", [])
             _check_derivatives(doubles, ours, with_torch)
-        for device in devices:
+        if half:
+            _check_in_halves(program, half, expected, devices, disable)
+        for device in [] if half else devices:
             _compare(_on_device(program, device, disable), expected, device)
     except Exception as error:
         if isinstance(error, mlgraph.CompileError) and "grad cannot tell which reads" in error.message:
@@ -48,7 +53,26 @@ def check(chooser, devices, with_torch=False):
         error.add_note(f"{program.mlg}\narguments: {shapes}\ndisabled: {disable}")
         raise
     updates = any(f"written('{name}'" in program.python for name in program.directions)
-    return f"order {program.order}" + ", by an updated state" * updates
+    return f"order {program.order}" + ", by an updated state" * updates + ", in halves" * bool(half)
+
+
+def _check_in_halves(program, half, expected, devices, disable):
+    """The narrowest float becomes the half, and the other f32. Small whole numbers stay exact."""
+    dtypes = {"f32": half, "f64": "f32"}
+    if not any(x.dtype == np.float32 for x in (program.arguments | program.states).values()):
+        dtypes = {"f32": half, "f64": half}
+
+    def narrowed(values):
+        return {n: x.astype(NUMPY_TYPES[retyped(dtype_of(x.dtype), dtypes)]) for n, x in values.items()}
+
+    arguments = narrowed(program.arguments)
+    text = declared(retyped(program.mlg, dtypes), "f", arguments)
+    program = dataclasses.replace(program, mlg=text, arguments=arguments, states=narrowed(program.states))
+    ours = _on_device(program, "reference", [])
+    if half == "bf16":  # a count or a sum may be beyond f16
+        assert_near(ours, expected, half, 8, "NumPy")
+    for device in devices:
+        assert_near(_on_device(program, device, disable), ours, half, 2, device)
 
 
 def _check_derivatives(program, ours, with_torch):
@@ -74,7 +98,7 @@ def _on_device(program, device, disable):
             x for _ in range(2) for x in (*model.f(*arguments), *(model.state[n] for n in program.states))
         ]
     for given, original in zip(arguments, program.arguments.values()):
-        np.testing.assert_array_equal(given, original, "an argument was written to")
+        assert given.tobytes() == original.tobytes(), "an argument was written to"
     return outcome
 
 

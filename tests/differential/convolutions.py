@@ -2,8 +2,8 @@
 
 python tests/differential/convolutions.py FIRST_SEED COUNT [DEVICES]
 
-The elements are small integers, so every order of a sum gives the same bits. One may be NaN, which must reach
-its own windows and no others. The CPU that a program is tiled for is drawn too.
+The elements are small integers, so every order of a sum gives the same bits, and a half is that sum
+rounded. One may be NaN, which must reach its own windows and no others. The CPU that a program is tiled for is drawn too.
 """
 
 import random
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+from halves import HALVES, declared
 from numpy.testing import assert_array_equal
 
 import mlgraph
@@ -127,7 +128,23 @@ def draw_case(seed, device):
         second = (each if axis is None else 1 - each for each, axis in zip((x, w), axes))
         results = [np.stack([missing(x, w), missing(*second)])]
     text = f"graph f(x, w) {{ return conv{rank}d(x, w, {options}) }}\ngraph main(x, w, y) {{ {body} }}"
-    return text, [each.astype(dtype) for each in (x, w, y)], results, draw.choice(TARGETS)
+    facts, half = draw.choice(TARGETS), draw.choice([*HALVES, None, None, None, None])
+    if half:
+        dtype, text = (
+            HALVES[half],
+            declared(text, "main", {n: a.astype(HALVES[half]) for n, a in zip("xwy", (x, w, y))}),
+        )
+        if use == "gradient":
+            results[0] = _rounded(results[0] - y, dtype) + y
+        if use == "jvp":
+            results = [_rounded(missing(x + 1, w), dtype) - _rounded(missing(x, w), dtype)]
+        results = [_rounded(each, dtype) for each in results]
+    return text, [each.astype(dtype) for each in (x, w, y)], results, facts
+
+
+def _rounded(x, dtype):
+    with np.errstate(over="ignore"):
+        return x.astype(dtype).astype(float)
 
 
 def check(seed, device):
@@ -136,7 +153,9 @@ def check(seed, device):
     with mock.patch.object(devices, "host_target", lambda device: usual(device)._replace(**facts)):
         results = mlgraph.loads(text, device).main(*arguments)
     for ours, theirs in zip(results, expected, strict=True):
-        assert_array_equal(ours, theirs, f"{text}\non {[each.shape for each in arguments]} for {facts}")
+        assert_array_equal(
+            ours.astype(float), theirs, f"{text}\non {[each.shape for each in arguments]} for {facts}"
+        )
 
 
 if __name__ == "__main__":

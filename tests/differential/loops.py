@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
+from halves import HALVES, assert_near, declared, retyped
 
 import mlgraph
 from mlgraph.transforms.loops import layout, split
@@ -200,6 +201,7 @@ def check(seed, devices):
     head = f"default f64\ngraph main({', '.join(arguments)})"
     text = f"{head} {{\n{body}\n    return {generator.results}{gradients}\n}}"
     chunk, stack = chooser.choice([200, 4000, layout.LONGEST_CHUNK]), chooser.choice([20_000, 1 << 22])
+    half = chooser.choice([*HALVES, None, None, None, None])
     try:
         in_numpy = _in_numpy(generator, arguments)
         expected, ways = list(in_numpy(**arguments)), set()
@@ -207,18 +209,17 @@ def check(seed, devices):
             found = mlgraph.loads(text, device="reference").main(**arguments)[-1]
             _check_slope(in_numpy, arguments, dict(zip(variables, found)), rng)
             expected += found
+        if half:  # which leaves NumPy's path at the first comparison that rounding turns
+            arguments = {n: x.astype(HALVES[half]) if x.dtype == float else x for n, x in arguments.items()}
+            text = declared(retyped(text.removeprefix("default f64"), {"f64": half}), "main", arguments)
+            expected = _flat(mlgraph.loads(text, device="reference").main(**arguments))
         with (
             mock.patch.object(layout, "LONGEST_CHUNK", chunk),
             mock.patch.object(split, "STACK_BYTES", stack),
         ):
             for device in devices:
                 main = mlgraph.loads(text, device=device).main
-                actual = list(main(**arguments))
-                actual += actual.pop() if generator.has_gradient else []
-                for number, pair in enumerate(zip(actual, expected, strict=True)):
-                    np.testing.assert_allclose(
-                        *pair, rtol=1e-7, atol=1e-8, err_msg=f"{device}, result {number}"
-                    )
+                _compare(_flat(main(**arguments)), expected, half, device)
                 report = main.explain(**arguments).to_dict()
                 ways |= {each["kind"] for each in report["kernels"] if each["kind"].startswith("loop")}
                 ways |= {"chunks" for each in report["loops"] if "chunks" in each["why"]}
@@ -227,6 +228,19 @@ def check(seed, devices):
         error.add_note(f"{text}\nrows: {generator.rows}, width: {generator.width}, chunk: {chunk}")
         raise
     return ways
+
+
+def _flat(results):
+    *values, last = results
+    return values + (list(last) if isinstance(last, list | tuple) else [last])
+
+
+def _compare(actual, expected, half, device):
+    if half:
+        assert_near(actual, expected, half, 4, device)
+        return
+    for number, pair in enumerate(zip(actual, expected, strict=True)):
+        np.testing.assert_allclose(*pair, rtol=1e-7, atol=1e-8, err_msg=f"{device}, result {number}")
 
 
 def _check_slope(in_numpy, arguments, gradients, rng, step=1e-7):

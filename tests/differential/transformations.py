@@ -16,6 +16,7 @@ from collections import Counter
 
 import numpy as np
 from finite_differences import RADII, TooFar, analytic_names
+from halves import HALVES, assert_near, declared, retyped
 from nested_programs import generate
 from oracles import torch_names
 
@@ -34,6 +35,7 @@ def check(seed, devices, with_torch=False):
     options["disable"] = [chooser.choice(names) for _ in range(chooser.choice([0, 0, 1, 3]))]
     options["disable"] += ["mlg-inline"] * (chooser.randrange(6) == 0)
     in_singles = program.order < 2 and chooser.randrange(3) == 0  # a second derivative can lose every digit
+    half = None if in_singles else chooser.choice([*HALVES, None, None, None, None])
     try:
         ours = _on_device(program, "reference", options)
         assert all(np.isfinite(each).all() for each in ours), f"not finite: {ours}"
@@ -43,7 +45,9 @@ def check(seed, devices, with_torch=False):
             oracle, expected, tolerance = "finite differences", _by_differences(program), 1e-6
         if expected is not None:
             _compare(ours, expected, tolerance, oracle)
-        for device in devices:
+        if half and devices:
+            _check_in_halves(program, half, ours, devices, options)
+        for device in [] if half else devices:
             if in_singles:
                 _compare(_on_device(_in_singles(program), device, options), ours, 5e-4, f"{device} in f32")
             elif device != "reference":
@@ -53,6 +57,19 @@ def check(seed, devices, with_torch=False):
         error.add_note(f"{program.mlg}\nplan: {program.plan}\ngiven: {given}\noptions: {options}")
         raise
     return f"order {program.order}, against {'other devices alone' if expected is None else oracle}"
+
+
+def _check_in_halves(program, half, exact, devices, options):
+    arguments, states = (
+        {n: x.astype(HALVES[half]) for n, x in each.items()} for each in (program.arguments, program.states)
+    )
+    text = declared(retyped(program.mlg, {"f64": half}), "f", arguments)
+    program = dataclasses.replace(program, mlg=text, arguments=arguments, states=states)
+    ours = _on_device(program, "reference", options)
+    if half == "f16" and program.order < 2:
+        assert_near(ours, exact, half, 16, "f64")
+    for device in devices:
+        assert_near(_on_device(program, device, options), ours, half, 4, device)
 
 
 def _in_singles(program):
