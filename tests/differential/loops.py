@@ -62,7 +62,7 @@ class _Generator:
                 f"{self.pick(['sum', 'mean', 'max'])}({x}, axis={self.axis})",
                 f"{x}{self.chosen()}",
                 f"sum(x * y, axis={self.axis})",
-                f"0.1 * (argmax({x} + ramp, axis={self.axis}) == 1) * u",
+                f"0.1 * u * (argmax({x} + ramp, axis={self.axis}) == 1)",
                 f"table[(arange({self.rows}) + k) % 5]",
             ]
         )
