@@ -104,6 +104,12 @@ def test_lanes_are_wasted_only_to_spare_costly_ends(expression, length, schedule
     assert f'schedule = "{schedule}"' in graph.emit("lowered", np.ones((2000, length), "f"))
 
 
+def test_a_padding_that_loads_nothing_is_a_plain_map():
+    text = "graph f() { return pad(ones([3000, 4, 9, 1]), [[0, 0]] * 3 + [[0, 1]]) }"
+    padded = mlgraph.loads(text, "cpu").f()
+    np.testing.assert_array_equal(padded, np.tile([1, 0], (3000, 4, 9, 1)))
+
+
 def test_a_sum_does_not_join_the_kernel_that_interleaves_its_terms():
     text = "graph f(a) { y = reshape(stack([a, a * a], -1), [2000, 56]) + 1; return y, sum(y, 1) }"
     lowered = mlgraph.loads(text, "cpu").f.emit("lowered", np.ones((2000, 28), "f"))

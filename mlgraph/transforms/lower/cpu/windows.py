@@ -105,7 +105,7 @@ def row_of_windows(kernel: KernelOp) -> Row | None:
     loaded = [op.buffer for op in ops if isinstance(op, LoadOp)]
     has_guards = any(isinstance(op, GuardOp) for op in ops)
     is_large = kernel.domain[0].type.size * work_of(kernel.block) >= GRAIN
-    if not is_large or not (has_guards or len(set(loaded)) < len(loaded)):
+    if not (is_large and loaded) or not (has_guards or len(set(loaded)) < len(loaded)):
         return None
     if not all(_can_run_ahead(op, kernel) for op in ops) or any(map(_is_scalar, ops)):
         return None
