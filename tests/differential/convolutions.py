@@ -3,7 +3,8 @@
 python tests/differential/convolutions.py FIRST_SEED COUNT [DEVICES]
 
 The elements are small integers, so every order of a sum gives the same bits, and a half is that sum
-rounded. One may be NaN, which must reach its own windows and no others. The CPU that a program is tiled for is drawn too.
+rounded. One may be NaN, which must reach its own windows and no others. The CPU that a program is
+tiled for is drawn too.
 """
 
 import random

@@ -2,7 +2,7 @@
 
 python tests/differential/halves.py FIRST_SEED COUNT [DEVICES]
 
-Every operation here is one that f32 rounds correctly, so nothing that fusion, folding or a loop's schedule does
+Every operation here is one that f32 rounds correctly, so nothing that fusion, folding or a schedule does
 may change a bit. The other testers run some of their programs in halves too, with the helpers here.
 """
 

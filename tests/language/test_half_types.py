@@ -155,11 +155,19 @@ def test_the_terms_of_a_gradient_are_summed_in_f32(device):
 def test_tapes_and_the_gradients_of_layers_stay_half():
     text = """graph f(x: bf16[64, 32], w: bf16[9, 32, 32]) {
         h = x
-        for i in range(9) { h = layer_norm(h @ w[i]) }
+        for i in range(9) { h = gelu(layer_norm(h @ w[i])) }
         return grad(sum(h * x), w)
     }"""
     stacks = set(re.findall(r"\w+\[9, \d+, 32\]", mlgraph.loads(text).f.emit("optimized")))
     assert stacks == {"bf16[9, 64, 32]", "bf16[9, 32, 32]"}
+
+
+@pytest.mark.parametrize("layer", ["gelu(layer_norm(x @ v) @ v)", "silu(rms_norm(x @ v) @ v)"])
+def test_a_backward_pass_stores_no_activation_in_f32(layer):
+    text = f"graph f(x: bf16[512, 256], v: bf16[256, 256]) {{ return grad(sum(square({layer} @ v)), v) }}"
+    kernels = re.findall(r"mlg_kernel\.fused.*", mlgraph.loads(text, "cpu").f.emit("fused"))
+    stored = {each for line in kernels for each in re.findall(r"(\w+)\[512, 256\] on", line)}
+    assert stored == {"bf16"}
 
 
 def test_the_slopes_of_a_product_do_not_overflow_on_the_way():

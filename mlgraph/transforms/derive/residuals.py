@@ -8,7 +8,8 @@ The forward values that the backward block reads are taken in program order. One
 1. its op is a constant, or only rearranges an operand that is no larger; or
 2. at most `RECOMPUTE_DEPTH` cheap ops in a row give it from values at hand. Those are the values from
    outside the block, the free ones, those decided earlier, any of a sixteenth of its size or less, and any
-   widened half that is no larger, since it is the half that is then saved.
+   widened half that is no larger, since it is the half that is then saved. On the way from one, an
+   elementary function counts as cheap.
 
 A small slice is saved all the same, if taking it again could make a loop keep the whole tensor.
 """
@@ -20,7 +21,7 @@ from collections.abc import Collection, Mapping
 from xdsl.ir import Block, Operation
 
 from mlgraph.dialects.base import Op, arguments_of, block_of, captures, clone, erase, ops_of
-from mlgraph.dialects.elementwise import MODERATE
+from mlgraph.dialects.elementwise import COSTLY, MODERATE
 from mlgraph.dialects.locations import in_gradient
 from mlgraph.dialects.tensor import (
     BroadcastOp,
@@ -110,7 +111,7 @@ class Residuals:
         if isinstance(op, SliceOp | GatherOp) and self._would_keep_whole(op):
             return False
         cheap = (
-            op.function.cost <= MODERATE
+            op.function.cost <= (COSTLY if _is_made_of_halves(value) else MODERATE)
             if isinstance(op, MapOp)
             else isinstance(op, CastOp | SliceOp | GatherOp)
         )
@@ -127,6 +128,14 @@ class Residuals:
         while home and not isinstance(home.parent_op(), Loop):
             home = home.parent_block()
         return home is not None or not isinstance(self._forward.parent_op(), Loop)
+
+
+def _is_made_of_halves(value: Value, depth: int = 4) -> bool:
+    """Whether it is elementwise work in f32 on a widened half, as inside an activation."""
+    op = value.owner
+    if isinstance(op, MapOp) and value.type.dtype == "f32" and depth:
+        return any(_is_made_of_halves(operand, depth - 1) for operand in op.inputs)
+    return half_behind(value) is not None
 
 
 def remove_unused(block: Block) -> None:

@@ -344,6 +344,8 @@ class Roots:
             return "it is used inside a loop or branch"
         if op.type.device == "gpu" and _narrows_f64(op) and any(each.repeats >= LARGE for each in accesses):
             return "each of many threads would compute it in f64"
+        if isinstance(op, CastOp) and is_half(op.type.dtype) and _is_all_that_reads_a_root(op):
+            return "it is half the size of the tensor that would be stored in its place"
         inputs = _inputs_of_light(op.value, negligible=op.type.size // 8)
         tiled = any(access.tile for access in accesses)
         if isinstance(op, ConcatenateOp) and len(op.inputs) > MOST_GUARDED_PIECES:
@@ -366,7 +368,8 @@ class Roots:
             # Storing reads the inputs once, writes once and reads once for each access.
             saves = inputs is not None and len(accesses) * len(inputs) <= len(inputs) + 1 + len(accesses)
             # Of one input, as `x - mean` is, it never moves more. But it slows a product's copying.
-            is_few = len(accesses) <= (16 if is_slight and sum(bool(x.tile) for x in accesses) <= 2 else 4)
+            slows = sum(bool(x.tile) for x in accesses) > 2 and not _widens(op, inputs)
+            is_few = len(accesses) <= (16 if is_slight and not slows else 4)
             return "" if saves and op.type.size >= LARGE and is_few else "it has several readers"
         return ""
 
@@ -406,20 +409,23 @@ def _is_quicker_than_memory(op: Primitive, *readers: Root) -> bool:
     """Beyond its cache, a GPU computes `exp` again in less time than it takes to store and load it.
 
     Readers in one kernel would store nothing, so they must be apart: a row is too long for registers, or a
-    library call stands between them, as between an activation and its gradient.
+    library call stands between them, as between an activation and its gradient. What is made of a half, every
+    device computes again, and across any product.
     """
-    if op.type.device != "gpu" or op.type.bytes < BEYOND_GPU_CACHE or op.type.dtype == "f64":
-        return False
     if not isinstance(op, MapOp) or op.function.cost != COSTLY or len(op.inputs) > 1:
         return False
-    if len(_inputs_of_light(op.inputs[0], op.type.size // 8) or ()) != 1:
+    inputs = _inputs_of_light(op.inputs[0], op.type.size // 8) or set()
+    if len(inputs) != 1 or op.type.dtype == "f64" or op.type.size < LARGE:
+        return False
+    is_widened = _widens(op, inputs)
+    if not is_widened and (op.type.device != "gpu" or op.type.bytes < BEYOND_GPU_CACHE):
         return False
     if op.type.shape[-1] > LONGEST_KEPT_ROW and any(each.kind == "reduce" for each in readers):
         return True
     assert op.parent is not None
     ops = ops_of(op.parent)
     first, last = sorted(ops.index(each.op) for each in readers)
-    return any(isinstance(each, Body) for each in ops[first:last])
+    return any(isinstance(x, Body) or (is_widened and _is_product(x)) for x in ops[first:last])
 
 
 def _ops_only_for(op: Op) -> int:
@@ -455,6 +461,9 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = DEEPEST_LIGHT) 
     is_operand = depth < DEEPEST_LIGHT
     if is_operand and _follows_product(value) and any(isinstance(x, ReduceOp) for x in users_of(value)):
         return {without_reshapes(value)}  # no reduction joins a product's kernel, so one tensor is stored
+    half = half_behind(value) if value.type.size >= 8 * negligible else None  # unless a view spreads it out
+    if half is not None and _follows_product(half):
+        return {without_reshapes(half)}  # the smallest form in which to store that product
     if isinstance(op, ContractOp | SparseProductOp | PadOp | GatherOp | ConcatenateOp) or convolution_of(op):
         return None  # what follows a product belongs in its kernel
     if not isinstance(op, MapOp | CastOp | View):
@@ -471,6 +480,11 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = DEEPEST_LIGHT) 
     return inputs
 
 
+def _widens(op: Primitive, inputs: set[Value] | None) -> bool:
+    """Whether it makes an f32 of halves alone, so that to store it would undo what they save."""
+    return op.type.dtype == "f32" and all(is_half(each.type.dtype) for each in inputs or [op.value])
+
+
 def _narrows_f64(op: Primitive) -> bool:
     is_cast = isinstance(op, CastOp) and (op.x.type.dtype, op.type.dtype) == ("f64", "f32")
     return is_cast and isinstance(op.inputs[0].owner, MapOp)
@@ -480,4 +494,19 @@ def _follows_product(value: Value, depth: int = 4) -> bool:
     op = without_reshapes(value).owner
     if isinstance(op, MapOp | CastOp) and (isinstance(op, MapOp) or is_half(op.type.dtype)) and depth:
         return any(_follows_product(operand, depth - 1) for operand in op.inputs)
+    return _is_product(op)
+
+
+def _is_product(op: object) -> bool:
     return isinstance(op, ContractOp | SparseProductOp) or bool(convolution_of(op))
+
+
+def _is_all_that_reads_a_root(op: Op, depth: int = DEEPEST_LIGHT) -> bool:
+    """Whether elementwise ops lead here, and nowhere else, from a large product or reduction."""
+    sources = (x.owner for x in op.inputs if x.type.size >= LARGE and x.has_one_use())
+    return any(
+        _is_all_that_reads_a_root(each, depth - 1)
+        if isinstance(each, MapOp | ReshapeOp) and depth
+        else isinstance(each, ReduceOp) or _is_product(each)
+        for each in sources
+    )
