@@ -41,7 +41,8 @@ def assert_lean(source, architecture):
     compiled = compile_cuda(source, architecture, ["--ptxas-options=-v", "--no-cache"])
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log)
     assert len(frames) >= source.count("__global__") > 0
-    assert set(frames) == {("0", "0")}, re.findall(r"properties for (\w+)\s+([1-9].*)", compiled.log)
+    spilled = re.findall(r"properties for (\w+)\n\D*([1-9].*)\n.*(Used \d+)", compiled.log)
+    assert set(frames) == {("0", "0")}, spilled
     assert "warning" not in compiled.log
     return compiled.ptx
 

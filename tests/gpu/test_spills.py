@@ -82,8 +82,10 @@ def test_no_schedule_spills(compile_for, name, format_, architecture):
         assert ("mma.sync" in ptx) == (format_ != "f32" and architecture >= 80)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(x, marks=[pytest.mark.slow] * (x != 90)) for x in CARDS]
+)
 def test_no_sparse_product_spills(compile_for, architecture):
+    """For `sm_90`, one of these needs the second compilation, which tells ptxas that one block will do."""
     text = f"{SCHEDULES}\ngraph f(a: sparse f32[M, K], x) {{ return sparse_products(a, x) }}"
     compile_for(architecture, text, [lopsided(1100, 1100), np.zeros((1100, 33), np.float32)])

@@ -6,6 +6,7 @@ to NVRTC are not public.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from typing import NamedTuple
@@ -28,6 +29,19 @@ class Compiled(NamedTuple):
 
 
 def compile_cuda(source: str, architecture: str, options: Sequence[str] = ()) -> Compiled:
+    """ptxas may spill a few registers to fit one more block. Such a kernel is told that one block will do.
+
+    To tell every kernel so would cost the others their occupancy, since ptxas then spends registers freely.
+    """
+    options = ["--ptxas-options=--warn-on-spills", *options]
+    compiled = _compile(source, architecture, options)
+    if not (spilling := re.findall(r"spilled to local memory in function '(\w+)'", compiled.log)):
+        return compiled
+    bounds = rf"(__launch_bounds__\(\d+)(\) (?:{'|'.join(spilling)})\()"
+    return _compile(re.sub(bounds, r"\1, 1\2", source), architecture, options)
+
+
+def _compile(source: str, architecture: str, options: Sequence[str]) -> Compiled:
     flags = [each.encode() for each in (f"--gpu-architecture={architecture}", *_OPTIONS, *options)]
     program = c_void_p()
     _call("CreateProgram", byref(program), source.encode(errors="replace"), b"mlgraph.cu", 0, None, None)
