@@ -4,4 +4,5 @@ from attentions import check
 
 
 def test_a_generated_attention_agrees_with_its_stored_form(compiled_device):
-    assert check(3 if compiled_device == "cpu" else 4, [compiled_device]) == {"attention", "gradient"}
+    seed, schedule = (3, set()) if compiled_device == "cpu" else (1062, {"use-tensor-cores"})
+    assert check(seed, [compiled_device]) == {"attention", "gradient", *schedule}

@@ -85,7 +85,8 @@ class LoopOp(Op):
 
     Its operands are up to two limits, and then the carried values at the start. The index runs over its whole
     range, or up to one limit, or between two. The block takes the index and the carried values, and yields
-    their next ones. `mode` is `unroll`, or `vector` if the steps are independent and should be vector lanes.
+    their next ones. `mode` is `unroll`, `rolled` if it must not be unrolled, or `vector` if the steps are
+    independent and should be vector lanes.
 
     1. The carried values have one type at the start, in the block and as results.
     2. A `vector` loop carries nothing.
@@ -132,7 +133,7 @@ class LoopOp(Op):
             _have_one_type(self.initial, self.carried, yielded(self.block), self.outputs),
             "each carried value must keep its type",
         )
-        self.require(mode in (None, "unroll", "vector"), "'mode' is unroll or vector")
+        self.require(mode in (None, "unroll", "rolled", "vector"), "'mode' is unroll, rolled or vector")
         self.require(mode != "vector" or not self.results, "a vector loop cannot carry values")
 
 

@@ -8,6 +8,7 @@
 #define MLG_RARE static __attribute__((noinline, const, unused, cold))
 #endif
 #define MLG_UNROLL _Pragma("GCC unroll 16")
+#define MLG_ROLLED _Pragma("GCC unroll 1")
 #define MLG_VECTOR _Pragma("omp simd")
 #define MLG_ALIGNED __attribute__((aligned(64)))
 #define MLG_INF __builtin_inff()

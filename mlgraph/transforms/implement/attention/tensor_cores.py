@@ -217,7 +217,7 @@ class _Writer(BlockWriter):
                 state[:] = thread.convert(thread.evaluate(block), "i32"), thread.apply("xor", state[1], one)
                 with (
                     thread.when(thread.apply("not_equal", arrived, none)),
-                    thread.loop(self.columns // self._sizes.tile_columns) as tile,
+                    thread.loop(self.columns // self._sizes.tile_columns, "rolled") as tile,
                 ):
                     self._line = half * self.columns + tile * self._sizes.tile_columns
                     yield thread.as_index(arrived, count) * self.columns + tile * self._sizes.tile_columns
