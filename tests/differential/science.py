@@ -11,7 +11,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
-# Each takes elements between -1 and 1.
+# Each takes elements between -1 and 1, and keeps their type. A half would leave a complex number as f32.
 ELEMENTWISE = {
     "gammaln(2 + x)": lambda m, x: m.gammaln(2 + x),
     "digamma(2 + x)": lambda m, x: m.digamma(2 + x),
@@ -22,11 +22,13 @@ ELEMENTWISE = {
     "betainc(2, 2, 0.5 + x / 4)": lambda m, x: (0.5 + x / 4) ** 2 * (2 - x / 2),
     "logaddexp(x, -x) * hypot(x, 1)": lambda m, x: m.log(m.exp(x) + m.exp(-x)) * m.sqrt(x * x + 1),
     "arctan(sinh(x)) + arcsinh(cosh(x))": lambda m, x: m.arctan(m.sinh(x)) + m.arcsinh(m.cosh(x)),
-    "imag(exp(1j * x) / complex(2, x))": lambda m, x: (2 * m.sin(x) - x * m.cos(x)) / (4 + x * x),
+    "cast(imag(exp(1j * x) / complex(2, x)), x.dtype)": lambda m, x: (
+        (2 * m.sin(x) - x * m.cos(x)) / (4 + x * x)
+    ),
     "silu(3 * x) + gelu(3 * x, 'none')": lambda m, x: (
         3 * x / (1 + m.exp(-3 * x)) + 1.5 * x * m.erfc(-3 * x / 2**0.5)
     ),
-    "angle(complex(2, x)) * abs(x + 1j)": lambda m, x: m.arctan(x / 2) * m.sqrt(x * x + 1),
+    "cast(angle(complex(2, x)) * abs(x + 1j), x.dtype)": lambda m, x: m.arctan(x / 2) * m.sqrt(x * x + 1),
 }
 
 
@@ -47,9 +49,11 @@ def _smoothed_loss(m, x, labels):
 
 # Along the last axis.
 ROWS = {
-    "real(fft(x, norm='forward') * (1 + 2j))": lambda m, x: _waves(m, x, np.cos) + 2 * _waves(m, x, np.sin),
-    "imag(ifft(x * 1j) ** 2)": lambda m, x: -2 * _waves(m, x, np.cos) * _waves(m, x, np.sin),
-    "irfft(conj(rfft(x)), x.shape[-1])": lambda m, x: x[..., -np.arange(x.shape[-1])],
+    "cast(real(fft(x, norm='forward') * (1 + 2j)), x.dtype)": lambda m, x: (
+        _waves(m, x, np.cos) + 2 * _waves(m, x, np.sin)
+    ),
+    "cast(imag(ifft(x * 1j) ** 2), x.dtype)": lambda m, x: -2 * _waves(m, x, np.cos) * _waves(m, x, np.sin),
+    "cast(irfft(conj(rfft(x)), x.shape[-1]), x.dtype)": lambda m, x: x[..., -np.arange(x.shape[-1])],
     "diff(x, prepend=0)": lambda m, x: x - x @ m.constant(np.eye(x.shape[-1], k=1)),
     "reshape(conv1d(reshape(x, [-1, 1, x.shape[-1]]), cast([[[1, -2, 3]]], x.dtype), padding=1), x.shape)": (
         lambda m, x: _banded(m, x, 3, -2, 1)
