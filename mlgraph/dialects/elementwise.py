@@ -186,6 +186,11 @@ def _from_bits(dtype: str) -> Function:
     return row._replace(public=False, on_bits=True)
 
 
+def _nextafter(x: Array, y: Array) -> Any:
+    """Between two zeros it is `y`, as in C. NumPy has it so for all but float16."""
+    return np.where(x == y, y, np.nextafter(x, y))
+
+
 def _bits(x: Array) -> Any:
     return x.view(f"u{x.itemsize}")
 
@@ -270,7 +275,7 @@ _TABLE = (
     Function("copysign", 2, "float", np.copysign, "copysign{f}({0}, {1})",
              lambda f, x, y, r: (f.sign(x) * f.sign(r), None)),
     _elementary("nextafter", np.nextafter, lambda f, x, y, r: (1.0, None), magnitudes.nextafter,
-                cost=MODERATE, on_bits=True),
+                cost=MODERATE, on_bits=True)._replace(numpy=_nextafter),
 
     _elementary("exp", np.exp, lambda f, x, r: (r,)),
     _elementary("exp2", np.exp2, lambda f, x, r: (math.log(2) * r,), exponentials.exp2),

@@ -159,7 +159,7 @@ class ReverseMode:
         """`active` has the type of the gradient for each parameter that needs one."""
         forward = callee.clone()
         arguments = arguments_of(forward.block)
-        parameters = {arguments[number]: dtype for number, dtype in active.items()}
+        parameters: dict[Value, str] = {arguments[number]: dtype for number, dtype in active.items()}
         accumulated = [number for number in active if not self._is_handed_on(arguments[number])]
         sums = [arguments[number] for number in accumulated]
         seeds = [yielded(forward.block)[number] for number in live]

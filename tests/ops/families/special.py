@@ -45,6 +45,7 @@ def digamma(x):
 
 _IN_SCIPY = "erfc erfinv ndtr log_ndtr ndtri gammaln i0e i1e logit xlogy"
 MEANINGS = {name: getattr(scipy.special, name) for name in _IN_SCIPY.split()}
+MEANINGS["nextafter"] = lambda x, y: np.where(x == y, y, np.nextafter(x, y))  # NumPy's float16 keeps x
 MEANINGS["digamma"] = np.vectorize(digamma, otypes=[float])
 
 # Their second derivatives would take the C compiler many seconds.

@@ -45,7 +45,7 @@ class Stabilize(Pass):
             if (logarithm := Logarithm.computed_by(op)) and paths.lead_to_form(logarithm):
                 run.remark("rewrite", "stabilize", op)
                 stable = paths.build(logarithm, op)
-                op.value.replace_all_uses_with(Builder.replacing(op).cast(stable, op.type.dtype))
+                op.value.replace_all_uses_with(Builder.replacing(op).cast(stable, op.value.type.dtype))
                 replaced.append(op)
         _erase_unused(replaced)
 
