@@ -86,6 +86,14 @@ def test_clipping_takes_a_norm_that_f16_could_not_hold():
         ("w := (1 - lr) * w - lr * grad(loss, w)", True),
         ("w[rows] := w[rows] - lr * grad(loss, w)[rows]", True),
         ("for i in range(3) { descend(w, grad(sum(w * w), w)) }", True),
+        ("w := stepped(w, grad(loss, w))", True),
+        ("w := clip(w - 0.1 * grad(loss, w), -1, 1)", True),
+        ("w := 0.99 * (w - 0.1 * grad(loss, w))", True),
+        ("w := where(isfinite(loss), w - lr * grad(loss, w), w)", True),
+        ("v = w; for i in range(rows[1]) { v -= 0.1 * grad(sum(v * v), v) }; w := v", True),
+        ("v = cast(w, f32); w := v - lr * grad(sum(v * v), v)", True),
+        ("sgd(w, grad(loss, w), lr); w := clip(w, -1, 1)", False),
+        ("w := cast(stepped(w, grad(loss, w)), bf16)", False),
         ("w := cast(w - 0.1 * grad(loss, w), bf16)", False),
         ("wide := wide - lr * grad(loss, w); w := wide", False),
         ("w := 1 + grad(loss, w)", False),
@@ -97,6 +105,7 @@ def test_a_step_written_by_hand_gets_a_warning(update, warns):
     model = reference(f"""
         state w = ones([3], bf16)
         state wide = ones([3])
+        graph stepped(p, g) {{ return p - 0.1 * g }}
         graph descend(p, g) {{ p := p - 0.1 * g }}
         graph step(lr: f32, rows: i64[2]) {{ loss = sum(w * w); {update} }}""")
     with warnings.catch_warnings(record=True) as given:

@@ -55,9 +55,10 @@ class Unit:
         self.slots: dict[tuple[Cell, str], Cell] = {}
         self.budget = Budget()
         self.merging, self.has_merged_paths = merging, False
-        self.implicit_casts: set[Value] = set()  # these three are for `precision`
+        self.implicit_casts: set[Value] = set()  # these four are for `precision`
         self.explicit_casts: set[Value] = set()
-        self.half_increments: set[Value] = set()
+        self.half_updates: list[tuple[Value, Value]] = []
+        self.kept_unrounded: set[Value] = set()
         self._prefix = prefix
         self._name_counts: dict[str, int] = {}
 

@@ -13,7 +13,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from mlgraph.core.elements import Array, as_pairs, is_complex, is_half, real_of
+from mlgraph.core.elements import Array, as_pairs, is_complex, is_float, is_half, real_of
 from mlgraph.core.errors import Place
 from mlgraph.core.plan import Remark
 from mlgraph.dialects.attributes import Texts
@@ -54,31 +54,23 @@ _STALL_REMEDY = (
 
 
 def note_update(unit: Unit, old: Value, new: Value) -> None:
-    """Remember a state's new value, or that of a part, if it adds something to the halves that were there."""
-    is_sum = isinstance(new.owner, MapOp) and new.owner.fn.data in ("add", "subtract")
-    if not (is_sum and is_half(old.type.dtype)) or new in unit.explicit_casts:
-        return
-    terms, seen = [new], {new}
-    while terms:
-        op = terms.pop().owner
-        is_arithmetic = isinstance(op, MapOp) and op.fn.data in ("add", "subtract", "multiply")
-        if isinstance(op, Op) and (is_arithmetic or isinstance(op, View | GatherOp | CastOp)):
-            terms += set(op.inputs) - seen
-            seen.update(op.inputs)
-    if old in seen:
-        unit.half_increments.add(new)
+    """Remember what replaces a state's value, or a part of it."""
+    if is_half(old.type.dtype):
+        unit.half_updates.append((old, new))
+    else:
+        unit.kept_unrounded.add(new)
 
 
 def precision_warning(unit: Unit, functions: Sequence[FuncOp], reads: Mapping[Value, Cell]) -> Remark | None:
     """For the first place. `reads` has the cells behind the arguments of the functions that nothing calls."""
-    if not (unit.implicit_casts or unit.half_increments):
+    if not (unit.implicit_casts or unit.half_updates):
         return None
     ops = [op for function in functions for op in nested_ops(function.block)]
     origins = _Origins(unit, ops, reads)
-    variables = (each for op in ops if isinstance(op, Derivative) for each in op.variables)
-    trains_halves = any(is_half(each.type.dtype) for each in variables)
+    trains, live = any(isinstance(op, Derivative) for op in ops), set(ops)
+    steps = {origins.step_between(old, new) for old, new in unit.half_updates if trains and new.owner in live}
     for op in ops:
-        if trains_halves and isinstance(op, MapOp) and op.value in unit.half_increments:
+        if op in steps:
             return Remark("warning", _STALLS, _STALL_REMEDY, place_of(op))
         if isinstance(op, CastOp) and op.value in unit.implicit_casts:
             dtype = op.type.dtype
@@ -105,7 +97,7 @@ def warnings_in(module: ModuleOp) -> list[Remark]:
 
 
 class _Origins:
-    """Follows an f32 back through whatever keeps its digits. Data and exact numbers have lost nothing."""
+    """Follows a value back to those that it is made from, through calls, branches and loops."""
 
     def __init__(self, unit: Unit, ops: Iterable[Op], reads: Mapping[Value, Cell]) -> None:
         self._unit, self._reads = unit, reads
@@ -115,7 +107,39 @@ class _Origins:
             if isinstance(op, CallOp | VmapOp):
                 self._calls[unit.functions[op.callee.data]].append(op)
 
+    def step_between(self, old: Value, new: Value) -> MapOp | None:
+        """The sum, if `new` is `old` plus something, perhaps scaled or clipped.
+
+        A sum does not count if the program casts it to a half itself, or keeps it in a wider state too.
+        """
+        pending: list[tuple[Value, MapOp | None]] = [(new, None)]
+        seen = set()
+        while pending:
+            value, step = pending.pop()
+            if value is old and step:
+                return step
+            is_meant = value in self._unit.explicit_casts and is_half(value.type.dtype)
+            if (
+                value is old
+                or is_meant
+                or value in self._unit.kept_unrounded
+                or (value, step is None) in seen
+            ):
+                continue
+            seen.add((value, step is None))
+            op, sources = value.owner, self._passed_as(value) or ()
+            fn = op.fn.data if isinstance(op, MapOp) else ""
+            if isinstance(op, MapOp) and fn in ("add", "subtract"):
+                sources, step = op.inputs, step or op
+            elif isinstance(op, Op) and (
+                fn in ("multiply", "divide") or isinstance(op, CastOp) or _keeps_digits(op)
+            ):
+                sources = op.inputs
+            pending += [(each, step) for each in sources if is_float(each.type.dtype)]
+        return None
+
     def is_computed(self, value: Value) -> bool:
+        """Whether an f32 was rounded on its way here. Data and exact numbers have lost nothing."""
         pending = [value]
         while pending:
             value = pending.pop()
@@ -131,6 +155,17 @@ class _Origins:
         if cell := self._reads.get(value):
             is_exact = not cell.computed and _is_exact(np.frombuffer(cell.fill or b"", np.float32))
             return () if is_exact or not cell.constant else None
+        op = value.owner
+        if (passed := self._passed_as(value)) is not None:
+            return passed
+        if _keeps_digits(op):
+            return [each for each in op.inputs if real_of(each.type.dtype) == "f32"]
+        if isinstance(op, CastOp) and real_of(op.x.type.dtype) != "f64":
+            return [op.x] if real_of(op.x.type.dtype) == "f32" else ()
+        return () if isinstance(op, ConstantOp) and _is_exact(op.elements.array) else None
+
+    def _passed_as(self, value: Value) -> Sequence[Value] | None:
+        """For an argument or a result of a call, a branch or a loop: what is handed over."""
         number: int = position_of(value)
         op = value.owner.parent_op() if isinstance(value.owner, Block) else value.owner
         if isinstance(op, FuncOp):
@@ -142,11 +177,7 @@ class _Origins:
         if isinstance(op, Loop):
             number = op.carried.index(value) if isinstance(value.owner, Block) else number
             return op.initial[number], yielded(op.block)[number]
-        if _keeps_digits(op):
-            return [each for each in op.inputs if real_of(each.type.dtype) == "f32"]
-        if isinstance(op, CastOp) and real_of(op.x.type.dtype) != "f64":
-            return [op.x] if real_of(op.x.type.dtype) == "f32" else ()
-        return () if isinstance(op, ConstantOp) and _is_exact(op.elements.array) else None
+        return None
 
 
 def _keeps_digits(op: object) -> TypeGuard[Op]:
