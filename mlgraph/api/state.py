@@ -93,8 +93,10 @@ class State(Mapping[str, Array]):
         from mlgraph.exec.storage.checkpoint import write_weights
 
         with self._engine.serving():
-            is_ignored = _matcher(ignore)
-            names = _renamed([name for name in self._declared if not is_ignored(name)], rename, "the program")
+            ignored = _matching(self._declared, ignore)
+            names = _renamed([name for name in self._declared if name not in ignored], rename, "the program")
+            if ignored and not names:
+                raise InputError(f"ignore={ignore!r} leaves no state to write to {path}")
             write_weights(path, {new: self._value(old) for new, old in names.items()})
 
     def load(
@@ -112,9 +114,13 @@ class State(Mapping[str, Array]):
         from mlgraph.exec.storage.checkpoint import open_checkpoint
 
         with self._engine.serving(), open_checkpoint(path) as checkpoint:
-            names, is_ignored = _renamed(checkpoint.tensors, rename, path), _matcher(ignore)
-            tensors = {new: checkpoint.tensors[old] for new, old in names.items() if not is_ignored(new)}
-            wanted = [name for name in self._declared if not is_ignored(name)]
+            names = _renamed(checkpoint.tensors, rename, path)
+            ignored = _matching([*names, *self._declared], ignore)
+            if not checkpoint.is_foreign:  # a slot goes with its state
+                slots = names.keys() - self._declared
+                ignored |= {name for name in slots if not ignored.isdisjoint(_owners(name))}
+            tensors = {new: checkpoint.tensors[old] for new, old in names.items() if new not in ignored}
+            wanted = [name for name in self._declared if name not in ignored]
             # mlgraph saves a slot beside its state, and may have done so for a graph of another program.
             owners = () if checkpoint.is_foreign else tensors
             matched = {name: tensor for name, tensor in tensors.items() if self._takes(name, owners)}
@@ -207,11 +213,11 @@ def _renamed(names: Iterable[str], rename: Rename | None, where: object) -> dict
     return renamed
 
 
-def _matcher(ignore: Patterns) -> Callable[[str], bool]:
+def _matching(names: Iterable[str], ignore: Patterns) -> set[str]:
     patterns = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     if not all(isinstance(each, str) for each in patterns):
         raise InputError(f"ignore takes a pattern such as 'cache.*', or a list of them, not {ignore!r}")
-    return lambda name: any(fnmatchcase(name, each) for each in patterns)
+    return {name for name in names if any(fnmatchcase(name, each) for each in patterns)}
 
 
 def _mismatch(path: object, unmatched: Unmatched, none_match: bool) -> InputError:

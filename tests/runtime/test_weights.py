@@ -102,6 +102,29 @@ def test_an_ignored_slot_starts_afresh_and_an_ignored_state_keeps_its_draws(mode
     assert resumed.state["cache.keys"].tolist() == untouched.state["cache.keys"].tolist()
 
 
+def test_the_slots_of_an_ignored_state_are_left_out_too(model):
+    model.main()
+    model.state.save("run")
+    wider = mlgraph.loads(PROGRAM.replace("zeros([3])", "zeros([4])"), device="reference")
+    assert wider.state.load("run", ignore="net.b") == ([], [])
+    wider.main()
+    assert values(wider) == [-2.5] * 2 + [-1] * 4
+
+
+def test_what_is_often_mistaken_for_weights_is_named(model):
+    Path("pointer").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    np.savez("archive.npz", a=1)
+    for path, words in {".": "the .index.json file", "pointer": "Git LFS", "archive.npz": "a zip"}.items():
+        with pytest.raises(mlgraph.InputError, match=words):
+            model.state.load(path)
+
+
+def test_an_export_of_nothing_replaces_no_file(model):
+    with pytest.raises(mlgraph.InputError, match="leaves no state to write"):
+        model.state.export("1.safetensors", ignore=["cache.*", "net.*"])
+    assert load_file("1.safetensors")["net.a"].tolist() == [1, 2]
+
+
 def test_an_export_holds_the_declared_states_alone(model):
     model.main()
     model.state.export("out", rename={"net.a": "fc.weight"}, ignore="cache.*")

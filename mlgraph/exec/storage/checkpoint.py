@@ -70,6 +70,9 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 @contextmanager
 def open_checkpoint(path: str | os.PathLike[str]) -> Iterator[OpenCheckpoint]:
+    if os.path.isdir(path):
+        hint = f"name the .safetensors file in it, or the {_INDEX_SUFFIX} file of its shards"
+        raise InputError(f"cannot read {path}: it is a folder", hint=hint)
     with ExitStack() as files:
 
         def opened(path: str | os.PathLike[str]) -> TensorFile:

@@ -26,6 +26,10 @@ _COMPLEX = "mlgraph.complex"  # in the metadata: a JSON list of the tensors whos
 _BLOCK_ELEMENTS = 1 << 17
 _MOST_HEADER_BYTES = 100_000_000
 _DTYPES = MappingProxyType({dtype.upper(): dtype for dtype in DTYPES})  # by their codes
+_OTHER_FILES = (  # that are often taken for one, by their first bytes
+    (b"version ", "it is a pointer of Git LFS; fetch the weights with `git lfs pull`"),
+    (b"PK\x03\x04", "it is a zip archive, as torch.save and numpy.savez write"),
+)
 
 
 def blocks_of(array: Array) -> Iterator[Array]:
@@ -131,9 +135,10 @@ class TensorFile:
 
     def _read_header(self) -> None:
         self._status = os.fstat(self._file.fileno())
-        size, length = self._status.st_size, int.from_bytes(self._file.read(8), "little")
-        if length > min(size - 8, _MOST_HEADER_BYTES):
-            raise ValueError("it has no whole header")
+        size, opening = self._status.st_size, self._file.read(8)
+        if (length := int.from_bytes(opening, "little")) > min(size - 8, _MOST_HEADER_BYTES):
+            causes = (cause for magic, cause in _OTHER_FILES if opening.startswith(magic))
+            raise ValueError(next(causes, "it has no whole header"))
         self._data_start = position = 8 + length
         self._entries: dict[str, Any] = {**json.loads(self._file.read(length))}
         self.metadata: dict[str, str] = {**(self._entries.pop(METADATA, None) or {})}
