@@ -53,6 +53,17 @@ def test_a_spectrogram_follows_the_length_of_its_signal(parts, onesided):
     check(model, [normal(2, 20, parts)], [normal(1, 9, parts)])
 
 
+@pytest.mark.parametrize("opset", [17, 20])
+@pytest.mark.parametrize("length", ["", ", length"])
+@pytest.mark.parametrize("parts, inverse, onesided", [(1, 0, 0), (2, 0, 0), (1, 0, 1), (2, 1, 1), (2, 1, 0)])
+def test_a_transform_follows_the_length_of_its_signal(parts, inverse, onesided, length, opset):
+    node = f"DFT<inverse = {inverse}, onesided = {onesided}>(x{length})"
+    model = parsed(
+        f"g (double[2, S, T, {parts}] x) => (double y) {{ y = {node} }}", opset, length=np.int64(7)
+    )
+    check(model, [normal(2, 5, 9, parts).astype(float)], [normal(2, 8, 4, parts).astype(float)])
+
+
 def test_a_quantised_convolution_has_a_scale_for_each_output():
     rng = np.random.default_rng(0)
     model = parsed(
