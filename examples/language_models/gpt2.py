@@ -104,7 +104,12 @@ def main():
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--save", type=Path, metavar="FOLDER")
     options = parser.parse_args()
+    if not (options.temperature > 0 and options.top > 0):
+        parser.error("--temperature and --top must be positive; for the likeliest token, give --top 1")
     folder = pretrained.folder_of(options.model)
+    prompt = pretrained.prompt_of(folder, options.prompt)
+    if options.save:  # a fault here must not wait until the training is done
+        options.save.mkdir(parents=True, exist_ok=True)
     model = load(folder, options.float, precision=options.precision, device=options.device, seed=options.seed)
     if options.train:
         tokens = pretrained.tokenizer_of(folder).encode(options.train.read_text("utf-8")).ids
@@ -115,10 +120,8 @@ def main():
             print(f"step {step}: loss {loss:.3f}", flush=True)
     if options.save:
         save(model, folder, options.save)
-    print(
-        pretrained.continued(model, folder, options.prompt, options.tokens, options.temperature, options.top)
-    )
+    print(pretrained.continued(model, folder, prompt, options.tokens, options.temperature, options.top))
 
 
 if __name__ == "__main__":
-    main()
+    pretrained.run(main)

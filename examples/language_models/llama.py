@@ -69,10 +69,11 @@ def main():
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     folder = pretrained.folder_of(options.model)
-    length = len(pretrained.tokenizer_of(folder).encode(options.prompt)) + options.tokens
-    model = load(folder, options.float, max(256, 1 << length.bit_length()), device=options.device)
-    print(pretrained.continued(model, folder, options.prompt, options.tokens))
+    prompt = pretrained.prompt_of(folder, options.prompt)
+    length = len(prompt) + options.tokens
+    model = load(folder, options.float, max(256, 1 << (length - 1).bit_length()), device=options.device)
+    print(pretrained.continued(model, folder, prompt, options.tokens))
 
 
 if __name__ == "__main__":
-    main()
+    pretrained.run(main)

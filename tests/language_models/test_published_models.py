@@ -76,6 +76,15 @@ def test_greedy_tokens(example, settings):
         assert list(pretrained.generate(ours, prompt, 48, *settings)) == right.tolist()
 
 
+def test_a_tokenizer_that_was_saved_with_a_length_cuts_and_fills_nothing(tmp_path):
+    folder, encode = published(gpt2)
+    tokenizer = pretrained.tokenizer_of(folder)
+    tokenizer.enable_truncation(16)
+    tokenizer.enable_padding(length=16)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert [pretrained.prompt_of(tmp_path, each) for each in PROMPTS] == list(map(encode, PROMPTS))
+
+
 def test_shards_that_transformers_writes(tmp_path):
     folder, encode = published(llama)
     other, _ = theirs(folder)

@@ -1,6 +1,8 @@
 """Both language models on tiny random weights, from folders like published ones, against NumPy."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import gpt2
 import llama
@@ -156,3 +158,36 @@ def test_a_weight_that_the_config_does_not_call_for_is_refused(tmp_path):
         mlgraph.InputError, match=r"the program has no model\.layers\.0\.mlp\.down_proj\.bias"
     ):
         llama.load(tmp_path, device="reference")
+
+
+def script(monkeypatch, example, *arguments):
+    """Runs it with a tokenizer whose words are numbers."""
+    tokenizer = SimpleNamespace(
+        encode=lambda text: SimpleNamespace(ids=list(map(int, text.split()))), decode=json.dumps
+    )
+    monkeypatch.setattr(pretrained, "tokenizer_of", lambda folder: tokenizer)
+    monkeypatch.setattr(sys, "argv", ["script", "--device", "reference", *map(str, arguments)])
+    pretrained.run(example.main)
+
+
+def test_an_empty_text_is_continued_until_the_context_is_full(tmp_path, monkeypatch, capsys):
+    publish(tmp_path, GPT2 | {"bos_token_id": 7}, gpt2_shapes())
+    (tmp_path / "generation_config.json").write_text("{}")
+    script(monkeypatch, gpt2, "", "--model", tmp_path, "--tokens", 100)
+    tokens = json.loads(capsys.readouterr().out)
+    assert tokens[0] == 7 and len(tokens) == 25
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--model", "./absent"], "neither a folder nor a name on the hub"),
+        (["--model", "."], "has no model.safetensors"),
+        (["--model", ".", "--train", "absent", "--save", "config.json"], "File exists"),
+    ],
+)
+def test_bad_input_ends_a_script_with_its_cause(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    with pytest.raises(SystemExit, match=words):
+        script(monkeypatch, gpt2, "1 2", *arguments)
