@@ -20,13 +20,15 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mlgraph.core.elements import is_float
+from mlgraph.core.elements import is_float, item_size
+from mlgraph.core.target import Target
 from mlgraph.dialects.attributes import Int
 from mlgraph.dialects.elementwise import REDUCTIONS
 from mlgraph.dialects.tensor import (
     TENSOR,
     ArgReduceOp,
     AssertOp,
+    CastOp,
     CheckIndexOp,
     ConcatenateOp,
     ContractOp,
@@ -35,6 +37,7 @@ from mlgraph.dialects.tensor import (
     EmptyOp,
     GatherOp,
     IotaOp,
+    MapOp,
     PadOp,
     ReduceOp,
     Scan,
@@ -44,9 +47,11 @@ from mlgraph.dialects.tensor import (
     TransposeOp,
     UpdateOp,
 )
+from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.kernel.combiners import LONGEST_DOT
 from mlgraph.transforms.tensor import halves
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.convolutions import merge_axes, split_convolution, unfold
@@ -126,11 +131,9 @@ def _expand_narrow_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
     batch, rows, columns, depth = op.sizes
     if is_float(op.type.dtype) and min(rows, columns, depth) > 1 and rows * columns > 16:
         return None
-    if columns == 1 and _is_large_f16(op.left):
+    if columns == 1 and _suits_f16_dots(op.left, rewriter.run.options.target):
         return None
-    if rows == 1 < min(depth, columns) and _is_transposed(
-        op.right
-    ):  # in `x @ w.T`, sum along the rows of `w`
+    if rows == 1 < min(depth, columns) and _is_transposed(op.right):  # sum along the rows of `w` in `x @ w.T`
         matrix, vector = rewriter.swap_last(op.right), rewriter.swap_last(op.left)
         return rewriter.reshape(rewriter.add(ContractOp(matrix, vector)), op.type.shape)
     shape = (batch, rows, depth, columns)
@@ -145,13 +148,17 @@ def _is_transposed(matrices: Value) -> bool:
     return isinstance(op, TransposeOp) and op.order.data[-2] == len(op.order.data) - 1
 
 
-def _is_large_f16(matrices: Value) -> bool:
-    """Only the CPU's schedule for products widens f16 with one instruction. That outweighs fusing."""
+def _suits_f16_dots(matrices: Value, target: Target) -> bool:
+    """Only the CPU's `dots` schedule widens f16 with one instruction. That outweighs fusing.
+
+    What that schedule would refuse is quicker as a sum than in register tiles.
+    """
     half = half_behind(matrices)
     if half is None or (half.type.dtype, half.type.device) != ("f16", "cpu") or _is_transposed(half):
         return False
-    rows, depth = half.type.shape[-2:]
-    return rows >= 64 and depth >= 256 and depth % 16 == 0
+    (rows, depth), lanes = half.type.shape[-2:], target.vector_bytes // item_size("f32")
+    is_computed = isinstance(without_reshapes(half).owner, MapOp | CastOp)
+    return not is_computed and rows >= 64 and 256 <= depth <= LONGEST_DOT * lanes and depth % lanes == 0
 
 
 def _split_product(rewriter: Rewriter, op: ContractOp) -> Value | None:

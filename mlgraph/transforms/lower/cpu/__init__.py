@@ -21,7 +21,7 @@ from mlgraph.dialects.kernel import ConvolveOp, KernelOp, ProductOp, ReductionOp
 from mlgraph.dialects.module import members
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.lower.cpu.convolution import lower_convolution
-from mlgraph.transforms.lower.cpu.dots import as_dots, lower_dots
+from mlgraph.transforms.lower.cpu.dots import Dots
 from mlgraph.transforms.lower.cpu.lanes import lower_across_lanes
 from mlgraph.transforms.lower.cpu.loops import lower_loop
 from mlgraph.transforms.lower.cpu.maps import lower_map
@@ -48,8 +48,8 @@ class LowerToCpu(Pass):
             if kernel.holds:
                 lower_loop(kernel)
             elif any(isinstance(op, ProductOp) for op in kernel.block.ops):
-                if parts := as_dots(kernel, run.options.target):
-                    lower_dots(kernel, parts, run.options.target)
+                if (dots := Dots(kernel, run.options.target)).is_quicker:
+                    dots.write()
                 else:
                     lower_product(kernel, run.options.target)
             elif any(isinstance(op, ConvolveOp) for op in kernel.block.ops):

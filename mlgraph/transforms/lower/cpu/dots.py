@@ -12,67 +12,81 @@ from mlgraph.core.target import Target
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import KernelOp, RoutineOp
 from mlgraph.dialects.types import Scalar
+from mlgraph.transforms.kernel.combiners import LONGEST_DOT
 from mlgraph.transforms.lower.cpu.operands import Parts, Strides
 from mlgraph.transforms.lower.cpu.prefetching import AHEAD
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
 
 COLUMNS = 4  # of the tile of sums, at most
-FOLDING = 8  # multiplications take as long as it does to add up one vector's lanes
 MOST_COPIED = 1 << 16  # elements of the vectors, which a task keeps in its cache
-MOST_ADDITIONS = 1024  # into one lane, as in any dot product
-TALLEST = 512  # rows of the matrix in a task
+SHORTEST, TALLEST = 64, 512  # rows of the matrix in a task. The least is for one that copies the vectors
+
+# Costs, as measured on Zen 5, in the time that a register tile takes for one multiplication of vectors.
+MULTIPLYING = 1.35  # here, where each takes more loads
+FOLDING = 8  # to add up one vector's lanes
+TURNING = 2  # to copy an element of vectors that lie across the depth, as in `x @ w`
+WIDENING = 2  # for the register tiles to copy an element of a matrix of halves
 
 
-def as_dots(kernel: KernelOp, target: Target) -> Parts | None:
-    """With the matrix on the left, if this schedule is the quicker one."""
-    parts = Parts.of(kernel)
-    parts = parts.transposed if parts.right.extent > parts.left.extent else parts
-    lanes = target.vector_bytes // item_size(parts.product.value.type.dtype)
-    matrix, vectors = parts.left, parts.right.extent
-    steps, rest = divmod(matrix.depth.type.size, lanes)
-    if lanes < 4 or rest or matrix.strides is None or matrix.strides.along != 1:
-        return None
-    if steps > MOST_ADDITIONS or vectors * steps * lanes > MOST_COPIED:
-        return None
-    in_tiles = (
-        steps * lanes * (ceil_div(vectors, lanes) + matrix.is_widened)
-    )  # a copy costs a vector of columns
-    return parts if vectors * (steps + FOLDING) <= in_tiles else None
+class Dots:
+    """The matrix is the operand with more rows or columns, and is put on the left."""
 
+    def __init__(self, kernel: KernelOp, target: Target) -> None:
+        self.kernel, parts = kernel, Parts.of(kernel)
+        self.parts = parts.transposed if parts.right.extent > parts.left.extent else parts
+        matrix, vectors = self.matrix, self.vectors = self.parts.left, self.parts.right
+        self.dtype: str = parts.product.value.type.dtype
+        self.depth: int = matrix.depth.type.size
+        self.lanes = target.vector_bytes // item_size(self.dtype)
+        passes = ceil_div(vectors.extent, COLUMNS)  # over each row of the matrix
+        self.columns = ceil_div(vectors.extent, passes)
+        self.rows = 4 if target.vector_registers >= 32 or self.columns < 3 else 2
+        self.is_copied = vectors.is_widened or vectors.strides is None or vectors.strides.along != 1
 
-def lower_dots(kernel: KernelOp, parts: Parts, target: Target) -> None:
-    task, batch, matrix, vectors = Task(kernel), kernel.domain[0], parts.left, parts.right
-    dtype, stored, depth = parts.product.value.type.dtype, matrix.element.type.dtype, matrix.depth.type.size
-    assert matrix.strides is not None
-    columns = ceil_div(vectors.extent, ceil_div(vectors.extent, COLUMNS))
-    rows = 4 if target.vector_registers >= 32 or columns < 3 else 2
-    lanes = target.vector_bytes // item_size(dtype)
-    is_copied = vectors.is_widened or vectors.strides is None or vectors.strides.along != 1
-    tasks = ceil_div(task_count(batch.type.size * matrix.extent * depth), batch.type.size)
-    shares = max(min(tasks, matrix.extent // 64) if is_copied else tasks, ceil_div(matrix.extent, TALLEST))
-    height = ceil_div(matrix.extent, shares * rows) * rows
-    width = ceil_div(vectors.extent, columns) * columns
+        batches = kernel.domain[0].type.size
+        tasks = ceil_div(task_count(batches * matrix.extent * self.depth * passes), batches)
+        tasks = min(tasks, matrix.extent // SHORTEST) if self.is_copied else tasks
+        shares = max(tasks, ceil_div(matrix.extent, TALLEST))
+        self.height = ceil_div(matrix.extent, shares * self.rows) * self.rows
+        self.width = passes * self.columns
 
-    task.indices[batch], part = task.numbered(batch.type.size, ceil_div(matrix.extent, height))
-    top = part * height
-    task.copy_all(parts.before)
-    if is_copied or vectors.strides is None:
-        b, strides = task.local(dtype, vectors.extent * (depth | 16)), Strides(depth | 16, 1)
-        vectors.copy(task, b, strides, Index(), vectors.extent, Index(), depth)
-    else:
-        b, strides = vectors.address(task, Index(), Index()), vectors.strides
-    block, ahead = task.local(dtype, height * width), rows * ceil_div(AHEAD, rows * depth * item_size(stored))
+    @property
+    def is_quicker(self) -> bool:
+        """Whether it can run, and takes less time for a row of the matrix than the register tiles would."""
+        matrix, count, (steps, rest) = self.matrix, self.vectors.extent, divmod(self.depth, self.lanes)
+        if self.lanes < 4 or rest or matrix.strides is None or matrix.strides.along != 1:
+            return False
+        if steps > LONGEST_DOT or count * self.depth > MOST_COPIED:
+            return False
+        turning = TURNING * count * self.depth / self.height if self.vectors.is_contiguous_across else 0
+        in_tiles = self.depth * (ceil_div(count, self.lanes) + WIDENING * matrix.is_widened)
+        return self.width * (MULTIPLYING * steps + FOLDING) + turning <= in_tiles
 
-    def numbers(*values: int) -> list[Scalar]:
-        return [task.literal(each, "i64") for each in values]
+    def write(self) -> None:
+        task, batch, matrix, vectors = Task(self.kernel), self.kernel.domain[0], self.matrix, self.vectors
+        dtype, stored, depth, rows = self.dtype, matrix.element.type.dtype, self.depth, self.rows
+        assert matrix.strides is not None
+        task.indices[batch], part = task.numbered(batch.type.size, ceil_div(matrix.extent, self.height))
+        top = part * self.height
+        task.copy_all(self.parts.before)
+        if self.is_copied or vectors.strides is None:
+            b, strides = task.local(dtype, vectors.extent * (depth | 16)), Strides(depth | 16, 1)
+            vectors.copy(task, b, strides, Index(), vectors.extent, Index(), depth)
+        else:
+            b, strides = vectors.address(task, Index(), Index()), vectors.strides
+        block = task.local(dtype, self.height * self.width)
+        ahead = rows * ceil_div(AHEAD, rows * depth * item_size(stored))
 
-    arguments = [
-        *(task.at_most(height, Index(matrix.extent) - top), *numbers(vectors.extent, depth)),
-        *(matrix.address(task, top, Index()), *numbers(matrix.strides.across, ahead)),
-        *(b, *numbers(strides.across), block, *numbers(width)),
-    ]
-    name = f"dots_{stored}_{rows}x{columns}x{lanes}"
-    instance = f"MLG_DOTS({name}, {dtype}, {stored}, {rows}, {columns}, {lanes})"
-    task.insert(RoutineOp(name, arguments, (), instance))
-    parts.finish(task, block, width, top, height, Index())
-    task.finish("dots")
+        def numbers(*values: int) -> list[Scalar]:
+            return [task.literal(each, "i64") for each in values]
+
+        arguments = [
+            *(task.at_most(self.height, Index(matrix.extent) - top), *numbers(vectors.extent, depth)),
+            *(matrix.address(task, top, Index()), *numbers(matrix.strides.across, ahead)),
+            *(b, *numbers(strides.across), block, *numbers(self.width)),
+        ]
+        name = f"dots_{stored}_{rows}x{self.columns}x{self.lanes}"
+        instance = f"MLG_DOTS({name}, {dtype}, {stored}, {rows}, {self.columns}, {self.lanes})"
+        task.insert(RoutineOp(name, arguments, (), instance))
+        self.parts.finish(task, block, self.width, top, self.height, Index())
+        task.finish("dots")
