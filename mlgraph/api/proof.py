@@ -38,16 +38,20 @@ ATTENTION_ERROR = 0.03  # its weights are rounded. The products are of small int
 
 def can_run(plan: Plan, device: Device) -> bool:
     """Whether the device has proved each format in which the plan uses tensor cores. Warns once if not."""
-    formats = (
-        set(re.findall(r"mma\.sync[\w.]*\.f32\.(b?f16|tf32)\.", plan.cuda)) if device.kind == "gpu" else ()
-    )
+    if device.kind != "gpu":
+        return True
+    formats = set(re.findall(r"mma\.sync[\w.]*\.f32\.(b?f16|tf32)\.", plan.cuda))
     return all(is_proved(device.ordinal, each) for each in sorted(formats))
 
 
 @cache
 def is_proved(ordinal: int, format_: str) -> bool:
+    """Raises a DeviceError if the card runs nothing at all, which is no verdict on its tensor cores."""
+    device = Device(f"gpu:{ordinal}", Cache())
+    with device.gpu.session():
+        device.gpu.probe()
     try:
-        fault = None if passes_trial(Device(f"gpu:{ordinal}", Cache()), format_) else "gave a wrong answer"
+        fault = None if passes_trial(device, format_) else "gave a wrong answer"
     except Error as error:
         fault = f"failed ({error.message})"
     if fault:

@@ -275,6 +275,19 @@ def test_tensor_cores_are_proved_once_and_a_card_that_fails_does_without(machine
     assert run() == (1, False)
 
 
+def test_a_card_that_runs_nothing_is_no_verdict_on_its_tensor_cores(machine, monkeypatch, recwarn):
+    def no_nvrtc(*_):
+        raise mlgraph.DeviceError("NVRTC is missing")
+
+    monkeypatch.setattr(hardware, "module_for", no_nvrtc)
+    for device, message in ("gpu:7", "there is no gpu:7"), ("gpu", "NVRTC is missing"):
+        f = mlgraph.loads(HALF_PRODUCT, device=device).f
+        with pytest.raises(mlgraph.DeviceError, match=message):
+            f(HALVES)
+        assert "mma.sync" in f.emit("cuda", HALVES)
+    assert not recwarn
+
+
 def test_a_timed_action_follows_a_delay(machine):
     gpu = hardware.CupyGpu(0, Cache())
     with gpu.session():

@@ -114,6 +114,9 @@ class Gpu(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def probe(self) -> None:  # noqa: B027
+        """Raises a DeviceError if no kernel can be compiled and loaded."""
+
     def described(self, target: Target) -> Target:
         """The target, with this GPU's architecture and size."""
         return target
