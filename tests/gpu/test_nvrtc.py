@@ -38,7 +38,7 @@ def workload(name):
 
 def assert_lean(source, architecture):
     """No kernel spills a register, or keeps an array in local memory. Returns the PTX."""
-    compiled = compile_cuda(source, architecture, ["--ptxas-options=-v", "--no-cache"])
+    compiled = compile_cuda(source, architecture, ["--ptxas-options=-v"])
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log)
     assert len(frames) >= source.count("__global__") > 0
     spilled = re.findall(r"properties for (\w+)\n\D*([1-9].*)\n.*(Used \d+)", compiled.log)

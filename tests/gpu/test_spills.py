@@ -10,6 +10,7 @@ from test_nvrtc import assert_lean
 import mlgraph
 from mlgraph.api import devices
 from mlgraph.core.elements import NUMPY_TYPES
+from mlgraph.exec.gpu import nvrtc
 
 CARDS = {75: 40, 80: 108, 90: 132, 120: 170}  # multiprocessors, by compute capability
 FORMATS = {
@@ -89,3 +90,17 @@ def test_no_sparse_product_spills(compile_for, architecture):
     """For `sm_90`, one of these needs the second compilation, which tells ptxas that one block will do."""
     text = f"{SCHEDULES}\ngraph f(a: sparse f32[M, K], x) {{ return sparse_products(a, x) }}"
     compile_for(architecture, text, [lopsided(1100, 1100), np.zeros((1100, 33), np.float32)])
+
+
+@pytest.mark.parametrize(("bounds", "compilations"), [("64", 2), ("64, 1", 1)])
+def test_a_spill_is_compiled_again_only_if_that_can_help(monkeypatch, bounds, compilations):
+    def spilling(source, _, options):
+        assert "--no-cache" in options  # or ptxas may not run, and so not warn
+        sources.append(source)
+        return nvrtc.Compiled(b"", "", "Registers are spilled to local memory in function 'map_1', 8 bytes")
+
+    sources, text = [], "void __launch_bounds__({}) map_1() {{}} void __launch_bounds__(64) map_10() {{}}"
+    monkeypatch.setattr(nvrtc, "_compile", spilling)
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
+    nvrtc.compile_cuda(text.format(bounds), "sm_90")
+    assert (len(sources), sources[-1]) == (compilations, text.format("64, 1"))

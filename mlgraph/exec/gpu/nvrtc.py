@@ -33,12 +33,12 @@ def compile_cuda(source: str, architecture: str, options: Sequence[str] = ()) ->
 
     To tell every kernel so would cost the others their occupancy, since ptxas then spends registers freely.
     """
-    options = ["--ptxas-options=--warn-on-spills", *options]
-    compiled = _compile(source, architecture, options)
-    if not (spilling := re.findall(r"spilled to local memory in function '(\w+)'", compiled.log)):
-        return compiled
-    bounds = rf"(__launch_bounds__\(\d+)(\) (?:{'|'.join(spilling)})\()"
-    return _compile(re.sub(bounds, r"\1, 1\2", source), architecture, options)
+    # What comes from NVRTC's own cache has no log from ptxas.
+    options = ["--ptxas-options=--warn-on-spills", *["--no-cache"] * (version() >= (12, 9)), *options]
+    compiled, relaxed = _compile(source, architecture, options), source
+    for name in re.findall(r"spilled to local memory in function '(\w+)'", compiled.log):
+        relaxed = re.sub(rf"(__launch_bounds__\(\d+)(\) {name}\()", r"\1, 1\2", relaxed)
+    return compiled if relaxed == source else _compile(relaxed, architecture, options)
 
 
 def _compile(source: str, architecture: str, options: Sequence[str]) -> Compiled:
