@@ -38,11 +38,8 @@ def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
         left, right, dtype = op.left, op.right, op.type.dtype
     if not is_half(dtype) and rounding_of(op, options) != "tf32":
         return _gemm(rewriter, "gemm", left, right, dtype)
-    if (
-        op.sizes[0] == 1
-        and min(op.sizes[1:]) >= SHORTEST_PADDED_SIDE
-        and operations >= LEAST_PADDED_OPERATIONS
-    ):
+    batch, *sides = op.sizes
+    if batch == 1 and min(sides) >= SHORTEST_PADDED_SIDE and operations >= LEAST_PADDED_OPERATIONS:
         left, right = _aligned(rewriter, left, right)
     product = _gemm(rewriter, "gemm_ex", left, right, dtype if is_only_narrowed(op.value, dtype) else "f32")
     for axis in range(len(op.type.shape))[-2:]:
@@ -65,11 +62,8 @@ def _aligned(rewriter: Rewriter, left: Value, right: Value) -> tuple[Value, Valu
     A vocabulary of 50,257 words is the usual reason. The padding goes beneath a transpose, so that the
     gradient's products share it.
     """
-    width, (rows, depth), columns = (
-        VECTOR_BYTES // item_size(left.type.dtype),
-        left.type.shape[-2:],
-        right.type.shape[-1],
-    )
+    width = VECTOR_BYTES // item_size(left.type.dtype)
+    (rows, depth), columns = left.type.shape[-2:], right.type.shape[-1]
     flips = [where_it_lies(x, 1, *x.type.shape[-2:])[1].transposed for x in (left, right)]
     rows += -rows % width if flips[0] else 0
     depth += -depth % width if flips[1] or not flips[0] else 0

@@ -60,9 +60,8 @@ def rounding_of(op: ContractOp | ConvolutionOp, options: Options) -> str | None:
     else:
         geometry = op.geometry
         rows, columns, depth = geometry.outputs, geometry.images * geometry.positions, geometry.depth
-    if (
-        _half_under(op.inputs[0]) == _half_under(op.inputs[1]) is not None
-    ):  # tensor cores take them as they are
+    left, right = map(_half_under, op.inputs)
+    if left and left == right:  # tensor cores take them as they are
         return None
     gains = min(rows, columns, depth) >= SHORTEST_SIDE and op.type.size * depth >= LEAST_TERMS
     return options.precision if gains and (op.type.dtype, op.type.device) == ("f32", "gpu") else None
