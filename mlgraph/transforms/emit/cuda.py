@@ -41,9 +41,7 @@ class _CudaWriter(Writer):
     def function(self) -> str:
         assert self.kernel.threads is not None
         parameters = ", ".join(self.parameters("__restrict__"))
-        # Unless it is told that one block at a time will do, NVRTC spills attention's tiles to fit another.
-        blocks = ", 1" * (self.kernel.schedule == Text("attention"))
-        bounds = f"__launch_bounds__({prod(self.kernel.threads.data)}{blocks})"
+        bounds = f"__launch_bounds__({prod(self.kernel.threads.data)})"
         with self.braces(f'extern "C" __global__ void {bounds} {self.kernel.symbol.data}({parameters})'):
             self.block(self.kernel.block)
         return "\n".join(self.lines) + "\n"

@@ -11,7 +11,7 @@ from mlgraph.core.errors import Place
 from mlgraph.exec.gpu.emulator.inline_ptx import with_emulated_ptx
 
 _KERNEL = re.compile(
-    r'^extern "C" __global__ void __launch_bounds__\((\d+)(?:, 1)?\) (\w+)\((.*)\) \{$', re.MULTILINE
+    r'^extern "C" __global__ void __launch_bounds__\((\d+)\) (\w+)\((.*)\) \{$', re.MULTILINE
 )
 # Comments and strings come first, so that the word is not found inside one.
 _SHARED = re.compile(
