@@ -94,6 +94,27 @@ def test_the_loss_and_its_gradient_store_nothing_as_large_as_the_logits(target):
     assert report["arena_bytes"] < x.nbytes / 10
 
 
+def test_a_large_vocabulary_is_read_for_its_maximum_its_sums_and_its_gradient():
+    text = "graph f(x, labels) { loss = cross_entropy(x, labels); return loss, grad(loss, x) }"
+    x = np.broadcast_to(np.float32(0), (1024, 50304))
+    kernels = mlgraph.loads(text, "emulator").f.explain(x, np.zeros(1024, int)).to_dict()["kernels"]
+    assert sum(each["operations"] >= x.size for each in kernels) == 3
+    assert sum(each["bytes"] for each in kernels) < 4.1 * x.nbytes
+
+
+@pytest.mark.parametrize("source", ["w[tokens]", "x @ w"])
+def test_a_norm_keeps_only_its_input_for_the_gradient(source):
+    """The sum is made by one kernel with the norm, after a table's rows or a product in cuBLAS."""
+    text = f"""graph f(x, w, tokens, gain) {{
+        y = (layer_norm({source} + x + gain) * gain) @ w
+        return grad(sum(y * y), [gain, x])
+    }}"""
+    x, w = np.zeros((8192, 768), "f"), np.zeros((768, 768), "f")
+    fused = mlgraph.loads(text, "emulator").f.emit("fused", x, w, np.zeros(8192, int), w[0])
+    (norm,) = (each for each in fused.split("mlg_kernel.fused") if '"sqrt"' in each)
+    assert norm.partition(" do ")[0].count("f32[8192, 768]") == 2  # the sum, and the product's operand
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -12,7 +12,7 @@ reason to be stored hands its accesses on to its operands, through the index ari
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from math import prod
@@ -459,8 +459,8 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = DEEPEST_LIGHT) 
     if value.type.size <= negligible or isinstance(op, IotaOp) or uniform_value(value) is not None:
         return set()
     is_operand = depth < DEEPEST_LIGHT
-    if is_operand and _follows_product(value) and any(isinstance(x, ReduceOp) for x in users_of(value)):
-        return {without_reshapes(value)}  # no reduction joins a product's kernel, so one tensor is stored
+    if is_operand and _is_stored_for_reduction(value):
+        return {without_reshapes(value)}
     half = half_behind(value) if value.type.size >= 8 * negligible else None  # unless a view spreads it out
     if half is not None and _follows_product(half):
         return {without_reshapes(half)}  # the smallest form in which to store that product
@@ -490,11 +490,29 @@ def _narrows_f64(op: Primitive) -> bool:
     return is_cast and isinstance(op.inputs[0].owner, MapOp)
 
 
-def _follows_product(value: Value, depth: int = 4) -> bool:
+def _is_stored_for_reduction(value: Value) -> bool:
+    """Of a value with other readers too, such as the residual stream that a norm reads.
+
+    No reduction joins a product's kernel, so one tensor is stored between them. One is also less to read than
+    all that is added to a library's product or to a table's rows.
+    """
+    return any(isinstance(x, ReduceOp) for x in users_of(value)) and any(
+        _is_product(x) or isinstance(x, Body | GatherOp) for x in _before_maps(value)
+    )
+
+
+def _follows_product(value: Value) -> bool:
+    return any(map(_is_product, _before_maps(value)))
+
+
+def _before_maps(value: Value, depth: int = 4) -> Iterator[object]:
+    """The ops from which a few elementwise ones lead to a value."""
     op = without_reshapes(value).owner
     if isinstance(op, MapOp | CastOp) and (isinstance(op, MapOp) or is_half(op.type.dtype)) and depth:
-        return any(_follows_product(operand, depth - 1) for operand in op.inputs)
-    return _is_product(op)
+        for operand in op.inputs:
+            yield from _before_maps(operand, depth - 1)
+    else:
+        yield op
 
 
 def _is_product(op: object) -> bool:
