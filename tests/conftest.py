@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import mlgraph
+from mlgraph.api.devices import Device
+from mlgraph.exec.storage.cache import Cache
 
 ROOT = Path(__file__).parents[1]
 
@@ -61,6 +63,11 @@ def interruptible():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture
+def has_tensor_cores(compiled_device):
+    return compiled_device != "cpu" and Device(compiled_device, Cache()).describe().has_tensor_cores
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Attention in half types and under `precision`: what is found, what is rounded, and the tensor cores."""
 
+import re
+
 import numpy as np
 import pytest
 from families.attention import attention
@@ -30,7 +32,7 @@ def uses_tensor_cores(report):
     return "use-tensor-cores" in [each["name"] for each in report["rewrites"]]
 
 
-def test_values_and_gradients_are_pytorchs(compiled_device):
+def test_values_and_gradients_are_pytorchs(compiled_device, has_tensor_cores):
     """No size is a multiple of a block or of a fragment, heads share their keys, and a bias is learned."""
     torch = pytest.importorskip("torch")
     shapes = (4, 330, 24), (2, 410, 24), (2, 410, 8), (4, 330, 8), (410,)
@@ -41,7 +43,7 @@ def test_values_and_gradients_are_pytorchs(compiled_device):
     y = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     for got, wanted in zip(graph(*arguments), (y, *torch.autograd.grad(y, [q, k, v, bias], dy)), strict=True):
         assert got.dtype == bfloat16 and error_of(got, wanted.detach().numpy()) < 2**-8
-    assert uses_tensor_cores(graph.explain(*arguments).to_dict()) == (compiled_device != "cpu")
+    assert uses_tensor_cores(graph.explain(*arguments).to_dict()) == has_tensor_cores
 
 
 def test_f16_neither_overflows_in_the_sums_nor_underflows_in_the_gradient(compiled_device):
@@ -58,12 +60,14 @@ def test_f16_neither_overflows_in_the_sums_nor_underflows_in_the_gradient(compil
 
 
 @pytest.mark.parametrize(("precision", "least", "most"), [("tf32", 2**-14, 2**-10), ("bf16", 2**-11, 2**-7)])
-def test_precision_rounds_the_operands(device, precision, least, most):
-    if device not in ("emulator", "gpu"):
-        pytest.skip("only a GPU rounds them")
+def test_precision_rounds_the_operands(compiled_device, has_tensor_cores, precision, least, most):
+    if not has_tensor_cores:
+        pytest.skip("only tensor cores round them")
     shapes = (20, 16), (2050, 16), (2050, 16)
     arguments = normal("f32", *shapes)
-    graph = graph_of("return attention(q, k, v)", ["f32"] * 3, shapes, device=device, precision=precision)
+    graph = graph_of(
+        "return attention(q, k, v)", ["f32"] * 3, shapes, device=compiled_device, precision=precision
+    )
     assert least < error_of(graph(*arguments), attention(*arguments)) < most
 
 
@@ -82,9 +86,23 @@ def test_each_spelling_stores_no_scores_and_no_copy_of_its_keys(q, kv, y, is_rou
     """The weights are rounded only where the program rounds them."""
     shapes, dtypes = [(2, 64, 64), (2, 1 << 16, 64), (2, 1 << 16, 64)], [q, kv, kv]
     arguments = [np.broadcast_to(KINDS[dtype](0), shape) for dtype, shape in zip(dtypes, shapes)]
-    graph = graph_of(f"y = {y}; return grad(sum(y * y), q)", dtypes, shapes, device="gpu")
+    graph = graph_of(f"y = {y}; return grad(sum(y * y), q)", dtypes, shapes, device="emulator")
     report = graph.explain(*arguments).to_dict()
     assert report["arena_bytes"] < arguments[1].size * 2 and uses_tensor_cores(report) == is_rounded
+
+
+@pytest.mark.parametrize(
+    ("weights", "is_rounded"),
+    [("dropout(p, 0.1)", True), ("p * k[:, 0]", True), ("p * 1e5", False), ("p * k[:, 0] * 2", False),
+     ("p / k[:, 0]", False)],
+)  # fmt: skip
+def test_weights_are_rounded_to_f16_only_if_they_fit_it_unnormalised(weights, is_rounded):
+    """A row's largest exponential is 1, where the program's largest weight may be 1 / 2048."""
+    shapes = (16, 8), (2048, 8), (2048, 8)
+    body = f"p = softmax(matmul(q, k.T, dtype=f32)); return cast({weights}, f16) @ v"
+    report = graph_of(body, ["f16"] * 3, shapes, device="emulator").explain(*normal("f16", *shapes)).to_dict()
+    assert "attention" in [each["kind"] for each in report["kernels"]]
+    assert uses_tensor_cores(report) == is_rounded
 
 
 def test_one_query_reads_a_half_cache_where_it_lies():
@@ -101,6 +119,7 @@ def test_one_query_reads_a_half_cache_where_it_lies():
 )
 def test_the_plain_schedule_takes_what_tensor_cores_do_not(queries, width, options):
     shapes = (queries, width), (2048, width), (2048, width)
-    graph = graph_of("return attention(q, k, v)", ["bf16"] * 3, shapes, device="gpu", **options)
+    graph = graph_of("return attention(q, k, v)", ["bf16"] * 3, shapes, device="emulator", **options)
     source = graph.emit("cuda", *normal("bf16", *shapes))
     assert "mlg_multiply_tiles<f32" in source and "mma." not in source
+    assert not re.search(r"__launch_bounds__\(\d+, ", source)  # which would cost it a block's occupancy

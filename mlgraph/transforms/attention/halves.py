@@ -10,6 +10,7 @@ is still computed in its own type, and is widened where it meets the scores.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from mlgraph.core.elements import is_half
@@ -29,22 +30,47 @@ from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import half_behind, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.elementwise import retyped
-from mlgraph.transforms.attention.matching import Match
+from mlgraph.transforms.attention.layout import Laid
+from mlgraph.transforms.attention.matching import Formula, Match
 
+LARGEST_F16 = 65504
 _Widenable = MapOp | CastOp | View | IdentityOp | ReduceOp | ContractOp
 
 
 def half_of_weights(match: Match) -> str | None:
     """The type to which the program rounds its weights, if the composite's may be rounded to it too.
 
-    Those are not normalised, so they fit the range of `f16` only if the largest of a row is 1.
+    Those are not normalised, so they fit the range of `f16` only if a row's largest exponential is 1, and
+    nothing multiplies that by too much.
     """
     x = match.second.inputs[not match.weights_are_left]
     while not is_half(x.type.dtype) and isinstance(x.owner, CastOp | ReshapeOp | TransposeOp):
         x = x.owner.x
-    summed = (match.readers[op].weights for op in match.reductions("sum"))
-    fits = x.type.dtype != "f16" or (match.is_shifted and not any(each and each.op for each in summed))
-    return x.type.dtype if is_half(x.type.dtype) and fits else None
+    if x.type.dtype == "f16":
+        weights, *summed = (match.readers[op].weights or Formula() for op in match.totals)
+        if not match.is_shifted or any(each.op for each in summed) or _largest(weights) > LARGEST_F16:
+            return None
+    return x.type.dtype if is_half(x.type.dtype) else None
+
+
+def _largest(weights: Formula) -> float:
+    """A bound on the size of the weights, where no exponential exceeds 1."""
+    if not isinstance(op := weights.op, MapOp):
+        return 1
+    (largest,) = (_largest(each) for each in weights.operands if isinstance(each, Formula))
+    other = next(each.value for each in weights.operands if isinstance(each, Laid))
+    if op.fn.data == "multiply":
+        return largest * _largest_element(other)
+    if op.fn.data == "divide":
+        return largest / abs(divisor) if (divisor := uniform_value(other)) else math.inf
+    return largest
+
+
+def _largest_element(x: Value) -> float:
+    if (number := uniform_value(x)) is not None:
+        return float(abs(number))
+    inner = _largest_element(x.owner.inputs[0]) if isinstance(x.owner, CastOp | View) else math.inf
+    return min(inner, {"bool": 1, "f16": LARGEST_F16}.get(x.type.dtype, math.inf))
 
 
 def widen(match: Match) -> ContractOp | None:
