@@ -24,6 +24,7 @@ import mlgraph
 GPT2 = Path(__file__).parents[1] / "examples/language_models/gpt2.mlg"
 ATTENTION_TARGET, TRAINING_TARGET = 0.7, 1.0
 LEARNING_RATE = 1e-4
+FIXED_BYTES, ROW_BYTES = 6e9, 2e9  # estimates of what both sides' steps need together, and for each row
 ATTENTION = """
 graph forward(q: bf16[B, H, T, D], k: bf16[B, H, T, D], v: bf16[B, H, T, D]) {
     return attention(q, k, v, causal=CAUSAL)
@@ -131,8 +132,14 @@ def gpt2_loss(weights, tokens, layers, heads):
     return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
+def fitting_batch(course):
+    """Both sides keep their memory throughout, so a small card takes fewer rows."""
+    free = torch.cuda.mem_get_info()[0] if course.torch_device == "cuda" else np.inf
+    return int(np.clip((free - FIXED_BYTES) / ROW_BYTES, 1, course.batch))
+
+
 def race_training(course):
-    sizes, prefix = course.gpt2, "transformer."
+    sizes, batch, prefix = course.gpt2, fitting_batch(course), "transformer."
     consts = sizes | {f"{each}_DROPOUT": 0.0 for each in ("EMBEDDING", "ATTENTION", "RESIDUAL")}
     model = mlgraph.load(GPT2, consts=consts, device=course.device, precision="bf16")
     weights = {
@@ -146,7 +153,7 @@ def race_training(course):
         torch.optim.Adam(weights.values(), LEARNING_RATE, fused=True),
         torch.compile(gpt2_loss),
     )
-    tokens = np.random.default_rng(0).integers(0, sizes["VOCABULARY"], (course.batch, sizes["CONTEXT"] + 1))
+    tokens = np.random.default_rng(0).integers(0, sizes["VOCABULARY"], (batch, sizes["CONTEXT"] + 1))
     ours = partial(model.train, mlgraph.to_device(tokens, course.device), LEARNING_RATE)
     their_tokens = torch.tensor(tokens, device=course.torch_device)
 
@@ -165,7 +172,7 @@ def race_training(course):
         "GPT-2's gradient", moments, [optimiser.state[x]["exp_avg"] for x in weights.values()], 5e-2
     )
     require_close("GPT-2's loss after a step", [ours()], [theirs()], 1e-2)
-    name = f"GPT-2 training step, {course.batch} by {sizes['CONTEXT']} tokens"
+    name = f"GPT-2 training step, {batch} by {sizes['CONTEXT']} tokens"
     report(name, partial(ours, keep_on_device=True), theirs, TRAINING_TARGET, course)
 
 
