@@ -79,7 +79,10 @@ def test_no_schedule_spills(compile_for, name, format_, architecture):
     library = program_of(DENSE).replace("f32[R, C]", f"{dtype}[R, C]")
     arguments = [np.zeros(shape, NUMPY_TYPES[dtype]) for shape in shapes]
     ptx = compile_for(architecture, f"{library}\ngraph f({parameters}) {{ {body} }}", arguments, precision)
-    if name.endswith(("products", "convolution")):
+    if name.endswith(("products", "convolution", "attention")) and (name, format_) != (
+        "wide attention",
+        "tf32",
+    ):
         assert ("mma.sync" in ptx) == (format_ != "f32" and architecture >= 80)
 
 

@@ -32,7 +32,7 @@ TRANSPOSED_RUN = 8  # threads along a row. They load a whole sector, and a warp 
 
 def _sides(attention: Attention, owns_keys: bool) -> tuple[Side, Side]:
     """With few rows, a whole warp shares each."""
-    owned, streamed = (attention.queries, attention.keys)[:: -1 if owns_keys else 1]
+    owned, streamed = attention.owned_and_streamed(owns_keys)
     longest = SIDE_BYTES // item_size(attention.dtype)
     extent = min(longest, max(4, power_of_two(owned)))
     threads = THREADS_ALONG_SIDE if extent >= THREADS_ALONG_SIDE else WARP

@@ -27,7 +27,7 @@ from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div
 
 def tiling_of(attention: Attention, owns_keys: bool, rows: int, columns: int, wanted: int) -> Tiling:
     """The streamed axis is dealt into parts, if there would be fewer blocks of threads than wanted."""
-    owned, streamed = (attention.queries, attention.keys)[:: -1 if owns_keys else 1]
+    owned, streamed = attention.owned_and_streamed(owns_keys)
     parts = max(1, min(wanted // (attention.batches * ceil_div(owned, rows)), streamed // (2 * columns)))
     return Tiling(columns, rows, query_parts=parts) if owns_keys else Tiling(rows, columns, key_parts=parts)
 
@@ -52,7 +52,7 @@ class BlockWriter(SweepWriter[Thread], ABC):
         """A block of threads has one block of rows, unless those are dealt into parts."""
         a, tiling = sweep.attention, sweep.tiling
         self.order = -1 if sweep.owns_keys else 1  # from queries and keys to rows and columns, and back
-        self.owned, self.streamed = (a.queries, a.keys)[:: self.order]
+        self.owned, self.streamed = a.owned_and_streamed(sweep.owns_keys)
         self.rows, self.columns = (tiling.queries, tiling.keys)[:: self.order]
         self.parts = tiling.query_parts if sweep.owns_keys else tiling.key_parts
         self.row_blocks = ceil_div(self.owned, self.rows)

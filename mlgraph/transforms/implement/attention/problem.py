@@ -104,6 +104,10 @@ class Attention:
             matrix, index = view.source, views.in_source(view, index, index_of)
         return matrix, index
 
+    def owned_and_streamed(self, owns_keys: bool) -> tuple[int, int]:
+        """The lengths of the axis that a GPU's blocks share out, and of the one that each goes along."""
+        return (self.keys, self.queries) if owns_keys else (self.queries, self.keys)
+
     def position(self, batch: Index, query: Index, key: Index) -> Index:
         return flatten([batch, query, key], (self.batches, self.queries, self.keys))
 

@@ -18,7 +18,7 @@ from mlgraph.core.elements import is_half, item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.gpu import VECTOR_BYTES, WARP, AwaitCopiesOp, CommitCopiesOp, CopyAsyncOp
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import AddressOp, KernelOp, LiteralOp, RoutineOp, WithinOp
+from mlgraph.dialects.kernel import AddressOp, KernelOp, LiteralOp, RoutineOp
 from mlgraph.dialects.module import Options
 from mlgraph.dialects.types import Scalar, Value
 from mlgraph.transforms.implement.attention import gpu
@@ -88,7 +88,7 @@ class _Sizes(NamedTuple):
     @staticmethod
     def of(sweep: Sweep) -> _Sizes:
         a, held = sweep.attention, _held_registers(sweep)
-        owned, streamed = (a.queries, a.keys)[:: -1 if sweep.owns_keys else 1]
+        owned, streamed = a.owned_and_streamed(sweep.owns_keys)
         line = sum(padded(_whole_steps(x), a.q.type.dtype) for x in (a.depth, a.width))
         lines = power_of_two(SHARED_BYTES // (line * item_size(a.q.type.dtype)) + 1) // 2
         columns = min(LONGEST_BLOCK, lines // 2, power_of_two(_whole_steps(streamed)))
@@ -112,7 +112,7 @@ def _tiled(sweep: Sweep, target: Target) -> Sweep:
 
 
 def forward_tiling(attention: Attention, target: Target) -> Tiling:
-    return _tiled(Sweep(attention, gpu.forward_tiling(attention, target)), target).tiling
+    return _tiled(Sweep(attention, Tiling(0, 0)), target).tiling
 
 
 def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Target) -> list[Sweep]:
@@ -165,9 +165,7 @@ class _Writer(BlockWriter):
             vectors = _whole_steps(width) // length
             with self.dealt(count * vectors, "unroll") as number:
                 i, j = thread.coordinates(number, (count, vectors))
-                is_real = thread.apply(
-                    "and", self._is_below(first + i, rows), self._is_below(j * length, width)
-                )
+                is_real = self._are_within((first + i, rows), (j * length, width))
                 to = thread.add(AddressOp(shared.buffer, shared.at(line + i, j * length)))
                 thread.insert(CopyAsyncOp(to, is_real, *self.vector_in_memory(matrix, first + i, j)))
         thread.insert(CommitCopiesOp())
@@ -176,9 +174,8 @@ class _Writer(BlockWriter):
         self.builder.insert(AwaitCopiesOp())
         self.builder.barrier()
 
-    def _is_below(self, index: Index, size: int) -> Scalar:
-        thread = self.builder
-        return thread.literal(True, "bool") if index.bounds[1] < size else thread.add(WithinOp(index, size))
+    def _are_within(self, *bounds: tuple[Index, int]) -> Scalar:
+        return self.builder.test(*bounds) or self.builder.literal(True, "bool")
 
     def row(self, i: Index) -> Index:
         return self.top + self._warp.number * self._sizes.warp_rows + self._warp.row(i)
@@ -205,7 +202,7 @@ class _Writer(BlockWriter):
         limit = (Index(count + 2 * self.parts - 1) - self.part) // self.parts
         with thread.loop(ceil_div(count, self.parts) + 1, limit=limit, carrying=[state]) as step:
             block = step * self.parts + self.part
-            is_real, is_due = self._is_below(block, count), [thread.literal(True, "bool")]
+            is_real, is_due = self._are_within((block, count)), [thread.literal(True, "bool")]
             with thread.when(is_real, [is_due]):
                 is_due[0] = self.is_live(*(self.block, block)[:: self.order])
             with thread.when(is_due[0], [state]):
@@ -241,8 +238,7 @@ class _Writer(BlockWriter):
         thread, outside = self.builder, list(values)
         point = self._clamped(row, self.owned), self._clamped(column, self.streamed)
         yield self.position(*point[:: self.order])
-        if column.bounds[1] >= self.streamed:
-            is_real = self._is_below(column, self.streamed)
+        if (is_real := thread.test((column, self.streamed))) is not None:
             values[:] = [thread.apply("where", is_real, *pair) for pair in zip(values, outside)]
 
     def _clamped(self, index: Index, size: int) -> Index:
