@@ -117,6 +117,13 @@ HALF_CASE = """
 """
 
 
+def tame_sample(row):
+    """Short of the tangent's pole, where a slope is beyond f16, and the same whichever rows are run."""
+    rng = np.random.default_rng(0)
+    arrays = [sample(rng, shape, row) for shape in row.inputs]
+    return [np.asarray(x / 2) if n in variables_of(row) else x for n, x in enumerate(arrays)]
+
+
 def derivatives_at_halves(cases, inputs, device, dtype=None):
     """Computed in `dtype`, or else in each case's own half type."""
     lines = []
@@ -142,9 +149,9 @@ def test_gradients_in_halves_are_those_in_f64_but_for_a_few_roundings(device):
     cases = [(row, half) for row, half in cases if variables_of(row)[0] == 0]
     if not os.environ.get("EVERY_TYPE"):
         cases = cases[::9] if device == "reference" else cases[3 if device == "cpu" else 24 :: 45]
-    rng, failures = np.random.default_rng(0), []
+    failures = []
     for some in (cases[first : first + 50] for first in range(0, len(cases), 50)):
-        inputs = [[sample(rng, shape, row) for shape in row.inputs] for row, _ in some]
+        inputs = [tame_sample(row) for row, _ in some]
         results = (derivatives_at_halves(some, inputs, *way) for way in ([device], ["reference", "f64"]))
         for (row, half), actual, right in zip(some, *results):
             for ours, exact in zip(actual, right, strict=True):
