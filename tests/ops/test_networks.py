@@ -105,14 +105,14 @@ def test_a_large_vocabulary_is_read_for_its_maximum_its_sums_and_its_gradient():
 @pytest.mark.parametrize("source", ["w[tokens]", "x @ w"])
 def test_a_norm_keeps_only_its_input_for_the_gradient(source):
     """The sum is made by one kernel with the norm, after a table's rows or a product in cuBLAS."""
-    text = f"""graph f(x, z, w, tokens, gain) {{
-        y = (layer_norm({source} + x + z) * gain) @ w
+    text = f"""graph f(x, w, tokens, gain) {{
+        y = (layer_norm({source} + exp(x)) * gain) @ w
         return grad(sum(y * y), [gain, x])
     }}"""
     x, w = np.zeros((8192, 768), "f"), np.zeros((768, 768), "f")
-    fused = mlgraph.loads(text, "emulator").f.emit("fused", x, x, w, np.zeros(8192, int), w[0])
+    fused = mlgraph.loads(text, "emulator").f.emit("fused", x, w, np.zeros(8192, int), w[0])
     (norm,) = (each for each in fused.split("mlg_kernel.fused") if '"sqrt"' in each)
-    assert norm.partition(" do ")[0].count("f32[8192, 768]") == 2  # the sum, and the product's operand
+    assert norm.partition(" do ")[0].count("f32[8192, 768]") == 3  # exp(x), the sum, and the result
 
 
 @pytest.mark.parametrize(
