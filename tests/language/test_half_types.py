@@ -90,6 +90,15 @@ def test_a_named_type_or_a_wider_argument_is_kept(half):
     assert list(loaded(text, half).f([1, 2, 3, 4])) == ["f32", "f32", "f32", "c64", half]
 
 
+@in_both
+def test_a_default_of_f64_does_not_widen_a_function_of_halves(half):
+    text = """default f64
+    graph f(x: HALF[2]) { return interp(x, [0, 3], [0, 1]), random_gamma(x), random_beta(x, 2) }"""
+    line, *draws = loaded(text, half).f([1, 2])
+    assert_rounded(line, [1 / 3, 2 / 3], half)
+    assert [each.dtype for each in draws] == [KINDS[half]] * 2
+
+
 def test_what_only_moves_or_multiplies_halves_widens_nothing():
     calls = (
         "stack([x, x]), roll(x, 1), pad(x, 1), tril(x), take(x, [1]), relu(x), dot(x, x), max_pool1d(x, 2)"
@@ -175,6 +184,14 @@ def test_the_slopes_of_a_product_do_not_overflow_on_the_way():
     x = np.array([512, 2.0**-10, 512, 2.0**-9])
     for order in (x, x[[0, 2, 1, 3]]):
         assert plain(loaded(text, "f16").f(order)) == [list(0.5 / order)] * 2 + [2]
+
+
+@pytest.mark.parametrize("where", ["reference", "cpu"])
+def test_the_gradient_of_sparse_values_rounds_no_term(where):
+    text = """graph f(values: f16[1], dense: f16[1, 3], u: f16[1, 3]) {
+        return vjp(sparse([[0, 0]], values, [1, 1]) @ dense, values, u)
+    }"""
+    assert_rounded(loaded(text, "f16", where).f([1], [[300, 300, 1]], [[300, -300, 2]]), [2], "f16")
 
 
 def test_a_relu_takes_its_mask_from_its_result():

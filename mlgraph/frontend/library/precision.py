@@ -42,7 +42,7 @@ def rounded_like(function: Function, result: Any, arguments: Sequence[Any]) -> A
     """A library graph's result, in the half type of its float arguments, unless the call named a type."""
 
     def is_wide(leaf: Any) -> bool:
-        return isinstance(leaf, Tensor) and leaf.dtype == "f32"
+        return isinstance(leaf, Tensor) and leaf.dtype in ("f32", "f64")  # f64 may be the file's default
 
     if not any(map(is_wide, leaves_of(result))) or any(isinstance(x, ElementType) for x in arguments):
         return result

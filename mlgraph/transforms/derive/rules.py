@@ -270,5 +270,6 @@ def pull_back_sparse_product(op: SparseProductOp, g: Value, adjoints: Adjoints) 
             adjoints.add(GatherOp(g, rows, 0)),
             adjoints.add(GatherOp(dense, adjoints.cast(columns, "i64"), 0)),
         )
-        terms = adjoints.map("chain" if _is_speculated(op.value) else "multiply", *sides)
-        adjoints.accumulate(values, adjoints.reduce(terms, "sum", [1]))
+        fn = "chain" if _is_speculated(op.value) else "multiply"
+        terms = adjoints.map(fn, *map(adjoints.widened, sides))  # a product of halves rounds only its sum
+        adjoints.accumulate(values, adjoints.cast(adjoints.reduce(terms, "sum", [1]), values.type.dtype))
