@@ -138,7 +138,7 @@ def test_the_default_graph_is_the_one_that_no_other_calls():
         ("run p.mlg x=data.csv", 1, ".npy"),
         ("run p.mlg x=gone.npy", 1, "No such file"),
         ("run p.mlg x=data.npz", 1, "it holds x, y"),
-        ("run p.mlg x=f16[2]", 1, "not an element type"),
+        ("run p.mlg x=f8[2]", 1, "not an element type"),
         (f"run p.mlg x=f32[{'1,' * 70}]", 1, "70 axes"),
         ("run p.mlg x=f32[-2]", 1, "not a size"),
         ("run p.mlg x=f32[99999999999999]", 1, "too large"),

@@ -120,7 +120,7 @@ def test_malformed_text(text, message):
         ("builtin.module {}", "no function"),
         ("%x = empty : f32[3]", "1:1: error: .* inside a function"),
         (in_function("%y = cast(%nothing) : f32[3]"), "2:.* error: .*nothing"),
-        (in_function("%y = cast(%x) : f16[3]"), "2:.* error"),
+        (in_function("%y = cast(%x) : f128[3]"), "2:.* error"),
         (in_function('%y = constant {elements = u8 "300"} : u8[]'), "error: expected numbers of type u8"),
         ('builtin.module attributes {mlg.stage = "fused"} {}', "mlg.stage must be a #mlg_tensor.text"),
         ('builtin.module attributes {mlg.target = #mlg_tensor.text<"tpu">} {}', "'tpu', not one of cpu, gpu"),
@@ -171,7 +171,7 @@ def test_constructors_leave_the_complaint_to_the_verifier(make):
         mlgraph.from_module(ModuleOp([t.FuncOp("f", block)]))
 
 
-@pytest.mark.parametrize("arguments", [("f16", [1]), ("f32", [1.5]), ("f32", [1], "tpu")])
+@pytest.mark.parametrize("arguments", [("f8", [1]), ("f32", [1.5]), ("f32", [1], "tpu")])
 def test_a_type_that_does_not_exist(arguments):
     with pytest.raises(VerifyException):
         t.TensorType.of(*arguments)

@@ -73,7 +73,7 @@ def test_nothing_leaves_the_gpu(gpu, dtype):
     assert_agree(f(*given), mlgraph.loads(program(dtype), device="reference").f(*given))
 
 
-@pytest.mark.parametrize("dtype", ["bool", "i8", "u16", "u64", "i64", "f64"])
+@pytest.mark.parametrize("dtype", ["bool", "i8", "u16", "u64", "i64", "f16", "f64"])
 def test_nvrtc_takes_every_spelling(dtype):
     pytest.importorskip("cupy")
     source = mlgraph.loads(program(dtype), device="gpu").f.emit("cuda", *arguments(dtype))

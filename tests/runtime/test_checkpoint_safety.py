@@ -48,6 +48,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # the longest count passes the largest f16
 def test_the_safetensors_package_agrees_on_the_format():
     arrays = {
         f'{dtype} "é" {shape}': np.arange(np.prod(shape, dtype=int)).astype(numpy_type).reshape(shape).T
