@@ -13,6 +13,10 @@ ANY_COUNT = -1  # the size of a sparse argument's arrays, known only at run time
 # The generator is ordinary state under names that no program can spell.
 RANDOM_SEED = "random:seed"
 RANDOM_POSITION = "random:position"
+# So are the process's number among the ranks, and what that adds to the seed inside a call.
+RANK = "ranks:own"
+RANDOM_OFFSET = "random:offset"
+HIDDEN_STATES = frozenset({RANDOM_SEED, RANDOM_POSITION, RANK, RANDOM_OFFSET})
 
 # A sparse matrix reaches the IR as these arrays: compressed rows, the same for its transpose,
 # and where each of the transpose's values stands among the matrix's own.

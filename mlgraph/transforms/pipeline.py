@@ -30,6 +30,7 @@ from mlgraph.transforms.lower.gpu import LowerToGpu
 from mlgraph.transforms.memory.bufferize import Bufferize
 from mlgraph.transforms.memory.preallocate import Preallocate
 from mlgraph.transforms.memory.share_kernels import ShareKernels
+from mlgraph.transforms.tensor.buckets import BucketCollectives
 from mlgraph.transforms.tensor.check_indices import CheckIndices
 from mlgraph.transforms.tensor.dead_code import RemoveDeadCode
 from mlgraph.transforms.tensor.decompose import Decompose
@@ -59,7 +60,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
             MergeProducts(),
         ),
         "placed": (Place(),),
-        "fused": (SplitLoops(), RoundOperands(), Decompose(), Implement(), Fuse()),
+        "fused": (BucketCollectives(), SplitLoops(), RoundOperands(), Decompose(), Implement(), Fuse()),
         "buffered": (Bufferize(), SinkLoops(), ShareKernels(), Preallocate()),
         "lowered": (LowerToCpu(), LowerToGpu()),
     }

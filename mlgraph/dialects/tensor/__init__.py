@@ -5,6 +5,7 @@ from xdsl.ir import Dialect
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text, Texts
 from mlgraph.dialects.tensor.builder import Builder
 from mlgraph.dialects.tensor.checks import AssertOp, CheckIndexOp
+from mlgraph.dialects.tensor.collectives import CollectiveOp
 from mlgraph.dialects.tensor.complex import ComplexOp, PartOp
 from mlgraph.dialects.tensor.control import (
     CallLike,
@@ -56,12 +57,12 @@ from mlgraph.dialects.types import TensorType
 # fmt: off
 __all__ = [
     "TENSOR", "ArgReduceOp", "ArgsortOp", "AssertOp", "BroadcastOp", "Builder", "CallLike", "CallOp",
-    "CastOp", "CheckIndexOp", "ComplexOp", "CompositeOp", "ConcatenateOp", "ConstantOp", "ContractOp",
-    "ConvolutionOp", "CumsumOp", "CustomOp", "Elements", "EmptyOp", "ForOp", "FuncOp", "GatherOp", "GradOp",
-    "IdentityOp", "IfOp", "Int", "Ints", "IotaOp", "JacobianOp", "JvpOp", "MapOp", "PadOp", "PartOp",
-    "ReduceOp", "ReshapeOp", "Scan", "ScanOp", "ScatterOp", "Settings", "SliceOp", "SparseProductOp",
-    "StateOp", "TensorType", "Text", "Texts", "TransferOp", "TransposeOp", "UpdateOp", "VmapOp", "WhileOp",
-    "WindowOp", "YieldOp",
+    "CastOp", "CheckIndexOp", "CollectiveOp", "ComplexOp", "CompositeOp", "ConcatenateOp", "ConstantOp",
+    "ContractOp", "ConvolutionOp", "CumsumOp", "CustomOp", "Elements", "EmptyOp", "ForOp", "FuncOp",
+    "GatherOp", "GradOp", "IdentityOp", "IfOp", "Int", "Ints", "IotaOp", "JacobianOp", "JvpOp", "MapOp",
+    "PadOp", "PartOp", "ReduceOp", "ReshapeOp", "Scan", "ScanOp", "ScatterOp", "Settings", "SliceOp",
+    "SparseProductOp", "StateOp", "TensorType", "Text", "Texts", "TransferOp", "TransposeOp", "UpdateOp",
+    "VmapOp", "WhileOp", "WindowOp", "YieldOp",
 ]
 
 TENSOR = Dialect(
@@ -71,7 +72,7 @@ TENSOR = Dialect(
         JvpOp, JacobianOp, VmapOp, CustomOp, ConstantOp, EmptyOp, IotaOp, MapOp, CastOp, ReduceOp,
         ArgReduceOp, ScanOp, CumsumOp, ArgsortOp, ContractOp, SparseProductOp, ReshapeOp, BroadcastOp,
         TransposeOp, SliceOp, UpdateOp, WindowOp, PadOp, ConcatenateOp, GatherOp, ScatterOp, IdentityOp,
-        TransferOp, ComplexOp, PartOp, ConvolutionOp,
+        TransferOp, ComplexOp, PartOp, ConvolutionOp, CollectiveOp,
     ],
     [TensorType, Text, Texts, Int, Ints, Elements, Settings],
 )

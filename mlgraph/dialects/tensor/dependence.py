@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, Use
 
 from mlgraph.core.elements import is_inexact
 from mlgraph.dialects.base import arguments_of, block_of
+from mlgraph.dialects.tensor.collectives import CollectiveOp
 from mlgraph.dialects.tensor.control import (
     CallLike,
     ForOp,
@@ -125,6 +126,8 @@ class Dependence:
             yield from self._carry(op, operand - isinstance(op, ForOp))
         elif isinstance(op, CallLike) and not backward_of(op):
             yield from (op.results[number] for number in self.summary(op.callee.data)[operand])
+        elif isinstance(op, CollectiveOp):
+            yield op.results[operand]
         elif isinstance(op, Derivative):
             yield from op.results if self._through_grad else ()
         elif not (self._differentiable and _blocks_gradients(op)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlgraph.core.elements import ELEMENTS, item_size
 from mlgraph.core.errors import CompileError
-from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
+from mlgraph.core.signature import HIDDEN_STATES
 from mlgraph.dialects.base import captures
 from mlgraph.dialects.tensor import BroadcastOp, ConstantOp, ReshapeOp
 from mlgraph.dialects.types import Value
@@ -30,8 +30,6 @@ from mlgraph.frontend.tensors.values import (
     map_leaves,
     relisted,
 )
-
-_GENERATOR = (RANDOM_SEED, RANDOM_POSITION)
 
 
 def declare_const(evaluator: Evaluator, name: str, node: syntax.Const) -> Any:
@@ -114,15 +112,20 @@ def _holds_record(value: Any) -> bool:
 
 def _states_read(function: Function) -> bool:
     used = [cell for cell, value in function.scopes[0].arguments.items() if value.uses]
-    return any(is_state(cell) and cell.name not in _GENERATOR for cell in used)
+    return any(is_state(cell) and cell.name not in HIDDEN_STATES for cell in used)
 
 
 def _with_cells(
     function: Function, name: str, constant: bool, build: Callable[[Callable[[str, Value], Cell]], Any]
 ) -> Any:
     """Call `build` with a maker of cells. Only the cells that need computing get an initialiser."""
-    if any(cell.name not in _GENERATOR for cell in function.writes):
+    if any(cell.name not in HIDDEN_STATES for cell in function.writes):
         raise CompileError("a starting value cannot update a state")
+    if function.environment.ranks.own in function.reads:
+        raise CompileError(
+            "a starting value is the same on every rank, so it cannot use rank() or a collective",
+            hint="compute it in a graph, and assign it with ':='",
+        )
     sources = {value: cell for cell, value in function.scopes[0].arguments.items()}
     computed: list[tuple[Cell, Value]] = []
 

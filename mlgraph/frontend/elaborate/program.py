@@ -34,7 +34,7 @@ from mlgraph.frontend.library import library_slots
 from mlgraph.frontend.library.modules import shipped_modules
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.syntax.parser import decode, normalise, shared_parser
-from mlgraph.frontend.tensors.environment import Environment, RandomGenerator
+from mlgraph.frontend.tensors.environment import Environment, RandomGenerator, Ranks
 from mlgraph.frontend.tensors.function import Function, Unit
 from mlgraph.frontend.tensors.precision import precision_warning
 from mlgraph.frontend.tensors.values import Builtin, Cell, Tensor, from_outside, leaves_of
@@ -47,6 +47,7 @@ class Program:
         source: bytes | str,
         consts: Mapping[str, Any] | None = None,
         versions: FileVersions | None = None,
+        ranks: int = 1,
     ) -> None:
         """`file` names the source in messages, and its imports are relative to it."""
         versions = versions or FileVersions()
@@ -55,7 +56,7 @@ class Program:
         self.files_read: dict[str, Any] = {}
         self.data = DataFiles(versions, self.files_read)
         self.unit = Unit(prefix=INITIALISER_PREFIX)
-        self.generator = RandomGenerator()
+        self.generator, self._ranks = RandomGenerator(), Ranks(ranks)
         self._library = Library()
         self._overrides = dict(consts or {})
         self._namespaces: dict[str, Namespace] = {}
@@ -67,7 +68,8 @@ class Program:
             self._check_overrides()
             values = [each[name] for each in list(self._namespaces.values()) for name in each.declarations]
             cells = dict.fromkeys(leaf for leaf in leaves_of(tuple(values)) if isinstance(leaf, Cell))
-            self.cells = [self.generator.seed, self.generator.position, *cells]
+            generator = self.generator
+            self.cells = [generator.seed, generator.position, generator.offset, self._ranks.own, *cells]
             self.unit.build_rules()
             self.precision_warning = self._precision_warning()
             self.outline = self._outline()
@@ -81,7 +83,7 @@ class Program:
             raise
 
     def _load(self, file: str, source: bytes | str, prefix: str) -> Namespace:
-        environment = Environment(file, self.generator, self.data)
+        environment = Environment(file, self.generator, self.data, self._ranks)
         namespace = Namespace(environment, prefix, self._library, self._resolve)
         self._namespaces[os.path.realpath(self._directory / file)] = namespace
         text = self.sources[file] = normalise(source if isinstance(source, str) else decode(source))

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from mlgraph.frontend.library import (
     arithmetic,
     checks,
+    collectives,
     complex,
     convolution,
     creation,
@@ -26,6 +27,7 @@ from mlgraph.frontend.library import (
 _FAMILIES = (
     arithmetic,
     checks,
+    collectives,
     complex,
     convolution,
     creation,

@@ -38,6 +38,8 @@ def random_bits(function: Function, shape: Any) -> Tensor:
     """64 fresh random bits for each element."""
     generator, sizes = function.environment.generator, as_shape(shape)
     seed, position = function.read(generator.seed), function.read(generator.position)
+    if function.environment.ranks.count > 1:  # a starting value reads the offset's own start, which is 0
+        seed = function.map("add", seed, function.read(generator.offset))
     function.write(generator.position, function.map("add", position, 1))
     index = function.reshape(function.add(IotaOp(prod(sizes))), sizes)
     return Tensor(

@@ -7,16 +7,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlgraph.core.errors import CompileError
-from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
+from mlgraph.core.signature import RANDOM_OFFSET, RANDOM_POSITION, RANDOM_SEED, RANK
 from mlgraph.frontend.tensors.values import Cell, SparseMatrix
 
 
 class RandomGenerator:
-    """The two states behind a program's random numbers."""
+    """The states behind a program's random numbers."""
 
     def __init__(self) -> None:
         self.seed = Cell(RANDOM_SEED, "i64", (), fill=bytes(8))
         self.position = Cell(RANDOM_POSITION, "i64", (), fill=bytes(8))
+        self.offset = Cell(RANDOM_OFFSET, "i64", (), fill=bytes(8))
+
+
+class Ranks:
+    """How many processes the program is compiled for, and the state that tells each which it is."""
+
+    def __init__(self, count: int = 1) -> None:
+        self.count = count
+        self.own = Cell(RANK, "i64", (), fill=bytes(8))
 
 
 class DataSource:
@@ -41,4 +50,5 @@ class Environment:
     file: str = ""  # which paths are relative to
     generator: RandomGenerator = field(default_factory=RandomGenerator)
     data: DataSource = field(default_factory=DataSource)
+    ranks: Ranks = field(default_factory=Ranks)
     default_float: str = "f32"

@@ -35,6 +35,7 @@ from mlgraph.dialects.tensor import (
     Builder,
     CallLike,
     CallOp,
+    CollectiveOp,
     CompositeOp,
     CustomOp,
     EmptyOp,
@@ -64,6 +65,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run, insert_like, move_before, set_yielded, take_block
 from mlgraph.transforms.derive import rules
 from mlgraph.transforms.derive.adjoints import Adjoints
+from mlgraph.transforms.derive.collectives import pull_back_collective
 from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.residuals import Residuals
 from mlgraph.transforms.derive.tapes import LoopReversal
@@ -124,6 +126,8 @@ class ReverseMode:
             self._loop(op, gradients, adjoints)
         elif isinstance(op, IfOp):
             self._branch(op, gradients, adjoints)
+        elif isinstance(op, CollectiveOp):
+            pull_back_collective(op, gradients, adjoints)
         else:
             raise no_gradient(op)
 

@@ -26,6 +26,7 @@ from mlgraph.dialects.tensor import (
     CallLike,
     CallOp,
     CheckIndexOp,
+    CollectiveOp,
     CompositeOp,
     ContractOp,
     ConvolutionOp,
@@ -47,6 +48,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.derive.batch_kernels import only_if, row_by_row, runs_side_by_side, side_by_side
 from mlgraph.transforms.derive.batch_rules import batch
+from mlgraph.transforms.derive.collectives import batch_collective
 from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.rows import Rows
 from mlgraph.transforms.derive.varying import Varying, tapes_in, writes_behind
@@ -125,6 +127,8 @@ class Batcher:
             return self._loop(op, rows)
         if isinstance(op, IfOp):
             return self._choice(op, rows) if op.condition in rows.varying else self._branch(op, rows)
+        if isinstance(op, CollectiveOp):
+            return batch_collective(op, rows)
         is_shared = rows.varying.isdisjoint(op.inputs)
         if is_shared and (rows.mask is None or isinstance(op, Primitive)):
             return _shared(op, rows)

@@ -26,6 +26,7 @@ from mlgraph.dialects.tensor import (
     Builder,
     CallLike,
     CallOp,
+    CollectiveOp,
     ForOp,
     FuncOp,
     IdentityOp,
@@ -39,6 +40,7 @@ from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.types import AnyValue, Value
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.backward import ReverseMode, no_gradient, ops_before
+from mlgraph.transforms.derive.collectives import collective_tangents
 from mlgraph.transforms.derive.functions import Functions
 from mlgraph.transforms.derive.linearity import Linearity
 from mlgraph.transforms.derive.residuals import remove_unused
@@ -115,6 +117,12 @@ class ForwardMode:
             blocks = [self._block(each, numbers, duals.nested(Block())) for each in op.blocks]
             (condition,) = duals.pack([op.condition], ())
             duals.unpack(op.results, numbers, duals.insert(IfOp(condition, *blocks)))
+        elif isinstance(op, CollectiveOp):
+            duals.insert(copy := clone(op, duals.copies))
+            assert isinstance(copy, CollectiveOp)
+            if moving := {n: t for n, each in enumerate(op.inputs) if (t := duals.tangents.get(each))}:
+                pairs = zip(moving, collective_tangents(op, copy, moving, duals))
+                duals.tangents.update((op.outputs[number], tangent) for number, tangent in pairs)
         else:
             raise no_gradient(op)
 

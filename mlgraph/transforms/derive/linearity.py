@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from mlgraph.core.collectives import ALL_MAX
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of
+from mlgraph.dialects.module import functions_used_by
 from mlgraph.dialects.tensor import (
     CallLike,
+    CollectiveOp,
     ContractOp,
     ConvolutionOp,
     MapOp,
@@ -38,8 +41,13 @@ class Linearity:
         return self._is_linear(rule, tuple(range(count - len(op.results), count)))
 
     def allows_forward_mode(self, ops: Iterable[Op]) -> bool:
-        """Whether every rule is linear among these ops, inside them, and in what they call."""
+        """Whether every rule is linear among these ops, inside them, and in what they call.
+
+        Nor may there be a collective: a Jacobian is of the ranks' total, and forward mode gives a rank's own.
+        """
         for op in ops:
+            if isinstance(op, CollectiveOp) or (backward_of(op) and self._exchanges(backward_of(op) or "")):
+                return False
             if backward_of(op):
                 if not self.has_linear_rule(op):
                     return False
@@ -51,6 +59,11 @@ class Linearity:
             elif not all(self.allows_forward_mode(ops_of(block)) for block in op.blocks):
                 return False
         return True
+
+    def _exchanges(self, name: str) -> bool:
+        by_name = self._functions.by_name
+        used = functions_used_by(by_name[name], by_name)
+        return any(isinstance(op, CollectiveOp) for each in used for op in nested_ops(each.block))
 
     def _is_linear(self, name: str, parameters: tuple[int, ...]) -> bool:
         if (name, parameters) not in self._known:
@@ -72,6 +85,8 @@ class Linearity:
             return is_scaled or fn in ("add", "subtract", "negative", "where")
         if isinstance(op, ContractOp | ConvolutionOp | SparseProductOp):
             return 0 not in operands or len(operands) == 1
+        if isinstance(op, CollectiveOp):
+            return op.kind.data != ALL_MAX
         if isinstance(op, ReduceOp | Scan):
             return (op.kind.data if isinstance(op, ReduceOp) else op.reduction) == "sum"
         return all(is_float(each.type.dtype) for each in op.outputs) or bool(op.regions)

@@ -23,7 +23,7 @@ def _spread(builder: Builder, op: ReduceOp, value: Value) -> Value:
     return builder.broadcast(builder.reshape(value, kept), shape)
 
 
-def _attains(builder: Builder, x: Value, extremum: Value) -> Value:
+def attains(builder: Builder, x: Value, extremum: Value) -> Value:
     """Where an element is the extremum. A NaN always is."""
     return builder.map("or", builder.map("equal", x, extremum), builder.map("not_equal", x, x))
 
@@ -34,7 +34,7 @@ def sum_gradient(builder: Builder, op: ReduceOp, g: Value) -> Value:
 
 def extremum_gradient(builder: Builder, op: ReduceOp, g: Value) -> Value:
     """Tied elements share it evenly."""
-    tied = _attains(builder, op.x, _spread(builder, op, op.value))
+    tied = attains(builder, op.x, _spread(builder, op, op.value))
     wide = builder.widened(g)
     ties = builder.reduce(builder.cast(tied, wide.type.dtype), "sum", op.axes.data)
     share = builder.cast(builder.map("divide", wide, ties), g.type.dtype)
@@ -78,7 +78,7 @@ def running_extremum_gradient(builder: Builder, op: Scan, g: Value) -> Value:
 def _attaining(builder: Builder, op: Scan) -> Value:
     """The flat position of the element that each result is a copy of."""
     positions = builder.reshape(builder.add(IotaOp(op.type.size)), op.type.shape)  # these grow on every axis
-    candidates = builder.map("where", _attains(builder, op.x, op.value), positions, 0)
+    candidates = builder.map("where", attains(builder, op.x, op.value), positions, 0)
     return builder.scan(candidates, "max", op.axis.data)
 
 

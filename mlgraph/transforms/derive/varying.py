@@ -9,6 +9,7 @@ from xdsl.ir import Block, Use
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, position_of
 from mlgraph.dialects.tensor import (
     CallLike,
+    CollectiveOp,
     EmptyOp,
     ForOp,
     FuncOp,
@@ -54,7 +55,7 @@ class Varying:
         assert isinstance(op, Op)
         if isinstance(op, CallLike) and not (backward_of(op) or is_batched(op)):
             return [op.results[each] for each in self._summary(op.callee.data, number)]
-        return op.results
+        return [op.results[number]] if isinstance(op, CollectiveOp) else op.results
 
     def _summary(self, callee: str, parameter: int) -> list[int]:
         if (callee, parameter) not in self._summaries:

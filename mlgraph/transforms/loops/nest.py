@@ -11,7 +11,9 @@ from typing import TypeAlias
 
 from xdsl.ir import Block
 
+from mlgraph.core import collectives
 from mlgraph.dialects import buffer as steps
+from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import Op, arguments_of, clone, nested_ops, ops_of
 from mlgraph.dialects.index import Index, Variable, unflatten
 from mlgraph.dialects.kernel import ConvolveOp, KernelOp, LoadOp, LoopOp, ProductOp, ReductionOp, StoreOp
@@ -209,6 +211,8 @@ class Reader:
 def _body_of(kernel: KernelOp, launch: Op) -> Block:
     if kernel.custom_name:
         raise Declined(f"{line_of(launch)} runs the custom kernel {kernel.custom_name.data}")
+    if kernel.schedule == Text(collectives.LIBRARY):
+        raise Declined(f"{line_of(launch)} needs the other ranks")
     if kernel.work_varies or any(each.type.size < 0 for each in kernel.buffers):
         raise Declined(f"{line_of(launch)} has a sparse product")
     if (

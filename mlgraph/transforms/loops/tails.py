@@ -17,6 +17,8 @@ from mlgraph.dialects.base import Op, nested_ops, ops_of
 from mlgraph.dialects.tensor import (
     ArgReduceOp,
     ArgsortOp,
+    AssertOp,
+    CheckIndexOp,
     ConstantOp,
     ContractOp,
     ConvolutionOp,
@@ -75,7 +77,7 @@ def find_tail(loop: ForOp) -> Tail | None:
 
 
 def _can_sink(op: Op, device: str) -> bool:
-    is_known = isinstance(op, Primitive | Loop | IfOp | YieldOp) or is_check(op)
+    is_known = isinstance(op, Primitive | Loop | IfOp | YieldOp | AssertOp | CheckIndexOp)
     is_there = all(each.type.device == device for each in (*op.inputs, *op.outputs))
     has_flags = isinstance(op, WhileOp) and op.initial[0].type.size > 1  # which no rows take inside a loop
     return is_known and is_there and not has_flags and not isinstance(op, SparseProductOp | ArgsortOp)

@@ -28,6 +28,7 @@ from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_f
 from mlgraph.dialects.tensor import (
     BroadcastOp,
     CallLike,
+    CollectiveOp,
     CompositeOp,
     ConstantOp,
     CustomOp,
@@ -73,6 +74,8 @@ def choose_device(op: Op, pin: str | None, run: Run) -> tuple[str, str]:
     """Where an op runs, and the reason if that is not simply the target."""
     target = run.options.target.device
     device, cause = target, ""
+    if isinstance(op, CollectiveOp):  # one library keeps all of a call's in order
+        return device, f"ranks exchange tensors on the {target.upper()}" if pin and pin != target else ""
     if pin == "gpu" and target != "gpu":
         _unmet(
             op,

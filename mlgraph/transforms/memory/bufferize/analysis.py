@@ -7,7 +7,7 @@ from xdsl.ir import Block
 from mlgraph.dialects.base import Op, block_of, nested_ops, ops_of, position_of
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import FailOp, FusedOp, LoadOp, LoopOp, ReductionOp, StoreOp
-from mlgraph.dialects.tensor import CallOp, FuncOp, IfOp, YieldOp
+from mlgraph.dialects.tensor import CallOp, CollectiveOp, FuncOp, IfOp, YieldOp
 from mlgraph.dialects.tensor.control import Loop, yielded
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.types import Value
@@ -33,10 +33,10 @@ class Summaries:
             self._fallible.add(name)
 
     def can_fail(self, op: Op) -> bool:
-        """A loop counts, since Ctrl-C stops it."""
+        """A loop counts, since Ctrl-C stops it, and so does a collective, since another rank may fail."""
         if isinstance(op, CallOp):
             return op.callee.data in self._fallible
-        return isinstance(op, Loop | FailOp) or any(
+        return isinstance(op, Loop | FailOp | CollectiveOp) or any(
             self.can_fail(each) for block in op.blocks for each in block.ops
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block
 
+from mlgraph.core.collectives import ALL_MAX, ALL_SUM
 from mlgraph.dialects.attributes import Elements, Text, Texts
 from mlgraph.dialects.base import Op, arguments_of, block_of, captures, nested_ops, ops_of, position_of
 from mlgraph.dialects.buffer import (
@@ -27,6 +28,7 @@ from mlgraph.dialects.buffer import (
 from mlgraph.dialects.kernel import FusedOp, GuardOp, KernelOp, ScheduledOp
 from mlgraph.dialects.tensor import (
     CallOp,
+    CollectiveOp,
     ConstantOp,
     CustomOp,
     EmptyOp,
@@ -42,6 +44,7 @@ from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Buffer, BufferType, Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.memory.bufferize.analysis import Summaries, can_overwrite
+from mlgraph.transforms.memory.bufferize.collectives import starter, waiter
 from mlgraph.transforms.memory.bufferize.outline import outline_fused, outline_scheduled
 
 SMALLEST_UNDONE = {"cpu": 1 << 15, "gpu": 1 << 20}  # bytes. To copy less costs no more than to keep a log.
@@ -118,6 +121,7 @@ class _Steps:
         self._last_use = {value: number for number, uses in enumerate(self._uses) for value in uses}
         self._owned = set(owned)
         self._occupants = {self._homes[value]: value for value in owned}
+        self._in_flight: dict[CollectiveOp, list[Buffer]] = {}  # no other step may touch these
         self._now = 0
         self._last_fallible = -1
         self._wanted: dict[Value, Buffer] = {}
@@ -149,14 +153,20 @@ class _Steps:
                 self._owned.add(op.value)  # it gets a buffer when it is first used
             elif isinstance(op, TransferOp):
                 self._add(CopyOp(self._home(op.x), self._allocate(op.value), op.why.data))
+            elif isinstance(op, CollectiveOp):
+                self._collective(op)
             elif isinstance(op, ScheduledOp | CustomOp):
                 buffers = [*map(self._home, op.inputs), *map(self._allocate, op.results)]
                 self._launch(outline_scheduled(op), buffers)
             else:
                 self._finish(op)
+        self._wait_for(list(self._in_flight))
 
-    def _add(self, step: Op) -> Sequence[Buffer]:
-        step.location = self._ops[self._now].location
+    def _add(self, step: Op, like: Op | None = None) -> Sequence[Buffer]:
+        if self._in_flight:
+            touched = {*step.inputs, *captures(step.blocks)}
+            self._wait_for([op for op, buffers in self._in_flight.items() if not touched.isdisjoint(buffers)])
+        step.location = (like or self._ops[self._now]).location
         self._out.add_op(step)
         return step.results
 
@@ -244,26 +254,45 @@ class _Steps:
         result, operands = op.outputs[number], list(map(without_reshapes, op.inputs))
         if result.type.bytes < SMALLEST_REPLACED or len(op.results) > 1 or not _is_elementwise(op):
             return None
-        for old in filter(self._dies_here, operands):
-            home = self._homes[old]
-            is_free = (
-                isinstance(home.owner, TemporaryOp)
-                and self._occupants[home] is old
-                and home not in self._targets
-            )
+        for old in filter(self._is_spent, operands):
             places = (n for n, each in enumerate(operands) if each is old)
-            if (
-                is_free
-                and home.type == BufferType.holding(result.type)
-                and all(can_overwrite(op, n, number) for n in places)
-            ):
+            fits = self._homes[old].type == BufferType.holding(result.type)
+            if fits and all(can_overwrite(op, n, number) for n in places):
                 return old
         return None
 
-    def _launch(self, kernel: KernelOp, buffers: Sequence[Buffer]) -> None:
+    def _is_spent(self, value: Value) -> bool:
+        """Whether the value leaves a temporary free after this op."""
+        if not self._dies_here(value):
+            return False
+        home = self._homes[value]
+        return (
+            isinstance(home.owner, TemporaryOp)
+            and self._occupants[home] is value
+            and home not in self._targets
+        )
+
+    def _collective(self, op: CollectiveOp) -> None:
+        """Its target is a temporary, so no state is in flight when a call is taken back."""
+        old = without_reshapes(op.inputs[0])
+        source = self._home(old)
+        is_in_place = op.kind.data in (ALL_SUM, ALL_MAX) and self._is_spent(old)
+        target = self._occupy(source if is_in_place else self._temporary(op.value), op.value)
+        buffers = [target] if is_in_place else [source, target]
+        self._launch(starter(op, buffers), buffers)
+        if target.type.device == "cpu":
+            self._in_flight[op] = buffers
+            if not self._bufferizer.run.allows("overlap-collectives"):
+                self._wait_for([op])
+
+    def _wait_for(self, collectives: Sequence[CollectiveOp]) -> None:
+        for op, buffers in [(each, self._in_flight.pop(each)) for each in collectives]:
+            self._launch(waiter(buffers), buffers, op)
+
+    def _launch(self, kernel: KernelOp, buffers: Sequence[Buffer], like: Op | None = None) -> None:
         kernel.properties["symbol"] = Text(f"{kernel.symbol.data}_{len(self._bufferizer.kernels)}")
         self._bufferizer.kernels.append(kernel)
-        self._add(LaunchOp(kernel.symbol.data, buffers))
+        self._add(LaunchOp(kernel.symbol.data, buffers), like)
 
     def _is_used_once(self, value: Value) -> bool:
         return self._uses[self._now][without_reshapes(value)] == 1

@@ -7,7 +7,6 @@ from mlgraph.dialects.base import block_of, ops_of
 from mlgraph.dialects.tensor import AssertOp, CheckIndexOp, ForOp, MapOp, WhileOp
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.ops import uniform_value
-from mlgraph.dialects.tensor.traits import is_check
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import move_before
 from mlgraph.transforms.tensor.effects import may_fail
@@ -54,7 +53,7 @@ def hoist_checks(rewriter: Rewriter, loop: Loop) -> None:
 def _hoist_leading_checks(rewriter: Rewriter, loop: Loop) -> bool:
     has_moved = False
     for op in filter(may_fail, ops_of(loop.block)):
-        if not is_check(op) or block_of(op.inputs[0]) is loop.block:
+        if not isinstance(op, AssertOp | CheckIndexOp) or block_of(op.inputs[0]) is loop.block:
             break
         rewriter.note("hoist-invariants", op)
         move_before(op, loop)
