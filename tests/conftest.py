@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from ranks.jobs import Pool
 
 import mlgraph
 from mlgraph.api.devices import Device
@@ -73,3 +74,11 @@ def has_tensor_cores(compiled_device):
 @pytest.fixture
 def loads(device):
     return partial(mlgraph.loads, device=device)
+
+
+@pytest.fixture(scope="session")
+def on_ranks(environment):
+    """`on_ranks(count, function, *args)` lists what `function(comm, *args)` gives on so many ranks."""
+    pool = Pool()
+    yield pool
+    pool.close()

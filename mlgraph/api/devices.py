@@ -11,6 +11,7 @@ from typing import Any
 
 from mlgraph.api.arguments import as_array, as_matrix
 from mlgraph.api.resident import ResidentMatrix
+from mlgraph.core.collectives import collective_of
 from mlgraph.core.elements import dtype_of
 from mlgraph.core.errors import DeviceError, InputError, did_you_mean
 from mlgraph.core.plan import Plan
@@ -22,6 +23,7 @@ from mlgraph.exec.executable import Executable
 from mlgraph.exec.gpu.interface import Gpu
 from mlgraph.exec.host import host_target
 from mlgraph.exec.memory import aligned_copy
+from mlgraph.exec.ranks.group import ALONE, Group
 from mlgraph.exec.storage.cache import Cache
 from mlgraph.exec.storage.store import Store
 from mlgraph.exec.workspace import Workspace
@@ -33,10 +35,10 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/
 class Device:
     """`kind` is `cpu`, `gpu`, `emulator` or `reference`. Whether it works is found out when it first runs.
 
-    A GPU with no number is the card that is current now, and stays that one.
+    A GPU with no number is the card that is current now, and stays that one. `group` has the other ranks.
     """
 
-    def __init__(self, name: str, cache_: Cache) -> None:
+    def __init__(self, name: str, cache_: Cache, group: Group = ALONE) -> None:
         if name == "auto":
             name = os.environ.get("MLGRAPH_DEVICE") or name
         name = str(name)  # PyTorch's devices print as their names
@@ -45,7 +47,7 @@ class Device:
             raise InputError(
                 f"there is no device '{name}'", hint="write 'gpu'" if name.startswith("cuda") else hint
             )
-        self._cache = cache_
+        self._cache, self.group = cache_, group
         self.workspace = Workspace()
         self._native: Native | None = None
         self._gpu: Gpu | None = None
@@ -95,6 +97,11 @@ class Device:
             return error
         return None
 
+    def finish_warming_up(self) -> None:
+        """Put the CPU runtime in the cache now, for the ranks that wait."""
+        with suppress(DeviceError):
+            _ = self.native.runtime
+
     def _best(self) -> str:
         if has_nvidia_driver() and gpu_works(self.ordinal):
             return "gpu"
@@ -103,9 +110,12 @@ class Device:
         warnings.warn(f"{error.message}, so the slow reference device is used; {error.hint}", stacklevel=1)
         return "reference"
 
-    def executable(self, plan: Plan, store: Store, threads: int) -> Executable:
+    def executable(self, plan: Plan, store: Store, threads: int, group: Group = ALONE) -> Executable:
+        """Without a group it runs on this rank alone, as a starting value does."""
+        for call in filter(None, map(collective_of, plan.kernels)):
+            group.require_size(call.arguments.get("ranks", group.size))
         if self.target == "cpu":
-            return CpuExecutable(plan, store, self.native, self.workspace, threads)
+            return CpuExecutable(plan, store, self.native, self.workspace, threads, group)
         from mlgraph.exec.gpu.executable import GpuExecutable
 
         return GpuExecutable(plan, store, self.gpu, lambda: self.native, self.workspace, threads)

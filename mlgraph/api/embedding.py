@@ -69,7 +69,7 @@ def from_module(
             )
         CheckIndices().apply(Compilation(), module)
         source = ModuleSource(module)
-    return model_of(lambda _: source, device, passes=added, **options)
+    return model_of(lambda *_: source, device, passes=added, **options)
 
 
 def _copy(module: ModuleOp) -> ModuleOp:

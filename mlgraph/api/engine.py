@@ -17,19 +17,23 @@ from mlgraph.api.runner import Runner
 from mlgraph.api.source import Source
 from mlgraph.core.errors import Error
 from mlgraph.core.recursion import deep_stack
-from mlgraph.core.signature import RANDOM_SEED
+from mlgraph.core.signature import RANDOM_OFFSET, RANDOM_SEED, RANK
 from mlgraph.exec.storage.cache import Cache
 from mlgraph.exec.storage.store import Store
+
+_SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, so no rank draws as a small seed would
 
 
 class Engine:
     def __init__(self, source: Source, device: Device, settings: Settings, cache: Cache) -> None:
         self.source, self.device, self.settings = source, device, settings
         self.lock = threading.RLock()  # calls share the state and an arena
-        notices = Notices()
+        self.group = device.group
+        self.title = ""  # what ranks call the model, if they share more than one
+        notices = Notices(is_quiet=self.group.rank > 0)
         for warning in source.outline.warnings:
             notices.warn(warning)
-        self.store = _store_for(source, settings.seed)
+        self.store = _store_for(source, settings.seed, self.group.rank)
         self.planner = Planner(source, device, settings, notices)
         self.runner = Runner(self.planner, device, settings, notices, cache, self.store)
         _ENGINES.add(self)
@@ -45,11 +49,12 @@ class Engine:
                 raise
 
 
-def _store_for(source: Source, seed: int) -> Store:
+def _store_for(source: Source, seed: int, rank: int) -> Store:
     """Data files are read late, so their versions are noted now."""
     store = Store(source.outline.states, source.versions)
-    if RANDOM_SEED in store.states:
-        store.states[RANDOM_SEED].assign(np.array(seed % 2**64, np.uint64).view(np.int64))
+    for name, number in ((RANDOM_SEED, seed), (RANK, rank), (RANDOM_OFFSET, rank * _SEED_SPACING)):
+        if name in store.states:
+            store.states[name].assign(np.array(number % 2**64, np.uint64).view(np.int64))
     starting_files = {each.file.path for each in source.outline.states if each.file}
     for path in source.outline.data_files | starting_files:
         source.versions.watch(path)

@@ -18,6 +18,7 @@ from mlgraph.core.signature import Dense, Signature, Sparse
 from mlgraph.core.target import PRECISIONS, TAPE_BYTES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import default_threads
+from mlgraph.exec.ranks.group import Group, group_of
 from mlgraph.exec.storage.cache import Cache
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ SOURCE_STAGES = ("c", "cuda", "ptx")
 class Model:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._graphs = {name: Graph(engine, name) for name in engine.source.outline.graphs}
+        kind = Graph if engine.group.size == 1 else SharedGraph
+        self._graphs = {name: kind(engine, name) for name in engine.source.outline.graphs}
         vars(self).update({name: graph for name, graph in self._graphs.items() if name not in vars(self)})
         self.state = State(engine)
 
@@ -156,6 +158,14 @@ class Graph:
         self._shortcut = None
 
 
+class SharedGraph(Graph):
+    """One that several ranks call together."""
+
+    def __call__(self, /, *args: Any, keep_on_device: bool = False, **kwargs: Any) -> Any:
+        with self._engine.group.together(f"calling {self._name}{self._engine.title}"):
+            return super().__call__(*args, keep_on_device=keep_on_device, **kwargs)
+
+
 def engine_of(model: Model) -> Engine:
     """Not a method, since a model's attributes are its graphs."""
     return model._engine
@@ -163,36 +173,51 @@ def engine_of(model: Model) -> Engine:
 
 def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> Model:
     """Load a `.mlg` program, or an `.onnx` model as one graph, `main`. The options are those of `loads`."""
-    if os.fspath(path).lower().endswith(".onnx"):
-        from mlgraph.api.onnx import OnnxSource
+    name, consts = os.fspath(path), options.pop("consts", None) or {}
 
-        consts = options.pop("consts", None) or {}
-        return model_of(lambda cache: OnnxSource(path, consts, cache), device, **options)
-    try:
-        text = Path(path).read_bytes()
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return _from_text(os.fspath(path), text, device, **options)
+    def source(cache: Cache, ranks: int) -> Source:
+        if name.lower().endswith(".onnx"):
+            from mlgraph.api.onnx import OnnxSource
+
+            return OnnxSource(name, consts, cache, ranks)
+        try:
+            text = Path(name).read_bytes()
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        return TextSource(name, text, consts, cache, ranks)
+
+    return model_of(source, device, **options)
 
 
 def loads(text: str, device: str = "auto", **options: Any) -> Model:
     """Load a program from its text. Its imports are relative to the working directory.
 
     The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `tape_bytes`, `precision`,
-    `check_nan` and `passes`.
+    `check_nan`, `passes` and `comm`.
     """
-    return _from_text("<string>", text, device, **options)
-
-
-def _from_text(
-    name: str, text: bytes | str, device: str, consts: Mapping[str, Any] | None = None, **options: Any
-) -> Model:
-    return model_of(lambda cache: TextSource(name, text, consts or {}, cache), device, **options)
+    consts = options.pop("consts", None) or {}
+    return model_of(
+        lambda cache, ranks: TextSource("<string>", text, consts, cache, ranks), device, **options
+    )
 
 
 def model_of(
-    make_source: Callable[[Cache], Source],
-    device: str = "auto",
+    make_source: Callable[[Cache, int], Source], device: str = "auto", *, comm: Any = None, **options: Any
+) -> Model:
+    """`make_source` is given the cache and the number of ranks."""
+    group = group_of(comm)
+    with group.together("loading a program"):
+        settings, cache = _settings(group, **options), Cache()
+        if group.size > 1:
+            from mlgraph.api.joining import shared_engine
+
+            return Model(shared_engine(make_source, device, settings, cache, group))
+        chosen = Device(device, cache)
+        return Model(Engine(make_source(cache, 1), chosen, settings, cache))
+
+
+def _settings(
+    group: Group,
     *,
     seed: int = 0,
     threads: int | None = None,
@@ -202,7 +227,7 @@ def model_of(
     precision: str = "exact",
     check_nan: bool = False,
     passes: Mapping[str, Any] | None = None,
-) -> Model:
+) -> Settings:
     if not hasattr(seed, "__index__"):
         raise InputError(f"the seed must be an integer, not {seed!r}")
     if threads is not None and not (hasattr(threads, "__index__") and threads > 0):
@@ -221,9 +246,9 @@ def model_of(
 
         passes = check_added(passes)
     verify = os.environ.get("MLGRAPH_VERIFY", "")
-    settings = Settings(
+    return Settings(
         int(seed),
-        int(threads or default_threads()),
+        int(threads or default_threads(group.cores)),
         bool(strict_placement),
         disabled,
         int(tape_bytes),
@@ -232,6 +257,3 @@ def model_of(
         verify,
         passes,
     )
-    cache = Cache()
-    chosen = Device(device, cache)
-    return Model(Engine(make_source(cache), chosen, settings, cache))

@@ -11,11 +11,12 @@ from mlgraph.core.plan import Remark
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
         self._given: set[str] = set()
 
     def warn(self, message: str) -> None:
-        if message not in self._given:
+        if message not in self._given and not self._is_quiet:
             self._given.add(message)
             warnings.warn(message, stacklevel=_levels_to_caller())
 

@@ -21,14 +21,16 @@ KEPT_BYTES = 4 << 30  # of weights in the cache, beside those of the model being
 
 
 class OnnxSource(TextSource):
-    def __init__(self, path: str | os.PathLike[str], consts: Mapping[str, Any], cache: Cache) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], consts: Mapping[str, Any], cache: Cache, ranks: int
+    ) -> None:
         path = os.fspath(path)
         if cache.directory is None:
             self._scratch = tempfile.TemporaryDirectory(prefix="mlgraph-")  # lives as long as the model
             folder = Path(self._scratch.name)
         else:
             folder = cache.directory / "weights"
-        super().__init__(path, _translated(path, folder, cache), consts, cache)
+        super().__init__(path, _translated(path, folder, cache), consts, cache, ranks)
         self.outline = self.outline._replace(graphs={"main": self.outline.graphs["main"]})
 
 

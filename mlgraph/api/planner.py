@@ -48,9 +48,13 @@ class Settings(NamedTuple):
 class Planner:
     def __init__(self, source: Source, device: Device, settings: Settings, notices: Notices) -> None:
         self._source, self._device, self._settings, self._notices = source, device, settings, notices
-        self.activity = Activity()
+        self.activity = Activity(is_quiet=device.group.rank > 0)
         self._plans: dict[tuple[Request, str], Plan] = {}
         self._counted: set[Request] = set()  # calls that need their sparse arguments' counts
+
+    @property
+    def source_name(self) -> str:
+        return self._source.name
 
     def for_call(self, graph: str, arguments: Arguments, make: Callable[[Request], T]) -> T:
         """Apply `make` to the most general request that serves these arguments."""

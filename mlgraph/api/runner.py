@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 
 from mlgraph.api import proof
@@ -20,7 +21,8 @@ from mlgraph.core.target import TENSOR_CORES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import memory_bytes
 from mlgraph.exec.memory import too_large
-from mlgraph.exec.storage.cache import Cache
+from mlgraph.exec.ranks.group import ALONE
+from mlgraph.exec.storage.cache import Cache, key_of
 from mlgraph.exec.storage.store import Store
 from mlgraph.report.terminal import counted
 
@@ -47,7 +49,7 @@ class Runner:
     def executable(self, request: Request) -> Executable:
         """Ready to run: compiled, with every state that it reads given a value."""
         if request not in self._executables:
-            with self._planner.waiting_for(request):
+            with self._planner.waiting_for(request), self._turn_to_build(request):
                 self._executables[request] = self._build(request)
             self._warn_of_many_versions(request)
         executable, states = self._executables[request]
@@ -99,14 +101,26 @@ class Runner:
             return request
         return request._replace(without=tuple(each.name for each in valued))
 
+    def _turn_to_build(self, request: Request) -> AbstractContextManager[None]:
+        """Ranks that share a cache compile a request once between them."""
+        if self._device.group.size == 1 or self._is_interpreted:
+            return nullcontext()
+        return self._cache.one_process_first(key_of(self._planner.source_name, request))
+
+    @property
+    def _is_interpreted(self) -> bool:
+        return self._device.kind == "reference" or self._settings.check_nan
+
     def _build(self, request: Request) -> tuple[Executable, Sequence[StateDeclaration]]:
-        if self._device.kind == "reference" or self._settings.check_nan:
+        # One rank may come to need a starting value while the others do not.
+        group = ALONE if request.graph is None or request.initialises else self._device.group
+        if self._is_interpreted:
             from mlgraph.exec.reference.interpreter import ReferenceExecutable
             from mlgraph.exec.reference.nans import NanFinder
 
             module, kernel_sources, _ = self._planner.interpretable(request)
             kind = NanFinder if self._settings.check_nan else ReferenceExecutable
-            interpreter = kind(module, kernel_sources, self.store, self._cache)
+            interpreter = kind(module, kernel_sources, self.store, self._cache, group)
             self._declare(interpreter.states, request)
             return interpreter, interpreter.states
         plan = self._planner.plan(request)
@@ -115,7 +129,7 @@ class Runner:
             plan = self._planner.plan(request)
         self._declare(plan.states, request)
         self._planner.activity.enter(f"building {counted(len(plan.kernels), 'kernel')}")
-        return self._device.executable(plan, self.store, self._settings.threads), plan.states
+        return self._device.executable(plan, self.store, self._settings.threads, group), plan.states
 
     def _declare(self, states: Sequence[StateDeclaration], request: Request) -> None:
         sizes = [(prod(each.shape) * item_size(each.dtype), each.describe()) for each in states]

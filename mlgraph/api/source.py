@@ -59,15 +59,16 @@ class Source:
 
 
 class TextSource(Source):
-    def __init__(self, name: str, text: bytes | str, consts: Mapping[str, Any], cache_: Cache) -> None:
-        self.name, self._text, self._cache = name, text, cache_
+    def __init__(
+        self, name: str, text: bytes | str, consts: Mapping[str, Any], cache_: Cache, ranks: int = 1
+    ) -> None:
+        self.name, self._text, self._cache, self._ranks = name, text, cache_, ranks
         self._program: Program | None = None
         self._files_of_entries: set[str] = set()
         # The program may be read long after this, and must see the very values that are in the key.
         self._consts = _pickled(consts)
-        self._key = key_of(
-            _compiler_version(), name, os.path.join(self.versions.directory, name), text, self._consts
-        )
+        path = os.path.join(self.versions.directory, name)
+        self._key = key_of(_compiler_version(), name, path, text, self._consts, ranks)
         self.outline, self.texts = self.remembered(
             "outline", lambda: (self.program.outline, self.program.sources)
         )
@@ -77,7 +78,8 @@ class TextSource(Source):
         if self._program is None:
             from mlgraph.frontend.elaborate.program import Program
 
-            program = Program(self.name, self._text, dict(pickle.loads(self._consts)), self.versions)
+            consts = dict(pickle.loads(self._consts))
+            program = Program(self.name, self._text, consts, self.versions, self._ranks)
             for path, digest in program.files_read.items():
                 if self.versions.digest(path) not in (None, digest):
                     raise changed(path)

@@ -13,7 +13,7 @@ from mlgraph.api.arguments import as_array
 from mlgraph.api.engine import Engine
 from mlgraph.core.elements import Array, Shape, describe, dtype_of
 from mlgraph.core.errors import InputError, MismatchError, did_you_mean
-from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
+from mlgraph.core.signature import HIDDEN_STATES, RANDOM_POSITION, RANDOM_SEED
 from mlgraph.exec.dlpack import as_result
 
 if TYPE_CHECKING:  # imported on first use, which a warm start does without
@@ -41,7 +41,7 @@ class State(Mapping[str, Array]):
 
     def _names(self) -> list[str]:
         own = [name for name, each in self._store.states.items() if not each.declaration.constant]
-        return [name for name in (*own, *self._store.held) if name not in (RANDOM_SEED, RANDOM_POSITION)]
+        return [name for name in (*own, *self._store.held) if name not in HIDDEN_STATES]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
@@ -52,7 +52,7 @@ class State(Mapping[str, Array]):
     def __contains__(self, name: object) -> bool:
         stored = self._store.states.get(name)  # type: ignore[call-overload]
         return name in self._store.held or (
-            bool(stored) and not stored.declaration.constant and name not in (RANDOM_SEED, RANDOM_POSITION)
+            bool(stored) and not stored.declaration.constant and name not in HIDDEN_STATES
         )
 
     def __getitem__(self, name: str) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -56,15 +57,18 @@ def _features_from_numpy() -> list[str]:
     return [name.lower() for kind in ("baseline", "found") for name in extensions.get(kind, ())]
 
 
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def core_count() -> int:
     """The cores that this process may use, within the quota of its container or job."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([count, *cpu_limits()])
+    return min([len(usable_cores()), *cpu_limits()])
 
 
-def default_threads() -> int:
+def default_threads(cores: Callable[[], int] = core_count) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(chosen) if chosen.isdecimal() and int(chosen) else core_count()
+    return int(chosen) if chosen.isdecimal() and int(chosen) else cores()
 
 
 def memory_bytes() -> int:

@@ -24,7 +24,7 @@ from mlgraph.core.plan import (
     While,
     walk,
 )
-from mlgraph.core.signature import RANDOM_POSITION, RANDOM_SEED
+from mlgraph.core.signature import HIDDEN_STATES
 from mlgraph.core.symbols import graph_of
 from mlgraph.report.measurement import Measurement
 from mlgraph.report.terminal import counted, readable_seconds
@@ -229,7 +229,7 @@ def _save(step: Save, record: Record, runs: int) -> Facts:
 
 
 def _is_generator(state: str) -> bool:
-    return state in (RANDOM_SEED, RANDOM_POSITION)
+    return state in HIDDEN_STATES
 
 
 def _remarks(plan: Plan) -> Facts:

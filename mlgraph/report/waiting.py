@@ -15,14 +15,14 @@ PATIENCE = 1.0  # seconds
 
 
 class Activity:
-    def __init__(self) -> None:
-        self.phase = ""
+    def __init__(self, is_quiet: bool = False) -> None:
+        self.phase, self._is_quiet = "", is_quiet
         self._subject: str | None = None
 
     @contextmanager
     def compiling(self, subject: str) -> Iterator[None]:
         """One compilation may start others, which share its line."""
-        if self._subject is not None:
+        if self._subject is not None or self._is_quiet:
             yield
             return
         self._subject, self.phase = subject, "starting"

@@ -95,7 +95,7 @@ class Resumed(Source):
 
 
 def resumed(name, path, device):
-    return model_of(lambda _: Resumed(name, path), device)
+    return model_of(lambda *_: Resumed(name, path), device)
 
 
 def target_of(device):

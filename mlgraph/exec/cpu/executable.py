@@ -8,21 +8,26 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mlgraph.core.collectives import collective_of
 from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs
 from mlgraph.core.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Save, Step, While
 from mlgraph.core.signature import Dense
 from mlgraph.exec import interrupts
-from mlgraph.exec.cpu.native import Native
+from mlgraph.exec.cpu.native import Launchable, Native
 from mlgraph.exec.dlpack import Bfloat16Array, result_maker
 from mlgraph.exec.executable import Executable, failure, nested
 from mlgraph.exec.host import memory_bytes
 from mlgraph.exec.memory import aligned_copy, bytes_needed, out_of_memory
+from mlgraph.exec.ranks.group import AbandonedError, Group
 from mlgraph.exec.storage.store import Store
 from mlgraph.exec.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlgraph.exec.cpu.collectives import Peers
 
 _Kind = IntEnum("_Kind", "END LAUNCH COPY REPEAT WHILE BRANCH CALL SAVE COMMIT", start=0)
 _ABSOLUTE, _FRAME, _RECORD, _PARAMETERS = range(4)
@@ -31,7 +36,9 @@ _TIMERS = 4  # the word of an entry that points to them
 
 
 class CpuExecutable(Executable):
-    def __init__(self, plan: Plan, store: Store, native: Native, workspace: Workspace, threads: int) -> None:
+    def __init__(
+        self, plan: Plan, store: Store, native: Native, workspace: Workspace, threads: int, group: Group
+    ) -> None:
         if bytes_needed(plan, "cpu") > memory_bytes():
             raise out_of_memory(plan, "cpu", memory_bytes())
         self.plan, self.structure = plan, plan.structure
@@ -42,12 +49,18 @@ class CpuExecutable(Executable):
             self._address(aligned_copy(np.frombuffer(each, np.uint8), "u8")) for each in plan.constants
         ]
         self._kernels = native.kernels(plan, threads)
+        self._peers: Peers | None = None
+        if group.size > 1:
+            from mlgraph.exec.cpu.collectives import Peers
+
+            self._peers = Peers(group, native.toolchain)
+            self._kept.append(self._peers)
         self.timed_steps: list[Launch | Copy] = []
         self._starts: list[int] = []
         code: list[int] = []
         for function in plan.functions:
             self._starts.append(len(code))
-            commits = function is plan.functions[-1] and plan.written_states
+            commits = function is plan.functions[-1] and (plan.written_states or self._peers)
             code += self._encode(function.steps, plan.undo.steps if commits else None)
         self._code = self._words(code)
         self._states = [store.states[each.name] for each in plan.bindings if each.role == "state"]
@@ -141,7 +154,7 @@ class CpuExecutable(Executable):
             if isinstance(step, Copy):
                 tasks = 1 + (step.source.size >> 17)
                 return _Kind.COPY, [timer, step.source.size, tasks, 2, *buffers(step[:2])]
-            address, tasks, leading = self._kernels[self.plan.kernels[step.kernel].name]
+            address, tasks, leading = self._launchable(step)
             words = [*(word for each in leading for word in (_ABSOLUTE, each)), *buffers(step.buffers)]
             return _Kind.LAUNCH, [timer, address, tasks, len(words) // 2, *words]
         if isinstance(step, Repeat):
@@ -171,6 +184,13 @@ class CpuExecutable(Executable):
         bases = [_ABSOLUTE, 0, _FRAME, step.frame["cpu"], _ABSOLUTE, 0, *buffers(step.buffers)]
         return _Kind.CALL, [self._starts[step.function], len(bases) // 2, *bases]
 
+    def _launchable(self, step: Launch) -> Launchable:
+        kernel = self.plan.kernels[step.kernel]
+        if self._peers and (call := collective_of(kernel)):
+            address, description = self._peers.kernel(call, step)
+            return Launchable(address, 1, (description,))
+        return self._kernels[kernel.name]
+
     def _describe_entry(self, parameters: Sequence[tuple[str, Dense]], unwraps: bool) -> Array:
         numbered = list(enumerate(self.plan.bindings, _PARAMETERS))
         bases = {each.name: base for base, each in numbered if each.role == "argument"}
@@ -186,6 +206,7 @@ class CpuExecutable(Executable):
         workspace, log = self._workspace, self.plan.undo.logs["cpu"]
         words = [self._code, self._starts[-1], self._threads, self._failure.ctypes.data, 0]
         words += [log.at, log.size, len(self.plan.undo.states), self._words(self._undone)]
+        words.append(self._peers.address if self._peers else 0)
         words += [len(self._bases), self._words(self._bases), len(parameters), self._words(arguments)]
         words += [len(results), self._words(makers), unwraps]
         words += map(self._object, (np.ndarray, Bfloat16Array, "dtype"))
@@ -212,6 +233,6 @@ def _failure_raiser(plan: Plan, record: Array) -> Callable[[], None]:
     def raise_failure() -> None:
         number, culprit = record.tolist()
         record[:] = 0
-        raise failure(plan.checks[number - 1], culprit)
+        raise failure(plan.checks[number - 1], culprit) if number else AbandonedError
 
     return raise_failure

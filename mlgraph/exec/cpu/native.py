@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from mlgraph.core.collectives import collective_of
 from mlgraph.core.plan import Plan
 from mlgraph.core.symbols import LINK_PRAGMA
 from mlgraph.exec.cpu.loader import address_of
@@ -61,7 +62,7 @@ class Native:
         return self._runtime.load(self.toolchain)
 
     def kernels(self, plan: Plan, threads: int) -> dict[str, Launchable]:
-        """Each CPU kernel, good while this object lives. Groups compile side by side."""
+        """Each CPU kernel but the collectives, good while this object lives. Groups compile together."""
         compiled = plan.compiled_for_cpu
         units = _balanced(
             plan.c_kernels, min(core_count(), 1 + sum(map(len, plan.c_kernels)) // SMALLEST_UNIT)
@@ -82,7 +83,7 @@ class Native:
     def _library_calls(self, plan: Plan, threads: int) -> dict[str, Launchable]:
         found = {}
         for kernel in plan.kernels:
-            if kernel.device == "cpu" and (call := kernel.library_call):
+            if kernel.device == "cpu" and (call := kernel.library_call) and not collective_of(kernel):
                 from mlgraph.exec.cpu.lapack import Lapack
 
                 self._lapack = self._lapack or Lapack(self.toolchain, address_of(self.runtime.mlg_launch))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import itertools
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,18 @@ from mlgraph.core.errors import DeviceError, RunError
 from mlgraph.core.plan import Check, Origin
 from mlgraph.dialects.base import Op, arguments_of, captures, ops_of
 from mlgraph.dialects.locations import origins_of, place_of
-from mlgraph.dialects.module import entry_of, functions_of, members
-from mlgraph.dialects.tensor import AssertOp, CallLike, CheckIndexOp, CustomOp, ForOp, IfOp, StateOp, WhileOp
+from mlgraph.dialects.module import all_ops, entry_of, functions_of, members
+from mlgraph.dialects.tensor import (
+    AssertOp,
+    CallLike,
+    CheckIndexOp,
+    CollectiveOp,
+    CustomOp,
+    ForOp,
+    IfOp,
+    StateOp,
+    WhileOp,
+)
 from mlgraph.dialects.tensor.complex import is_complex_binding
 from mlgraph.dialects.tensor.ops import Primitive, is_argsort
 from mlgraph.dialects.tensor.traits import is_check
@@ -28,6 +40,8 @@ from mlgraph.exec.cpu.toolchain import Toolchain
 from mlgraph.exec.diagnostics import user_lines
 from mlgraph.exec.dlpack import as_result
 from mlgraph.exec.executable import Executable, failure
+from mlgraph.exec.interrupts import Hold
+from mlgraph.exec.ranks.group import Group
 from mlgraph.exec.storage.cache import Cache
 from mlgraph.exec.storage.store import Store
 
@@ -50,8 +64,17 @@ class ReferenceExecutable(Executable):
     """`kernel_sources` has the C for each custom kernel, as `void kernel(void **buffers, i64 task)`."""
 
     def __init__(
-        self, module: ModuleOp, kernel_sources: Mapping[CustomOp, str], store: Store, cache: Cache
+        self,
+        module: ModuleOp,
+        kernel_sources: Mapping[CustomOp, str],
+        store: Store,
+        cache: Cache,
+        group: Group,
     ) -> None:
+        self._group = group
+        for op in all_ops(module):
+            if isinstance(op, CollectiveOp):
+                group.require_size(op.ranks.data)
         self.entry, self._functions, self._store = entry_of(module), functions_of(module), store
         self.states = tuple(each.declaration for each in members(module, StateOp))
         self.structure = self.entry.nesting
@@ -72,8 +95,11 @@ class ReferenceExecutable(Executable):
         values = [each if each is None else as_pairs(each) for each in values]
         with np.errstate(all="ignore"):
             outcome = [np.array(each, order="C") for each in self.outcome(values)]
-        for name, value in zip(entry.written_states, outcome[len(entry.returned) :]):
-            states[name].assign(_from_pairs(value) if is_complex(states[name].declaration.dtype) else value)
+        with Hold(commits=True).start() if self._group.size > 1 else nullcontext():
+            self._group.conclude()
+            for name, value in zip(entry.written_states, outcome[len(entry.returned) :]):
+                is_paired = is_complex(states[name].declaration.dtype)
+                states[name].assign(_from_pairs(value) if is_paired else value)
         return [_from_pairs(x) if paired else as_result(x) for x, paired in zip(outcome, self._is_complex)]
 
     def seconds_by_origin(self, arguments: Mapping[str, Any]) -> list[tuple[tuple[Origin, ...], float]]:
@@ -93,6 +119,7 @@ class ReferenceExecutable(Executable):
     def iteration(
         self, loop: Op, number: int, arguments: Sequence[Any], values: dict[Value, Array]
     ) -> list[Array]:
+        self._group.heed_alarms()
         return self.block(loop.block, arguments, values)
 
     def block(self, block: Block, arguments: Sequence[Any], values: dict[Value, Array]) -> list[Array]:
@@ -140,7 +167,17 @@ class ReferenceExecutable(Executable):
             for task in range(op.tasks.data if op.tasks else 1):
                 self._kernels[op](buffers, ctypes.c_int64(task))
             return results
+        if isinstance(op, CollectiveOp):
+            return self.collective(op, operands)
         return _check(op, operands[0])
+
+    def collective(self, op: CollectiveOp, operands: Sequence[Array]) -> Sequence[Array]:
+        """Every rank gets all the operands, and combines them in NumPy."""
+        what = f"{op.kind.data} of {', '.join(each.type.short() for each in op.inputs)}"
+        site = f"{what}, {'for a derivative of' if op.role else 'at'} {place_of(op) or 'no known place'}"
+        tag = zlib.crc32(f"{what} {op.role}".encode(errors="replace"))
+        everyones = self._group.share([np.asarray(each) for each in operands], site, tag)
+        return [op.evaluate(each, self._group.rank) for each in zip(*everyones)]
 
     def _schedule(self, block: Block) -> list[tuple[Op, list[Value]]]:
         """Each op, with the block's own values that are not needed after it."""

@@ -7,8 +7,10 @@ import hashlib
 import os
 import stat
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+from mlgraph.exec.storage.locks import first_or_after
 from mlgraph.exec.storage.scratch import sweep
 
 MOST_BYTES = 1 << 30
@@ -81,6 +83,15 @@ class Cache:
             with contextlib.suppress(OSError):
                 draft.unlink()
             self._give_up(error.strerror or str(error))
+
+    @contextlib.contextmanager
+    def one_process_first(self, key: str) -> Iterator[None]:
+        """Of the processes that come here together, one goes first, so the rest find its work done."""
+        with contextlib.ExitStack() as turn:
+            with contextlib.suppress(OSError):  # then each does the work for itself
+                if self.directory:
+                    turn.enter_context(first_or_after(self.directory / f"{key}.lock"))
+            yield
 
     def _give_up(self, reason: str) -> None:
         message = (

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 
 def try_lock(descriptor: int) -> bool | None:
@@ -14,3 +17,18 @@ def try_lock(descriptor: int) -> bool | None:
     except OSError:  # such as Lustre without its `flock` option, or NFS without its lock service
         return None
     return True
+
+
+@contextmanager
+def first_or_after(path: Path) -> Iterator[None]:
+    """Hold a lock file, or else wait until its holder is done, and go on without it."""
+    with open(path, "a+b") as file:
+        is_first = try_lock(file.fileno())
+        if is_first is False:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            fcntl.flock(file, fcntl.LOCK_UN)
+        try:
+            yield
+        finally:
+            if is_first is not False:
+                path.unlink(missing_ok=True)

@@ -3,6 +3,8 @@
 platform.h, platform.c                      all that depends on the system or the processor
 runtime.h, pool.c, undo.c, interpreter.c    runs a schedule
 binding.c                                   makes a Python function of one
+
+collectives.c reaches the other ranks over MPI. It is built apart, and only for a model that has some.
 """
 
 import os
@@ -12,8 +14,16 @@ _FILES = ("platform.h", "platform.c", "runtime.h", "pool.c", "undo.c", "interpre
 
 def runtime_source() -> str:
     """All the files as one text, for one run of the compiler and one cache key. Calls inline across it."""
+    return _joined(_FILES)
+
+
+def collectives_source() -> str:
+    return _joined(("platform.h", "platform.c", "runtime.h", "collectives.c"))
+
+
+def _joined(files: tuple[str, ...]) -> str:
     lines = ["#define MLG_API static\n"]
-    for name in _FILES:
+    for name in files:
         lines.append(f'#line 1 "{name}"\n')
         with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
             lines += ["\n" if line.startswith('#include "') else line for line in file]

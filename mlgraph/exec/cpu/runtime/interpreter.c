@@ -1,12 +1,13 @@
 /* The interpreter: walks the words of a schedule, which runtime.h describes, and hands each launch to the pool.
 
    Bodies and callees are recursive calls, so all its state is on the stack, and runs may nest or overlap. It leaves
-   early for two reasons, and rewinds the states for both:
+   early for three reasons, and rewinds the states for each:
 
    1. A check has failed. Kernels do not stop, so the failure word is read after each.
    2. The host says so, when it is polled. That is every 50 ms, and once more at the commit unless the run has been
       short, since that is the last chance. Even the clock is read only after some effort, counted in tasks and
-      iterations, so a small step never reads it. */
+      iterations, so a small step never reads it.
+   3. Another rank has failed, or gone another way. That shows after a launch, at a poll or at the commit. */
 #include "runtime.h"
 
 enum { POLL_NANOSECONDS = 50000000, LAST_POLL_NANOSECONDS = 2000000, POLL_EFFORT = 64 };
@@ -17,15 +18,18 @@ typedef struct {
     MlgPoll *poll;
     void *host;
     unsigned hosts_float_mode;
-    i64 last_poll, effort, is_committed;
+    i64 last_poll, effort, is_committed, is_alarmed;
 } Run;
 
 static int host_says_stop(Run *run, i64 interval) {
     i64 now = mlg_nanoseconds();
     run->effort = 0;
     if (!run->last_poll) run->last_poll = now;
-    if (now - run->last_poll < interval || !run->poll) return 0;
+    if (now - run->last_poll < interval) return 0;
     run->last_poll = now;
+    MlgPeers *peers = run->schedule.peers;
+    if (peers && (run->is_alarmed = peers->is_alarmed(peers))) return 1;
+    if (!run->poll) return 0;
     mlg_restore_float_mode(run->hosts_float_mode);
     int stops = run->poll(run->host, &run->undo);
     run->hosts_float_mode = mlg_enter_float_mode();
@@ -56,11 +60,12 @@ static MlgStatus launch_or_copy(Run *run, i64 kind, const i64 *word, char **base
     if (kind == MLG_COPY) mlg_copy(buffers[1], buffers[0], word[1], schedule->threads);
     else if (tasks == 1) ((MlgKernel *)word[1])(buffers, 0); /* so that a small step does without the pool */
     else mlg_run_tasks((MlgKernel *)word[1], buffers, tasks, schedule->threads);
+    int have_split = schedule->peers && schedule->peers->advance(schedule->peers);
     if (schedule->timers) {
         schedule->timers[2 * timer] += mlg_nanoseconds() - start;
         schedule->timers[2 * timer + 1]++;
     }
-    return *schedule->failure ? MLG_FAILED : MLG_DONE;
+    return *schedule->failure || have_split ? MLG_FAILED : MLG_DONE;
 }
 
 static MlgStatus execute(Run *run, const i64 *step, char **bases) {
@@ -100,6 +105,7 @@ static MlgStatus execute(Run *run, const i64 *step, char **bases) {
         }
         case MLG_COMMIT:
             if (run->last_poll && host_says_stop(run, LAST_POLL_NANOSECONDS)) return MLG_INTERRUPTED;
+            if (run->schedule.peers && run->schedule.peers->commit(run->schedule.peers)) return MLG_FAILED;
             run->is_committed = 1;
             run->undo.state_count = 0;
         }
@@ -111,8 +117,10 @@ MlgStatus mlg_run(const MlgSchedule *schedule, char **bases, char *spare, MlgPol
     char is_copied[schedule->state_count + 1], *log = bases[MLG_FRAME] + schedule->log_at;
     for (i64 n = 0; n < schedule->state_count; n++) is_copied[n] = 0;
     MlgUndo undo = {schedule->states, schedule->state_count, is_copied, spare, log, log, log + schedule->log_size, 0};
-    Run run = {*schedule, undo, poll, host, mlg_enter_float_mode(), 0, 0, 0};
+    Run run = {*schedule, undo, poll, host, mlg_enter_float_mode(), 0, 0, 0, 0};
     MlgStatus status = execute(&run, schedule->code + schedule->start, bases);
+    if (run.is_alarmed) status = MLG_FAILED;
+    if (status != MLG_DONE && schedule->peers) schedule->peers->drain(schedule->peers);
     if (status != MLG_DONE) mlg_rewind(&run.undo);
     mlg_restore_float_mode(run.hosts_float_mode);
     return status == MLG_DONE && run.is_committed ? MLG_COMMITTED : status;

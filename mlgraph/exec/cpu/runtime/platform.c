@@ -49,6 +49,8 @@ void mlg_pause(void) {
 
 void mlg_yield(void) { sched_yield(); }
 
+void mlg_nap(void) { nanosleep(&(struct timespec){0, 200000}, 0); }
+
 void mlg_sleep_while(i64 *word, i64 value) {
     pthread_mutex_lock(&sleepers.mutex);
     MLG_ADD(sleepers.count, 1);

@@ -25,9 +25,10 @@ MLG_API void mlg_start_thread(void *(*function)(void *), void *argument);
 /* A forked child has only the thread that forked. Each forgets the sleepers, and then calls this function. */
 MLG_API void mlg_on_fork(void (*in_child)(void));
 
-/* Three ways to wait, from the lightest: within the core, for another thread's turn, and asleep. */
+/* Four ways to wait, from the lightest: within the core, for another thread's turn, for a moment, and asleep. */
 MLG_API void mlg_pause(void);
 MLG_API void mlg_yield(void);
+MLG_API void mlg_nap(void);
 MLG_API void mlg_sleep_while(i64 *word, i64 value);
 /* To be called after such a word has changed. It costs one load if nobody sleeps. */
 MLG_API void mlg_wake_sleepers(void);

@@ -76,6 +76,15 @@ enum {
     MLG_COMMIT, /* nothing after this fails, is interrupted or is saved */
 };
 
+/* The other processes of a job, which collectives.c reaches over MPI. A nonzero answer fails the run. */
+typedef struct MlgPeers MlgPeers;
+struct MlgPeers {
+    int (*advance)(MlgPeers *);    /* the collectives that are under way; nonzero if the ranks have split */
+    int (*commit)(MlgPeers *);     /* waits until all ranks have got this far, or one has not */
+    void (*drain)(MlgPeers *);     /* waits until no collective uses the arena */
+    int (*is_alarmed)(MlgPeers *); /* whether a rank that has failed is waiting for this one */
+};
+
 typedef struct {
     const i64 *code;
     i64 start; /* of the entry function, in the code */
@@ -85,6 +94,7 @@ typedef struct {
     i64 log_at, log_size; /* of the undo log, in the entry's frame */
     i64 state_count;
     const MlgState *states; /* that are written before the commit */
+    MlgPeers *peers;        /* null for a process that is alone */
 } MlgSchedule;
 
 /* MLG_COMMITTED is MLG_DONE for a run that passed a commit. */

@@ -1,0 +1,165 @@
+/* Collectives over MPI, which go on while kernels run. exec/ranks/mpi.py has the protocol.
+
+   A launch only queues its transfer. Each then passes through three stages, in the order of the queue:
+
+       finished   <=   agreed   <=   queued
+              data in flight   waiting for its meeting
+
+   One meeting is under way at a time, and the data leaves as soon as it ends. So every rank posts the same
+   operations in the same order, however far ahead its kernels are. MPI moves only inside its own calls, so the
+   interpreter calls `advance` after every launch.
+
+   No header of MPI's is needed, and any MPI will do. Python gives the addresses of the functions that mpi4py
+   uses. A handle is an int in one MPI and a pointer in another, and either travels in a word. */
+#include "runtime.h"
+
+enum { CONCLUDED, OPEN, SPLIT };
+enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, COMMIT };
+enum { QUEUE = 64, BUSY_NANOSECONDS = 20000000 };
+
+typedef i64 Handle;
+typedef int Reduce(const void *, void *, int, Handle type, Handle op, Handle comm, Handle *request);
+typedef int Gather(const void *, int, Handle type, void *, int, Handle, Handle comm, Handle *request);
+
+typedef struct Group Group;
+
+typedef struct {
+    Group *group;
+    i64 operation, count, is_in_place, tag;
+    Handle type, op;
+    const char *site;
+} Collective;
+
+typedef struct {
+    const Collective *collective;
+    void *source, *target;
+    Handle request;
+} Transfer;
+
+typedef struct {
+    i64 activity, state;
+    const char *site; /* of the meeting that split */
+} Progress;
+
+struct Group {
+    MlgPeers peers;
+    /* From Python. */
+    Reduce *all_reduce, *reduce_scatter;
+    Gather *all_gather;
+    int (*test)(Handle *request, int *is_done, void *status);
+    int (*probe)(int source, int tag, Handle comm, int *has_come, void *status);
+    Handle comm, int64, max;
+    void *in_place;
+    i64 any_source, any_tag;
+    Progress *progress;
+    /* Zero to begin with. */
+    i64 finished, agreed, queued, is_meeting, words[5], status[16];
+    Handle meeting;
+    Transfer queue[QUEUE];
+};
+
+const i64 mlg_group_bytes = sizeof(Group);
+
+static int is_done(Group *group, Handle *request) {
+    int done;
+    group->test(request, &done, group->status);
+    return done;
+}
+
+static void call_meeting(Group *group, const Collective *collective) {
+    i64 key = group->progress->activity << 32 | collective->tag, *words = group->words;
+    words[0] = key, words[1] = -key, words[2] = words[3] = words[4] = 0;
+    group->all_reduce(group->in_place, words, 5, group->int64, group->max, group->comm, &group->meeting);
+    group->is_meeting = 1;
+}
+
+static void send(Group *group, Transfer *transfer) {
+    const Collective *it = transfer->collective;
+    void *source = it->is_in_place ? group->in_place : transfer->source, *target = transfer->target;
+    if (it->operation == COMMIT) group->progress->state = CONCLUDED;
+    else if (it->operation == ALL_GATHER)
+        group->all_gather(source, it->count, it->type, target, it->count, it->type, group->comm, &transfer->request);
+    else {
+        Reduce *reduce = it->operation == ALL_REDUCE ? group->all_reduce : group->reduce_scatter;
+        reduce(source, target, it->count, it->type, it->op, group->comm, &transfer->request);
+    }
+}
+
+static int advance(MlgPeers *peers) {
+    Group *group = (Group *)peers;
+    while (group->agreed < group->queued) {
+        Transfer *next = &group->queue[group->agreed % QUEUE];
+        if (!group->is_meeting) call_meeting(group, next->collective);
+        if (!is_done(group, &group->meeting)) break;
+        group->is_meeting = 0;
+        if (group->words[0] == -group->words[1] && !group->words[2]) {
+            send(group, next);
+            group->agreed++;
+        } else {
+            *group->progress = (Progress){group->progress->activity, SPLIT, next->collective->site};
+            group->queued = group->agreed;
+        }
+    }
+    for (; group->finished < group->agreed; group->finished++) {
+        Transfer *oldest = &group->queue[group->finished % QUEUE];
+        if (oldest->collective->operation != COMMIT && !is_done(group, &oldest->request)) break;
+    }
+    return group->progress->state == SPLIT;
+}
+
+/* Until a stage has passed so many, or all that are queued. A rank that is late may need this core. */
+static void wait_until(Group *group, const i64 *stage, i64 count) {
+    i64 start = 0;
+    for (int spins = 1; advance(&group->peers), *stage < count && *stage < group->queued; spins++) {
+        if (spins % 64) continue;
+        if (!start) start = mlg_nanoseconds();
+        int is_idle = group->finished == group->agreed && mlg_nanoseconds() - start > BUSY_NANOSECONDS;
+        if (is_idle) mlg_nap();
+        else mlg_yield();
+    }
+}
+
+static void enqueue(Group *group, Transfer transfer) {
+    if (group->queued - group->finished == QUEUE) wait_until(group, &group->finished, group->finished + 1);
+    if (group->progress->state == OPEN) group->queue[group->queued++ % QUEUE] = transfer;
+}
+
+static int commit(MlgPeers *peers) {
+    static const Collective end = {.operation = COMMIT, .site = "the end"};
+    Group *group = (Group *)peers;
+    enqueue(group, (Transfer){.collective = &end});
+    wait_until(group, &group->agreed, group->queued);
+    return group->progress->state == SPLIT;
+}
+
+static void drain(MlgPeers *peers) {
+    Group *group = (Group *)peers;
+    wait_until(group, &group->finished, group->queued);
+}
+
+static int is_alarmed(MlgPeers *peers) {
+    Group *group = (Group *)peers;
+    int has_come;
+    group->probe(group->any_source, group->any_tag, group->comm, &has_come, group->status);
+    return has_come;
+}
+
+void mlg_join(Group *group) { group->peers = (MlgPeers){advance, commit, drain, is_alarmed}; }
+
+/* ---- The kernels. Each takes its `Collective`, and then the source and the target, or one that is both. ---- */
+
+void mlg_start(void **buffers, i64 task) {
+    const Collective *it = buffers[0];
+    (void)task;
+    enqueue(it->group, (Transfer){it, buffers[1], buffers[it->is_in_place ? 1 : 2], 0});
+}
+
+void mlg_wait(void **buffers, i64 task) {
+    const Collective *it = buffers[0];
+    Group *group = it->group;
+    (void)task;
+    i64 count = group->queued;
+    while (count > group->finished && group->queue[(count - 1) % QUEUE].target != buffers[it->is_in_place ? 1 : 2])
+        count--;
+    wait_until(group, &group->finished, count);
+}

@@ -1,0 +1,77 @@
+"""The ranks that share a model. This group has one, so it has nobody to wait for. `MpiGroup` has several."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from mlgraph.core.errors import InputError, RunError
+from mlgraph.exec.host import core_count
+
+T = TypeVar("T")
+
+
+class AbandonedError(RunError):
+    """Another rank has failed, or is doing something else. `together` finds out which, and raises that."""
+
+    def __init__(self) -> None:
+        super().__init__("the other ranks have left this call")
+
+
+class Group:
+    rank, size = 0, 1
+    local_rank = 0  # among those on this host
+
+    def cores(self) -> int:
+        """This rank's share of those that it may use."""
+        return core_count()
+
+    def together(self, activity: str, outlasts_calls: bool = False) -> AbstractContextManager[None]:
+        """Surrounds what every rank must do at once. If it raises on one, or they differ, it raises on all.
+
+        `activity` completes "rank 1 is ...". The four methods below may be used only inside. With
+        `outlasts_calls` it waits for ranks that are still in the call that an interrupt is stopping.
+        """
+        return nullcontext()
+
+    def meet(self, site: str, tag: int, vote: int = 0) -> bool:
+        """Wait until all ranks are here, with the same 32-bit tag. Says whether all have the same vote too.
+
+        `site` completes "rank 1 has reached ...". No data may be exchanged but straight after a meeting.
+        """
+        return True
+
+    def share(self, value: T, site: str = "", tag: int = 1) -> list[T]:
+        """Meet, and then give every rank's value."""
+        return [value]
+
+    def conclude(self) -> None:
+        """The last meeting, after which nothing may fail. `together` holds it at its end, if it is due."""
+
+    def heed_alarms(self) -> None:
+        """Raises if a rank that has failed is waiting for this one. For work that goes long unmet."""
+
+    def require_size(self, size: int) -> None:
+        if size != self.size:
+            raise InputError(
+                f"the program has a collective for {size} ranks, but the model has {self.size}",
+                hint="pass a communicator of that size as comm=",
+            )
+
+
+ALONE = Group()
+
+
+def group_of(comm: Any) -> Group:
+    """The group of an mpi4py communicator, or of None. All its ranks must ask for it at once."""
+    if comm is None:
+        return ALONE
+    if not any(
+        each.__module__ == "mpi4py.MPI" and each.__name__ == "Intracomm" for each in type(comm).__mro__
+    ):
+        raise InputError(
+            f"comm must be an intracommunicator of mpi4py, not {comm!r}", hint="write comm=MPI.COMM_WORLD"
+        )
+    from mlgraph.exec.ranks.mpi import group_for
+
+    return group_for(comm)

@@ -1,0 +1,287 @@
+"""Keeps the ranks of an MPI communicator in step, so that a fault on one is an error on all, and not a hang.
+
+Whatever ranks do together is an *activity*: a load, a call, a save, or the end of the process. Before any
+data moves, and once more before an activity takes effect, they hold a *meeting*: a maximum over five numbers.
+
+    key, -key, has failed, vote, -vote          where the key digests the activity and the place in it
+
+So every rank learns at once whether all are at the same place. A rank that fails, for whatever reason, goes
+to exactly one more meeting, which is whichever the others hold next. After a meeting that *splits*, they all
+swap reports, and raise the same error. That leaves them in step for the next activity.
+
+The CPU's runtime holds the same meetings from C, in exec/cpu/runtime/collectives.c.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from mlgraph.core.elements import NUMPY_TYPES
+from mlgraph.core.errors import InputError
+from mlgraph.exec.host import core_count, usable_cores
+from mlgraph.exec.interrupts import Hold
+from mlgraph.exec.ranks.group import ALONE, AbandonedError, Group
+from mlgraph.exec.ranks.verdicts import ENDING, Report, ended, fault_of, verdict
+
+T = TypeVar("T")
+
+CONCLUDED, OPEN, SPLIT = range(3)  # as in collectives.c
+_END = "the end"  # the site of the last meeting, whose tag is 0
+_BUSY_SECONDS = 0.02  # of a wait, before it gives up its core
+_ALARM_SECONDS = 0.1  # that a rank which has failed waits, before it calls the others out of their work
+
+
+class Progress(ctypes.Structure):
+    """How the present activity stands, as in collectives.c."""
+
+    _fields_ = (("activity", ctypes.c_int64), ("state", ctypes.c_int64), ("site", ctypes.c_char_p))
+
+
+class MpiGroup(Group):
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm.Dup()  # so that no message of the user's is taken for one of ours
+        self.comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)  # C cannot raise, and the others must not wait
+        self.rank, self.size = comm.rank, comm.size
+        self.progress = Progress()
+        self.models = 0  # loaded so far
+        self._lock = threading.RLock()
+        self._activity, self._site = "", ""
+        self._is_busy = False
+        self._ended: Report | None = None  # of a rank that has left for good
+        self._alarms: list[MPI.Request] = []
+        self._process = os.getpid()
+        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self.local_rank, self._local_size = host.rank, host.size
+        self._sharers = Counter(core for cores in host.allgather(usable_cores()) for core in cores)
+        host.Free()
+
+    def cores(self) -> int:
+        """A launcher may have given each rank cores of its own, or all of them the same."""
+        cores = usable_cores()
+        share = int(sum(1 / max(1, self._sharers[each]) for each in cores) + 1e-9)
+        has_quota = core_count() < len(cores)
+        return max(1, min(share, core_count() // self._local_size) if has_quota else share)
+
+    @contextmanager
+    def together(self, activity: str, outlasts_calls: bool = False) -> Iterator[None]:
+        with self._lock:
+            self._require_usable()
+            try:
+                self._is_busy = True
+                self._begin(activity)
+                while outlasts_calls and not self._have_all_come():
+                    self._begin(activity)
+                yield
+                self.conclude()
+            except BaseException as error:
+                if self.progress.state == CONCLUDED:
+                    raise
+                with Hold().start() as signals:
+                    raise self._verdict(self._settle(error, signals), error) from error.__cause__
+            finally:
+                self._is_busy = False
+
+    def meet(self, site: str, tag: int, vote: int = 0) -> bool:
+        with Hold().start():
+            return self._meet(site, tag, vote)
+
+    def share(self, value: T, site: str = "", tag: int = 1) -> list[T]:
+        with Hold().start():
+            self._meet(site, tag)
+            return self.comm.allgather(value)
+
+    def conclude(self) -> None:
+        if self.progress.state != CONCLUDED:
+            with Hold(commits=True).start():
+                self._meet(_END, 0)
+                self.progress.state = CONCLUDED
+
+    def heed_alarms(self) -> None:
+        if self.comm.Iprobe():
+            raise AbandonedError
+
+    def wait_for(self, request: MPI.Request) -> None:
+        """MPI's own wait would hold on to a core that the rank which it waits for may need."""
+        _wait_until(request.Test)
+
+    def _require_usable(self) -> None:
+        if self._process != os.getpid() or MPI.Is_finalized():
+            cause = "MPI has been finalised" if self._process == os.getpid() else "this process is a fork"
+            raise InputError(
+                f"{cause}, so it cannot reach the other ranks", hint="load a model without comm="
+            )
+        if self._is_busy:
+            raise InputError(
+                f"a signal's handler needs the other ranks, while this one is {self._activity}",
+                hint="let the handler set a flag, and act on it between two calls",
+            )
+
+    def _begin(self, activity: str) -> None:
+        if self.progress.state != CONCLUDED:  # a second Ctrl-C cut the last one short
+            with Hold().start() as signals:
+                self._settle(KeyboardInterrupt(), signals)
+        if self._ended:
+            raise ended(self._ended)
+        self._activity, self._site = activity, ""
+        self.progress.activity, self.progress.site = zlib.crc32(activity.encode(errors="replace")) >> 1, None
+        self.progress.state = OPEN
+
+    def _have_all_come(self) -> bool:
+        """Ctrl-C finds some ranks in a call and some between two. They must all get to save afterwards."""
+        handled = sys.exception()
+        with Hold().start() as signals:
+            try:
+                self._meet("its start", 1)
+                return True
+            except AbandonedError as error:
+                reports = self._settle(error, signals, handled)
+        are_stopping = any(each.handles or (each.fault and each.fault.is_interrupt) for each in reports)
+        if self._ended or not are_stopping:
+            raise verdict(reports)
+        return False
+
+    def _meet(self, site: str, tag: int, vote: int = 0) -> bool:
+        self._site = site
+        request, words = self._post(tag, False, vote)
+        self.wait_for(request)
+        if not _agree(words):
+            self.progress.state = SPLIT
+            raise AbandonedError
+        self._site = ""
+        return bool(words[3] == -words[4])
+
+    def _post(self, tag: int, has_failed: bool, vote: int = 0) -> tuple[MPI.Request, Any]:
+        key = self.progress.activity << 32 | tag
+        words = np.array([key, -key, has_failed, vote, -vote], np.int64)
+        return self.comm.Iallreduce(MPI.IN_PLACE, [words, MPI.INT64_T], MPI.MAX), words
+
+    def _settle(
+        self, error: BaseException, signals: Hold, handled: BaseException | None = None
+    ) -> list[Report]:
+        """Go to the meeting that is owed, if there is one, and then swap reports."""
+        if self.progress.state == OPEN:
+            request, _ = self._post(0, True)
+            deadline = time.monotonic() + _ALARM_SECONDS
+            _wait_until(lambda: request.Test() or time.monotonic() > deadline)
+            if not request.Test() and not isinstance(error, AbandonedError):
+                self._alarms = [self.comm.Isend(b"", each) for each in range(self.size) if each != self.rank]
+            self.wait_for(request)
+            self.progress.state = SPLIT
+        try:
+            signals.run_handlers()  # a Ctrl-C that came while this rank waited is part of the same fault
+        except KeyboardInterrupt as interrupt:
+            error = interrupt
+        except BaseException:
+            self._swap_reports(error, handled)
+            raise
+        return self._swap_reports(error, handled)
+
+    def _swap_reports(self, error: BaseException, handled: BaseException | None) -> list[Report]:
+        native_site = self.progress.site
+        site = self._site if native_site is None else native_site.decode(errors="replace")
+        fault = None if isinstance(error, AbandonedError) else fault_of(error)
+        cause = None if handled is None else fault_of(handled)
+        own = Report(self.rank, self._activity, site, fault, cause, bool(self._alarms))
+        reports: list[Report] = self.comm.allgather(own)
+        for each in reports:
+            if each.has_sent_alarms and each.rank != self.rank:
+                self.comm.Recv(bytearray(), each.rank)
+        MPI.Request.Waitall(self._alarms)
+        self._alarms, self.progress.state = [], CONCLUDED
+        self._ended = next((each for each in reports if each.activity == ENDING), None)
+        return reports
+
+    def _verdict(self, reports: list[Report], error: BaseException) -> BaseException:
+        """A rank keeps an exception that is none of ours, since its code may be waiting for just that."""
+        own = reports[self.rank].fault
+        if own and own.is_foreign:
+            error.add_note(f"this was on rank {self.rank}, and the other ranks have stopped too")
+            return error
+        return verdict(reports).with_traceback(error.__traceback__)
+
+    def say_farewell(self) -> Callable[[], bool]:
+        """Tell the ranks that this process is ending. The result tells whether they have heard yet."""
+        if self._process != os.getpid() or self._is_busy:
+            return lambda: True
+        if self.progress.state != CONCLUDED:
+            self._settle(KeyboardInterrupt(), Hold())
+        if self._ended:
+            return lambda: True
+        self._begin(ENDING)
+        request, words = self._post(0, False)
+
+        def have_heard() -> bool:
+            if has_met := request.Test():
+                if not _agree(words):
+                    self._swap_reports(AbandonedError(), getattr(sys, "last_value", None))
+                self.progress.state = CONCLUDED
+            return has_met
+
+        return have_heard
+
+
+def datatype_of(dtype: str) -> MPI.Datatype:
+    """Of an integer type, `f32` or `f64`."""
+    name = {"f32": "FLOAT", "f64": "DOUBLE"}.get(dtype) or f"{NUMPY_TYPES[dtype].name.upper()}_T"
+    datatype: MPI.Datatype = getattr(MPI, name)
+    return datatype
+
+
+def _agree(words: Any) -> bool:
+    return bool(words[0] == -words[1] and not words[2])
+
+
+def _wait_until(is_done: Callable[[], bool]) -> None:
+    start = time.monotonic()
+    while not is_done():
+        if time.monotonic() - start < _BUSY_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(2e-4)
+
+
+def group_for(comm: MPI.Intracomm) -> Group:
+    """A communicator's models share one group, so ranks that call different models find that out too."""
+    if MPI.Is_finalized() or not MPI.Is_initialized() or comm == MPI.COMM_NULL:
+        raise InputError("comm is null, or MPI is not running", hint="write comm=MPI.COMM_WORLD")
+    if comm.size == 1:
+        return ALONE
+    key, groups = _registry()
+    if (group := comm.Get_attr(key)) is None:
+        comm.Set_attr(key, group := MpiGroup(comm))
+        groups.append(group)
+    assert isinstance(group, MpiGroup)
+    return group
+
+
+@cache
+def _registry() -> tuple[int, list[MpiGroup]]:
+    """The key under which a communicator keeps its group, and all the groups. They last as long as MPI."""
+    groups: list[MpiGroup] = []
+
+    @atexit.register
+    def say_farewell() -> None:
+        """To all at once, since a rank of one group may be waiting for this one in another."""
+        unheard = [] if MPI.Is_finalized() else [each.say_farewell() for each in groups]
+
+        def have_all_heard() -> bool:
+            unheard[:] = [each for each in unheard if not each()]
+            return not unheard
+
+        _wait_until(have_all_heard)
+
+    return MPI.Comm.Create_keyval(), groups

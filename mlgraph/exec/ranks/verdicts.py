@@ -1,0 +1,103 @@
+"""From what each rank says after a meeting has split, the one error that they all raise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mlgraph.core.errors import CompileError, DeviceError, Error, InputError, MismatchError, Place, RunError
+
+ENDING = "ending"  # the activity of a process that exits
+_KINDS = (MismatchError, InputError, CompileError, DeviceError, RunError)  # each before those that it extends
+_MOST_LISTED = 4  # different things that ranks are doing
+
+
+class Fault(NamedTuple):
+    """An exception, as data that any rank can read."""
+
+    kind: type[BaseException] | None  # None unless it is ours, or an interrupt
+    message: str
+    place: Place | None = None
+    hint: str | None = None
+    calls: Sequence[tuple[str, Place]] = ()
+    source_line: str | None = None
+
+    @property
+    def is_interrupt(self) -> bool:
+        return self.kind is KeyboardInterrupt
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.kind is None
+
+
+class Report(NamedTuple):
+    rank: int
+    activity: str
+    site: str
+    fault: Fault | None
+    handles: Fault | None  # what it is cleaning up after
+    has_sent_alarms: bool
+
+
+def fault_of(error: BaseException) -> Fault:
+    if isinstance(error, KeyboardInterrupt):
+        return Fault(KeyboardInterrupt, "interrupted")
+    if not isinstance(error, Error):
+        return Fault(None, f"{type(error).__name__}: {error}".removesuffix(": "))
+    kind = next((each for each in _KINDS if isinstance(error, each)), Error)
+    calls = [(str(graph), place) for graph, place in error.calls]
+    return Fault(
+        kind, f"{error.message}", error.place, error.hint and f"{error.hint}", calls, error.source_line
+    )
+
+
+def verdict(reports: Sequence[Report]) -> BaseException:
+    """An interrupt comes first, so that every rank takes the way out that its program has for one."""
+    interrupted = [
+        x.rank for x in reports if any(each and each.is_interrupt for each in (x.fault, x.handles))
+    ]
+    if interrupted:
+        return KeyboardInterrupt(f"interrupted on {_ranks(interrupted)}")
+    if fault := next((each.fault for each in reports if each.fault), None):
+        alike = [each.rank for each in reports if each.fault == fault]
+        kind = fault.kind if fault.kind and issubclass(fault.kind, Error) else RunError
+        error = kind(f"{fault.message} (on {_ranks(alike)})", fault.place, fault.hint, fault.calls)
+        error.source_line = fault.source_line
+        return error
+    if leaver := next((each for each in reports if each.activity == ENDING), None):
+        return ended(leaver)
+    if len({each.activity for each in reports}) > 1:
+        return RunError(
+            f"the ranks are out of step: {_who(reports, 'is', 'are', lambda each: each.activity)}",
+            hint="every rank must make the same calls, saves and loads, in the same order",
+        )
+    places = _who(reports, "has reached", "have reached", lambda each: each.site)
+    return RunError(
+        f"the ranks disagree while {reports[0].activity}: {places}",
+        hint="every rank must reach the same collectives in the same order, with tensors of the same shapes",
+    )
+
+
+def ended(leaver: Report) -> RunError:
+    cause = f", after {leaver.handles.message}" if leaver.handles else ""
+    return RunError(
+        f"rank {leaver.rank} has ended{cause}, so the others cannot go on",
+        hint="every rank must make the same calls; for work on one rank, load a model without comm=",
+    )
+
+
+def _who(reports: Sequence[Report], one: str, several: str, doing: Callable[[Report], str]) -> str:
+    groups: dict[str, list[int]] = {}
+    for each in reports:
+        groups.setdefault(doing(each), []).append(each.rank)
+    if len(groups) == 1:
+        return f"all have reached {doing(reports[0])}, but their tensors differ in shape or order"
+    parts = [f"{_ranks(x)} {one if len(x) == 1 else several} {what}" for what, x in groups.items()]
+    return "; ".join(parts[:_MOST_LISTED]) + "; and so on" * (len(parts) > _MOST_LISTED)
+
+
+def _ranks(numbers: Sequence[int]) -> str:
+    """`rank 1`, `rank 1 and rank 3`, `rank 0 and 6 others`."""
+    rest = f" and rank {numbers[1]}" if len(numbers) == 2 else f" and {len(numbers) - 1} others"
+    return f"rank {numbers[0]}" + rest * (len(numbers) > 1)
