@@ -30,7 +30,7 @@ from mlgraph.transforms.lower.gpu import LowerToGpu
 from mlgraph.transforms.memory.bufferize import Bufferize
 from mlgraph.transforms.memory.preallocate import Preallocate
 from mlgraph.transforms.memory.share_kernels import ShareKernels
-from mlgraph.transforms.tensor.buckets import BucketCollectives
+from mlgraph.transforms.tensor.buckets import BucketCollectives, NoteReadiness
 from mlgraph.transforms.tensor.check_indices import CheckIndices
 from mlgraph.transforms.tensor.dead_code import RemoveDeadCode
 from mlgraph.transforms.tensor.decompose import Decompose
@@ -51,6 +51,7 @@ PIPELINE: Mapping[str, tuple[Pass, ...]] = MappingProxyType(
             LowerComplex(),
             Stabilize(),
             Inline(),
+            NoteReadiness(),
             Simplify(),
             Vectorize(),
             FindAttention(),

@@ -24,8 +24,9 @@ class CollectiveOp(Op):
     `sum_scatter` is its transpose: each rank gets its own layer of the sum. Halves are summed in `f32`.
 
     Every rank must reach the same collectives in the same order, or the call fails on all of them. So the op
-    is never merged or removed. Two are the same if they agree in kind, types and `role`, which tells
-    derivatives apart. `readiness` orders the operands by when they are expected, with 0 for unknown.
+    is never merged or removed. Two are the same if they agree in kind, types and `role`, which says how
+    derivatives pass through them, or which derivative they are.
+    `readiness` orders the operands by when they are expected, with 0 for unknown.
     `mlg-bucket-collectives` leaves one operand, which holds so many `tensors`, and digests the rest as `tag`.
 
     1. `kind` is one of those four, and `ranks` is positive.
@@ -45,16 +46,13 @@ class CollectiveOp(Op):
     tag = opt_prop_def(Int)
     tensors = opt_prop_def(Int)
 
-    def __init__(
-        self, kind: str, operands: Sequence[Value], ranks: int, role: str = "", readiness: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, kind: str, operands: Sequence[Value], ranks: int, role: str = "") -> None:
         self.define(
             operands,
             [_result_type(kind, each.type, ranks) for each in operands],
             kind=Text(kind),
             ranks=Int(ranks),
             role=Text(role) if role else None,
-            readiness=Ints(tuple(readiness)) if any(readiness) else None,
         )
 
     def evaluate(self, counterparts: Sequence[Array], rank: int) -> Array:
@@ -63,7 +61,7 @@ class CollectiveOp(Op):
         if kind == ALL_GATHER:
             return stack
         if kind == ALL_MAX:
-            return np.asarray(stack.max(axis=0))
+            return _largest(stack)
         total = np.asarray(widened(stack).sum(axis=0)).astype(stack.dtype)
         return np.asarray(total[rank]) if kind == SUM_SCATTER else total
 
@@ -86,6 +84,15 @@ class CollectiveOp(Op):
             bool(self.tag) == bool(self.tensors) and (not self.tag or len(types) == 1),
             "a bucket has 'tag', 'tensors' and one operand",
         )
+
+
+def _largest(stack: Array) -> Array:
+    """NumPy's choice between 0 and -0 depends on their order."""
+    wide = widened(stack)
+    top = wide.max(axis=0)
+    if wide.dtype.kind == "f":
+        top = np.where((top == 0) & ~np.signbit(wide).all(axis=0), 0, top)
+    return np.asarray(top).astype(stack.dtype)
 
 
 def _result_type(kind: str, operand: TensorType, ranks: int) -> TensorType:

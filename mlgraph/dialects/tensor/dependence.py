@@ -47,6 +47,21 @@ class Dependence:
         """The sources and all that depends on them. A source in a loop reaches its own iteration only."""
         return {value for group in _by_block(sources) for value in self._dependents(group)}
 
+    def between(self, sources: Iterable[Value], targets: Iterable[Value]) -> set[Value]:
+        """The values that depend on a source, and that a target depends on."""
+        feeders: dict[Value, list[Value]] = defaultdict(list)
+        for group in _by_block(sources):
+            for value, successors in self._dependents(group).items():
+                feeders.setdefault(value, [])
+                for each in successors:
+                    feeders[each].append(value)
+        found, pending = set[Value](), [each for each in targets if each in feeders]
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                pending += feeders[value]
+        return found
+
     def targets_reached(self, sources: Sequence[Value], targets: Sequence[Value]) -> list[list[int]]:
         """For each source, the positions of the targets that depend on it. One walk serves them all."""
         reached: dict[Value, int] = {}  # with a bit for each target

@@ -19,7 +19,7 @@ from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex, wide
 from mlgraph.core.errors import DeviceError, RunError
 from mlgraph.core.plan import Check, Origin
 from mlgraph.dialects.base import Op, arguments_of, captures, ops_of
-from mlgraph.dialects.locations import origins_of, place_of
+from mlgraph.dialects.locations import is_backward, origins_of, place_of
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, members
 from mlgraph.dialects.tensor import (
     AssertOp,
@@ -174,7 +174,9 @@ class ReferenceExecutable(Executable):
     def collective(self, op: CollectiveOp, operands: Sequence[Array]) -> Sequence[Array]:
         """Every rank gets all the operands, and combines them in NumPy."""
         what = f"{op.kind.data} of {', '.join(each.type.short() for each in op.inputs)}"
-        site = f"{what}, {'for a derivative of' if op.role else 'at'} {place_of(op) or 'no known place'}"
+        site = (
+            f"{what}, {'for the gradient of' if is_backward(op) else 'at'} {place_of(op) or 'no known place'}"
+        )
         tag = zlib.crc32(f"{what} {op.role}".encode(errors="replace"))
         everyones = self._group.share([np.asarray(each) for each in operands], site, tag)
         return [op.evaluate(each, self._group.rank) for each in zip(*everyones)]

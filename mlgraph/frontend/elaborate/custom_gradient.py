@@ -110,6 +110,11 @@ def _build_rule(evaluator: Executor, name: str, call: Call, arguments: Any, clos
     given = [each for each in arguments if takes_all or list(_positions_covered(each))]
     with function.placing_errors():
         returned = function.value_of(evaluator.call(backward, [*given, *results, *gradients], {}))
+        if function.environment.ranks.own in function.reads:
+            raise CompileError(
+                "a backward graph cannot use rank()",
+                hint="read it into a local, and let a lambda capture that",
+            )
         if function.reads:
             raise CompileError(
                 "a backward graph cannot use a state, a const tensor or random numbers",

@@ -121,7 +121,7 @@ def _with_cells(
     """Call `build` with a maker of cells. Only the cells that need computing get an initialiser."""
     if any(cell.name not in HIDDEN_STATES for cell in function.writes):
         raise CompileError("a starting value cannot update a state")
-    if function.environment.ranks.own in function.reads:
+    if function.exchanges or function.environment.ranks.own in function.reads:
         raise CompileError(
             "a starting value is the same on every rank, so it cannot use rank() or a collective",
             hint="compute it in a graph, and assign it with ':='",

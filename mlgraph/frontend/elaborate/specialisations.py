@@ -76,6 +76,7 @@ class Call:
         if aliased:
             states = []
             callee = _specialise(caller, body, names, states)
+        caller.exchanges |= callee.exchanges
         self._caller, self._actuals = caller, dict(zip(callee.stand_ins, states))
         self.function, self.result = callee.function, callee.result
         self.arguments = values_in(tuple(leaves))
@@ -139,7 +140,9 @@ def _specialise(caller: Function, body: Body, names: Locals, states: list[Cell])
         raise
     finally:
         del unit.specialisations[key]
-    made = Specialisation(built, result, list(stand_ins.values()), function.reads, function.writes)
+    made = Specialisation(
+        built, result, list(stand_ins.values()), function.reads, function.writes, function.exchanges
+    )
     unit.specialisations[key] = made
     return made
 

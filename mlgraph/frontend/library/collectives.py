@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
-from mlgraph.core.collectives import ALL_GATHER, ALL_MAX, ALL_SUM, MOST_ELEMENTS
+from mlgraph.core.collectives import ALL_GATHER, ALL_MAX, ALL_SUM
 from mlgraph.core.elements import ELEMENTS, is_complex, is_inexact, total_dtype
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
-from mlgraph.dialects.base import nested_ops, position_of
-from mlgraph.dialects.tensor import CastOp, CollectiveOp, ComplexOp, GradOp, MapOp, PartOp, ReshapeOp
+from mlgraph.dialects.tensor import CollectiveOp, ComplexOp, PartOp, ReshapeOp
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.conversion import as_value
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.values import Builtin, Tensor, describe_value, is_number, map_present
-
-_FARTHEST_GRADIENT = 4  # elementwise ops back from an operand
 
 
 def rank(function: Function) -> Tensor:
@@ -86,40 +82,14 @@ def _on_leaves(
 
 def _exchanged(function: Function, kind: str, values: Sequence[Value]) -> Sequence[Value]:
     count = function.environment.ranks.count
-    function.read(function.environment.ranks.own)  # by which a starting value is seen to need the others
+    function.exchanges = True
     for each in values:
-        limits.within(each.type.size, MOST_ELEMENTS, f"the size of a tensor for {kind}")
+        limits.within(each.type.size, limits.EXCHANGED, f"the size of a tensor for {kind}")
     if count > 1 and values:
-        return function.insert(CollectiveOp(kind, values, count, readiness=_readiness(function, values)))
+        return function.insert(CollectiveOp(kind, values, count))
     if kind == ALL_GATHER:
         return [function.add(ReshapeOp(each, (1, *each.type.shape))) for each in values]
     return [function.fresh(each) for each in values]
-
-
-def _readiness(function: Function, values: Sequence[Value]) -> list[int]:
-    """A gradient is complete when the backward pass reaches the first use of its variable.
-
-    That is found here, and not after simplifying, so that ranks with batches of different sizes agree on it.
-    """
-
-    @cache
-    def order_in(grad: GradOp) -> list[int]:
-        ops = (op for scope in function.scopes for op in nested_ops(scope.block))
-        used = dict.fromkeys(x for op in ops for x in op.inputs)
-        places = {value: place for place, value in enumerate(used)}
-        latest_first = sorted(set(grad.variables), key=lambda each: -places.get(each, 0))
-        numbers = {value: number for number, value in enumerate(latest_first, 1)}
-        return [numbers[each] for each in grad.variables]
-
-    def of(value: Value, depth: int) -> int:
-        op = value.owner
-        if isinstance(op, GradOp):
-            return order_in(op)[position_of(value)]
-        if depth and isinstance(op, MapOp | CastOp | ReshapeOp | PartOp):
-            return max(of(each, depth - 1) for each in op.inputs)
-        return 0
-
-    return [of(each, _FARTHEST_GRADIENT) for each in values]
 
 
 BUILTINS = tuple(

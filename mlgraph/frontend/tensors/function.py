@@ -34,6 +34,7 @@ class Specialisation(NamedTuple):
     stand_ins: list[Cell]
     reads: list[Cell]
     writes: list[Cell]
+    exchanges: bool = False
 
 
 class Merging(Enum):
@@ -105,6 +106,7 @@ class Function(Builder):
         self.default_float = environment.default_float
         self.scopes = [Scope(self.block, takes_states=True)]
         self.earlier_values: dict[Cell, list[Value]] = {}
+        self.exchanges = False  # whether it runs a collective, or would with more ranks than one
         self.final_checks: list[Callable[[], None]] = []
         self.at(place)
 

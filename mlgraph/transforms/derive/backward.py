@@ -224,7 +224,8 @@ class ReverseMode:
         initial = [gradients.get(number) or adjoints.full(op.outputs[number].type, 0) for number in carries]
         initial += (adjoints.take(each, wanted[each]) for each in outer)
         receivers = [*(op.initial[number] for number in carries), *outer]
-        results = LoopReversal(op, flag, block, self._run).build(adjoints, initial, self.copies)
+        reversal = LoopReversal(op, flag, block, self._functions.exchanges, self._run)
+        results = reversal.build(adjoints, initial, self.copies)
         for value, result in zip(receivers, results):
             adjoints.accumulate(value, result)
 

@@ -56,6 +56,12 @@ def choose_schedule(sizes: Sizes, budget: int) -> Schedule:
     return next((x for x in candidates if x.bytes <= budget), min(candidates, key=lambda each: each.bytes))
 
 
+def choose_shared_schedule(sizes: Sizes, budget: int) -> Schedule:
+    """For a loop with collectives. Every rank has a stack of the same depth, even if its tape would do."""
+    own = choose_schedule(sizes, budget)
+    return (own if own.way == "tape" else _stack(sizes, budget))._replace(checkpoints=FEWEST_CHECKPOINTS)
+
+
 def _segments(sizes: Sizes, count: int, length: int) -> Schedule:
     """Equal ones if they can be, since a loop of known length makes better kernels."""
     length = max(1, min(length, count))

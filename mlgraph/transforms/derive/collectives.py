@@ -10,9 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from mlgraph.core.collectives import ALL_GATHER, ALL_MAX, ALL_SUM, SUM_SCATTER
 from mlgraph.core.errors import CompileError
-from mlgraph.dialects.base import ops_of
 from mlgraph.dialects.locations import place_of
-from mlgraph.dialects.tensor import Builder, CollectiveOp, IfOp
+from mlgraph.dialects.tensor import Builder, CollectiveOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.derive.adjoints import Adjoints
 from mlgraph.transforms.derive.reductions import attains
@@ -82,9 +81,5 @@ def _sums_over_ties(
 
 
 def _role(op: CollectiveOp, derivative: str, numbers: Sequence[int]) -> str:
-    """Ranks may meet in the two sides of a branch, and then only derivatives of the same thing must."""
-    place = 0
-    if op.parent and isinstance(op.parent_op(), IfOp):
-        place = [each for each in ops_of(op.parent) if isinstance(each, CollectiveOp)].index(op)
-    earlier = f" of {op.role.data}" if op.role else ""
-    return f"{derivative} {place}:{','.join(map(str, numbers))}{earlier}"
+    """Only the same derivatives of collectives that have met may meet. See `pairing`."""
+    return f"{derivative} {','.join(map(str, numbers))}" + (f" of {op.role.data}" if op.role else "")

@@ -31,6 +31,7 @@ from mlgraph.transforms.derive.backward import ReverseMode
 from mlgraph.transforms.derive.batching import Batcher, Variant
 from mlgraph.transforms.derive.forward import Duals, ForwardMode, use_copies_after
 from mlgraph.transforms.derive.functions import Functions
+from mlgraph.transforms.derive.pairing import Pairing
 from mlgraph.transforms.derive.residuals import remove_unused
 
 MOST_COPIES = 2**62  # ends the count, should a rule map over its own op
@@ -42,6 +43,7 @@ class Expander:
         self._reverse = ReverseMode(self.functions, run)
         self._forward = ForwardMode(self.functions, self._reverse)
         self._batcher = Batcher(self.functions, run)
+        self._pairing = Pairing(self.functions)
         self._copies = _copies_to_come(by_name, self.functions)
 
     def expand(self, op: Op) -> None:
@@ -64,6 +66,7 @@ class Expander:
     def _derivative(self, op: Op) -> Sequence[Value]:
         assert isinstance(op, Derivative) and op.parent is not None
         active = self.functions.dependence.reached_from(op.variables)
+        self._pairing.mark(op, active)
         if isinstance(op, JacobianOp):
             return self._jacobian(op, active)
         if isinstance(op, JvpOp):

@@ -13,6 +13,7 @@ from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.tensor import CallLike, FuncOp, VmapOp
 from mlgraph.dialects.tensor.dependence import Dependence
 from mlgraph.dialects.tensor.derivatives import Derivative
+from mlgraph.transforms.tensor.effects import Exchanges
 
 
 class Functions:
@@ -20,6 +21,7 @@ class Functions:
         """`expand` replaces one derivative or `vmap`, given that those before it and inside it are gone."""
         self.by_name, self._expand = by_name, expand
         self.dependence = Dependence(by_name, differentiable=True)
+        self.exchanges = Exchanges(by_name)
         self._expanded: set[str] = set()
         self._under_way: set[str] = set()
 

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from mlgraph.core.collectives import ALL_MAX
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of
-from mlgraph.dialects.module import functions_used_by
 from mlgraph.dialects.tensor import (
     CallLike,
     CollectiveOp,
@@ -45,11 +44,12 @@ class Linearity:
 
         Nor may there be a collective: a Jacobian is of the ranks' total, and forward mode gives a rank's own.
         """
+        exchanges = self._functions.exchanges
         for op in ops:
-            if isinstance(op, CollectiveOp) or (backward_of(op) and self._exchanges(backward_of(op) or "")):
+            if exchanges.first_in(op):
                 return False
-            if backward_of(op):
-                if not self.has_linear_rule(op):
+            if rule := backward_of(op):
+                if not self.has_linear_rule(op) or exchanges.first_of(rule):
                     return False
             elif isinstance(op, CallLike):
                 if (name := op.callee.data) not in self._passable:
@@ -59,11 +59,6 @@ class Linearity:
             elif not all(self.allows_forward_mode(ops_of(block)) for block in op.blocks):
                 return False
         return True
-
-    def _exchanges(self, name: str) -> bool:
-        by_name = self._functions.by_name
-        used = functions_used_by(by_name[name], by_name)
-        return any(isinstance(op, CollectiveOp) for each in used for op in nested_ops(each.block))
 
     def _is_linear(self, name: str, parameters: tuple[int, ...]) -> bool:
         if (name, parameters) not in self._known:

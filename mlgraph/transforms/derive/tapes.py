@@ -14,30 +14,53 @@ before it is reversed. `checkpoints` picks one of three ways:
        }
 
 All three are made of ordinary loops, so `vmap` and higher derivatives need nothing more.
+
+A replay repeats the loop's collectives, so all ranks must replay alike, though their sizes may call for
+different ways. Such a loop always has the stack. The ranks agree at run time on the shortest of their
+segments, and skip the replay if every one could fill a whole tape.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from xdsl.ir import Block
 
+from mlgraph.core.collectives import ALL_MAX
 from mlgraph.dialects.base import Op, add_argument, arguments_of, captures, clone, ops_of, replace
-from mlgraph.dialects.tensor import Builder, ForOp, TensorType, WhileOp, YieldOp
+from mlgraph.dialects.tensor import Builder, CollectiveOp, ForOp, TensorType, WhileOp, YieldOp
 from mlgraph.dialects.tensor.control import Loop, types_of, yielded
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run, add_result, also_yield, take_block
-from mlgraph.transforms.derive.checkpoints import Sizes, choose_schedule, segments_to_skip
+from mlgraph.transforms.derive.checkpoints import (
+    Schedule,
+    Sizes,
+    choose_schedule,
+    choose_shared_schedule,
+    segments_to_skip,
+)
 from mlgraph.transforms.derive.residuals import Residuals
 from mlgraph.transforms.tensor.counters import restore_guard
+from mlgraph.transforms.tensor.effects import Exchanges
 from mlgraph.transforms.tensor.simplify.intervals import bounds
 
 _COUNT = TensorType.of("i64")
+_ENDLESS = 2**48  # layers, of a tape that holds nothing
+
+
+class _Terms(NamedTuple):
+    """How a stack's segments are replayed."""
+
+    most: int  # iterations in one
+    length: Value | int  # and at run time
+    tapes: Sequence[Value] = ()  # that the loop itself has filled
+    is_taped: Value | None = None  # whether those spare the replay
 
 
 class LoopReversal:
-    def __init__(self, loop: Loop, flag: int | None, backward: Block, run: Run) -> None:
+    def __init__(self, loop: Loop, flag: int | None, backward: Block, exchanges: Exchanges, run: Run) -> None:
         """`backward` is the body of the backward loop, and still reads the loop's own values.
 
         `flag` is the carry that guarded the loop's body. It does again afterwards.
@@ -47,12 +70,17 @@ class LoopReversal:
         self._residuals = Residuals(loop.block, backward, free=self._counters)
         self._saved = self._residuals.saved
         self._finals = dict(zip(loop.carried, yielded(loop.block)))
+        self._exchanging = {op: each for op in ops_of(loop.block) if (each := exchanges.first_in(op))}
         self._replayed_ops, self._replayed_carries = self._needed_for_residuals()
         self._starts = [x for x, carry in zip(loop.initial, loop.carried) if carry in self._replayed_carries]
 
     def _needed_for_residuals(self) -> tuple[list[Op], list[Value]]:
-        """A carry that is only written, such as a trajectory, needs no checkpoints."""
+        """A carry that is only written, such as a trajectory, needs no checkpoints.
+
+        Every collective is replayed, since another rank may have chosen to save what comes of it.
+        """
         needed, pending = set[Value](), list(self._saved)
+        pending += (each for op in self._exchanging for each in (*op.inputs, *captures(op.blocks)))
         while pending:
             if (value := pending.pop()) not in needed:
                 needed.add(value)
@@ -60,7 +88,11 @@ class LoopReversal:
                     pending.append(self._finals[value])
                 elif isinstance(op := value.owner, Op) and op.parent is self._loop.block:
                     pending += *op.inputs, *captures(op.blocks)
-        ops = [op for op in ops_of(self._loop.block) if not needed.isdisjoint(op.results)]
+        ops = [
+            op
+            for op in ops_of(self._loop.block)
+            if op in self._exchanging or not needed.isdisjoint(op.results)
+        ]
         return ops, [each for each in self._loop.carried if each in needed]
 
     def build(self, builder: Builder, gradients: Sequence[Value], copies: int) -> Sequence[Value]:
@@ -69,9 +101,8 @@ class LoopReversal:
         most = max(0, bounds(loop.count)[1]) if isinstance(loop, ForOp) else None
         is_exact = isinstance(loop, ForOp) and self._flag is None and uniform_value(loop.count) is not None
         layer, checkpoint = (sum(each.type.bytes for each in x) for x in (self._saved, self._starts))
-        schedule = choose_schedule(
-            Sizes(layer, checkpoint, most, is_exact), self._run.options.tape_bytes // copies
-        )
+        choose = choose_shared_schedule if self._exchanging else choose_schedule
+        schedule = choose(Sizes(layer, checkpoint, most, is_exact), self._run.options.tape_bytes // copies)
         if layer:
             self._run.remark(
                 "derivative", schedule.describe() + f" for each of {copies:,} rows" * (copies > 1), loop
@@ -79,14 +110,30 @@ class LoopReversal:
         if schedule.way == "segments":
             return self._by_segments(builder, gradients, schedule.length, schedule.checkpoints)
         count = self._iterations(builder, most)
-        if schedule.way == "stack":
-            results = self._by_stack(builder, gradients, count, schedule.length, schedule.checkpoints)
+        if self._exchanging:
+            results = self._by_stack(builder, gradients, count, schedule, self._agree(builder, schedule))
+        elif schedule.way == "stack":
+            results = self._by_stack(
+                builder, gradients, count, schedule, _Terms(schedule.length, schedule.length)
+            )
         else:
             tapes = [self._tape_of(each, schedule.length) for each in self._saved]
             results = self._reverse(builder, gradients, None, count, tapes)
         if isinstance(loop, ForOp) and self._flag is not None:
             restore_guard(loop, self._flag)
         return results
+
+    def _agree(self, builder: Builder, schedule: Schedule) -> _Terms:
+        is_whole, most = schedule.way == "tape", schedule.length if schedule.sizes.layer else _ENDLESS
+        needs = builder.full(TensorType.of("i64", (2,)), [-most, not is_whole])
+        ranks = next(iter(self._exchanging.values())).ranks.data
+        greatest = builder.add(CollectiveOp(ALL_MAX, [needs], ranks, "checkpoints"))
+        shortest, replays = (builder.reshape(builder.slice_axis(greatest, 0, n, 1), ()) for n in range(2))
+        terms = _Terms(most, builder.map("negative", shortest))
+        if not is_whole:
+            return terms
+        tapes = [self._tape_of(each, schedule.length) for each in self._saved]
+        return terms._replace(tapes=tapes, is_taped=builder.map("equal", replays, 0))
 
     def _carry(self, initial: Value, step: Callable[[Builder, Value], Value]) -> Value:
         """Add a carry to the loop, and give its last value."""
@@ -137,9 +184,10 @@ class LoopReversal:
 
     def _replay(
         self, builder: Builder, carries: Sequence[Value], start: Value, count: Value, length: int,
+        tapes: Sequence[Value] = (),
     ) -> tuple[Sequence[Value], Sequence[Value]]:  # fmt: skip
         """The carries and the tapes after `count` iterations. Those past the tapes' end share a layer."""
-        initial = [*carries, *(builder.empty_stack(length, each) for each in self._saved)]
+        initial = [*carries, *(tapes or [builder.empty_stack(length, each) for each in self._saved])]
         block = Block(arg_types=[_COUNT, *types_of(initial)])
         inside, (index, *carried) = builder.inside(block), arguments_of(block)
         values = {counter: inside.map("add", start, index) for counter in self._counters}
@@ -196,28 +244,35 @@ class LoopReversal:
         return builder.insert(ForOp(builder.full(_COUNT, segments), gradients, backward))
 
     def _by_stack(
-        self, builder: Builder, gradients: Sequence[Value], count: Value, length: int, depth: int
+        self, builder: Builder, gradients: Sequence[Value], count: Value, schedule: Schedule, terms: _Terms
     ) -> Sequence[Value]:
-        zero = builder.full(_COUNT, 0)
+        zero, length, depth = builder.full(_COUNT, 0), terms.length, schedule.checkpoints
         stacks = [builder.with_layer(builder.empty_stack(depth, x), zero, x) for x in (zero, *self._starts)]
-        initial = [builder.map("greater", count, 0), zero, count, *stacks, *gradients]
+        initial = [builder.map("greater", count, 0), zero, count, *stacks, *terms.tapes, *gradients]
         block = Block(arg_types=types_of(initial))
         inside, (_, top, end, *carried) = builder.inside(block), arguments_of(block)
         start, *checkpoint = (inside.layer(each, top) for each in carried[: len(stacks)])
+        kept, so_far = carried[len(stacks) :][: len(terms.tapes)], carried[len(stacks) + len(terms.tapes) :]
         left = inside.map("subtract", end, start)
         is_last = inside.map("less_equal", left, length)
 
-        segments = inside.map("floor_divide", inside.map("add", left, length - 1), length)
+        one_short = length - 1 if isinstance(length, int) else inside.map("subtract", length, 1)
+        segments = inside.map("floor_divide", inside.map("add", left, one_short), length)
         skipped = inside.map("multiply", segments_to_skip(inside, segments, top, depth), length)
         steps = inside.map("where", is_last, left, skipped)
-        carries, tapes = self._replay(inside, checkpoint, start, steps, length)
-        reversed_steps = inside.map("where", is_last, inside.map("minimum", left, length), 0)
-        results = self._reverse(inside, carried[len(stacks) :], start, reversed_steps, tapes)
+        replayed = inside.map("where", terms.is_taped, 0, steps) if terms.is_taped else steps
+        carries, tapes = self._replay(inside, checkpoint, start, replayed, schedule.length, kept)
+        reversed_steps = inside.map("where", is_last, inside.map("minimum", left, terms.most), 0)
+        results = self._reverse(inside, so_far, start, reversed_steps, tapes)
 
         above = inside.map("minimum", inside.map("add", top, 1), depth - 1)  # unused after a pop
         reached = inside.map("add", start, steps), *carries
         pushed = [inside.with_layer(stack, above, value) for stack, value in zip(carried, reached)]
         new_top = inside.map("where", is_last, inside.map("subtract", top, 1), above)
         new_end = inside.map("where", is_last, start, end)
-        inside.insert(YieldOp(inside.map("greater", new_end, 0), new_top, new_end, *pushed, *results))
+        inside.insert(
+            YieldOp(
+                inside.map("greater", new_end, 0), new_top, new_end, *pushed, *tapes[: len(kept)], *results
+            )
+        )
         return builder.insert(WhileOp(initial, block))[len(initial) - len(gradients) :]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from mlgraph.dialects.base import Op
-from mlgraph.dialects.tensor import CallLike, CallOp, ScatterOp, UpdateOp, WhileOp
+from collections.abc import Mapping
+
+from mlgraph.dialects.base import Op, ops_of
+from mlgraph.dialects.tensor import CallLike, CallOp, CollectiveOp, FuncOp, IfOp, ScatterOp, UpdateOp, WhileOp
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.traits import is_check
@@ -25,3 +27,24 @@ def overwritten_by(op: Op) -> list[Value]:
 def may_fail(op: Op) -> bool:
     """Or never end. Such ops keep their order, which decides the error that a call reports."""
     return any(is_check(each) or isinstance(each, CallLike | WhileOp) for each in op.walk())
+
+
+class Exchanges:
+    """Finds the collectives that an op runs, through its blocks and its calls."""
+
+    def __init__(self, functions: Mapping[str, FuncOp]) -> None:
+        self._functions = functions
+        self._known: dict[str, CollectiveOp | None] = {}
+
+    def first_in(self, op: Op) -> CollectiveOp | None:
+        if isinstance(op, CallLike):
+            return self.first_of(op.callee.data)
+        if op.regions and isinstance(op, Loop | IfOp | FuncOp):
+            found = (self.first_in(each) for block in op.blocks for each in ops_of(block))
+            return next(filter(None, found), None)
+        return op if isinstance(op, CollectiveOp) else None
+
+    def first_of(self, function: str) -> CollectiveOp | None:
+        if function not in self._known:
+            self._known[function] = self.first_in(self._functions[function])
+        return self._known[function]

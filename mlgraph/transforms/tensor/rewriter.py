@@ -20,7 +20,7 @@ from xdsl.ir import Block, Operation
 from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.module import functions_of
-from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, YieldOp
+from mlgraph.dialects.tensor import Builder, CallLike, CollectiveOp, ConstantOp, FuncOp, YieldOp
 from mlgraph.dialects.tensor.builder import is_exact, pin_of
 from mlgraph.dialects.tensor.traits import is_unique
 from mlgraph.dialects.types import Value
@@ -111,6 +111,11 @@ class Rewriter(Builder):
         key = (type(op), op.inputs, properties, op.results[0].type if op.results else None, pin, is_exact(op))
         for scope in self._seen:
             if key in scope:
-                return scope[key]
+                return op.results if _calls_a_collective(op) else scope[key]
         self._seen[-1][key] = op.results
         return op.results
+
+
+def _calls_a_collective(op: Op) -> bool:
+    """Then equal operands need not give equal results, since the other ranks' may differ."""
+    return isinstance(op, CallLike) and any(isinstance(each, CollectiveOp) for each in op.ops_run())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Block
@@ -100,6 +100,13 @@ def _interface(entry: FuncOp) -> dict[str, Any]:
     }
 
 
+class _Flight(NamedTuple):
+    """A collective that has started."""
+
+    op: CollectiveOp
+    buffers: Sequence[Buffer]
+
+
 class _Steps:
     """Bufferizes one block, leaving what it yields in `targets`. It may overwrite the values in `owned`."""
 
@@ -121,7 +128,7 @@ class _Steps:
         self._last_use = {value: number for number, uses in enumerate(self._uses) for value in uses}
         self._owned = set(owned)
         self._occupants = {self._homes[value]: value for value in owned}
-        self._in_flight: dict[CollectiveOp, list[Buffer]] = {}  # no other step may touch these
+        self._in_flight: dict[Buffer, _Flight] = {}  # no other step may touch these
         self._now = 0
         self._last_fallible = -1
         self._wanted: dict[Value, Buffer] = {}
@@ -164,8 +171,7 @@ class _Steps:
 
     def _add(self, step: Op, like: Op | None = None) -> Sequence[Buffer]:
         if self._in_flight:
-            touched = {*step.inputs, *captures(step.blocks)}
-            self._wait_for([op for op, buffers in self._in_flight.items() if not touched.isdisjoint(buffers)])
+            self._wait_for([*step.inputs, *captures(step.blocks)])
         step.location = (like or self._ops[self._now]).location
         self._out.add_op(step)
         return step.results
@@ -281,13 +287,15 @@ class _Steps:
         buffers = [target] if is_in_place else [source, target]
         self._launch(starter(op, buffers), buffers)
         if target.type.device == "cpu":
-            self._in_flight[op] = buffers
+            self._in_flight.update(dict.fromkeys(buffers, _Flight(op, buffers)))
             if not self._bufferizer.run.allows("overlap-collectives"):
-                self._wait_for([op])
+                self._wait_for(buffers)
 
-    def _wait_for(self, collectives: Sequence[CollectiveOp]) -> None:
-        for op, buffers in [(each, self._in_flight.pop(each)) for each in collectives]:
-            self._launch(waiter(buffers), buffers, op)
+    def _wait_for(self, needed: Sequence[Buffer]) -> None:
+        for flight in filter(None, map(self._in_flight.get, needed)):
+            for each in flight.buffers:
+                del self._in_flight[each]
+            self._launch(waiter(flight.buffers), flight.buffers, flight.op)
 
     def _launch(self, kernel: KernelOp, buffers: Sequence[Buffer], like: Op | None = None) -> None:
         kernel.properties["symbol"] = Text(f"{kernel.symbol.data}_{len(self._bufferizer.kernels)}")
