@@ -88,15 +88,17 @@ class Graph:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Report:
         """The same report, with measured times. The call runs several times, on a copy of the state."""
-        from mlgraph.api.profiling import profile
+        from mlgraph.api.profiling import Rehearsal
 
-        engine = self._engine
-        with engine.serving():
+        engine, activity = self._engine, f"profiling {self._name}{self._engine.title}"
+        with engine.group.together(activity), engine.serving():
             arguments = Arguments(self._name, self._parameters, args, kwargs)
-            measured = engine.planner.for_call(
-                self._name, arguments, lambda request: profile(engine, request, arguments)
+            rehearsal = engine.planner.for_call(
+                self._name, arguments, lambda request: Rehearsal(engine, request, arguments, activity)
             )
-            return self._report(arguments, *measured)
+        measurement = rehearsal.measure()
+        with engine.serving():
+            return self._report(arguments, rehearsal.plan, measurement)
 
     def emit(self, stage: str, /, *args: Any, **kwargs: Any) -> str:
         """The text of one stage of a call with these arguments."""
@@ -131,9 +133,9 @@ class Graph:
         source, device = self._engine.source, self._engine.device.kind
         types = ", ".join(f"{name}: {type_}" for name, type_ in arguments.signature)
         interpreted = device == "reference" or (self._engine.settings.check_nan and measurement is None)
-        return Report(
-            plan, Subject(self._name, types, device, source.name, source.texts, interpreted), measurement
-        )
+        ranks = self._engine.group.size
+        subject = Subject(self._name, types, device, source.name, source.texts, interpreted, ranks)
+        return Report(plan, subject, measurement)
 
     def _described(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         """Where nothing runs, a parameter whose type is fully known needs no value."""

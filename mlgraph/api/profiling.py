@@ -1,51 +1,68 @@
-"""Measures a call on a copy of the state."""
+"""Measures a call on a copy of the state. Ranks do so together, one run at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from mlgraph.api.arguments import Arguments
 from mlgraph.api.engine import Engine
 from mlgraph.api.source import Request
 from mlgraph.report.measurement import Measurement, Timing, measure
 
-if TYPE_CHECKING:
-    from mlgraph.core.plan import Plan
 
+class Rehearsal:
+    """A call that is ready to run. `activity` is what the other ranks must be doing too."""
 
-def profile(engine: Engine, request: Request, arguments: Arguments) -> tuple[Plan, Measurement]:
-    rehearsal = engine.runner.rehearsal()
-    executable: Any = rehearsal.executable(request)
-    plan = engine.planner.plan(request)  # only now, since a card that fails its proof gets another
-    arrays = arguments.arrays(executable.inputs, executable.takes_gpu_arrays)
-    written = [rehearsal.store.states[name] for name in plan.written_states]
-    originals = [each.on_host().copy() for each in written]
+    def __init__(self, engine: Engine, request: Request, arguments: Arguments, activity: str) -> None:
+        self._engine, self._activity = engine, activity
+        runner = engine.runner.rehearsal()
+        self._executable: Any = runner.executable(request)
+        self.plan = engine.planner.plan(request)  # only now, since a card that fails its proof gets another
+        self._arrays = arguments.arrays(self._executable.inputs, self._executable.takes_gpu_arrays)
+        self._written = [runner.store.states[name] for name in self.plan.written_states]
+        self._originals = [each.on_host().copy() for each in self._written]
 
-    def wait() -> None:
-        """A call with no results returns before the GPU has finished."""
-        if engine.device.target == "gpu":
-            with engine.device.gpu.session():
-                engine.device.gpu.synchronize()
+    def measure(self) -> Measurement:
+        return measure(self._plain, self._timed, self._all_agree)
 
-    def reset() -> None:
+    def _plain(self) -> float:
+        with self._fresh_run():
+            start = time.perf_counter()
+            self._executable.run(self._arrays)
+            self._wait()
+            return time.perf_counter() - start
+
+    def _timed(self) -> Sequence[Timing]:
+        with self._fresh_run():
+            if self._engine.device.kind == "reference":
+                lines = self._executable.seconds_by_origin(self._arrays)
+                return [Timing(None, origins, seconds, 1) for origins, seconds in lines]
+            steps = self._executable.timed(self._arrays)
+            return [Timing(step, step.origins, seconds, runs) for step, seconds, runs in steps]
+
+    def _all_agree(self, goes_on: bool) -> bool:
+        with self._engine.group.together(self._activity):
+            return all(self._engine.group.share(goes_on, "the end of a run"))
+
+    @contextmanager
+    def _fresh_run(self) -> Iterator[None]:
         """Every run is the same call: the next step of a program may do other work, or fail."""
-        for stored, value in zip(written, originals):
-            was_on_gpu = "gpu" in stored.current
-            stored.assign(value)
-            if was_on_gpu:
-                stored.on_gpu()
-        wait()
+        with self._engine.group.together(self._activity), self._engine.serving():
+            for stored, value in zip(self._written, self._originals):
+                was_on_gpu = "gpu" in stored.current
+                stored.assign(value)
+                if was_on_gpu:
+                    stored.on_gpu()
+            self._wait()
+            self._engine.group.meet("the start of a run", 1)  # or a collective's time would include the reset
+            yield
 
-    def run() -> None:
-        executable.run(arrays)
-        wait()
-
-    def timed() -> Sequence[Timing]:
-        if engine.device.kind == "reference":
-            return [
-                Timing(None, origins, seconds, 1) for origins, seconds in executable.seconds_by_origin(arrays)
-            ]
-        return [Timing(step, step.origins, seconds, runs) for step, seconds, runs in executable.timed(arrays)]
-
-    return plan, measure(reset, run, timed)
+    def _wait(self) -> None:
+        """A call with no results returns before the GPU has finished."""
+        device = self._engine.device
+        if device.target == "gpu":
+            with device.gpu.session():
+                device.gpu.synchronize()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from mlgraph.core.collectives import collective_of
 from mlgraph.core.elements import item_size
 from mlgraph.core.errors import Place
 from mlgraph.core.messages import readable_bytes
@@ -26,6 +27,7 @@ from mlgraph.core.plan import (
 )
 from mlgraph.core.signature import HIDDEN_STATES
 from mlgraph.core.symbols import graph_of
+from mlgraph.report.collectives import collectives_of, is_collective
 from mlgraph.report.measurement import Measurement
 from mlgraph.report.terminal import counted, readable_seconds
 
@@ -49,6 +51,7 @@ class Subject(NamedTuple):
     file: str
     texts: Mapping[str, str]
     interpreted: bool = False  # the reference interpreter runs in place of the plan
+    ranks: int = 1
 
 
 def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> Facts:
@@ -60,16 +63,21 @@ def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> F
         isinstance(step, While | Branch) or (isinstance(step, Repeat) and not isinstance(step.times, int))
         for step in steps
     )
+    collectives = collectives_of(plan, ((step, runs, None) for step, runs in counts))
     if measurement and not subject.interpreted:
+        collectives = collectives_of(plan, ((x.step, x.runs, x.seconds) for x in measurement.timings))
         counts = [(each.step, each.runs) for each in measurement.timings if each.step]
-        launches, is_fixed = sum(runs for step, runs in counts if isinstance(step, Launch)), True
+        launches, is_fixed = sum(runs for step, runs in counts if _is_kernel(plan, step)), True
     copies = [(step, runs) for step, runs in counts if isinstance(step, Copy)]
+    kernels = _kernels(plan, counts)
     facts: Facts = {
         "graph": subject.graph,
         "arguments": subject.arguments,
         "file": subject.file,
         "device": "reference" if subject.interpreted else subject.device,
-        "kernels": _kernels(plan, counts),
+        "ranks": max([subject.ranks, *(each["ranks"] for each in collectives)]),
+        "kernels": list(kernels.values()),
+        "collectives": collectives,
         "launches": launches,
         "launches_exact": is_fixed,
         "transfers": [_copy(*each) for each in copies if each[0].source.device != each[0].target.device],
@@ -91,7 +99,7 @@ def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> F
     ]
     facts["too_small_for_gpu"] = _is_too_small_for_gpu(plan, facts)
     if measurement:
-        facts["profile"] = _profile(plan, measurement, facts["kernels"])
+        facts["profile"] = _profile(plan, measurement, kernels)
     return {"verdict": _verdict(facts), **facts}
 
 
@@ -123,6 +131,11 @@ def _verdict(facts: Facts) -> str:
         counted(transfers, "transfer") if transfers else "no transfers",
         f"{readable_bytes(facts['arena_bytes'])} of temporaries",
     ]
+    if facts["ranks"] > 1:
+        times = sum(each["times"] for each in facts["collectives"])
+        parts.insert(
+            2, f"{counted(times, 'collective') if times else 'no collectives'} on {facts['ranks']} ranks"
+        )
     if facts["state_bytes"]:
         parts.append(f"{readable_bytes(facts['state_bytes'])} of state")
     return f"{facts['graph']} runs on {where} {', '.join(parts)}."
@@ -162,26 +175,31 @@ def _launches(plan: Plan) -> int:
             return total(step.body) * _iterations(step)
         if isinstance(step, Branch):
             return max(total(step.then), total(step.otherwise))
-        return totals[step.function] if isinstance(step, Call) else int(isinstance(step, Launch))
+        return totals[step.function] if isinstance(step, Call) else int(_is_kernel(plan, step))
 
     for function in plan.functions:
         totals.append(total(function.steps))
     return totals[-1]
 
 
+def _is_kernel(plan: Plan, step: Step) -> bool:
+    return isinstance(step, Launch) and not is_collective(plan, step)
+
+
 def _iterations(loop: Repeat | While | Save) -> int:
     return max(loop.times, 0) if isinstance(loop, Repeat) and isinstance(loop.times, int) else 1
 
 
-def _kernels(plan: Plan, counts: Iterable[tuple[Launch | Copy, int]]) -> list[Facts]:
+def _kernels(plan: Plan, counts: Iterable[tuple[Launch | Copy, int]]) -> dict[int, Facts]:
+    """By their numbers in the plan."""
     launches: Counter[int] = Counter()
     origins: dict[int, set[tuple[str, int, bool]]] = defaultdict(set)
     for step, runs in counts:
         if isinstance(step, Launch):
             launches[step.kernel] += runs
             origins[step.kernel].update(map(_line_of, step.origins))
-    return [
-        {
+    return {
+        number: {
             "name": kernel.name,
             "device": kernel.device,
             "kind": kernel.schedule,
@@ -196,7 +214,8 @@ def _kernels(plan: Plan, counts: Iterable[tuple[Launch | Copy, int]]) -> list[Fa
             "block": list(kernel.block),
         }
         for number, kernel in enumerate(plan.kernels)
-    ]
+        if not collective_of(kernel)
+    }
 
 
 def _line_of(origin: Origin) -> tuple[str, int, bool]:
@@ -291,7 +310,7 @@ def _is_too_small_for_gpu(plan: Plan, facts: Facts) -> bool:
     return bool(overhead > sum(map(_estimated_seconds, facts["kernels"])))
 
 
-def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> Facts:
+def _profile(plan: Plan, measurement: Measurement, kernels: Mapping[int, Facts]) -> Facts:
     """Also gives each kernel its time, which its lines share evenly, or in a loop by their work."""
     lines: dict[tuple[str | None, int | None], list[float]] = defaultdict(lambda: [0.0, 0.0])
     by_kernel: dict[int, float] = defaultdict(float)
@@ -299,7 +318,7 @@ def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> 
     loops = (step for each in plan.functions for step in walk(each.steps) if isinstance(step, Repeat | While))
     headers = {origin.place for loop in loops for origin in loop.origins}
     for step, origins, seconds, _ in measurement.timings:
-        if isinstance(step, Launch):
+        if isinstance(step, Launch) and step.kernel in kernels:
             by_kernel[step.kernel] += seconds
         own = [each for each in origins if each.place not in headers] or origins
         weights: dict[tuple[str | None, int | None, bool], int] = dict.fromkeys(map(_line_of, own), 1)
@@ -322,6 +341,7 @@ def _profile(plan: Plan, measurement: Measurement, kernels: Sequence[Facts]) -> 
         "forward_seconds": sum(each[0] for each in lines.values()),
         "backward_seconds": sum(each[1] for each in lines.values()),
         "copy_seconds": sum(each.seconds for each in measurement.timings if isinstance(each.step, Copy)),
+        "collective_seconds": sum(x.seconds for x in measurement.timings if is_collective(plan, x.step)),
         "lines": [
             {"file": file, "line": line, "forward_seconds": forward, "backward_seconds": backward}
             for (file, line), (forward, backward) in sorted(lines.items(), key=lambda each: -sum(each[1]))

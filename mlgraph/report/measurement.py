@@ -28,20 +28,16 @@ class Measurement(NamedTuple):
 
 
 def measure(
-    reset: Callable[[], None], run: Callable[[], object], timed: Callable[[], Sequence[Timing]]
+    plain: Callable[[], float], timed: Callable[[], Sequence[Timing]], all_agree: Callable[[bool], bool]
 ) -> Measurement:
-    """The quickest of several calls without timers, and of several with. `reset` comes before each."""
-    run()  # the first call also touches the memory and starts the threads
-    plain: list[float] = []
-    detailed: list[Sequence[Timing]] = []
+    """The quickest of several calls without timers, and of several with. `all_agree` asks the other ranks."""
+    plain()  # the first call also touches the memory and starts the threads
+    seconds: list[float] = []
+    best: list[Sequence[Timing]] = []
     deadline = time.perf_counter() + _SECONDS
-    while len(plain) < _FEWEST_RUNS or (len(plain) < _MOST_RUNS and time.perf_counter() < deadline):
-        reset()
-        start = time.perf_counter()
-        run()
-        plain.append(time.perf_counter() - start)
-        reset()
-        detailed = [min([*detailed, timed()], key=lambda timings: sum(each.seconds for each in timings))]
-        if plain[-1] > 10 * _SECONDS:
-            break
-    return Measurement(min(plain), detailed[0], len(plain))
+    while True:
+        seconds.append(plain())
+        best = [min([*best, timed()], key=lambda timings: sum(each.seconds for each in timings))]
+        has_time = len(seconds) < _MOST_RUNS and time.perf_counter() < deadline
+        if not all_agree(seconds[-1] <= 10 * _SECONDS and (has_time or len(seconds) < _FEWEST_RUNS)):
+            return Measurement(min(seconds), best[0], len(seconds))

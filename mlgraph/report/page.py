@@ -57,6 +57,8 @@ def _source(facts: Facts, texts: Mapping[str, str], files: Mapping[str, int]) ->
     for kernel in facts["kernels"]:
         for each in kernel["sources"]:
             devices.setdefault((each["file"], each["line"]), set()).add(kernel["device"])
+    for each in facts["collectives"]:
+        devices.setdefault((each["file"], each["line"]), set()).add(each["device"])
     times = {
         (each["file"], each["line"]): readable_seconds(each["forward_seconds"] + each["backward_seconds"])
         for each in facts.get("profile", {}).get("lines", ())
@@ -86,7 +88,9 @@ def _highlighted(line: str) -> str:
 
 def _kernels(plan: Plan, facts: Facts, files: Mapping[str, int]) -> Iterator[str]:
     code = _code_of_kernels(plan)
-    for number, each in sorted(enumerate(facts["kernels"]), key=lambda each: -cost(each[1])):
+    numbers = {kernel.name: number for number, kernel in enumerate(plan.kernels)}
+    for each in sorted(facts["kernels"], key=cost, reverse=True):
+        number = numbers[each["name"]]
         work = [f"{readable_bytes(each['bytes'])} each", f"{readable_count(each['operations'])} operations"]
         figures = [counted(each["launches"], "launch"), *([] if each["work_varies"] else work)]
         figures += [readable_seconds(each["seconds"])] if "seconds" in each else []

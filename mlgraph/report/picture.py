@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
+from mlgraph.core.collectives import WAIT, collective_of, describe_collective
 from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import (
     Branch,
@@ -81,9 +82,14 @@ class _Painter:
     def _drawn(self, step: Step) -> _Shape:
         if isinstance(step, Launch):
             kernel = self._plan.kernels[step.kernel]
-            node = self._node(
-                kernel.device, kernel.name, step.origins, f'data-kernel="{step.kernel}" tabindex="0"'
-            )
+            if not (call := collective_of(kernel)):
+                choosable = f'data-kernel="{step.kernel}" tabindex="0"'
+                node = self._node(kernel.device, kernel.name, step.origins, choosable)
+            elif call.function == WAIT:
+                node = self._node("transfer", "wait for the ranks", step.origins)
+            else:
+                label = f"{call.function} {readable_bytes(kernel.traffic)}"
+                node = self._node("transfer", label, step.origins, tip=describe_collective(call, step))
             return node._replace(
                 reads=_memory(step.buffers), writes=_memory(step.buffers[n] for n in kernel.written)
             )

@@ -32,6 +32,8 @@ class Topic(NamedTuple):
 def tables(facts: Facts, texts: Mapping[str, str]) -> Iterator[Table]:
     if facts["kernels"]:
         yield _kernel_table(facts)
+    if facts["collectives"]:
+        yield _collective_table(facts)
     if facts.get("profile", {}).get("lines"):
         yield _line_table(facts, texts)
 
@@ -101,6 +103,27 @@ def _kernel_table(facts: Facts) -> Table:
     return Table(("kernel", "on", "launches", *figures, "lines"), f"<<>{'>' * len(figures)}<", rows, "kernel")
 
 
+def _collective_table(facts: Facts) -> Table:
+    timed = all("seconds" in each for each in facts["collectives"])
+    ordered = sorted(
+        facts["collectives"], key=lambda x: -(x["seconds"] if timed else x["bytes"] * x["times"])
+    )
+    rows = [
+        (
+            each["kind"],
+            each["device"],
+            f"{each['times']:,}",
+            f"{each['tensors']:,}",
+            readable_bytes(each["bytes"]),
+            *([readable_seconds(each["seconds"])] if timed else []),
+            "grad " * each["gradient"] + _ranges([each], facts["file"]),
+        )
+        for each in ordered
+    ]
+    figures = ("times", "tensors", "bytes each", *["time"] * timed)
+    return Table(("collective", "on", *figures, "line"), f"<<{'>' * len(figures)}<", rows, "collective")
+
+
 def _line_table(facts: Facts, texts: Mapping[str, str]) -> Table:
     profile, sources = facts["profile"], {file: text.split("\n") for file, text in texts.items()}
     total = profile["forward_seconds"] + profile["backward_seconds"]
@@ -136,8 +159,9 @@ def _time(facts: Facts) -> list[str]:
     parts = [f"{readable_seconds(forward)} forward"]
     if backward:
         parts.append(f"{readable_seconds(backward)} backward")
-    if profile["copy_seconds"]:
-        parts.append(f"of which {readable_seconds(profile['copy_seconds'])} in copies")
+    shares = {"copies": profile["copy_seconds"], "collectives": profile["collective_seconds"]}
+    if named := [f"{readable_seconds(seconds)} in {name}" for name, seconds in shares.items() if seconds]:
+        parts.append(f"of which {' and '.join(named)}")
     if (rest := profile["seconds"] - forward - backward) > 0.05 * profile["seconds"]:
         parts.append(f"and {readable_seconds(rest)} around the kernels")
     items = [f"{', '.join(parts)} (best of {profile['repeats']})"]

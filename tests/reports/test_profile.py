@@ -109,7 +109,12 @@ def test_the_best_runs_are_kept(monkeypatch):
         [Timing(None, (), seconds, 1)] for seconds in itertools.chain([0.5, 0.4, 0.09], itertools.repeat(1))
     )
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    result = measure(lambda: None, lambda: clock.append(clock.pop() + next(lengths)), lambda: next(timings))
+
+    def plain():
+        clock[0] += (seconds := next(lengths))
+        return seconds
+
+    result = measure(plain, lambda: next(timings), bool)
     assert (result.seconds, result.timings[0].seconds, result.repeats) == (pytest.approx(0.1), 0.09, 3)
 
 

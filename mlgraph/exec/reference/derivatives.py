@@ -20,11 +20,11 @@ from mlgraph.core.elements import Array, has_floats
 from mlgraph.core.errors import Place
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import is_backward, place_of
-from mlgraph.dialects.tensor import CastOp, ContractOp, ConvolutionOp, MapOp
+from mlgraph.dialects.tensor import CastOp, CollectiveOp, ContractOp, ConvolutionOp, MapOp
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.exec.reference.interpreter import ReferenceExecutable, is_leaf
-from mlgraph.exec.reference.labels import inherited, labels_of, with_labels
+from mlgraph.exec.reference.labels import exchanged, inherited, labels_of, with_labels
 
 _LEFT_OUT, _COUNTS, _FIRST_LINE = range(3)
 
@@ -41,10 +41,14 @@ class HiddenDerivativeFinder(ReferenceExecutable):
         super().__init__(*program)
         self._warned: set[tuple[str, int]] = set()
 
-    def warn(self, arguments: Sequence[Any]) -> None:
-        """Once for each line. One label can cover another, so the program runs again after each."""
+    def warn(self, arguments: Sequence[Any], received: Sequence[Sequence[Array]]) -> None:
+        """Once for each line. One label can cover another, so the program runs again after each.
+
+        The other ranks take no part: `received` has what each collective gave when the call ran.
+        """
         given = [each if each is None else _counting(each) for each in arguments]
         while True:
+            self._received = iter(received)
             self._suspects: list[tuple[Place, float]] = []
             label = max((int(labels_of(each).max(initial=0)) for each in self.outcome(given)), default=0)
             if label < _FIRST_LINE:
@@ -62,6 +66,13 @@ class HiddenDerivativeFinder(ReferenceExecutable):
             return super().evaluate(op, operands, values)
         results = super().evaluate(op, [np.asarray(each) for each in operands], values)
         return [self._labelled(op, operands, each) if has_floats(each) else each for each in results]
+
+    def collective(self, op: CollectiveOp, operands: Sequence[Array]) -> Sequence[Array]:
+        def labelled(operand: Array, result: Array) -> Array:
+            labels = exchanged(op, [labels_of(operand)] * op.ranks.data, self._group.rank)
+            return with_labels(result, np.asarray(np.maximum(labels, result != 0), np.float32))
+
+        return [labelled(x, y) if has_floats(y) else y for x, y in zip(operands, next(self._received))]
 
     def _labelled(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
         labels = np.where(_is_left_out(op, operands), _LEFT_OUT, inherited(op, operands))

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from mlgraph.core.collectives import ALL_GATHER, SUM_SCATTER
 from mlgraph.core.elements import Array, has_floats
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.tensor import (
     CastOp,
+    CollectiveOp,
     ConcatenateOp,
     ContractOp,
     ConvolutionOp,
@@ -58,6 +60,12 @@ def inherited(op: Op, operands: Sequence[Array]) -> Any:
     if isinstance(op, ConvolutionOp):
         return _in_windows(op, *labels)
     return max(labels_of(each).max(initial=0) for each in operands)
+
+
+def exchanged(op: CollectiveOp, counterparts: Sequence[Array], rank: int) -> Array:
+    """The labels of one result on one rank, from those of that operand on each."""
+    stack, kind = np.stack(counterparts), op.kind.data
+    return np.asarray(stack if kind == ALL_GATHER else stack.max(0)[rank if kind == SUM_SCATTER else ...])
 
 
 def _in_windows(op: ConvolutionOp, x: Array, filter_: Array) -> Any:

@@ -3,6 +3,8 @@
 Labels travel as the elements do. So a NaN that is dropped on the way, such as the side of a `where` that is
 not chosen, accuses nobody: only the labels that reach a result or a state count. Infinities are labelled
 too, since they are what most NaNs are made from.
+
+Labels pass between ranks with the elements. The rank that made a NaN raises the error, for all of them.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from mlgraph.dialects.tensor import (
     ArgReduceOp,
     CallLike,
     CastOp,
+    CollectiveOp,
     CompositeOp,
     CustomOp,
     ForOp,
@@ -34,9 +37,10 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
+from mlgraph.exec.ranks.group import AbandonedError
 from mlgraph.exec.reference.derivatives import HiddenDerivativeFinder, swallowed
 from mlgraph.exec.reference.interpreter import ReferenceExecutable, is_leaf
-from mlgraph.exec.reference.labels import Labelled, inherited, labels_of, with_labels
+from mlgraph.exec.reference.labels import Labelled, exchanged, inherited, labels_of, with_labels
 
 # 0 marks a finite element. Each kind of label counts down from its own top, so that where labels meet, the
 # earliest of the gravest kind wins.
@@ -47,11 +51,20 @@ _INFINITY, _GIVEN_NAN, _MADE_NAN = _SPAN, 2 * _SPAN, 3 * _SPAN
 class _Event(NamedTuple):
     """How an element came not to be finite."""
 
+    rank: int
     text: str
     place: Place | None = None
     calls: Sequence[tuple[str, Place]] = ()
     is_in_loop: bool = False
     cause: _Event | None = None  # of an infinite operand
+
+
+class _Charge(NamedTuple):
+    """A NaN that has reached a result or a state."""
+
+    kind: int
+    event: _Event
+    target: str
 
 
 class NanFinder(ReferenceExecutable):
@@ -65,6 +78,7 @@ class NanFinder(ReferenceExecutable):
         self._context: list[tuple[Op, int]] = []  # the calls and loops that are under way, outermost first
         self._swallowed: tuple[int, Op] | None = None  # the first NaN that became a bool or an integer
         self._may_hide_derivatives = False
+        self._received: list[Sequence[Array]] = []
         entry = self.entry
         names = [f"the argument '{name}'" for name, _ in entry.arguments]
         names += [f"the state '{name}'" for name in entry.read_states]
@@ -78,13 +92,47 @@ class NanFinder(ReferenceExecutable):
             f"the state '{name}'" for name in entry.written_states
         ]
         labels = [int(labels_of(each).max(initial=0)) for each in outcome]
-        if (worst := max(labels, default=0)) > _INFINITY:
-            raise self._error(self._events[worst], targets[labels.index(worst)])
+        worst, charge = max(labels, default=0), None
+        if worst > _INFINITY:
+            charge = _Charge(_kind_of(worst), self._events[worst], targets[labels.index(worst)])
+        self._press(charge)
         if self._swallowed:
             warnings.warn(self._swallowing(*self._swallowed), stacklevel=1)
         if self._may_hide_derivatives:
-            self._derivatives.warn(arguments)
+            self._derivatives.warn(arguments, self._received)
         return outcome
+
+    def _press(self, own: _Charge | None) -> None:
+        """Raise the gravest charge of any rank, on the ranks that it accuses."""
+        if charges := list(filter(None, self._group.share(own, "the search for NaNs"))):
+            gravest = max(each.kind for each in charges)
+            mine = (each for each in charges if each.kind == gravest and each.event.rank == self._group.rank)
+            charge = next(mine, None)
+            raise self._error(charge.event, charge.target) if charge else AbandonedError
+
+    def collective(self, op: CollectiveOp, operands: Sequence[Array]) -> Sequence[Array]:
+        self._received.append(results := super().collective(op, operands))
+        labels = [each.labels if isinstance(each, Labelled) else None for each in operands]
+        events = {int(n): self._events[int(n)] for x in labels if x is not None for n in np.unique(x) if n}
+        everyones = [
+            labels if rank == self._group.rank else self._adopted(*theirs)
+            for rank, theirs in enumerate(self._group.share((labels, events), "the labels of NaNs"))
+        ]
+
+        def labelled(operand: Array, result: Array, counterparts: Sequence[Array | None]) -> Array:
+            if not has_floats(result) or np.isfinite(result).all():
+                return result
+            given = [np.zeros(operand.shape, np.float32) if x is None else x for x in counterparts]
+            return self._with_own_labels(op, operands, result, exchanged(op, given, self._group.rank))
+
+        return list(map(labelled, operands, results, zip(*everyones)))
+
+    def _adopted(self, labels: Sequence[Array | None], events: dict[int, _Event]) -> list[Array | None]:
+        """Another rank's labels, as new ones of this rank's in the same order."""
+        theirs = sorted(events)
+        own = [self._record(_kind_of(label), events[label]) for label in reversed(theirs)]
+        table = np.array([0, *reversed(own)], np.float32)
+        return [None if each is None else table[np.searchsorted([0, *theirs], each)] for each in labels]
 
     def iteration(
         self, loop: Op, number: int, arguments: Sequence[Any], values: dict[Value, Array]
@@ -115,7 +163,8 @@ class NanFinder(ReferenceExecutable):
             (_GIVEN_NAN, "a NaN", np.isnan(array)),
         ):
             if found.any():
-                labels[found] = self._record(kind, _Event(f"{name} already held {word}{_at(_first(found))}"))
+                text = f"{name} already held {word}{_at(_first(found))}"
+                labels[found] = self._record(kind, _Event(self._group.rank, text))
         return with_labels(array, labels)
 
     def _labelled(self, op: Op, operands: Sequence[Array], result: Array) -> Array:
@@ -129,7 +178,10 @@ class NanFinder(ReferenceExecutable):
             return result
         if np.isfinite(result).all():
             return result
-        passed = np.broadcast_to(inherited(op, operands), result.shape)
+        return self._with_own_labels(op, operands, result, inherited(op, operands))
+
+    def _with_own_labels(self, op: Op, operands: Sequence[Array], result: Array, passed: Any) -> Array:
+        """What is not finite, and has not been passed a label that explains it, is this op's doing."""
         labels = np.where(np.isfinite(result), 0, passed).astype(np.float32)
         nan = _MADE_NAN if operands and not isinstance(op, PadOp) else _GIVEN_NAN
         fresh = (_INFINITY, np.isinf(result) & (labels == 0)), (nan, np.isnan(result) & (labels <= _INFINITY))
@@ -167,7 +219,8 @@ class NanFinder(ReferenceExecutable):
             else:
                 line = f" on line {place.line}" if place else ""
                 text += f", in iteration {_forward_iteration(outer, number)} of the loop{line}"
-        return _Event(text, origin, calls, any(isinstance(outer, Loop) for outer, _ in self._context))
+        is_in_loop = any(isinstance(outer, Loop) for outer, _ in self._context)
+        return _Event(self._group.rank, text, origin, calls, is_in_loop)
 
     @staticmethod
     def _error(event: _Event, target: str) -> RunError:
@@ -175,16 +228,20 @@ class NanFinder(ReferenceExecutable):
         if event.is_in_loop:
             notes[0] += "; iterations count from 0"
         if cause := event.cause:
-            notes.insert(
-                0, f"the infinity is from {cause.place}: {cause.text}" if cause.place else cause.text
-            )
+            text = cause.text + f", on rank {cause.rank}" * (cause.rank != event.rank)
+            notes.insert(0, f"the infinity is from {cause.place}: {text}" if cause.place else text)
         return RunError(event.text, event.place, "\n        ".join(notes), event.calls)
 
     def _swallowing(self, label: int, op: Op, with_place: bool = False) -> str:
         event, place = self._events[label], place_of(op)
         start = "" if event.place is None else f"at {event.place}, " if with_place else f"{event.place}: "
         line = f" on line {place.line}" if place else ""
-        return f"{start}{event.text}; '{_name_of(op)}'{line} then turned it into an ordinary value"
+        text = event.text + f", on rank {event.rank}" * (self._group.size > 1)
+        return f"{start}{text}; '{_name_of(op)}'{line} then turned it into an ordinary value"
+
+
+def _kind_of(label: int) -> int:
+    return -(-label // _SPAN) * _SPAN
 
 
 def _first(found: Array) -> tuple[int, ...]:
@@ -202,7 +259,7 @@ def _name_of(op: Op) -> str:
         return f"the kernel {op.symbol.data}"
     if isinstance(op, CompositeOp):
         return op.symbol.data
-    if isinstance(op, ReduceOp):
+    if isinstance(op, ReduceOp | CollectiveOp):
         return op.kind.data
     if isinstance(op, ArgReduceOp):
         return f"arg{op.kind.data}"
