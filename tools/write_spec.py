@@ -39,6 +39,7 @@ LIMITS = {
     "LIST_LENGTH": "items of a list",
     "INTEGER_BITS": "bits of a compile-time integer",
     "ELEMENTS": "elements of a tensor",
+    "EXCHANGED": "elements of a tensor in a collective",
 }
 
 

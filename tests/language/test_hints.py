@@ -33,6 +33,9 @@ def hint_for(name, before=""):
         ("asin", "it is called arcsin"),
         ("expit", "it is called sigmoid"),
         ("psi", "it is called digamma"),
+        ("pmean", "it is called all_mean"),
+        ("all_reduce", "use all_sum, all_mean or all_max"),
+        ("world_size", "use ranks()"),
         ("gamaln", "did you mean 'gammaln'?"),
     ],
 )

@@ -301,6 +301,12 @@ TABLE = {
         summing("clip_by_norm([x, y], 1.5)[1]", (2, 3), (4,), types=FLOATS, finite=True),
         summing("clip_by_norm(x, 100)", (2, 3), types=FLOATS, finite=True),
     ],
+    "one rank": [
+        unary("all_sum(x)", TOTAL, numpy="x"),
+        unary("all_mean(x)", numpy="x"),
+        unary("all_max(x)", SAME, numpy="x"),
+        unary("all_gather(x)", SAME, numpy="x[None]"),
+    ],
     **{name: rows for family in FAMILIES for name, rows in family.TABLE.items()},
 }
 
@@ -311,6 +317,7 @@ TESTED_ELSEWHERE = {
     "language/test_gradients.py": "grad stop_gradient",
     "language/test_derivatives.py": "jvp vjp jacobian hessian recompute custom_gradient",
     "language/test_vmap.py": "vmap",
+    "ranks/test_collectives.py": "rank ranks",
     "language/test_data_files.py": "load",
     "language/test_values_and_types.py": "len range zip enumerate record leaves",
     **{file: names for family in FAMILIES for file, names in family.TESTED_ELSEWHERE.items()},

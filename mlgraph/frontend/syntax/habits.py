@@ -55,6 +55,10 @@ _SYNONYMS = {
     "randperm": "random_permutation",
     "take_along_dim": "take_along_axis",
     "swish": "silu",
+    "psum": "all_sum",
+    "pmean": "all_mean",
+    "pmax": "all_max",
+    "allgather": "all_gather",
 }
 
 NAMES = _by_word(
@@ -113,6 +117,12 @@ NAMES = _by_word(
         "checkpoint remat": "use recompute",
         "scan fori_loop while_loop": "write 'for' or 'while': they run inside the compiled code",
         "cond": "for a branch, write 'if'; the library has no condition number",
+        "all_reduce allreduce": "use all_sum, all_mean or all_max",
+        "all_min pmin": "write -all_max(-x)",
+        "bcast": "to give every rank the x of rank 0, write all_sum(where(rank() == 0, x, 0))",
+        "reduce_scatter psum_scatter": "write all_sum(x)[rank()]",
+        "world_size get_world_size process_count axis_size": "use ranks()",
+        "get_rank process_index axis_index": "use rank()",
         "percentile": "write quantile(x, q / 100)",
         "interp1d": "for straight lines, use interp(x, xp, fp)",
         "mgrid ogrid": 'use meshgrid(..., indexing="ij")',
