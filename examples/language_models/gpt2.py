@@ -2,6 +2,7 @@
 
     python examples/language_models/gpt2.py "The meaning of life is" [--temperature 0.8] [--top 40]
     python examples/language_models/gpt2.py "The licensor" --train LICENSE --steps 30 --save tuned
+    mpiexec -n 2 python examples/language_models/gpt2.py "The licensor" --train LICENSE --mpi
 
 `--save` writes a folder that `--model` takes, and so does `from_pretrained` in `transformers`.
 """
@@ -9,6 +10,7 @@
 import argparse
 import json
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -73,11 +75,12 @@ def save(model, source, folder):
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 
-def fine_tune(model, tokens, steps, batch, length, lr, seed=0):
+def fine_tune(model, tokens, steps, batch, length, lr, seed=0, rank=0):
     """Yields the loss of each step, on rows that are drawn from the tokens."""
     if len(tokens) <= length:
         raise ValueError(f"rows of {length} need more than the text's {len(tokens)} tokens")
-    rows, rng = np.lib.stride_tricks.sliding_window_view(tokens, length + 1), np.random.default_rng(seed)
+    rows = np.lib.stride_tricks.sliding_window_view(tokens, length + 1)
+    rng = np.random.Generator(np.random.PCG64(seed).jumped(rank))
     for _ in range(steps):
         yield float(model.train(rng.choice(rows, batch), lr))
 
@@ -103,6 +106,7 @@ def main():
     parser.add_argument("--length", type=int, default=64, help="of each row of a batch")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--save", type=Path, metavar="FOLDER")
+    parser.add_argument("--mpi", action="store_true", help="train on every rank, each with rows of its own")
     options = parser.parse_args()
     if not (options.temperature > 0 and options.top > 0):
         parser.error("--temperature and --top must be positive; for the likeliest token, give --top 1")
@@ -110,17 +114,23 @@ def main():
     prompt = pretrained.prompt_of(folder, options.prompt)
     if options.save:  # a fault here must not wait until the training is done
         options.save.mkdir(parents=True, exist_ok=True)
-    model = load(folder, options.float, precision=options.precision, device=options.device, seed=options.seed)
+    comm = import_module("mpi4py.MPI").COMM_WORLD if options.mpi else None
+    rank = comm.rank if comm else 0
+    settings = {"precision": options.precision, "device": options.device, "seed": options.seed}
+    model = load(folder, options.float, comm=comm, **settings)
     if options.train:
         tokens = pretrained.tokenizer_of(folder).encode(options.train.read_text("utf-8")).ids
         losses = fine_tune(
-            model, tokens, options.steps, options.batch, options.length, options.lr, options.seed
+            model, tokens, options.steps, options.batch, options.length, options.lr, options.seed, rank
         )
         for step, loss in enumerate(losses, 1):
-            print(f"step {step}: loss {loss:.3f}", flush=True)
-    if options.save:
+            if rank == 0:
+                print(f"step {step}: loss {loss:.3f}", flush=True)
+    if options.save and rank == 0:
         save(model, folder, options.save)
-    print(pretrained.continued(model, folder, prompt, options.tokens, options.temperature, options.top))
+    text = pretrained.continued(model, folder, prompt, options.tokens, options.temperature, options.top)
+    if rank == 0:
+        print(text)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Ranks that share a batch train as one process would on all of it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mlgraph
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FIT = """state w = random_normal([2])
 graph step(x: f32[B, 2], y: f32[B]) -> f32 {
     loss = sum((x @ w - y) ** 2)
@@ -30,3 +33,19 @@ def test_even_and_uneven_shares_train_as_the_whole_batch(on_ranks, device, count
     assert_allclose(results[0][1], weights, rtol=1e-5)
     for _, own in results:
         assert_array_equal(own, results[0][1])
+
+
+def train_example(comm, name, consts):
+    model = mlgraph.load(EXAMPLES / f"{name}.mlg", "cpu", comm=comm, consts=consts)
+    return [float(model.train()) for _ in range(150)], dict(model.state)
+
+
+@pytest.mark.parametrize(
+    ("name", "consts"), [("policy", {"BATCH": 32}), ("gpt", {"BATCH": 4, "CONTEXT": 16, "LAYERS": 1})]
+)
+def test_the_examples_learn_on_two_ranks_and_keep_the_same_weights(on_ranks, name, consts):
+    (losses, first), (same_losses, second) = on_ranks(2, train_example, name, consts)
+    assert losses == same_losses
+    assert np.mean(losses[-10:]) < 0.6 * losses[0]
+    for state, value in first.items():
+        assert_array_equal(value, second[state])
