@@ -77,6 +77,7 @@ def main() -> None:
             "loops/networks.py",
             "resnet.py",
             "scaling.py",
+            "ranks.py",
         ):
             subprocess.run([sys.executable, HERE / script], check=True)
 
