@@ -30,7 +30,7 @@ def shared_engine(
         "devices": chosen.kind,
         "values of check_nan": settings.check_nan,
     }
-    everyones = group.share(facts, "the comparison of the programs")
+    everyones, counts = zip(*group.share((facts, group.models), "the comparison of the programs"))
     for name, first in everyones[0].items():
         for rank, own in enumerate(everyones):
             if own[name] != first:
@@ -38,6 +38,6 @@ def shared_engine(
                     f"the ranks have different {name}: {first} on rank 0, and {own[name]} on rank {rank}",
                     hint="draws inside a call differ by rank already" if name == "seeds" else None,
                 )
-    group.models += 1
+    group.models = max(counts) + 1  # Ctrl-C may have kept a rank from counting the last
     engine.title = f" of model {group.models}" * (group.models > 1)
     return engine

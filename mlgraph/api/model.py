@@ -18,7 +18,8 @@ from mlgraph.core.signature import Dense, Signature, Sparse
 from mlgraph.core.target import PRECISIONS, TAPE_BYTES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import default_threads
-from mlgraph.exec.ranks.group import Group, group_of
+from mlgraph.exec.ranks import group_of
+from mlgraph.exec.ranks.group import Group
 from mlgraph.exec.storage.cache import Cache
 
 if TYPE_CHECKING:

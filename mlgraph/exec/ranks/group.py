@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mlgraph.core.errors import InputError, RunError
 from mlgraph.exec.host import core_count
@@ -60,18 +60,3 @@ class Group:
 
 
 ALONE = Group()
-
-
-def group_of(comm: Any) -> Group:
-    """The group of an mpi4py communicator, or of None. All its ranks must ask for it at once."""
-    if comm is None:
-        return ALONE
-    if not any(
-        each.__module__ == "mpi4py.MPI" and each.__name__ == "Intracomm" for each in type(comm).__mro__
-    ):
-        raise InputError(
-            f"comm must be an intracommunicator of mpi4py, not {comm!r}", hint="write comm=MPI.COMM_WORLD"
-        )
-    from mlgraph.exec.ranks.mpi import group_for
-
-    return group_for(comm)

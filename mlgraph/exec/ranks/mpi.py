@@ -48,7 +48,12 @@ _ALARM_SECONDS = 0.1  # that a rank which has failed waits, before it calls the 
 class Progress(ctypes.Structure):
     """How the present activity stands, as in collectives.c."""
 
-    _fields_ = (("activity", ctypes.c_int64), ("state", ctypes.c_int64), ("site", ctypes.c_char_p))
+    _fields_ = (
+        ("activity", ctypes.c_int64),
+        ("state", ctypes.c_int64),
+        ("site", ctypes.c_char_p),
+        ("tag", ctypes.c_int64),
+    )
 
 
 class MpiGroup(Group):
@@ -59,7 +64,7 @@ class MpiGroup(Group):
         self.progress = Progress()
         self.models = 0  # loaded so far
         self._lock = threading.RLock()
-        self._activity, self._site = "", ""
+        self._activity = ""
         self._is_busy = False
         self._ended: Report | None = None  # of a rank that has left for good
         self._alarms: list[MPI.Request] = []
@@ -136,8 +141,8 @@ class MpiGroup(Group):
                 self._settle(KeyboardInterrupt(), signals)
         if self._ended:
             raise ended(self._ended)
-        self._activity, self._site = activity, ""
-        self.progress.activity, self.progress.site = zlib.crc32(activity.encode(errors="replace")) >> 1, None
+        self._activity = activity
+        self.progress.activity, self.progress.site = zlib.crc32(activity.encode(errors="replace")) >> 1, b""
         self.progress.state = OPEN
 
     def _have_all_come(self) -> bool:
@@ -155,13 +160,12 @@ class MpiGroup(Group):
         return False
 
     def _meet(self, site: str, tag: int, vote: int = 0) -> bool:
-        self._site = site
         request, words = self._post(tag, False, vote)
         self.wait_for(request)
         if not _agree(words):
+            self.progress.site, self.progress.tag = site.encode(errors="replace"), tag
             self.progress.state = SPLIT
             raise AbandonedError
-        self._site = ""
         return bool(words[3] == -words[4])
 
     def _post(self, tag: int, has_failed: bool, vote: int = 0) -> tuple[MPI.Request, Any]:
@@ -191,11 +195,10 @@ class MpiGroup(Group):
         return self._swap_reports(error, handled)
 
     def _swap_reports(self, error: BaseException, handled: BaseException | None) -> list[Report]:
-        native_site = self.progress.site
-        site = self._site if native_site is None else native_site.decode(errors="replace")
+        site = self.progress.site.decode(errors="replace"), self.progress.tag
         fault = None if isinstance(error, AbandonedError) else fault_of(error)
         cause = None if handled is None else fault_of(handled)
-        own = Report(self.rank, self._activity, site, fault, cause, bool(self._alarms))
+        own = Report(self.rank, self._activity, *site, fault, cause, bool(self._alarms))
         reports: list[Report] = self.comm.allgather(own)
         for each in reports:
             if each.has_sent_alarms and each.rank != self.rank:

@@ -35,6 +35,7 @@ class Report(NamedTuple):
     rank: int
     activity: str
     site: str
+    tag: int
     fault: Fault | None
     handles: Fault | None  # what it is cleaning up after
     has_sent_alarms: bool
@@ -72,7 +73,12 @@ def verdict(reports: Sequence[Report]) -> BaseException:
             f"the ranks are out of step: {_who(reports, 'is', 'are', lambda each: each.activity)}",
             hint="every rank must make the same calls, saves and loads, in the same order",
         )
-    places = _who(reports, "has reached", "have reached", lambda each: each.site)
+    first_tags = {each.site: each.tag for each in reversed(reports)}
+
+    def reached(report: Report) -> str:
+        return report.site + ", but with other shapes" * (report.tag != first_tags[report.site])
+
+    places = _who(reports, "has reached", "have reached", reached)
     return RunError(
         f"the ranks disagree while {reports[0].activity}: {places}",
         hint="every rank must reach the same collectives in the same order, with tensors of the same shapes",
@@ -91,8 +97,6 @@ def _who(reports: Sequence[Report], one: str, several: str, doing: Callable[[Rep
     groups: dict[str, list[int]] = {}
     for each in reports:
         groups.setdefault(doing(each), []).append(each.rank)
-    if len(groups) == 1:
-        return f"all have reached {doing(reports[0])}, but their tensors differ in shape or order"
     parts = [f"{_ranks(x)} {one if len(x) == 1 else several} {what}" for what, x in groups.items()]
     return "; ".join(parts[:_MOST_LISTED]) + "; and so on" * (len(parts) > _MOST_LISTED)
 

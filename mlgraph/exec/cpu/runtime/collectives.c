@@ -38,7 +38,8 @@ typedef struct {
 
 typedef struct {
     i64 activity, state;
-    const char *site; /* of the meeting that split */
+    const char *site; /* of the meeting that split, as is the tag */
+    i64 tag;
 } Progress;
 
 struct Group {
@@ -96,7 +97,8 @@ static int advance(MlgPeers *peers) {
             send(group, next);
             group->agreed++;
         } else {
-            *group->progress = (Progress){group->progress->activity, SPLIT, next->collective->site};
+            Progress *progress = group->progress;
+            *progress = (Progress){progress->activity, SPLIT, next->collective->site, next->collective->tag};
             group->queued = group->agreed;
         }
     }

@@ -1,0 +1,237 @@
+"""A fault on one rank is an error on all, which names that rank and changes no state. Nothing hangs."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from ranks.jobs import finish, start
+
+import mlgraph
+
+# The kernel sends the signal itself, so that it falls at a known point of the call.
+PROGRAM = '''
+kernel press(x: i64) -> (y: i64) { c """ int raise(int); if (x[0]) raise(x[0]); y[0] = 0; """ }
+state n = 0
+state table: f32[4096, 64]
+
+graph checked(when: i64) {
+    n := n + 1
+    table[rank()] := 1
+    assert when != 0, "too early"
+    total = all_sum(ones([300_000]))
+    assert when != 1, "in between"
+    total = all_max(total)
+    assert when != 2, "too late"
+    return total[0]
+}
+graph unshared(i: i64) { n := n + arange(4)[i] }
+graph summed(x) { n := n + 1; return all_sum(x) }
+graph largest(x) { n := n + 1; return all_max(x) }
+graph repeated(count: i64, number: i64) {
+    for t in range(count) {
+        table[t % 200] := all_mean(table[t % 200] + 1)
+        n := n + 1 + press(number * cast(t == 5, i64))
+    }
+}
+graph endless(fails: bool) {
+    assert not fails, "at once"
+    while n >= 0 { n := (n + 1) % 1000 }
+}
+graph branching(joins: bool) {
+    if joins { n := all_sum(n + 1) }
+}
+'''
+
+
+def attempt(model, action):
+    """What an action raises, if it leaves the states alone and the ranks in step."""
+    before = model.state["n"], model.state["table"].sum()
+    with pytest.raises(BaseException) as raised:
+        action()
+    assert (model.state["n"], model.state["table"].sum()) == before
+    assert model.summed(1) == model.summed(2) / 2 > 1
+    return raised.type, str(raised.value)
+
+
+def outcomes(comm, device, graph, usual, odd):
+    """Rank 1 is the odd one."""
+    model = mlgraph.loads(PROGRAM, device, comm=comm)
+    return attempt(model, lambda: getattr(model, graph)(*(odd if comm.rank == 1 else usual)))
+
+
+def require_same_error(results, kind, *words):
+    assert len(set(results)) == 1
+    assert results[0][0] is kind
+    for each in words:
+        assert each in results[0][1]
+
+
+@pytest.mark.parametrize(
+    ("count", "when", "words"), [(2, 0, "too early"), (3, 1, "in between"), (4, 2, "too late")]
+)
+def test_a_failed_check_raises_on_all(on_ranks, device, count, when, words):
+    results = on_ranks(count, outcomes, device, "checked", [9], [when])
+    require_same_error(results, mlgraph.RunError, f"{words} (on rank 1)", f"assert when != {when}")
+
+
+def test_so_it_does_in_a_graph_without_collectives(on_ranks, device):
+    results = on_ranks(3, outcomes, device, "unshared", [1], [7])
+    require_same_error(results, mlgraph.RunError, "7", "(on rank 1)")
+
+
+def test_a_failure_calls_the_others_out_of_a_long_loop(on_ranks, device):
+    results = on_ranks(3, outcomes, device, "endless", [False], [True])
+    require_same_error(results, mlgraph.RunError, "at once (on rank 1)")
+
+
+def test_a_bad_argument_raises_on_all(on_ranks, device):
+    results = on_ranks(3, outcomes, device, "checked", [9], [np.ones(2)])
+    require_same_error(results, mlgraph.InputError, "'when'", "(on rank 1)")
+
+
+def test_a_call_that_one_rank_cannot_compile_raises_on_all(on_ranks, device):
+    results = on_ranks(3, outcomes, device, "summed", [1], ["one"])
+    require_same_error(results, mlgraph.CompileError, "all_sum takes tensors", "(on rank 1)")
+
+
+@pytest.mark.parametrize(
+    "odd", [np.ones((2, 4), "f4"), np.ones((3, 2), "f4"), np.ones((2, 3), "i4"), np.ones((0, 3), "f4")]
+)
+def test_tensors_that_do_not_fit_are_an_error(on_ranks, device, odd):
+    results = on_ranks(3, outcomes, device, "summed", [np.ones((2, 3), "f4")], [odd])
+    require_same_error(results, mlgraph.RunError, "disagree while calling summed", "all_sum of", "rank 1")
+
+
+@pytest.mark.parametrize(
+    ("graph", "usual", "odd"), [("branching", [True], [False]), ("repeated", [3, 0], [4, 0])]
+)
+def test_ranks_that_go_different_ways_get_an_error(on_ranks, device, graph, usual, odd):
+    results = on_ranks(3, outcomes, device, graph, usual, odd)
+    require_same_error(results, mlgraph.RunError, "rank 1 has reached", "reached the end", "reached all_sum")
+
+
+def different_calls(comm, device, is_other_model):
+    model, other = (mlgraph.loads(PROGRAM, device, comm=comm) for _ in range(2))
+    odd = other.summed if is_other_model else model.largest
+    return attempt(model, lambda: (odd if comm.rank == 1 else model.summed)(1))
+
+
+@pytest.mark.parametrize(
+    ("is_other_model", "words"), [(False, "calling largest"), (True, "calling summed of model")]
+)
+def test_different_graphs_are_an_error(on_ranks, device, is_other_model, words):
+    results = on_ranks(3, different_calls, device, is_other_model)
+    require_same_error(
+        results, mlgraph.RunError, f"rank 1 is {words}", "rank 0 and rank 2 are calling summed"
+    )
+
+
+def test_ctrl_c_on_one_rank_raises_on_all(on_ranks, device):
+    results = on_ranks(3, outcomes, device, "repeated", [10**9, 0], [10**9, int(signal.SIGINT)])
+    require_same_error(results, KeyboardInterrupt, "interrupted on rank 1")
+
+
+def interrupted_at_random(comm, device):
+    model, rng, counts = mlgraph.loads(PROGRAM, device, comm=comm), np.random.default_rng(comm.rank), []
+    model.repeated(1, 0)
+    for round_ in range(6):
+        timer = threading.Timer(rng.uniform(0, 0.02), os.kill, [os.getpid(), signal.SIGINT])
+        with pytest.raises(KeyboardInterrupt):
+            if comm.rank == round_ % comm.size:
+                timer.start()
+            try:
+                while True:
+                    model.repeated(1, 0)
+            finally:
+                with model._engine.group.together("saving", outlasts_calls=True):
+                    counts.append(int(model.state["n"]))
+    return counts
+
+
+def test_wherever_ctrl_c_falls_the_ranks_stop_after_the_same_step(on_ranks, device):
+    first, second = on_ranks(2, interrupted_at_random, device)
+    assert first == second and len(first) == 6
+
+
+class Unreadable:
+    def __array__(self, *_, **__):
+        raise ZeroDivisionError("no data")
+
+
+def foreign_fault(comm):
+    model = mlgraph.loads(PROGRAM, "cpu", comm=comm)
+    return attempt(model, lambda: model.summed(Unreadable() if comm.rank == 1 else 1))
+
+
+def test_a_rank_keeps_an_exception_of_its_own(on_ranks):
+    others, own = on_ranks(2, foreign_fault)
+    assert own == (ZeroDivisionError, "no data")
+    assert others == (mlgraph.RunError, "ZeroDivisionError: no data (on rank 1)")
+
+
+def handler_that_calls(comm):
+    model = mlgraph.loads(PROGRAM, "cpu", comm=comm)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: model.summed(1))
+    try:
+        return attempt(model, lambda: model.repeated(10**9, int(signal.SIGUSR1) * (comm.rank == 1)))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_handler_cannot_start_a_call_inside_another(on_ranks):
+    require_same_error(on_ranks(2, handler_that_calls), mlgraph.InputError, "set a flag", "(on rank 1)")
+
+
+def loading(comm, odd):
+    options = {"text": "graph f() { return 1 }", "device": "cpu"} | (odd if comm.rank == 1 else {})
+    with pytest.raises(mlgraph.Error) as raised:
+        mlgraph.loads(comm=comm, **options)
+    return raised.type, str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("odd", "kind", "words"),
+    [
+        ({"seed": 3}, mlgraph.InputError, "different seeds: 0 on rank 0, and 3 on rank 1"),
+        (
+            {"device": "reference"},
+            mlgraph.InputError,
+            "different devices: cpu on rank 0, and reference on rank 1",
+        ),
+        ({"text": "graph f() { return 2 }"}, mlgraph.InputError, "different programs"),
+        ({"text": "graph f( {"}, mlgraph.CompileError, "(on rank 1)"),
+        ({"threads": 0}, mlgraph.InputError, "(on rank 1)"),
+    ],
+)
+def test_a_load_that_differs_or_fails_raises_on_all(on_ranks, odd, kind, words):
+    require_same_error(on_ranks(2, loading, odd), kind, words)
+
+
+def test_comm_must_be_a_communicator():
+    with pytest.raises(mlgraph.InputError, match=r"MPI\.COMM_WORLD"):
+        mlgraph.loads("", comm=4)
+
+
+LEAVING = """
+import mlgraph
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+half = mlgraph.loads("graph f() { return all_sum(1) }", "cpu", comm=world.Split(world.rank % 2))
+model = mlgraph.loads("graph f() { return all_sum(1) }", "cpu", comm=world)
+assert (half.f(), model.f()) == (2, 4)
+if world.rank == 2:
+    raise OSError("the disk is gone")
+for _ in range(2):
+    try:
+        model.f()
+    except mlgraph.RunError as error:
+        print(error.message + "\\n", end="", flush=True)
+"""
+
+
+def test_a_rank_that_ends_early_is_an_error_on_the_others():
+    job = finish(start(4, "-c", LEAVING))
+    assert job.returncode
+    assert job.stdout.count("rank 2 has ended, after OSError: the disk is gone") == 6
