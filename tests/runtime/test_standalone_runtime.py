@@ -62,6 +62,6 @@ def test_only_the_platform_layer_includes_a_system_header():
 
 
 def test_the_text_that_is_built_and_cached_holds_every_file():
-    source = runtime.runtime_source()
+    source = runtime.runtime_source() + runtime.collectives_source()
     assert '#include "' not in source
     assert all(re.sub(r'#include ".*', "", each.read_text()) in source for each in FILES)
