@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from mlgraph.core.errors import InputError, RunError
 from mlgraph.exec.host import core_count
@@ -50,6 +50,10 @@ class Group:
 
     def heed_alarms(self) -> None:
         """Raises if a rank that has failed is waiting for this one. For work that goes long unmet."""
+
+    def abort(self, error: BaseException) -> NoReturn:
+        """End the job. For a fault that leaves the others waiting where no meeting can reach them."""
+        raise error
 
     def require_size(self, size: int) -> None:
         if size != self.size:

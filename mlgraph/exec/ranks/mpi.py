@@ -25,7 +25,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from mpi4py import MPI
@@ -113,6 +113,11 @@ class MpiGroup(Group):
     def heed_alarms(self) -> None:
         if self.comm.Iprobe():
             raise AbandonedError
+
+    def abort(self, error: BaseException) -> NoReturn:
+        message = f"rank {self.rank} ends the job, since the others cannot be told of its fault: {error}"
+        print(message, file=sys.stderr, flush=True)
+        self.comm.Abort(1)
 
     def wait_for(self, request: MPI.Request) -> None:
         """MPI's own wait would hold on to a core that the rank which it waits for may need."""
