@@ -35,7 +35,8 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia/version", "/usr/lib/wsl/
 class Device:
     """`kind` is `cpu`, `gpu`, `emulator` or `reference`. Whether it works is found out when it first runs.
 
-    A GPU with no number is the card that is current now, and stays that one. `group` has the other ranks.
+    A GPU with no number is the card that is current now, and stays that one. The ranks of a `group` that
+    share a host take one card each.
     """
 
     def __init__(self, name: str, cache_: Cache, group: Group = ALONE) -> None:
@@ -52,7 +53,7 @@ class Device:
         self._native: Native | None = None
         self._gpu: Gpu | None = None
         self.kind, _, ordinal = name.partition(":")
-        self.ordinal = int(ordinal) if ordinal else _current_card() if self.kind in ("gpu", "auto") else 0
+        self.ordinal = int(ordinal) if ordinal else _own_card(group) if self.kind in ("gpu", "auto") else 0
         if self.kind == "auto":
             self.kind = self._best()
         elif self.kind == "cpu":
@@ -82,11 +83,11 @@ class Device:
         if self._gpu is None and self.kind == "emulator":
             from mlgraph.exec.gpu.emulator import Emulator
 
-            self._gpu = Emulator(self._cache)
+            self._gpu = Emulator(self._cache, self.group)
         elif self._gpu is None:
             from mlgraph.exec.gpu.hardware import CupyGpu
 
-            self._gpu = CupyGpu(self.ordinal, self._cache)
+            self._gpu = CupyGpu(self.ordinal, self._cache, self.group)
         return self._gpu
 
     def warm_up(self) -> DeviceError | None:
@@ -118,7 +119,7 @@ class Device:
             return CpuExecutable(plan, store, self.native, self.workspace, threads, group)
         from mlgraph.exec.gpu.executable import GpuExecutable
 
-        return GpuExecutable(plan, store, self.gpu, lambda: self.native, self.workspace, threads)
+        return GpuExecutable(plan, store, self.gpu, lambda: self.native, self.workspace, threads, group)
 
 
 def has_nvidia_driver() -> bool:
@@ -128,12 +129,17 @@ def has_nvidia_driver() -> bool:
     )
 
 
-def _current_card() -> int:
+def _own_card(group: Group) -> int:
+    """The first card is current by default, so among ranks only another shows that a choice was made."""
     if not has_nvidia_driver():
         return 0
     from mlgraph.exec.gpu.toolkit import current_card
 
-    return current_card()
+    if (current := current_card()) or group.size == 1:
+        return current
+    from mlgraph.exec.gpu.hardware import take_card
+
+    return take_card(group.local_rank)
 
 
 @cache

@@ -34,3 +34,11 @@ def test_a_chain_stays_on_one_stream_and_its_readers_spread_out():
     nodes = assign_streams(chain + readers)
     assert set(nodes[:6]) == {(0, ())}
     assert sorted(nodes[6:]) == [(stream, (4,)) for stream in range(1, STREAMS)]
+
+
+def test_collectives_keep_their_order_and_hold_up_only_what_needs_them():
+    apart = [[Access(n, n + 1, True)] for n in range(3 * STREAMS)]
+    *nodes, reader = assign_streams([*apart, [Access(5, 6, False)]], collectives={1, 5})
+    assert [n for n, each in enumerate(nodes) if each.stream == nodes[1].stream] == [1, 5]
+    assert not any(each.waits_for for each in nodes)
+    assert reader.waits_for == (5,) and reader.stream != nodes[5].stream

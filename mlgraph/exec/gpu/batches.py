@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ class Version:
     def __init__(self, actions: Sequence[Action]) -> None:
         self.actions, self.uses = actions, 0
         self.replay: Action | None = actions[0] if len(actions) == 1 else None
+        # With collectives: which of the ranks' captures made `replay`, and the use that may try another.
+        self.capture, self.next_try = 0, 2
 
 
 class Batches:
@@ -35,6 +37,20 @@ class Batches:
         return version.replay if version else None
 
     def version(self, batch: Batch) -> Version:
+        """For one more use of a batch that holds no collective."""
+        version = self.prepared(batch)
+        version.uses += 1
+        # A broken capture is tried again ever more rarely, since each try may fail another thread's wait.
+        if (
+            version.replay is None
+            and version.uses > 1
+            and version.uses.bit_count() == 1
+            and self.can_capture(batch)
+        ):
+            version.replay = self.capture(batch, version)
+        return version
+
+    def prepared(self, batch: Batch) -> Version:
         """For the present addresses."""
         versions, key = self._versions.setdefault(batch, {}), self._key(batch)
         version = versions.pop(key, None)
@@ -44,20 +60,14 @@ class Batches:
             version = Version([actions[id(work)] for work in batch.works])
             if len(versions) == MOST_VERSIONS:
                 del versions[next(iter(versions))]
-        version.uses += 1
-        # A broken capture is tried again ever more rarely, since each try may fail another thread's wait.
-        if (
-            version.replay is None
-            and version.uses > 1
-            and version.uses.bit_count() == 1
-            and self._can_capture(batch)
-        ):
-            nodes = assign_streams([self._accesses(work) for work in batch.works])
-            version.replay = self._gpu.capture(version.actions, nodes)
         versions[key] = version  # the most recently used comes last
         return version
 
-    def _can_capture(self, batch: Batch) -> bool:
+    def capture(self, batch: Batch, version: Version, collectives: Container[int] = ()) -> Action | None:
+        nodes = assign_streams([self._accesses(work) for work in batch.works], collectives)
+        return self._gpu.capture(version.actions, nodes)
+
+    def can_capture(self, batch: Batch) -> bool:
         launches = (work.step for work in batch.works if not isinstance(work.step, Copy))
         calls = filter(None, (self._plan.kernels[each.kernel].library_call for each in launches))
         return all(FUNCTIONS[call.library, call.function].is_capturable for call in calls)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,16 +19,18 @@ from mlgraph.exec.cpu.native import Native
 from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.gpu.batches import Batches
 from mlgraph.exec.gpu.buffers import Buffers
-from mlgraph.exec.gpu.interface import Gpu
+from mlgraph.exec.gpu.interface import Action, Gpu
+from mlgraph.exec.gpu.peers import Peers
 from mlgraph.exec.gpu.schedule import Batch, Conditional, Item, Loop, OnHost, Saving, Wait, Work, schedule_of
 from mlgraph.exec.gpu.shortcut import Shortcut
 from mlgraph.exec.gpu.undo_log import UndoLog
-from mlgraph.exec.interrupts import Hold, postponed, raise_postponed
+from mlgraph.exec.interrupts import Hold, came_after_commit, postponed, raise_postponed
 from mlgraph.exec.memory import out_of_memory
+from mlgraph.exec.ranks.group import Group
 from mlgraph.exec.storage.store import Store
 from mlgraph.exec.workspace import Workspace
 
-CHECK_EVERY = 64  # iterations of a counted loop
+CHECK_EVERY = 64  # iterations of a loop
 
 _HostLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -44,6 +46,7 @@ class GpuExecutable(Executable):
         native: Callable[[], Native],
         workspace: Workspace,
         threads: int,
+        group: Group,
     ) -> None:
         self.plan, self.structure = plan, plan.structure
         self._gpu, self._store, self._workspace, self._threads = gpu, store, workspace, threads
@@ -62,6 +65,10 @@ class GpuExecutable(Executable):
         # A custom kernel may run after a state is written, so where its faults are caught, copies are kept.
         can_fault = gpu.survives_faults and any(each.custom_name for each in plan.kernels)
         self._at_risk = [store.states[name] for name in plan.written_states if can_fault]
+        self._group = group
+        self._peers = Peers(plan, gpu, group, self._batches) if group.size > 1 else None
+        # The ranks' last meeting comes as late as the call can still be taken back.
+        self._concludes_last = can_fault or not plan.written_states
         self._signals: Hold | None = None  # while a call may yet be stopped
         self._has_pending_checks = False  # launched since the failure record was last read
         self._timings: list[tuple[Launch | Copy, Callable[[], float]]] | None = None
@@ -72,9 +79,11 @@ class GpuExecutable(Executable):
         originals = [state.on_host().copy() for state in self._at_risk]
         try:
             return self._call(arguments, keep_on_device)
-        except RunError:
-            for state, original in zip(self._at_risk, originals):
-                state.assign(original)
+        except BaseException as error:
+            # A rank that waits for the last meeting has written its states, and may hear of any fault there.
+            if isinstance(error, RunError) or (self._peers and not came_after_commit(error)):
+                for state, original in zip(self._at_risk, originals):
+                    state.assign(original)
             raise
 
     def _call(self, arguments: Mapping[str, Any], keep_on_device: bool) -> Sequence[Any]:
@@ -92,14 +101,19 @@ class GpuExecutable(Executable):
                 if self._has_pending_checks:  # the last call was interrupted
                     self._clear_failure()
                 results = self._buffers.bind(arguments, keep_on_device)
-                if self.plan.written_states:
+                if self.plan.written_states or self._peers:
                     signals.start()
                 self._run(self._schedule.undoable)
                 self._check_for_failure()
                 self._let_handlers_run()
                 self._signals = None
-                self._run(self._schedule.commit)
+                if self._peers:
+                    self._commit_together(self._peers)
+                else:
+                    self._run(self._schedule.commit)
             except BaseException:
+                if self._peers:
+                    self._peers.keep_promises()
                 self._undo_log.undo()
                 raise
             finally:
@@ -107,6 +121,18 @@ class GpuExecutable(Executable):
                 self._undo_log.clear()
                 self._buffers.give_back_arenas()
             return self._buffers.deliver(results, keep_on_device)
+
+    def _commit_together(self, peers: Peers) -> None:
+        commit = self._schedule.commit
+        if self._concludes_last:
+            self._run(commit)
+            peers.conclude()
+            return
+        for item in commit:
+            if isinstance(item, Batch):
+                self._batches.prepared(item)  # which may find that a library is missing
+        peers.conclude()
+        self._run(commit)
 
     def _let_handlers_run(self) -> None:
         """Only between two items is the undo log true to the states."""
@@ -119,7 +145,7 @@ class GpuExecutable(Executable):
         batch = self._items[0] if len(self._items) == 1 else None
         if not keep_on_device or not isinstance(batch, Batch) or batch.can_fail or self._at_risk:
             return None
-        if any(each.device == "cpu" for each in self.plan.bindings):
+        if self._peers or any(each.device == "cpu" for each in self.plan.bindings):
             return None
         replay = partial(self._batches.replay, batch)
         return Shortcut(self.plan, parameters, self._store, self._gpu, self._buffers, self._workspace, replay)
@@ -150,7 +176,9 @@ class GpuExecutable(Executable):
     def _run(self, items: Sequence[Item]) -> None:
         self._let_handlers_run()
         for item in items:
-            if isinstance(item, Batch) and item.savings:
+            if self._peers and isinstance(item, Batch) and self._peers.take_part_in(item):
+                self._launch_together(item, self._peers)
+            elif isinstance(item, Batch) and item.savings:
                 with self._undo_log.recording(item.savings):
                     self._launch(item)
             elif isinstance(item, Batch):
@@ -165,8 +193,10 @@ class GpuExecutable(Executable):
                 self._run(item.then if self._read(item.condition).any() else item.otherwise)
             elif isinstance(item, OnHost):
                 self._on_host(item.work)
-            elif isinstance(item, Wait) and not self._has_pending_checks:
-                self._gpu.synchronize()
+            elif isinstance(item, Wait):
+                if not self._has_pending_checks:
+                    self._gpu.synchronize()
+                self._look_up()
             else:
                 self._check_for_failure()
             self._let_handlers_run()
@@ -174,27 +204,44 @@ class GpuExecutable(Executable):
     def _loop(self, loop: Loop) -> None:
         control = loop.control
         if isinstance(control, Buffer) and loop.is_while:
+            done = 0
             while self._read(control).any():
                 self._run(loop.body)
+                if (done := done + 1) % CHECK_EVERY == 0:
+                    self._look_up()
             return
         count = self._read(control).item() if isinstance(control, Buffer) else control
         for done in range(1, 1 + count):
             self._run(loop.body)
             if done % CHECK_EVERY == 0:
-                self._check_for_failure()
+                self._look_up()
+
+    def _look_up(self) -> None:
+        """From long work, which a failure on any rank makes vain."""
+        self._check_for_failure()
+        if self._signals:
+            self._group.heed_alarms()
 
     def _launch(self, batch: Batch) -> None:
         self._has_pending_checks |= batch.can_fail
         version = self._batches.version(batch)
         if self._timings is not None:
-            self._timings += [
-                (x.step, self._gpu.timed(action)) for x, action in zip(batch.works, version.actions)
-            ]
+            for work, action in zip(batch.works, version.actions):
+                self._time(work, action)
         elif version.replay:
             version.replay()
         else:
             for action in version.actions:
                 action()
+
+    def _launch_together(self, batch: Batch, peers: Peers) -> None:
+        self._has_pending_checks |= batch.can_fail
+        with self._undo_log.recording(batch.savings, peers.launched) if batch.savings else nullcontext():
+            peers.launch(batch, None if self._timings is None else self._time)
+
+    def _time(self, work: Work, action: Action) -> None:
+        assert self._timings is not None
+        self._timings.append((work.step, self._gpu.timed(action)))
 
     def _on_host(self, work: Work) -> None:
         self._check_for_failure()

@@ -17,11 +17,13 @@ from mlgraph.core.plan import Kernel
 from mlgraph.core.target import Target
 from mlgraph.exec.cpu.toolchain import folder_holding
 from mlgraph.exec.diagnostics import has_static_variables, user_lines
-from mlgraph.exec.gpu.interface import Action, Gpu, GpuArray, GraphNode, Resident, Span, T
+from mlgraph.exec.gpu import nccl
+from mlgraph.exec.gpu.interface import Action, Communicator, Gpu, GpuArray, GraphNode, Resident, Span, T
 from mlgraph.exec.gpu.libraries import function_of
 from mlgraph.exec.gpu.nvrtc import module_for
 from mlgraph.exec.gpu.toolkit import INSTALL_HINT, import_cupy
 from mlgraph.exec.interrupts import Hold
+from mlgraph.exec.ranks.group import ALONE, Group
 from mlgraph.exec.storage.cache import Cache, key_of
 
 RawKernel: TypeAlias = Any
@@ -34,10 +36,10 @@ _MEMCPY_DEFAULT = 4  # cudaMemcpyDefault: the addresses tell the direction
 class CupyGpu(Gpu):
     """Work goes on the caller's current CuPy stream."""
 
-    def __init__(self, ordinal: int, cache_: Cache) -> None:
+    def __init__(self, ordinal: int, cache_: Cache, group: Group = ALONE) -> None:
         self._cupy = import_cupy()
         self._cuda, self._runtime = self._cupy.cuda, self._cupy.cuda.runtime
-        self._ordinal, self._cache = ordinal, cache_
+        self._ordinal, self._cache, self._group = ordinal, cache_, group
         try:
             count = self._runtime.getDeviceCount()
             if ordinal >= count:
@@ -209,6 +211,9 @@ class CupyGpu(Gpu):
     def _mark(self, stream: Any) -> Any:
         return stream.record(self._cuda.Event(disable_timing=True))
 
+    def connect(self, site: str) -> Communicator:
+        return nccl.connect(self._group, self._cuda.Device(self._ordinal).pci_bus_id, site)
+
     def probe(self) -> None:
         """Load a kernel, which shows that NVRTC and the driver serve this card."""
         self._delay = self._delay or self._load(_DELAY, ("delay",))["delay"]
@@ -225,6 +230,16 @@ class CupyGpu(Gpu):
 
     def synchronize(self) -> None:
         self._cuda.get_current_stream().synchronize()
+
+
+def take_card(local_rank: int) -> int:
+    """Deals out the cards that this process sees, and makes its own current, so that arrays go there too."""
+    ordinal = 0
+    with suppress(DeviceError, RuntimeError):  # which a call will report
+        cuda = import_cupy().cuda
+        ordinal = local_rank % max(1, cuda.runtime.getDeviceCount())
+        cuda.Device(ordinal).use()
+    return ordinal
 
 
 @cache

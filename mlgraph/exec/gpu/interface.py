@@ -59,7 +59,18 @@ class Resident(NamedTuple):
         return nullcontext() if isinstance(self.array, EmulatedArray) else self.array.device
 
 
+class Communicator(ABC):
+    """Moves data between the GPUs of a group's ranks. Each must queue the same collectives in order."""
+
+    captures = 0  # of graphs that the ranks have made together
+
+    @abstractmethod
+    def prepare(self, kind: str, count: int, source: Span, target: Span) -> Callable[[int], None]:
+        """A function that queues one collective on a stream. The two buffers may be the same."""
+
+
 class Gpu(ABC):
+    communicator: Communicator | None = None  # once it has joined the other ranks
     keeps_buffers_apart = False  # each temporary needs an allocation of its own, and not a part of the arena
     survives_faults = False  # a faulty custom kernel raises a RunError, and the device can still be used
 
@@ -113,6 +124,13 @@ class Gpu(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def connect(self, site: str) -> Communicator:
+        """All ranks must ask at once, and may hold meetings at this site."""
+
+    def flush(self) -> None:  # noqa: B027
+        """See that what is queued gets done, even if the host now waits for another rank."""
 
     def probe(self) -> None:  # noqa: B027
         """Raises a DeviceError if no kernel can be compiled and loaded."""

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from mlgraph.core.errors import DeviceError
 from mlgraph.core.plan import LibraryCall
-from mlgraph.exec.gpu import cublas, cufft, cusolver
+from mlgraph.exec.gpu import collectives, cublas, cufft, cusolver
 from mlgraph.exec.gpu.interface import Span
 from mlgraph.exec.gpu.library_function import Arguments, Function, Functions
 
@@ -16,6 +16,7 @@ FUNCTIONS: Functions = MappingProxyType(
         **cublas.FUNCTIONS,
         **cusolver.FUNCTIONS,
         **cufft.FUNCTIONS,
+        **collectives.FUNCTIONS,
     }
 )
 
@@ -35,7 +36,8 @@ def _misfit(function: Function, arguments: Arguments, buffers: Sequence[Span]) -
     alignment = function.workspace_alignment
     if missing := [each for each in function.arguments if each not in arguments]:
         return f"it was not given {', '.join(missing)}"
-    if len(buffers) != function.operands + bool(alignment):
+    is_in_place = function.works_in_place and len(buffers) == 1
+    if len(buffers) != function.operands + bool(alignment) and not is_in_place:
         workspace = " and a workspace" if alignment else ""
         return f"it takes {function.operands} buffers{workspace}, but was given {len(buffers)} in all"
     if alignment:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from mlgraph.exec.gpu.interface import GraphNode
@@ -17,21 +17,25 @@ class Access(NamedTuple):
     writes: bool
 
 
-def assign_streams(launches: Sequence[Sequence[Access]]) -> list[GraphNode]:
-    """A launch follows one that it needs on that one's stream, or else takes the stream idle the longest."""
+def assign_streams(launches: Sequence[Sequence[Access]], collectives: Container[int] = ()) -> list[GraphNode]:
+    """A launch follows one that it needs on that one's stream, or else takes the stream idle the longest.
+
+    The collectives have one more stream to themselves. So they keep their order, and hold up no other work.
+    """
     nodes: list[GraphNode] = []
-    lasts = [-1] * STREAMS
+    lasts = [-1] * (STREAMS + 1)
     follows: list[
         list[int]
     ] = []  # for each launch, the latest on each stream that is sure to be done by then
     for number, needed in enumerate(_predecessors(launches)):
-        done, direct = [-1] * STREAMS, []
+        done, direct = [-1] * len(lasts), []
         for other in sorted(needed, reverse=True):
             if done[nodes[other].stream] < other:
                 direct.append(other)
                 done = list(map(max, done, follows[other]))
-        free = [stream for stream, last in enumerate(lasts) if last == done[stream]]
-        stream = max(free, key=lasts.__getitem__) if free else lasts.index(min(lasts))
+        choices = [STREAMS] if number in collectives else range(STREAMS)
+        free = [stream for stream in choices if lasts[stream] == done[stream]]
+        stream = max(free, key=lasts.__getitem__) if free else min(choices, key=lasts.__getitem__)
         if lasts[stream] >= 0:
             done = list(map(max, done, follows[lasts[stream]]))
         done[stream] = lasts[stream] = number

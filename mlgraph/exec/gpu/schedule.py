@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
+from mlgraph.core.collectives import collective_of
 from mlgraph.core.plan import (
     Branch,
     Buffer,
@@ -45,6 +46,7 @@ class Saving(NamedTuple):
     record: Record | None
     works: Sequence[Work]
     at: int = 0
+    done_after: int = 0  # so many of its batch's works
 
     @property
     def end(self) -> int:
@@ -65,7 +67,8 @@ class Batch:
         self.savings: list[Saving] = []
         for member in members:
             if isinstance(member, Saving):
-                self.savings.append(member.staged_at(self.savings[-1].end if self.savings else 0))
+                staged = member.staged_at(self.savings[-1].end if self.savings else 0)
+                self.savings.append(staged._replace(done_after=len(self.works) + len(member.works)))
             self.works += self.savings[-1].works if isinstance(member, Saving) else [member]
         buffers = {x for work in {id(each): each for each in self.works}.values() for x in work.buffers}
         self.parameters = sorted({each.at for each in buffers if each.space == "parameter"})
@@ -128,8 +131,9 @@ def schedule_of(plan: Plan) -> Schedule:
     flattener.undone = ()
     commit = list(flattener.flatten(steps[plan.undo.steps :], entry))
     # If no check is in flight, the batch that the commit falls in need not be cut, and has nothing to save.
-    cut = len(undoable)
-    while cut and not flattener.can_fail and isinstance(undoable[cut - 1], Work | Saving):
+    # A collective is as a check, since another rank may fail.
+    cut, can_fail = len(undoable), flattener.can_fail or any(map(collective_of, plan.kernels))
+    while cut and not can_fail and isinstance(undoable[cut - 1], Work | Saving):
         cut -= 1
     return Schedule(
         _batched(undoable[:cut]), _batched([x for x in undoable[cut:] if isinstance(x, Work)] + commit)

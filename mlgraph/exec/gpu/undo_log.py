@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -34,8 +34,13 @@ class UndoLog:
         self._copied: dict[int, GpuArray] = {}  # each state that has been copied whole
 
     @contextmanager
-    def recording(self, savings: Sequence[Saving]) -> Iterator[None]:
-        """Surrounds the launches that fill some records, all on one device."""
+    def recording(
+        self, savings: Sequence[Saving], launched: Callable[[], int] | None = None
+    ) -> Iterator[None]:
+        """Surrounds the launches that fill some records, all on one device.
+
+        If they stop part of the way, `launched` tells how many were made.
+        """
         device, size = savings[0].device, savings[-1].end
         savings = [each for each in savings if each.state not in self._copied]
         self._move_staged(device)
@@ -43,11 +48,16 @@ class UndoLog:
             for state in {each.state for each in savings}:
                 self._copy_whole(state, device)
             savings = []
-        yield
-        if savings:
-            start, records = self._used[device], self._records.setdefault(device, [])
-            records += [(x.state, x.record, start + x.at) for x in savings if x.record]
-            self._used[device], self._staged[device] = start + size, size
+        try:
+            yield
+        except BaseException:
+            savings = [each for each in savings if launched and each.done_after <= launched()]
+            raise
+        finally:
+            if savings:
+                start, records = self._used[device], self._records.setdefault(device, [])
+                records += [(x.state, x.record, start + x.at) for x in savings if x.record]
+                self._used[device], self._staged[device] = start + size, size
 
     def undo(self) -> None:
         """Rows go back on the host, the latest first. A copy is later than all of its state's rows."""

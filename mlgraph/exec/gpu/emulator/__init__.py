@@ -26,10 +26,21 @@ from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, item_size
 from mlgraph.core.errors import DeviceError, InputError
 from mlgraph.core.plan import ALIGNMENT, Kernel
 from mlgraph.exec.gpu.emulator.launcher import Module
-from mlgraph.exec.gpu.interface import POISON, Action, EmulatedArray, Gpu, GpuArray, GraphNode, Span, T
+from mlgraph.exec.gpu.interface import (
+    POISON,
+    Action,
+    Communicator,
+    EmulatedArray,
+    Gpu,
+    GpuArray,
+    GraphNode,
+    Span,
+    T,
+)
 from mlgraph.exec.gpu.libraries import function_of
 from mlgraph.exec.host import memory_bytes
 from mlgraph.exec.interrupts import Hold
+from mlgraph.exec.ranks.group import ALONE, Group
 from mlgraph.exec.storage.cache import Cache
 
 MODES = ("reverse", "sanitize")
@@ -39,11 +50,11 @@ LONGEST_QUEUE = 1024
 class Emulator(Gpu):
     survives_faults = True
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, group: Group = ALONE) -> None:
         modes = os.environ.get("MLGRAPH_EMULATOR", "").replace(",", " ").split()
         if unknown := set(modes) - set(MODES):
             raise InputError(f"MLGRAPH_EMULATOR takes {' and '.join(MODES)}, not '{min(unknown)}'")
-        self._cache, self._libc = cache, ctypes.CDLL(None)
+        self._cache, self._group, self._libc = cache, group, ctypes.CDLL(None)
         self._reverse, self.keeps_buffers_apart = "reverse" in modes, "sanitize" in modes
         if self.keeps_buffers_apart and not hasattr(self._libc, "__asan_init"):
             hint = (
@@ -101,9 +112,13 @@ class Emulator(Gpu):
         return Module(source, kernels, self._cache, self.keeps_buffers_apart)
 
     def prepare(self, module: Module, kernel: Kernel, buffers: Sequence[Span]) -> Action:
-        if call := kernel.library_call:
-            return partial(self._enqueue, function_of(call, buffers).emulate(call.arguments, buffers))
-        return partial(self._enqueue, module.prepare(kernel, buffers, self._reverse))
+        if not (call := kernel.library_call):
+            return partial(self._enqueue, module.prepare(kernel, buffers, self._reverse))
+        function = function_of(call, buffers)
+        if function.emulate:
+            return partial(self._enqueue, function.emulate(call.arguments, buffers))
+        queue = function.prepare(function.open(self), call.arguments, buffers)
+        return partial(self._enqueue, partial(queue, self.stream()))
 
     def copy(self, target: int, source: int, size: int) -> None:
         def move() -> None:
@@ -136,6 +151,14 @@ class Emulator(Gpu):
         with Hold().start():  # as on a GPU, Ctrl-C does not stop what is queued
             while self._queue:
                 self._queue.popleft()()
+
+    def connect(self, site: str) -> Communicator:
+        from mlgraph.exec.gpu.emulator.communicator import MpiCommunicator
+
+        return MpiCommunicator(self._group)
+
+    def flush(self) -> None:
+        self.synchronize()
 
     def _enqueue(self, *actions: Action) -> None:
         if not self._depth:
