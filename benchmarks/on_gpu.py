@@ -3,6 +3,7 @@
 
 Runs the tests on `gpu`, races the peers, sets each workload's slowest kernels against the copy bandwidth and
 the product rate of this GPU, and races PyTorch on its tensor cores. Name some of the parts to run only those.
+A test that starts more ranks than the host has cards is skipped, and the summary says so.
 """
 
 from __future__ import annotations
@@ -102,7 +103,7 @@ def main() -> None:
     except mlgraph.DeviceError as error:
         sys.exit(f"this needs a GPU\n{error}")
     if "tests" in options.parts:
-        command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--devices", "gpu", "-k", "gpu"]
+        command = [sys.executable, "-m", "pytest", "-qrfEs", "-n", "auto", "--devices", "gpu", "-k", "gpu"]
         if subprocess.run(command, cwd=HERE.parent).returncode:
             sys.exit("the tests failed on the GPU")
     if "race" in options.parts:

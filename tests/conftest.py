@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from ranks.jobs import Pool
+from ranks import jobs
 
 import mlgraph
 from mlgraph.api.devices import Device
+from mlgraph.exec.gpu.toolkit import import_cupy
 from mlgraph.exec.storage.cache import Cache
 
 ROOT = Path(__file__).parents[1]
@@ -76,9 +77,27 @@ def loads(device):
     return partial(mlgraph.loads, device=device)
 
 
+def count_cards():
+    try:
+        return import_cupy().cuda.runtime.getDeviceCount()
+    except (mlgraph.DeviceError, RuntimeError):
+        return 0
+
+
+@pytest.fixture(autouse=True)
+def no_more_ranks_than_cards(request):
+    """NCCL wants a card for each rank, so on `gpu` a test that starts more is skipped."""
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    given = [params.get(each) for each in ("device", "compiled_device", "gpu")]
+    for device in request.config.getoption("devices").split(","):
+        if device.startswith("gpu") and device in given:
+            cards = min(count_cards(), 1) if ":" in device else count_cards()
+            request.getfixturevalue("monkeypatch").setattr(jobs, "CARDS", cards)
+
+
 @pytest.fixture(scope="session")
 def on_ranks(environment):
     """`on_ranks(count, function, *args)` lists what `function(comm, *args)` gives on so many ranks."""
-    pool = Pool()
+    pool = jobs.Pool()
     yield pool
     pool.close()

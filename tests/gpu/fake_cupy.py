@@ -7,8 +7,9 @@ its source, which the emulator's launcher runs.
 
 import ctypes
 import os
+import sys
 import threading
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -17,8 +18,10 @@ import cupy as real
 import ml_dtypes
 import numpy as np
 
+from mlgraph.api import devices, proof
 from mlgraph.core.elements import C_TYPES
 from mlgraph.core.plan import Kernel
+from mlgraph.exec.gpu import hardware, nvrtc
 from mlgraph.exec.gpu.emulator.launcher import Module
 from mlgraph.exec.gpu.emulator.source import entries_of
 from mlgraph.exec.gpu.interface import Span
@@ -34,7 +37,7 @@ DATA_TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
 class Machine(threading.local):
     """What the tests see and set. Only the current card and streams belong to a thread."""
 
-    __slots__ = ("captures", "log", "on_launch", "sources", "streams")
+    __slots__ = ("captures", "log", "on_launch", "sources", "streams", "visible")
 
     def __init__(self):
         self.card, self.current = 0, {}
@@ -44,6 +47,30 @@ def new_machine():
     machine = Machine()
     machine.log, machine.captures, machine.sources, machine.streams = [], [], {}, {}
     machine.on_launch = lambda: None
+    machine.visible = range(len(CARDS))  # the cards that this process is shown, by their places on the bus
+    return machine
+
+
+def install(patch):
+    """A new machine, which mlgraph takes for this one until the MonkeyPatch is undone."""
+    machine = new_machine()
+
+    def module_for(source, *rest):
+        machine.sources[code := nvrtc.module_for(source, *rest)] = source
+        return code
+
+    def current_card(pointer):
+        pointer._obj.value = machine.card
+        return 0
+
+    patch.setitem(sys.modules, "cupy", fake_cupy(machine))
+    patch.setattr(hardware, "module_for", module_for)
+    patch.setattr(devices, "has_nvidia_driver", lambda: True)
+    patch.setattr(devices, "gpu_works", cache(devices.gpu_works.__wrapped__))
+    patch.setattr(proof, "is_proved", cache(proof.is_proved.__wrapped__))
+    driver = SimpleNamespace(cuCtxGetDevice=current_card)
+    patch.setattr("mlgraph.exec.gpu.toolkit._loaded_driver", lambda: driver)
+    patch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     return machine
 
 
@@ -54,6 +81,13 @@ def fake_cupy(machine):
         def __init__(self, ordinal):
             self.id, (self.compute_capability, size) = ordinal, CARDS[ordinal]
             self.attributes = {"MultiProcessorCount": size}
+
+        @property
+        def pci_bus_id(self):
+            return f"0000:{machine.visible[self.id]:02x}:00.0"
+
+        def use(self):
+            machine.card = self.id
 
         def __enter__(self):
             self._outer, machine.card = machine.card, self.id
@@ -202,8 +236,8 @@ def fake_cupy(machine):
             return launch
 
     runtime = SimpleNamespace(
-        getDevice=lambda: machine.card, getDeviceCount=lambda: len(CARDS), memGetInfo=lambda: (1 << 30,) * 2,
-        memcpyAsync=memcpy_async, deviceSynchronize=device_synchronize,
+        getDevice=lambda: machine.card, getDeviceCount=lambda: len(machine.visible),
+        memGetInfo=lambda: (1 << 30,) * 2, memcpyAsync=memcpy_async, deviceSynchronize=device_synchronize,
     )  # fmt: skip
     cupy = ModuleType("cupy")
     cupy.__spec__, cupy.ndarray, cupy.RawModule = real.__spec__, ndarray, RawModule

@@ -3,7 +3,6 @@
 import sys
 import threading
 from contextlib import suppress
-from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,9 +11,9 @@ from commands import mlgraph as command
 from gpu_cases import normal
 
 import mlgraph
-from mlgraph.api import devices, proof
+from mlgraph.api import proof
 from mlgraph.core.elements import NUMPY_TYPES
-from mlgraph.exec.gpu import hardware, nvrtc
+from mlgraph.exec.gpu import hardware
 from mlgraph.exec.gpu.emulator import launcher, source
 from mlgraph.exec.storage.cache import Cache
 
@@ -36,25 +35,7 @@ X = normal(8, 8)
 
 @pytest.fixture
 def machine(monkeypatch):
-    machine = fakes.new_machine()
-
-    def module_for(source, *rest):
-        machine.sources[code := nvrtc.module_for(source, *rest)] = source
-        return code
-
-    def current_card(pointer):
-        pointer._obj.value = machine.card
-        return 0
-
-    monkeypatch.setitem(sys.modules, "cupy", fakes.fake_cupy(machine))
-    monkeypatch.setattr(hardware, "module_for", module_for)
-    monkeypatch.setattr(devices, "has_nvidia_driver", lambda: True)
-    monkeypatch.setattr(devices, "gpu_works", cache(devices.gpu_works.__wrapped__))
-    monkeypatch.setattr(proof, "is_proved", cache(proof.is_proved.__wrapped__))
-    driver = SimpleNamespace(cuCtxGetDevice=current_card)
-    monkeypatch.setattr("mlgraph.exec.gpu.toolkit._loaded_driver", lambda: driver)
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
-    return machine
+    return fakes.install(monkeypatch)
 
 
 @pytest.fixture

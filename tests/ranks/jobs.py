@@ -10,14 +10,26 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
+from unittest import SkipTest
 
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 PATIENCE = 120  # seconds, after which a job counts as hung
 POOL_SIZE = 4
+CARDS = None  # of this host, while a test runs on real ones
 
 
 def start(count, *words, **options):
     """A job of `python *words`, in a process group of its own."""
+    _require_cards(count)
+    return _start(count, *words, **options)
+
+
+def _require_cards(count):
+    if CARDS is not None and count > CARDS:
+        raise SkipTest(f"{count} ranks need a card each, and there are {CARDS}")
+
+
+def _start(count, *words, **options):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [MPIEXEC, "-n", str(count), sys.executable, *map(str, words)]
     return subprocess.Popen(command, text=True, start_new_session=True, **pipes | options)
@@ -47,6 +59,7 @@ class Pool:
         self._job, self._pipes = None, []
 
     def __call__(self, count, function, *args):
+        _require_cards(count)
         if self._job is None:
             self._start()
         try:
@@ -76,7 +89,7 @@ class Pool:
             tempfile.TemporaryDirectory() as folder,
             Listener(f"{folder}/pool", backlog=POOL_SIZE) as listener,
         ):
-            self._job = start(POOL_SIZE, __file__, listener.address, stdout=None, stderr=None)
+            self._job = _start(POOL_SIZE, __file__, listener.address, stdout=None, stderr=None)
             listener._listener._socket.settimeout(PATIENCE)
             pipes = [listener.accept() for _ in range(POOL_SIZE)]
         self._pipes = sorted(pipes, key=lambda pipe: pipe.recv())
