@@ -93,12 +93,12 @@ EXCHANGES = {
         h,
         np.sin(all_mean(w) + all_mean(np.cos(w)) * all_mean(it.sums(h))),
     ),
-    "a = all_mean(w); c = a[n % 2] * h[:, n % 2]; w = sin(a + all_sum(sum(h)) + sum(c))": lambda h, w, it: (
+    "a = all_mean(w); d = a[n % 2] * h[:, n % 2]; w = sin(a + all_sum(sum(h)) + sum(d))": lambda h, w, it: (
         h,
         np.sin(all_mean(w) + h.sum() + all_mean(w)[:, [it.n % 2]] * it.sums(h)[:, [it.n % 2]]),
     ),
-    "a, b = all_sum([sum(h * h, axis=0), record(rows=B, w=w, no=None)])\n"
-    "h = h / sqrt(1 + a / (b.rows + 1)); w = sin(w + b.w / ranks())": _normalised,
+    "a, r = all_sum([sum(h * h, axis=0), record(rows=B, w=w, no=None)])\n"
+    "h = h / sqrt(1 + a / (r.rows + 1)); w = sin(w + r.w / ranks())": _normalised,
     "unused = all_sum([w, sum(h)]); assert all_sum(1) == ranks()": lambda h, w, _: (h, w),
 }
 

@@ -165,7 +165,7 @@ NORMALISING = """graph main(x: f64[B]) {{
 @pytest.mark.parametrize("loop", ["for n in range(12)", "while i < 12"])
 def test_ranks_replay_a_loop_alike_though_only_one_has_room_for_its_tape(on_ranks, device, loop):
     x, text = np.linspace(0, 1, 41), NORMALISING.format(loop)
-    found = results(on_ranks, text, device, [[x[:1]], [x[1:]]], tape_bytes=4000)
+    found = results(on_ranks, text, device, [[x[:1]], [x[1:]]], tape_bytes=2000)
     assert_allclose(np.concatenate(found), mlgraph.loads(text, "reference").main(x), 1e-10)
 
 

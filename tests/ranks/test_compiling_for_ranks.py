@@ -14,6 +14,7 @@ from mlgraph.dialects import parse_module, print_module
 from mlgraph.transforms import STAGES
 from mlgraph.transforms.base import Compilation
 from mlgraph.transforms.pipeline import advance
+from mlgraph.transforms.tensor import inline
 
 
 def compiled_for(ranks, text, device="cpu", **options):
@@ -74,6 +75,15 @@ def test_kinds_types_and_dependent_collectives_get_buckets_of_their_own():
     }"""
     expected = [("all_max", 1, 8), ("all_sum", 1, 8), ("all_sum", 1, 8), ("all_sum", 2, 16)]
     assert sorted(buckets(text)) == expected
+
+
+def test_ranks_whose_callees_simplify_differently_make_the_same_buckets(monkeypatch):
+    """With two rows the index is proved, which would bring the callee within the budget."""
+    text = """graph f(x, n) { return all_sum(exp(x[n % 2])) }
+    graph main(x: f32[B], n: i64) { return f(x, n), f(x + 1, n) }"""
+    monkeypatch.setattr(inline, "GROWTH_BUDGET", 3)
+    small, large = (buckets(text, np.ones(size, np.float32), 0) for size in (1, 2))
+    assert small == large
 
 
 def test_packing_and_overlap_can_be_disabled():

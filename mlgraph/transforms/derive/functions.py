@@ -41,6 +41,7 @@ class Functions:
                 if isinstance(op, Derivative | VmapOp):
                     self._expand(op)
             self._under_way.remove(name)
+            self.exchanges.forget(name)  # a derivative may have brought in a rule's
             self._expanded.add(name)
         return function
 

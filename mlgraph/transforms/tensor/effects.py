@@ -44,6 +44,9 @@ class Exchanges:
             return next(filter(None, found), None)
         return op if isinstance(op, CollectiveOp) else None
 
+    def forget(self, function: str) -> None:
+        self._known.pop(function, None)
+
     def first_of(self, function: str) -> CollectiveOp | None:
         if function not in self._known:
             self._known[function] = self.first_in(self._functions[function])

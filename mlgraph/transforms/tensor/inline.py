@@ -11,6 +11,9 @@ decided before their callers, and one is inlined if
 A function marked `RECOMPUTE` stays for differentiation to find. Its backward half is marked `REPLAYS`, and
 stays for good, or its work would be merged with the forward work that it repeats.
 
+A function with collectives has a budget only the first time. Later its size may differ from rank to rank, and
+all ranks must make the same buckets.
+
 A composite is not a call here. `mlg-implement` makes it one if it knows nothing better.
 """
 
@@ -24,17 +27,19 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 
 from mlgraph.dialects.base import Op, arguments_of, clone, nested_ops, ops_of, replace
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
-from mlgraph.dialects.tensor import CallOp, ConstantOp, FuncOp, YieldOp
+from mlgraph.dialects.tensor import CallOp, CollectiveOp, ConstantOp, FuncOp, YieldOp
 from mlgraph.dialects.tensor.builder import PIN
 from mlgraph.dialects.tensor.control import PLACELESS, RECOMPUTE, REPLAYS, yielded
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
+from mlgraph.transforms.tensor.effects import Exchanges
 
 GROWTH_BUDGET = 1000  # operations that copies of one function may add
 TRIVIAL_SIZE = 2  # no larger than the call itself
 MOST_REPETITION = 8  # of a function's text, and that of its callees, once every call is written out
 REPETITIVE = "mlg.repetitive"  # marks a function past that. Its gradient inherits the mark
+SETTLED = "mlg.settled"  # likewise, one with collectives that has been passed over
 
 
 class Inline(Pass):
@@ -48,15 +53,17 @@ class Inline(Pass):
         functions = functions_of(module)
         _mark_repetitive(functions)
         sites: dict[str, list[CallOp]] = defaultdict(list)
+        has_collectives = False
         for op in all_ops(module):
             if isinstance(op, CallOp):
                 sites[op.callee.data].append(op)
+            has_collectives |= isinstance(op, CollectiveOp)
         for name, function in functions.items():
             calls = [call for call in sites[name] if call.parent]
             if not calls:
                 continue
             size = len(_work_of(function))
-            budget = 0 if REPETITIVE in function.attributes else GROWTH_BUDGET
+            budget = 0 if function.attributes.keys() & {REPETITIVE, SETTLED} else GROWTH_BUDGET
             cheap = size <= TRIVIAL_SIZE or size * (len(calls) - 1) <= budget
             detail = f"{size} operations, {len(calls)} call site{'s' * (len(calls) != 1)}"
             if RECOMPUTE in function.attributes or REPLAYS in function.attributes:
@@ -70,6 +77,10 @@ class Inline(Pass):
                     inline_call(call, function)
             else:
                 run.remark("kept", name, calls[0], detail)
+        if has_collectives:
+            *callees, _ = functions
+            for name in filter(Exchanges(functions).first_of, callees):
+                functions[name].attributes[SETTLED] = UnitAttr()
         keep_used_functions(module, entry_of(module), functions)
 
 
