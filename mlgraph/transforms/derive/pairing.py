@@ -37,23 +37,27 @@ class Pairing:
 
     def mark(self, derivative: Derivative, active: set[Value]) -> None:
         users = (use.operation for value in active for use in value.uses)
-        if any(
-            isinstance(op, CollectiveOp | CallLike) and self._functions.exchanges.first_in(op) for op in users
-        ):
-            self._mark(_ops_before(derivative), derivative.variables, derivative.targets)
+        if self._exchanging(users):
+            self._mark(self._exchanging(_ops_before(derivative)), derivative.variables, derivative.targets)
 
-    def _mark(self, ops: Iterable[Operation], variables: Sequence[Value], targets: Sequence[Value]) -> None:
+    def _exchanging(self, ops: Iterable[Operation]) -> list[CollectiveOp | CallLike]:
+        exchanges = self._functions.exchanges
+        return [op for op in ops if isinstance(op, (CollectiveOp, CallLike)) and exchanges.first_in(op)]
+
+    def _mark(
+        self, ops: Sequence[CollectiveOp | CallLike], variables: Sequence[Value], targets: Sequence[Value]
+    ) -> None:
+        if not ops:
+            return
         dependence = self._functions.dependence
         active, needed = dependence.reached_from(variables), dependence.between(variables, targets)
-        for op in ops:
-            if not isinstance(op, CollectiveOp | CallLike) or active.isdisjoint(op.inputs):
-                continue
+        for op in (each for each in ops if not active.isdisjoint(each.inputs)):
             moving, wanted = tuple(x in active for x in op.inputs), tuple(y in needed for y in op.results)
-            if isinstance(op, CollectiveOp):
+            if isinstance(op, CallLike):
+                op.properties["callee"] = self._marked_copy(op.callee.data, moving, wanted).symbol
+            else:
                 letters = "".join("d" if y else "v" if x else "-" for x, y in zip(moving, wanted))
                 op.properties["role"] = Text(f"{op.role.data} {letters}" if op.role else letters)
-            elif self._functions.exchanges.first_in(op):
-                op.properties["callee"] = self._marked_copy(op.callee.data, moving, wanted).symbol
 
     def _marked_copy(self, name: str, moving: tuple[bool, ...], wanted: tuple[bool, ...]) -> FuncOp:
         if (key := (name, moving, wanted)) not in self._marked:
@@ -61,7 +65,7 @@ class Pairing:
             block = take_block(source.clone())
             self._marked[key] = self._functions.derive(source, "forward", block)
             variables, targets = compress(arguments_of(block), moving), compress(yielded(block), wanted)
-            self._mark(nested_ops(block), list(variables), list(targets))
+            self._mark(self._exchanging(nested_ops(block)), list(variables), list(targets))
         return self._marked[key]
 
 

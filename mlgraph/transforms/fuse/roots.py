@@ -32,6 +32,7 @@ from mlgraph.dialects.tensor import (
     BroadcastOp,
     CastOp,
     CheckIndexOp,
+    CollectiveOp,
     ConcatenateOp,
     ConstantOp,
     ContractOp,
@@ -496,6 +497,8 @@ def _is_stored_for_reduction(value: Value) -> bool:
     No reduction joins a product's kernel, so one tensor is stored between them. One is also less to read than
     all that is added to a library's product or to a table's rows.
     """
+    if isinstance(value.owner, CollectiveOp):  # a bucket has a reader for each of its tensors, and each asks
+        return False
     return any(isinstance(x, ReduceOp) for x in users_of(value)) and any(
         _is_product(x) or isinstance(x, Body | GatherOp) for x in _before_maps(value)
     )
