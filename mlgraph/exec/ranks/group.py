@@ -29,7 +29,7 @@ class Group:
     def together(self, activity: str, outlasts_calls: bool = False) -> AbstractContextManager[None]:
         """Surrounds what every rank must do at once. If it raises on one, or they differ, it raises on all.
 
-        `activity` completes "rank 1 is ...". The four methods below may be used only inside. With
+        `activity` completes "rank 1 is ...". The methods below may be used only inside. With
         `outlasts_calls` it waits for ranks that are still in the call that an interrupt is stopping.
         """
         return nullcontext()
@@ -44,6 +44,9 @@ class Group:
     def share(self, value: T, site: str = "", tag: int = 1) -> list[T]:
         """Meet, and then give every rank's value."""
         return [value]
+
+    def hand_over(self, memory: memoryview, sender: int, site: str) -> None:
+        """Meet, and then fill rank 0's memory from the sender's. It must be under 2 GiB."""
 
     def conclude(self) -> None:
         """The last meeting, after which nothing may fail. `together` holds it at its end, if it is due."""

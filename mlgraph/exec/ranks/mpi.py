@@ -104,6 +104,14 @@ class MpiGroup(Group):
             self._meet(site, tag)
             return self.comm.allgather(value)
 
+    def hand_over(self, memory: memoryview, sender: int, site: str) -> None:
+        with Hold().start():
+            self._meet(site, 1)
+            if self.rank == sender != 0:
+                self.wait_for(self.comm.Isend(memory, 0))
+            elif self.rank == 0 != sender:
+                self.wait_for(self.comm.Irecv(memory, sender))
+
     def conclude(self) -> None:
         if self.progress.state != CONCLUDED:
             with Hold(commits=True).start():
