@@ -58,11 +58,11 @@ def verdict(reports: Sequence[Report]) -> BaseException:
         x.rank for x in reports if any(each and each.is_interrupt for each in (x.fault, x.handles))
     ]
     if interrupted:
-        return KeyboardInterrupt(f"interrupted on {_ranks(interrupted)}")
+        return KeyboardInterrupt(f"interrupted on {ranks_named(interrupted)}")
     if fault := next((each.fault for each in reports if each.fault), None):
         alike = [each.rank for each in reports if each.fault == fault]
         kind = fault.kind if fault.kind and issubclass(fault.kind, Error) else RunError
-        error = kind(f"{fault.message} (on {_ranks(alike)})", fault.place, fault.hint, fault.calls)
+        error = kind(f"{fault.message} (on {ranks_named(alike)})", fault.place, fault.hint, fault.calls)
         error.source_line = fault.source_line
         return error
     if leaver := next((each for each in reports if each.activity == ENDING), None):
@@ -93,11 +93,11 @@ def _who(reports: Sequence[Report], one: str, several: str, doing: Callable[[Rep
         groups.setdefault(doing(each), []).append(each.rank)
     if len(groups) == 1:
         return f"all have reached {doing(reports[0])}, but their tensors differ in shape or order"
-    parts = [f"{_ranks(x)} {one if len(x) == 1 else several} {what}" for what, x in groups.items()]
+    parts = [f"{ranks_named(x)} {one if len(x) == 1 else several} {what}" for what, x in groups.items()]
     return "; ".join(parts[:_MOST_LISTED]) + "; and so on" * (len(parts) > _MOST_LISTED)
 
 
-def _ranks(numbers: Sequence[int]) -> str:
+def ranks_named(numbers: Sequence[int]) -> str:
     """`rank 1`, `rank 1 and rank 3`, `rank 0 and 6 others`."""
     rest = f" and rank {numbers[1]}" if len(numbers) == 2 else f" and {len(numbers) - 1} others"
     return f"rank {numbers[0]}" + rest * (len(numbers) > 1)
