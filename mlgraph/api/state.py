@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -15,6 +17,7 @@ from mlgraph.core.elements import Array, Shape, describe, dtype_of
 from mlgraph.core.errors import InputError, MismatchError, did_you_mean
 from mlgraph.core.signature import HIDDEN_STATES, RANDOM_POSITION, RANDOM_SEED
 from mlgraph.exec.dlpack import as_result
+from mlgraph.exec.interrupts import Hold
 
 if TYPE_CHECKING:  # imported on first use, which a warm start does without
     from mlgraph.exec.storage.checkpoint import OpenCheckpoint, SavedTensor
@@ -72,16 +75,26 @@ class State(Mapping[str, Array]):
             place.fits_any_shape = stored is None and not array.ndim
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every state, slot and the generator's position. The file is replaced whole or not at all."""
+        """Write every state, slot and the generator's position. The file is replaced whole or not at all.
+
+        Ranks all call this, with one path.
+        """
         from mlgraph.exec.storage.checkpoint import Checkpoint, write_checkpoint
 
-        with self._engine.serving():
+        engine, group = self._engine, self._engine.group
+        with group.together("saving the state", outlasts_calls=True), engine.serving():
             states = self._store.states
             generator = [
                 int(states[name].on_host()) if name in states else None
                 for name in (RANDOM_SEED, RANDOM_POSITION)
             ]
-            write_checkpoint(path, Checkpoint({name: self._value(name) for name in self}, *generator))
+            own = Checkpoint({name: self._value(name) for name in self}, *generator)
+            if group.size == 1:
+                write_checkpoint(path, own)
+            else:
+                from mlgraph.api.shared_checkpoints import write_shared
+
+                write_shared(group, path, own, engine.title)
 
     def export(
         self, path: str | os.PathLike[str], rename: Rename | None = None, ignore: Patterns = ()
@@ -109,11 +122,9 @@ class State(Mapping[str, Array]):
         """Assign from a file or an index of shards, or change nothing.
 
         `rename` takes the file's names to the program's. `ignore` then leaves out, on both sides, those that
-        match a pattern. `strict=False` skips any other that only one side has.
+        match a pattern. `strict=False` skips any other that only one side has. Ranks all call this.
         """
-        from mlgraph.exec.storage.checkpoint import open_checkpoint
-
-        with self._engine.serving(), open_checkpoint(path) as checkpoint:
+        with self._opened(path) as checkpoint:
             names = _renamed(checkpoint.tensors, rename, path)
             ignored = _matching([*names, *self._declared], ignore)
             if not checkpoint.is_foreign:  # a slot goes with its state
@@ -131,6 +142,8 @@ class State(Mapping[str, Array]):
                 raise _mismatch(path, unmatched, none_match)
             for name, tensor in matched.items():
                 self._require_shape(name, tensor.file.shape(tensor.name), str(tensor))
+            if checkpoint.parts and self._engine.group.rank == 0:
+                self._warn_of_unused_parts(path, checkpoint, {names[new]: new for new in matched})
             self._restore(checkpoint, matched)
             return unmatched
 
@@ -165,6 +178,38 @@ class State(Mapping[str, Array]):
                 f"{what} is {describe(dtype, shape)}, but the state is {describe(dtype, declared)}"
             )
 
+    @contextmanager
+    def _opened(self, path: str | os.PathLike[str]) -> Iterator[OpenCheckpoint]:
+        """Surrounds a load, and gives what the file has for this rank."""
+        from mlgraph.api.shared_checkpoints import open_shared
+        from mlgraph.exec.storage.checkpoint import open_checkpoint
+
+        engine, group = self._engine, self._engine.group
+        with (
+            group.together(f"loading the state{engine.title}"),
+            engine.serving(),
+            open_checkpoint(path) if group.size == 1 else open_shared(group, path) as checkpoint,
+        ):
+            yield checkpoint
+
+    def _warn_of_unused_parts(self, path: object, checkpoint: OpenCheckpoint, taken: dict[str, str]) -> None:
+        """`taken` has the program's name for each of the file's that is loaded."""
+        differing = {name for part in checkpoint.parts for name in (*part.tensors, *part.lacks)}
+        lost_slots = differing - checkpoint.tensors.keys()  # which rank 0 never had
+        names = [taken[name] for name in differing & taken.keys()]
+        names += [name for name in lost_slots if not taken.keys().isdisjoint(_owners(name))]
+        subjects = [_listing(sorted(names))] if names else []
+        if RANDOM_POSITION in self._store.states and any(x.position is not None for x in checkpoint.parts):
+            subjects.append("the generator's position")
+        if subjects:
+            size, what = self._engine.group.size, " and ".join(subjects)
+            takers = "this process takes" if size == 1 else f"these {size} ranks all take"
+            warnings.warn(
+                f"{path} was saved by {len(checkpoint.parts)} ranks, which differed in {what}; "
+                f"{takers} rank 0's values",
+                stacklevel=3,
+            )
+
     def _restore(self, checkpoint: OpenCheckpoint, matched: Mapping[str, SavedTensor]) -> None:
         states, generator = self._store.states, {}
         if checkpoint.seed is not None and checkpoint.position is not None and RANDOM_SEED in states:
@@ -187,8 +232,12 @@ class State(Mapping[str, Array]):
                 self._engine.runner.reset(name)
             for name, number in generator.items():
                 states[name].assign(np.array(number))
+            if self._engine.group.size > 1:  # once the ranks agree, no signal may undo it on one of them
+                final.enter_context(Hold(commits=True).start())
+                self._engine.group.conclude()
 
-        self._store.all_or_none(change, [*matched, *generator])
+        with ExitStack() as final:
+            self._store.all_or_none(change, [*matched, *generator])
 
     def _read(self, name: str, saved: SavedTensor) -> None:
         file, tensor = saved

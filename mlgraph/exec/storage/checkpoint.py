@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,10 @@ from typing import NamedTuple
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import InputError
 from mlgraph.exec.storage.drafts import replacing
-from mlgraph.exec.storage.tensor_file import METADATA, TensorFile, write_tensors
+from mlgraph.exec.storage.rank_parts import Part, SavedPart, encode_parts, first_names, saved_parts
+from mlgraph.exec.storage.tensor_file import METADATA, Tensor, TensorFile, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A file that has no use for it is written as format 1
 _VERSION, _SEED, _POSITION = "mlgraph.format", "mlgraph.random_seed", "mlgraph.random_position"
 _ESCAPED_METADATA = f"state:{METADATA}"  # the tensor of a state with the one name that safetensors reserves
 _INDEX_SUFFIX = ".index.json"
@@ -40,23 +41,38 @@ class SavedTensor(NamedTuple):
 class OpenCheckpoint(NamedTuple):
     """A checkpoint whose tensors are still in its files."""
 
+    files: Sequence[TensorFile]
     tensors: Mapping[str, SavedTensor]  # by the name of the state
     is_foreign: bool = True  # it has no version, so it holds weights alone
     seed: int | None = None
     position: int | None = None
+    parts: Sequence[SavedPart] = ()  # one for each rank that saved it, if they differed
+
+    def for_rank(self, rank: int, size: int) -> OpenCheckpoint:
+        """That rank's own state, if as many ranks saved it. Otherwise rank 0's, with the parts unused."""
+        if len(self.parts) != size:
+            return self
+        names, lacks, position = self.parts[rank]
+        tensors = {name: self.tensors[name] for name in sorted(self.tensors.keys() - lacks)}
+        tensors |= {state: SavedTensor(self.files[0], name) for state, name in names.items()}
+        position = self.position if position is None else position
+        return self._replace(tensors=tensors, position=position, parts=())
 
 
-def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
-    numbers = {_VERSION: FORMAT_VERSION, _SEED: checkpoint.seed, _POSITION: checkpoint.position}
+def write_checkpoint(
+    path: str | os.PathLike[str], checkpoint: Checkpoint, parts: Sequence[Part] = ()
+) -> None:
+    numbers = {_VERSION: 2 if parts else 1, _SEED: checkpoint.seed, _POSITION: checkpoint.position}
     metadata = {key: str(number) for key, number in numbers.items() if number is not None}
-    _write(path, checkpoint.arrays, metadata)
+    tensors, notes = encode_parts(parts) if parts else ({}, {})
+    _write(path, {**checkpoint.arrays, **tensors}, metadata | notes)
 
 
 def write_weights(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
     _write(path, arrays, {"format": "pt"})  # many versions of transformers refuse a file without this
 
 
-def _write(path: str | os.PathLike[str], arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+def _write(path: str | os.PathLike[str], arrays: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     require_no_index(path)
     arrays = {_ESCAPED_METADATA if name == METADATA else name: x for name, x in arrays.items()}
     with replacing(path) as file:
@@ -100,15 +116,15 @@ def _from_file(file: TensorFile) -> OpenCheckpoint:
         if not all(-(2**63) <= number < 2**63 for number in (seed or 0, position or 0)):
             raise ValueError("the generator's state is out of range")
     tensors = {
-        METADATA if name == _ESCAPED_METADATA else name: SavedTensor(file, name) for name in file.names
+        METADATA if name == _ESCAPED_METADATA else name: SavedTensor(file, name) for name in first_names(file)
     }
-    return OpenCheckpoint(tensors, _VERSION not in metadata, seed, position)
+    return OpenCheckpoint([file], tensors, _VERSION not in metadata, seed, position, saved_parts(file))
 
 
 def _from_shards(index: Path, opened: Callable[[Path], TensorFile]) -> OpenCheckpoint:
-    homes, tensors = _weight_map(index), {}
+    homes, files, tensors = _weight_map(index), [], {}
     for shard in sorted(set(homes.values())):
-        file = opened(index.parent / shard)
+        files.append(file := opened(index.parent / shard))
         for name in file.names:
             if name not in homes:
                 raise InputError(f"{file.path} holds {name}, which {index} does not list")
@@ -116,7 +132,7 @@ def _from_shards(index: Path, opened: Callable[[Path], TensorFile]) -> OpenCheck
                 tensors[name] = SavedTensor(file, name)
     if absent := min(homes.keys() - tensors.keys(), default=None):
         raise InputError(f"{index} puts {absent} in {homes[absent]}, which does not hold it")
-    return OpenCheckpoint(tensors)
+    return OpenCheckpoint(files, tensors)
 
 
 def _weight_map(index: Path) -> dict[str, str]:

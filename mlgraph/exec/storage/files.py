@@ -24,6 +24,7 @@ from mlgraph.core.elements import (
 )
 from mlgraph.core.errors import Error, InputError, did_you_mean
 from mlgraph.core.signature import Dense
+from mlgraph.exec.storage.rank_parts import first_names
 from mlgraph.exec.storage.tensor_file import TensorFile
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".mtx")
@@ -67,7 +68,7 @@ def float_tensor_type(path: str, key: str) -> Dense | None:
     if not path.lower().endswith(".safetensors"):
         return None
     with closing(TensorFile(path)) as archive:
-        name = _chosen(Path(path), key, archive.names)
+        name = _chosen_tensor(archive, key)
         dtype = dtype_of(archive.dtype(name)) or ""
         return Dense(dtype, archive.shape(name)) if is_float(dtype) else None
 
@@ -76,7 +77,7 @@ def read_into(array: Array, path: str, key: str) -> None:
     """Fill a contiguous array. Weights, which are the largest files, take no memory on the way."""
     if path.lower().endswith(".safetensors"):
         with closing(TensorFile(path)) as archive:
-            name = _chosen(Path(path), key, archive.names)
+            name = _chosen_tensor(archive, key)
             require_shape(archive.shape(name), array.shape, path)
             archive.read_into(name, array)
     else:
@@ -148,13 +149,18 @@ def _read_npz(path: Path, key: str) -> Any:
 
 def _read_safetensors(path: Path, key: str) -> Any:
     with closing(TensorFile(path)) as archive:
-        return archive.read(_chosen(path, key, archive.names))
+        return archive.read(_chosen_tensor(archive, key))
 
 
 def _read_mtx(path: Path, key: str) -> Any:
     import scipy.io
 
     return scipy.io.mmread(io.BytesIO(path.read_bytes().removeprefix(codecs.BOM_UTF8)))
+
+
+def _chosen_tensor(archive: TensorFile, key: str) -> str:
+    """A checkpoint of several ranks offers rank 0's tensors. Another's is there for those who name it."""
+    return key if key and key in archive.names else _chosen(Path(archive.path), key, first_names(archive))
 
 
 def _chosen(path: Path, key: str, keys: list[str]) -> str:

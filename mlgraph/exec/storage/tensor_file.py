@@ -8,17 +8,18 @@ It has no type for c128, so complex tensors are written as pairs of floats, and 
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from types import MappingProxyType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlgraph.core.elements import DTYPES, NUMPY_TYPES, Array, Shape, as_pairs, dtype_of
+from mlgraph.core.elements import DTYPES, NUMPY_TYPES, Array, Shape, dtype_of
 from mlgraph.core.errors import InputError
 
 METADATA = "__metadata__"  # the header's one key that is not a tensor
@@ -32,6 +33,17 @@ _OTHER_FILES = (  # that are often taken for one, by their first bytes
 )
 
 
+class Streamed(NamedTuple):
+    """A tensor that is not in this process. Its blocks are asked for when their turn comes."""
+
+    dtype: np.dtype[Any]
+    shape: Shape
+    blocks: Callable[[], Iterable[Array]]
+
+
+Tensor: TypeAlias = Array | Streamed
+
+
 def blocks_of(array: Array) -> Iterator[Array]:
     """Flat views that cover a contiguous array."""
     flat = array.reshape(-1)
@@ -43,22 +55,23 @@ def bytes_of(block: Array) -> memoryview:
     return block.view(np.uint8).data
 
 
-def write_tensors(file: IO[bytes], arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+def write_tensors(file: IO[bytes], tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     codes: dict[str | None, str] = {dtype: code for code, dtype in _DTYPES.items()}
-    if paired := {x: as_pairs(np.asarray(y, order="C")) for x, y in arrays.items() if y.dtype.kind == "c"}:
-        arrays, metadata = {**arrays, **paired}, {**metadata, _COMPLEX: json.dumps(sorted(paired))}
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))  # which aligns each of them
+    types = {name: (each.dtype, each.shape) for name, each in tensors.items()}
+    if paired := {x: (np.finfo(y).dtype, (*shape, 2)) for x, (y, shape) in types.items() if y.kind == "c"}:
+        types, metadata = types | paired, {**metadata, _COMPLEX: json.dumps(sorted(paired))}
+    names = sorted(types, key=lambda name: (-types[name][0].itemsize, name))  # which aligns each of them
     header: dict[str, Any] = {METADATA: dict(metadata)}
     offset = 0
     for name in names:
-        array = arrays[name]
-        span = offset, (offset := offset + array.nbytes)
-        header[name] = {"dtype": codes[dtype_of(array.dtype)], "shape": array.shape, "data_offsets": span}
+        dtype, shape = types[name]
+        span = offset, (offset := offset + prod(shape) * dtype.itemsize)
+        header[name] = {"dtype": codes[dtype_of(dtype)], "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(len(text).to_bytes(8, "little") + text)
-    for name in names:
-        for block in blocks_of(np.ascontiguousarray(arrays[name])):
+    for each in (tensors[name] for name in names):
+        for block in each.blocks() if isinstance(each, Streamed) else blocks_of(np.ascontiguousarray(each)):
             file.write(bytes_of(block))
 
 
@@ -116,6 +129,16 @@ class TensorFile:
                 if block is not target:
                     with np.errstate(over="ignore"):
                         target[...] = convert(block)
+
+    @property
+    def stamp(self) -> tuple[int, int]:
+        """Its size and date, which are the same on every host that shares it."""
+        return self._status.st_size, self._status.st_mtime_ns
+
+    def digest(self) -> bytes:
+        with self.naming_faults():
+            self._file.seek(0)
+            return hashlib.file_digest(self._file, "sha256").digest()
 
     def require_unwritten(self) -> None:
         """Since it was opened. To replace it by a rename, as saving does, leaves the open file as it was."""
