@@ -8,18 +8,20 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from types import MappingProxyType
 from typing import NamedTuple, NoReturn
 
-from mlgraph.cli.streams import guarded_streams
+from mlgraph.cli.job import ComplaintError, Job, Outcome
+from mlgraph.cli.launcher import join_world
+from mlgraph.cli.streams import guarded_streams, muted_streams
 from mlgraph.core.errors import Error, did_you_mean
 from mlgraph.core.recursion import deep_stack
 from mlgraph.core.systems import require_supported_system
-from mlgraph.report.terminal import print_error, print_warning
+from mlgraph.report.terminal import notice, print_warning
 
 
 class Command(NamedTuple):
@@ -57,7 +59,7 @@ COMMANDS = MappingProxyType(
         ),
         "import": Command("import_onnx", "Translate an ONNX model to .mlg.", ("net.onnx -o net.mlg",)),
         "doctor": Command(
-            "doctor", "Try the compiler, the cache and the GPU, and say how to mend them.", ("",)
+            "doctor", "Try the compiler, the cache, the GPU and MPI, and say how to mend them.", ("",)
         ),
     }
 )
@@ -69,51 +71,78 @@ class UsageError(Exception):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n  hint: see '{self.prog} --help'\n")
+        raise ComplaintError(2, f"{self.prog}: error: {message}\n  hint: see '{self.prog} --help'")
 
 
 def main(words: Sequence[str] | None = None) -> int:
     """The exit status: 0, 1 for a fault in the program or its data, 2 for wrong usage, or 128 + a signal."""
     atexit.register(gc.freeze)  # Python's last collections take longer than a small program does
-    status = 0
+    words = list(sys.argv[1:] if words is None else words)
     with guarded_streams(), warnings.catch_warnings(), deep_stack:
         warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
+        # Ranks join before they parse, so that a wrong command line on one of them ends them all.
+        return _told(
+            _outcome_of(lambda: _on_all_ranks(words) if "--mpi" in words else _dispatch(words, Job()))
+        )
+
+
+def _on_all_ranks(words: list[str]) -> int:
+    job = Job(join_world())
+    with nullcontext() if job.is_first else muted_streams():
         try:
-            status = _dispatch(list(sys.argv[1:] if words is None else words))
-            sys.stdout.flush()
-            return status
-        except SystemExit as exit_:
-            return int(exit_.code or 0)
-        except Error as error:
-            print_error(error)
-        except MemoryError as error:
-            print_error(Error(f"there is not enough memory. {error}".strip()))
-        except KeyboardInterrupt:
-            print("interrupted", file=sys.stderr)
-            return 130
-        except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-            return status
-        except OSError as error:
-            print_error(Error(f"{error.filename or 'cannot write the output'}: {error.strerror or error}"))
-    return status or 1
+            outcome = _outcome_of(lambda: _dispatch(words, job))
+        except Exception as error:  # a bug, whose traceback this rank prints
+            job.conclude(Outcome(1, f"error: {type(error).__name__}: {error}"))
+            raise
+        return _told(job.conclude(outcome))
 
 
-def _dispatch(words: list[str]) -> int:
+def _outcome_of(work: Callable[[], int]) -> Outcome:
+    status = 0
+    try:
+        status = work()
+        sys.stdout.flush()
+        return Outcome(status)
+    except ComplaintError as error:
+        return error.outcome
+    except SystemExit as exit_:
+        return Outcome(int(exit_.code or 0))
+    except KeyboardInterrupt as interrupt:
+        return Outcome(130, str(interrupt) or "interrupted")
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        return Outcome(status)
+    except Error as error:
+        fault = error
+    except MemoryError as error:
+        fault = Error(f"there is not enough memory. {error}".strip())
+    except OSError as error:
+        fault = Error(f"{error.filename or 'cannot write the output'}: {error.strerror or error}")
+    return Outcome(status or 1, str(fault) if fault.place else f"error: {fault}")
+
+
+def _told(outcome: Outcome) -> int:
+    if outcome.complaint:
+        notice(outcome.complaint)
+    return outcome.status
+
+
+def _dispatch(words: list[str], job: Job) -> int:
     require_supported_system()
     if not words or words[0] not in COMMANDS:
-        _without_command(words)
+        _without_command(words, job)
     name, command = words[0], COMMANDS[words[0]]
     module = import_module(f"mlgraph.cli.{command.module}")
     examples = "".join(f"\n  mlgraph {name} {each}".rstrip() for each in command.examples)
     parser = _new_parser(f"mlgraph {name}", command.purpose, f"for example:{examples}")
     module.add_arguments(parser)
+    parser.set_defaults(job=job)
     try:
         return module.run(parser.parse_intermixed_args(words[1:])) or 0
     except UsageError as error:
         parser.error(str(error))
 
 
-def _without_command(words: list[str]) -> NoReturn:
+def _without_command(words: list[str], job: Job) -> NoReturn:
     listing = "".join(f"\n  {name:9}{command.purpose}" for name, command in COMMANDS.items())
     parser = _new_parser(
         "mlgraph",
@@ -129,7 +158,7 @@ def _without_command(words: list[str]) -> NoReturn:
         )
         parser.error(f"there is no command '{words[0]}'; {hint or 'use ' + ', '.join(COMMANDS)}")
     if words[:1] == ["help"]:
-        parser.exit(_dispatch([*words[1:2], "--help"]))
+        parser.exit(_dispatch([*words[1:2], "--help"], job))
     if parser.parse_args(words).version:
         from importlib.metadata import version
 

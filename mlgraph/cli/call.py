@@ -72,16 +72,15 @@ class Call:
             words = " ".join([*(f"{name}=random" for name in missing), *(f"{size}=64" for size in free)])
             hint = f"give a literal or a file, as in {missing[0]}=data.npy, or try it with {words}"
             raise InputError(f"{self.name} needs a value for {listing}", hint=hint)
-        seed = self.engine.settings.seed
         return {
-            name: random_values(name, value, seed) if isinstance(value, Dense | Sparse) else value
+            name: self._drawn(name, value) if isinstance(value, Dense | Sparse) else value
             for name, value in self.types().items()
         }
 
     def compiled(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
         """A function that makes the call, with the arguments converted once, and how its results nest."""
-        engine = self.engine
-        with engine.serving():
+        engine, group = self.engine, self.engine.group
+        with group.together(f"compiling {self.name}"), engine.serving():
             arguments = Arguments(self.name, list(self._parameters.values()), (), values)
             executable = engine.planner.for_call(self.name, arguments, engine.runner.executable)
             arrays = arguments.arrays(executable.inputs, executable.takes_gpu_arrays)
@@ -94,7 +93,11 @@ class Call:
             with engine.serving():
                 return nested(executable.structure, executable.run(arrays))
 
-        return call, executable.structure
+        def call_together() -> Any:
+            with group.together(f"calling {self.name}"):
+                return call()
+
+        return call if group.size == 1 else call_together, executable.structure
 
     def _uploaded(self, arrays: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
         """The arguments that the GPU reads, sent to it once and not at every step."""
@@ -174,5 +177,9 @@ class Call:
             )
         type_ = sized_type(self.engine.source, self.name, parameter, self._sizes)
         if isinstance(type_, Sparse) and parameter.name in self._values:  # the graph may need its count
-            return random_values(parameter.name, type_, self.engine.settings.seed)
+            return self._drawn(parameter.name, type_)
         return type_
+
+    def _drawn(self, name: str, type_: Dense | Sparse) -> Any:
+        """Each rank has data of its own."""
+        return random_values(name, type_, self.engine.settings.seed, self.engine.group.rank)

@@ -19,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require_writable(arguments.output, [arguments.file])
+    output = arguments.output if arguments.job.is_first else None
+    require_writable(output, [arguments.file])
     call = Call(arguments)
     text = call.graph.emit(arguments.emit, **call.types())
-    require_writable(arguments.output, call.engine.source.files)
-    write_text(text, arguments.output)
+    require_writable(output, call.engine.source.files)
+    write_text(text, output)

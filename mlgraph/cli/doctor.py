@@ -9,14 +9,18 @@ import platform
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from mlgraph.api.devices import has_nvidia_driver
 from mlgraph.api.model import engine_of, loads
+from mlgraph.cli.doctor_ranks import find_mpiexec, try_collectives, try_two_ranks
+from mlgraph.cli.job import Job
+from mlgraph.cli.launcher import INSTALL, launch
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import DeviceError, Error
 from mlgraph.core.messages import readable_bytes
@@ -39,6 +43,9 @@ class _AbsentError(DeviceError):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = f"{parser.description}\nThe exit status is 1 if something needs mending."
+    parser.add_argument(
+        "--mpi", action="store_true", help="try every rank of the job that mpiexec has started"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,11 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"mlgraph {metadata.version('mlgraph')} on {platform.system()} {platform.machine()}, {python}")
     print(f"This process may use {_resources()}")
     with warnings.catch_warnings(action="ignore"):  # each of them is one of the rows
-        builds = _examine("compiler", _compiler)
+        examine = partial(_examine, arguments.job)
+        builds = examine("compiler", _compiler)
         sound = [builds]
-        sound += [_examine(*each) for each in (("vectors", _vectors), ("threads", _threads)) if builds]
+        sound += [examine(*each) for each in (("vectors", _vectors), ("threads", _threads)) if builds]
         parts = ("cache", _cache), ("driver", _driver), ("CuPy", _cupy), ("GPU", _gpu)
-        sound += [_examine(*each) for each in parts]
+        sound += [examine(*each) for each in parts]
+        sound.append(examine("MPI", lambda: _mpi(arguments.job, builds)))
         device = engine_of(loads(_TRIAL)).device
         chosen, target = device.kind, device.describe()
     print(f"Target: {', '.join(f'{name}={value}' for name, value in target._asdict().items())}")
@@ -68,7 +77,7 @@ def _resources() -> str:
     )
 
 
-def _examine(part: str, trial: Callable[[], str]) -> bool:
+def _examine(job: Job, part: str, trial: Callable[[], str]) -> bool:
     try:
         status, text = "ok", trial()
     except Error as error:
@@ -78,6 +87,11 @@ def _examine(part: str, trial: Callable[[], str]) -> bool:
         Exception
     ) as error:  # a broken installation fails in ways of its own, and the other rows still matter
         status, text = "FAILED", f"{type(error).__name__}: {error}"
+    with job.group.together(f"examining the {part}"):
+        rows = job.group.share((status, text))
+    if failed := [each for each in rows if each[0] == "FAILED"]:
+        status, text = failed[0]
+        text = job.attributed(text, [rank for rank, each in enumerate(rows) if each == failed[0]])
     pieces = f"{part:10}", f"{status:8}", text.replace("\n", "\n" + " " * 18)
     if is_terminal(sys.stdout):
         from rich.text import Text
@@ -139,6 +153,19 @@ def _cache() -> str:
         )
     size = sum(each.stat().st_size for each in os.scandir(store.directory) if each.is_file())
     return f"{cache_directory()}, {readable_bytes(size)}: wrote and read an entry"
+
+
+def _mpi(job: Job, builds: bool) -> str:
+    if job.comm is not None:
+        return try_collectives(job.comm, "auto" if builds else "reference")
+    if find_spec("mpi4py") is None:
+        raise _AbsentError("mpi4py is not installed; only several processes need it", hint=INSTALL)
+    if launch().size > 1:
+        raise _AbsentError("a launcher started this process; add --mpi to try its job")
+    if (mpiexec := find_mpiexec()) is None:
+        hint = f"{INSTALL}, or on a cluster, load its MPI module or try srun -n 2 mlgraph doctor --mpi"
+        raise _AbsentError("there is no mpiexec; only several processes need it", hint=hint)
+    return try_two_ranks(mpiexec, "cpu" if builds else "reference")
 
 
 @cache

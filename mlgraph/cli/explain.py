@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require_writable(arguments.html, [arguments.file])
+    page = arguments.html if arguments.job.is_first else None
+    require_writable(page, [arguments.file])
     call = Call(arguments)
     if arguments.profile:
         report = call.graph.profile(**call.values(invents=True))
@@ -33,9 +34,9 @@ def run(arguments: argparse.Namespace) -> None:
         report = call.graph.explain(**call.types())
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
-    elif arguments.html is not None:
-        require_writable(arguments.html, call.engine.source.files)
-        write_text(report.to_html(), arguments.html)
-        notice(f"wrote {arguments.html}")
+    elif page is not None:
+        require_writable(page, call.engine.source.files)
+        write_text(report.to_html(), page)
+        notice(f"wrote {page}")
     else:
         report.show(sys.stdout, arguments.all)

@@ -37,6 +37,7 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
         help="what a GPU may round the operands of f32 products to (default: exact)",
     )
     add_disable_option(group)
+    group.add_argument("--mpi", action="store_true", help="be one rank of the job that mpiexec has started")
 
 
 def add_disable_option(group: argparse._ActionsContainer) -> None:
@@ -63,6 +64,7 @@ def load_model(path: str, arguments: argparse.Namespace, check_nan: bool = False
         tape_bytes=arguments.tape_bytes,
         precision=arguments.precision,
         check_nan=check_nan,
+        comm=arguments.job.comm,
     )
 
 

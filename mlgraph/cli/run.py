@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from mlgraph.cli import UsageError
 from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.job import ComplaintError, Job
+from mlgraph.cli.launcher import launch
 from mlgraph.cli.options import add_shared_options, assignments, at_least
 from mlgraph.cli.output import (
     RESULT_SUFFIXES,
@@ -58,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int | None:
-    output, checkpoint = arguments.output, arguments.state
+    job, output, checkpoint = arguments.job, arguments.output, arguments.state
     if output is not None and not output.lower().endswith(RESULT_SUFFIXES):
         raise UsageError(f"the name after -o must end in one of {', '.join(RESULT_SUFFIXES)}")
     if arguments.profile and arguments.check_nan:
@@ -66,13 +68,15 @@ def run(arguments: argparse.Namespace) -> int | None:
     if arguments.save_every and checkpoint is None:
         raise UsageError("--save-every needs a file to save to: add --state CHECKPOINT")
     settings = assignments(arguments.set, "STATE=VALUE")
-    require_writable(output, [arguments.file, checkpoint])
-    require_writable(checkpoint, [arguments.file])
+    if job.is_first:
+        require_writable(output, [arguments.file, checkpoint])
+        require_writable(checkpoint, [arguments.file])
+    _check_the_job(job, arguments)
 
-    stops = Stops()
+    stops, has_work_to_save = Stops(), bool(checkpoint or output)
     try:
-        with stops.listening(has_work_to_save=bool(checkpoint or output)), ExitStack() as cleanup:
-            if checkpoint is not None:
+        with stops.listening(has_work_to_save=has_work_to_save), ExitStack() as cleanup:
+            if checkpoint is not None and job.is_first:
                 from mlgraph.cli.claim import Claim
                 from mlgraph.exec.storage.checkpoint import require_no_index
 
@@ -86,28 +90,42 @@ def run(arguments: argparse.Namespace) -> int | None:
         if report is not None:
             sys.stdout.flush()
             report.show(sys.stderr, arguments.all)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         if stops.received is None:
             raise
-        notice("interrupted")
+        raise ComplaintError(128 + stops.received, str(interrupt) or "interrupted") from None
     except OSError:
         if stops.received is None:  # or else the signal has ended the output's reader too
             raise
     return None if stops.received is None else 128 + stops.received
 
 
+def _check_the_job(job: Job, arguments: argparse.Namespace) -> None:
+    size, rank = launch()
+    if job.comm is None and size > 1 and rank == 0:
+        message = f"the launcher started {size} copies of this command, and each runs by itself"
+        warnings.warn(f"{message}; add --mpi to make them one job", stacklevel=1)
+    options = {
+        "--steps": arguments.steps,
+        "--save-every": arguments.save_every,
+        "--profile": arguments.profile,
+    }
+    job.require_alike(options | {"--state": arguments.state is None})
+
+
 def _work(
     arguments: argparse.Namespace, settings: Mapping[str, str], stops: Stops
 ) -> tuple[Any, Report | None]:
     """Everything that reads or writes a file. Gives the last step's results, and the profile."""
-    output, checkpoint = arguments.output, arguments.state
+    job, checkpoint = arguments.job, arguments.state
+    output = arguments.output if job.is_first else None
     call = Call(arguments, arguments.check_nan)
     values = call.values()
-    if checkpoint is not None and os.path.exists(checkpoint):
+    if checkpoint is not None and _exists(job, checkpoint):
         _resume(call, checkpoint)
     _assign(call, settings)
     step, structure = call.compiled(values)
-    for path in (output, checkpoint):
+    for path in (output, checkpoint) if job.is_first else ():
         require_writable(path, call.engine.source.files)
     if output is not None:
         require_fitting(output, structure)
@@ -116,15 +134,20 @@ def _work(
     report = call.graph.profile(**values) if arguments.profile else None
 
     steps = Steps(step, arguments.steps, stops)
-    _run_and_save(call, steps, checkpoint, arguments.save_every)
+    signalled = _run_and_save(job, call, steps, stops, checkpoint, arguments.save_every)
     if stops.received is not None:
-        notice(f"interrupted after {steps.done:,} of {counted(steps.count, 'step')}")
+        text = f"interrupted after {steps.done:,} of {counted(steps.count, 'step')}"
+        notice(job.attributed(text, signalled or [job.group.rank]))
     if steps.latest is not None and output is not None:
         write_results(steps.latest, output)
     return steps.latest, report
 
 
-def _run_and_save(call: Call, steps: Steps, checkpoint: str | None, interval: int | None) -> None:
+def _run_and_save(
+    job: Job, call: Call, steps: Steps, stops: Stops, checkpoint: str | None, interval: int | None
+) -> list[int]:
+    """Gives the ranks that a signal stopped."""
+
     def save() -> None:
         if checkpoint is not None:
             call.model.state.save(checkpoint)
@@ -138,7 +161,9 @@ def _run_and_save(call: Call, steps: Steps, checkpoint: str | None, interval: in
             warnings.warn(f"{error.message}; the run goes on, and will try again", stacklevel=1)
 
     try:
-        steps.run(save_in_passing, interval)
+        steps.run(
+            save_in_passing, interval, logs=job.comm is not None and job.is_first
+        )  # mpiexec gives a pipe
     except Exception as error:
         if isinstance(error, Error) and steps.count > 1:
             error.message += f" (at step {steps.done + 1:,} of {steps.count:,})"
@@ -148,7 +173,24 @@ def _run_and_save(call: Call, steps: Steps, checkpoint: str | None, interval: in
         except Error as unsaved:
             print_error(unsaved)
         raise
+    signalled = _stop_together(job, steps, stops)
     save()
+    return signalled
+
+
+def _stop_together(job: Job, steps: Steps, stops: Stops) -> list[int]:
+    """A step commits on all ranks or on none, so they stop after the same one, wherever a signal came."""
+    if stops.received is not None and steps.done < steps.count:
+        job.call_out()
+    signals = job.regroup(stops.received)
+    stops.received = stops.received or next(filter(None, signals), None)
+    return [rank for rank, number in enumerate(signals) if number]
+
+
+def _exists(job: Job, checkpoint: str) -> bool:
+    """For any rank. One that cannot see it must not start afresh, so it goes on to the load's error."""
+    with job.group.together("looking for the checkpoint"):
+        return any(job.group.share(os.path.exists(checkpoint)))
 
 
 def _give_every_state_its_value(call: Call) -> None:

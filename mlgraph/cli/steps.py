@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +14,13 @@ import numpy as np
 from mlgraph.cli.output import leaves
 from mlgraph.cli.stops import Phase, Stops
 from mlgraph.exec.interrupts import came_after_commit
-from mlgraph.report.terminal import readable_seconds, shown_if_slow
+from mlgraph.report.terminal import is_terminal, notice, readable_seconds, shown_if_slow
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _BAR_DELAY = 0.5  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0  # seconds, between two lines of progress
 
 
 class Steps:
@@ -25,28 +29,53 @@ class Steps:
         self.done = 0
         self.latest: Any = None
 
-    def run(self, save: Callable[[], None], interval: int | None) -> None:
-        """`save` is called after each `interval` steps, if more are to come."""
+    def run(self, save: Callable[[], None], interval: int | None, logs: bool = False) -> None:
+        """`save` is called after each `interval` steps, if more are to come.
+
+        With `logs`, progress that has no terminal to go to is written as lines.
+        """
         call, stops = self._call, self._stops
-        with shown_if_slow(self._picture, _BAR_DELAY), suppress(KeyboardInterrupt):
+        is_logged = logs and not is_terminal(sys.stderr)
+        with (
+            self._logged() if is_logged else shown_if_slow(self._picture, _BAR_DELAY),
+            suppress(KeyboardInterrupt),
+        ):
             try:
                 stops.phase = Phase.STEPPING
                 while self.done < self.count and stops.received is None:
-                    self.latest = call()
+                    try:
+                        self.latest = call()
+                    except KeyboardInterrupt as stop:
+                        if not came_after_commit(stop):  # or else the other ranks count this step too
+                            raise
                     self.done += 1
                     if interval and self.done % interval == 0 and self.done < self.count:
                         stops.phase = Phase.SAVING
                         save()
                         stops.phase = Phase.STEPPING
-            except KeyboardInterrupt as stop:
-                self.done += came_after_commit(stop)
             finally:
                 stops.phase = Phase.SAVING
 
-    def _picture(self, seconds: float) -> RenderableType:
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
+    @contextmanager
+    def _logged(self) -> Iterator[None]:
+        """Soon at first, for whoever is watching, and then seldom, for whoever reads the log."""
+        start, finished = time.monotonic(), threading.Event()
 
+        def log() -> None:
+            pause = _FIRST_PAUSE
+            while not finished.wait(pause):
+                notice(self._line(time.monotonic() - start))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+        logger = threading.Thread(target=log, name="mlgraph progress", daemon=True)
+        logger.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            logger.join()
+
+    def _line(self, seconds: float) -> str:
         done = self.done
         scalars = [each for _, each in leaves(self.latest) if isinstance(each, np.ndarray) and each.size == 1]
         words = [f"step {done:,}/{self.count:,}", *(f"{each.item():.6g}" for each in scalars[:4])]
@@ -55,8 +84,14 @@ class Steps:
             words.append(
                 f"{readable_seconds(seconds / done)} a step, {left // 60:.0f}:{left % 60:02.0f} left"
             )
+        return "  ".join(words)
+
+    def _picture(self, seconds: float) -> RenderableType:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
         row = Table.grid(padding=(0, 2))
         row.add_column(max_width=24)
         row.add_column(no_wrap=True)
-        row.add_row(ProgressBar(self.count, done), "  ".join(words))
+        row.add_row(ProgressBar(self.count, self.done), self._line(seconds))
         return row

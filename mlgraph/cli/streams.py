@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 
@@ -26,6 +26,17 @@ def guarded_streams() -> Iterator[None]:
                 stream.flush()
             except OSError:  # Python would try the stream again as it exits, and change the exit status
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def muted_streams() -> Iterator[None]:
+    """For every rank but the first."""
+    with (
+        open(os.devnull, "w", errors="ignore") as nowhere,
+        redirect_stdout(nowhere),
+        redirect_stderr(nowhere),
+    ):
+        yield
 
 
 class _Forgiving:

@@ -62,9 +62,10 @@ def plain_value(name: str, text: str) -> Any:
     return value
 
 
-def random_values(name: str, type_: Dense | Sparse, seed: int) -> Any:
+def random_values(name: str, type_: Dense | Sparse, seed: int, rank: int = 0) -> Any:
     """Floats and complex parts are standard normal. Integers are 0 or 1, to serve as labels and indices."""
-    generator = np.random.default_rng([seed % 2**64, *name.encode(errors="replace")])
+    entropy = [seed % 2**64, *name.encode(errors="replace")]
+    generator = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[rank] if rank else []))
     count = type_.shape[0] * _STORED_IN_A_ROW if isinstance(type_, Sparse) else math.prod(type_.shape)
     if (size := count * item_size(type_.dtype)) > memory_bytes() or max(type_.shape, default=0) >= 2**48:
         raise InputError(f"'{name}' is too large: {type_} takes {readable_bytes(size)}")

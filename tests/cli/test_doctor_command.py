@@ -15,7 +15,8 @@ def rows(text):
 def test_a_sound_machine():
     status, out, err = in_new_process("doctor", OMP_NUM_THREADS="3")
     assert (status, err) == (0, "")
-    assert list(rows(out)) == ["compiler", "vectors", "threads", "cache", "driver", "CuPy", "GPU"]
+    assert list(rows(out)) == ["compiler", "vectors", "threads", "cache", "driver", "CuPy", "GPU", "MPI"]
+    assert re.search("MPI +ok +.*: 2 ranks on 1 host", out)
     assert list(rows(out).values())[:4] == ["ok"] * 4
     assert f"{8 * processor().vector_bytes} bits" in out
     assert re.search("threads +ok +3 on", out)
