@@ -15,13 +15,12 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import NamedTuple, NoReturn
 
-from mlgraph.cli.job import ComplaintError, Job, Outcome
-from mlgraph.cli.launcher import join_world
+from mlgraph.cli.outcome import ComplaintError, Outcome
 from mlgraph.cli.streams import guarded_streams, muted_streams
 from mlgraph.core.errors import Error, did_you_mean
 from mlgraph.core.recursion import deep_stack
 from mlgraph.core.systems import require_supported_system
-from mlgraph.report.terminal import notice, print_warning
+from mlgraph.report.terminal import notice, print_error, print_warning
 
 
 class Command(NamedTuple):
@@ -81,16 +80,22 @@ def main(words: Sequence[str] | None = None) -> int:
     with guarded_streams(), warnings.catch_warnings(), deep_stack:
         warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
         # Ranks join before they parse, so that a wrong command line on one of them ends them all.
-        return _told(
-            _outcome_of(lambda: _on_all_ranks(words) if "--mpi" in words else _dispatch(words, Job()))
-        )
+        return _told(_outcome_of(lambda: _on_all_ranks(words) if "--mpi" in words else _dispatch(words)))
 
 
 def _on_all_ranks(words: list[str]) -> int:
-    job = Job(join_world())
+    from mlgraph.cli.job import Job
+    from mlgraph.cli.launcher import NoMpiError, end_the_launch, join_world
+
+    try:
+        job = Job(join_world())
+    except NoMpiError as error:
+        print_error(error)
+        end_the_launch()
+        return 1
     with nullcontext() if job.is_first else muted_streams():
         try:
-            outcome = _outcome_of(lambda: _dispatch(words, job))
+            outcome = _outcome_of(lambda: _dispatch(words, job.comm))
         except Exception as error:  # a bug, whose traceback this rank prints
             job.conclude(Outcome(1, f"error: {type(error).__name__}: {error}"))
             raise
@@ -126,23 +131,25 @@ def _told(outcome: Outcome) -> int:
     return outcome.status
 
 
-def _dispatch(words: list[str], job: Job) -> int:
+def _dispatch(words: list[str], comm: object = None) -> int:
     require_supported_system()
     if not words or words[0] not in COMMANDS:
-        _without_command(words, job)
+        _without_command(words)
+    from mlgraph.cli.job import Job  # which brings NumPy, as every command does
+
     name, command = words[0], COMMANDS[words[0]]
     module = import_module(f"mlgraph.cli.{command.module}")
     examples = "".join(f"\n  mlgraph {name} {each}".rstrip() for each in command.examples)
     parser = _new_parser(f"mlgraph {name}", command.purpose, f"for example:{examples}")
     module.add_arguments(parser)
-    parser.set_defaults(job=job)
+    parser.set_defaults(job=Job(comm))
     try:
         return module.run(parser.parse_intermixed_args(words[1:])) or 0
     except UsageError as error:
         parser.error(str(error))
 
 
-def _without_command(words: list[str], job: Job) -> NoReturn:
+def _without_command(words: list[str]) -> NoReturn:
     listing = "".join(f"\n  {name:9}{command.purpose}" for name, command in COMMANDS.items())
     parser = _new_parser(
         "mlgraph",
@@ -158,7 +165,7 @@ def _without_command(words: list[str], job: Job) -> NoReturn:
         )
         parser.error(f"there is no command '{words[0]}'; {hint or 'use ' + ', '.join(COMMANDS)}")
     if words[:1] == ["help"]:
-        parser.exit(_dispatch([*words[1:2], "--help"], job))
+        parser.exit(_dispatch([*words[1:2], "--help"]))
     if parser.parse_args(words).version:
         from importlib.metadata import version
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+from mlgraph.cli.outcome import Outcome
 from mlgraph.core.errors import Error, InputError, RunError
 from mlgraph.exec.ranks.group import group_of
 from mlgraph.exec.ranks.verdicts import ranks_named
@@ -17,18 +18,6 @@ from mlgraph.exec.ranks.verdicts import ranks_named
 T = TypeVar("T")
 
 _MOST_WAITS = 100  # each is an activity that the others fail. Only a rank that has gone needs so many
-
-
-class Outcome(NamedTuple):
-    status: int = 0
-    complaint: str = ""
-
-
-class ComplaintError(Exception):
-    """Ends the command with an outcome that is ready to print."""
-
-    def __init__(self, status: int, complaint: str) -> None:
-        self.outcome = Outcome(status, complaint)
 
 
 class Job:
@@ -67,7 +56,7 @@ class Job:
             return own
         longest = max(waits for waits, _, _ in failures)
         causes = {rank: each for waits, rank, each in failures if waits == longest}
-        status, complaint = max(causes.values(), key=lambda each: each.status)
+        status, complaint = max(causes.values(), key=lambda each: (bool(each.complaint), each.status))
         if not complaint:  # the command has said it in passing, where only rank 0 is heard
             return Outcome(
                 status, "" if 0 in causes else f"{ranks_named([*causes])} ended with status {status}"

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from mlgraph.cli import UsageError
 from mlgraph.cli.call import Call, add_call_arguments
-from mlgraph.cli.job import ComplaintError, Job
+from mlgraph.cli.job import Job
 from mlgraph.cli.launcher import launch
 from mlgraph.cli.options import add_shared_options, assignments, at_least
+from mlgraph.cli.outcome import ComplaintError
 from mlgraph.cli.output import (
     RESULT_SUFFIXES,
     print_results,

@@ -35,13 +35,13 @@ class Steps:
         With `logs`, progress that has no terminal to go to is written as lines.
         """
         call, stops = self._call, self._stops
+        stops.phase = Phase.STEPPING
         is_logged = logs and not is_terminal(sys.stderr)
         with (
             self._logged() if is_logged else shown_if_slow(self._picture, _BAR_DELAY),
             suppress(KeyboardInterrupt),
         ):
             try:
-                stops.phase = Phase.STEPPING
                 while self.done < self.count and stops.received is None:
                     try:
                         self.latest = call()

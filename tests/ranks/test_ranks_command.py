@@ -1,5 +1,6 @@
 """`--mpi`: the ranks of a command speak with one voice, and end together."""
 
+import errno
 import itertools
 import os
 import signal
@@ -161,6 +162,17 @@ def test_a_signal_to_one_rank_abandons_an_endless_step_on_all(job):
     assert done.err.endswith("steps (on rank 1)\n")
 
 
+def command_with_a_full_disk(comm):
+    with patch("mlgraph.cli.run.write_results", side_effect=OSError(errno.ENOSPC, "No space left")):
+        return command(comm, f"{ENDLESS} -o out.npy", {}, {1: (signal.SIGTERM, 5)})
+
+
+def test_a_signal_does_not_hide_an_error_that_follows_it(on_ranks):
+    done, *_ = on_ranks(POOL_SIZE, command_with_a_full_disk)
+    assert (done.status, saved()) == (1, 5)
+    assert done.err.endswith("No space left (on rank 0)\n")
+
+
 def test_a_signal_to_one_rank_before_the_first_step(job):
     assert job(RUN, signals={3: (signal.SIGTERM, 0)}) == (143, "", "interrupted (on rank 3)\n")
     assert not files()
@@ -232,6 +244,20 @@ def test_a_launcher_of_another_mpi():
     done = in_new_process(f"{RUN} --mpi", OMPI_COMM_WORLD_SIZE="2", OMPI_COMM_WORLD_RANK="1")
     assert (done.status, files()) == (1, [])
     assert "started 2 processes, but each is alone in its world: mpi4py has loaded MPICH" in done.err
+
+
+def test_a_launcher_that_the_wheel_cannot_talk_to():
+    done = in_new_process(f"{RUN} --mpi", PMIX_RANK="0")
+    assert done.status == 1
+    assert "the launcher speaks PMIx" in done.err
+    assert "pip uninstall mpich" in done.err
+
+
+def test_a_rank_that_has_no_mpi_ends_those_that_wait_for_it():
+    rank = "-m", "mlgraph", *RUN.split(), "--mpi"
+    done = finish(start(1, *rank, ":", "-n", 1, "env", "MPI4PY_LIBMPI=./absent.so", sys.executable, *rank))
+    assert done.returncode != 0
+    assert "mpi4py does not start" in done.stderr
 
 
 def test_without_mpi4py(monkeypatch):
