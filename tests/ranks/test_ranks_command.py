@@ -1,6 +1,5 @@
 """`--mpi`: the ranks of a command speak with one voice, and end together."""
 
-import errno
 import itertools
 import os
 import signal
@@ -19,7 +18,7 @@ from safetensors.numpy import load_file
 from mlgraph.cli import doctor_ranks
 from mlgraph.cli.call import Call
 from mlgraph.cli.claim import Claim
-from mlgraph.core.errors import DeviceError
+from mlgraph.core.errors import DeviceError, InputError
 
 PROGRAM = """const LAST = 1000000000000
 state n: i64
@@ -163,7 +162,7 @@ def test_a_signal_to_one_rank_abandons_an_endless_step_on_all(job):
 
 
 def command_with_a_full_disk(comm):
-    with patch("mlgraph.cli.run.write_results", side_effect=OSError(errno.ENOSPC, "No space left")):
+    with patch("mlgraph.cli.run.write_results", side_effect=InputError("No space left")):
         return command(comm, f"{ENDLESS} -o out.npy", {}, {1: (signal.SIGTERM, 5)})
 
 
