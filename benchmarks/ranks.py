@@ -28,7 +28,7 @@ from models import block_data
 from mpi4py import MPI
 
 import mlgraph
-from mlgraph.transforms.tensor.buckets import FULL_BUCKET
+from mlgraph.transforms.tensor.buckets.packing import FULL_BUCKET
 
 WORLD = MPI.COMM_WORLD
 BLOCK = Path(__file__).with_name("block.mlg")

@@ -145,12 +145,13 @@ def interrupted_at_random(comm, device):
                 while True:
                     model.repeated(1, 0)
             finally:
-                with model._engine.group.together("saving", outlasts_calls=True):
-                    counts.append(int(model.state["n"]))
+                model.state.save("stopped.safetensors")
+                counts.append(int(model.state["n"]))
     return counts
 
 
-def test_wherever_ctrl_c_falls_the_ranks_stop_after_the_same_step(on_ranks, device):
+def test_wherever_ctrl_c_falls_the_ranks_stop_after_the_same_step(on_ranks, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     first, second = on_ranks(2, interrupted_at_random, device)
     assert first == second and len(first) == 6
 

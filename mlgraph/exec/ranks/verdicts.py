@@ -76,7 +76,7 @@ def verdict(reports: Sequence[Report]) -> BaseException:
     first_tags = {each.site: each.tag for each in reversed(reports)}
 
     def reached(report: Report) -> str:
-        return report.site + ", but with other shapes" * (report.tag != first_tags[report.site])
+        return report.site + ", with other shapes or derivatives" * (report.tag != first_tags[report.site])
 
     places = _who(reports, "has reached", "have reached", reached)
     return RunError(

@@ -2,12 +2,15 @@
 
    A launch only queues its transfer. Each then passes through three stages, in the order of the queue:
 
-       finished   <=   agreed   <=   queued
+       finished   <=   started   <=   queued
               data in flight   waiting for its meeting
 
    One meeting is under way at a time, and the data leaves as soon as it ends. So every rank posts the same
    operations in the same order, however far ahead its kernels are. MPI moves only inside its own calls, so the
    interpreter calls `advance` after every launch.
+
+   MPI takes scratch memory of a reduction's size, so a large one goes piece by piece, and has started once its
+   last piece has. For 64 MB that is three times as fast.
 
    No header of MPI's is needed, and any MPI will do. Python gives the addresses of the functions that mpi4py
    uses. A handle is an int in one MPI and a pointer in another, and either travels in a word. */
@@ -15,7 +18,7 @@
 
 enum { CONCLUDED, OPEN, SPLIT };
 enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, COMMIT };
-enum { QUEUE = 64, BUSY_NANOSECONDS = 20000000 };
+enum { QUEUE = 64, PIECE_BYTES = 4 << 20, BUSY_NANOSECONDS = 20000000 };
 
 typedef i64 Handle;
 typedef int Reduce(const void *, void *, int, Handle type, Handle op, Handle comm, Handle *request);
@@ -25,14 +28,15 @@ typedef struct Group Group;
 
 typedef struct {
     Group *group;
-    i64 operation, count, is_in_place, tag;
+    i64 operation, count, is_in_place, item_size, tag;
     Handle type, op;
     const char *site;
 } Collective;
 
 typedef struct {
     const Collective *collective;
-    void *source, *target;
+    char *source, *target;
+    i64 sent; /* elements */
     Handle request;
 } Transfer;
 
@@ -54,7 +58,7 @@ struct Group {
     i64 any_source, any_tag;
     Progress *progress;
     /* Zero to begin with. */
-    i64 finished, agreed, queued, is_meeting, words[5], status[16];
+    i64 finished, started, queued, is_meeting, words[5], status[16];
     Handle meeting;
     Transfer queue[QUEUE];
 };
@@ -74,35 +78,41 @@ static void call_meeting(Group *group, const Collective *collective) {
     group->is_meeting = 1;
 }
 
-static void send(Group *group, Transfer *transfer) {
+/* Sends a transfer, or its next piece, and says whether that was the last. */
+static int send(Group *group, Transfer *transfer) {
     const Collective *it = transfer->collective;
-    void *source = it->is_in_place ? group->in_place : transfer->source, *target = transfer->target;
+    i64 left = it->count - transfer->sent, offset = transfer->sent * it->item_size;
+    int count = it->operation == ALL_REDUCE && left * it->item_size > PIECE_BYTES ? PIECE_BYTES / it->item_size : left;
+    void *source = it->is_in_place ? group->in_place : transfer->source + offset, *target = transfer->target + offset;
     if (it->operation == COMMIT) group->progress->state = CONCLUDED;
     else if (it->operation == ALL_GATHER)
-        group->all_gather(source, it->count, it->type, target, it->count, it->type, group->comm, &transfer->request);
+        group->all_gather(source, count, it->type, target, count, it->type, group->comm, &transfer->request);
     else {
         Reduce *reduce = it->operation == ALL_REDUCE ? group->all_reduce : group->reduce_scatter;
-        reduce(source, target, it->count, it->type, it->op, group->comm, &transfer->request);
+        reduce(source, target, count, it->type, it->op, group->comm, &transfer->request);
     }
+    return (transfer->sent += count) == it->count;
+}
+
+/* Whether the meeting for a transfer has ended in agreement. If it splits, the queue ends before that one. */
+static int have_agreed(Group *group, const Collective *collective) {
+    if (!group->is_meeting) call_meeting(group, collective);
+    if (!is_done(group, &group->meeting)) return 0;
+    group->is_meeting = 0;
+    if (group->words[0] == -group->words[1] && !group->words[2]) return 1;
+    *group->progress = (Progress){group->progress->activity, SPLIT, collective->site, collective->tag};
+    group->queued = group->started;
+    return 0;
 }
 
 static int advance(MlgPeers *peers) {
     Group *group = (Group *)peers;
-    while (group->agreed < group->queued) {
-        Transfer *next = &group->queue[group->agreed % QUEUE];
-        if (!group->is_meeting) call_meeting(group, next->collective);
-        if (!is_done(group, &group->meeting)) break;
-        group->is_meeting = 0;
-        if (group->words[0] == -group->words[1] && !group->words[2]) {
-            send(group, next);
-            group->agreed++;
-        } else {
-            Progress *progress = group->progress;
-            *progress = (Progress){progress->activity, SPLIT, next->collective->site, next->collective->tag};
-            group->queued = group->agreed;
-        }
+    while (group->started < group->queued) {
+        Transfer *next = &group->queue[group->started % QUEUE];
+        if (!(next->sent ? is_done(group, &next->request) : have_agreed(group, next->collective))) break;
+        group->started += send(group, next);
     }
-    for (; group->finished < group->agreed; group->finished++) {
+    for (; group->finished < group->started; group->finished++) {
         Transfer *oldest = &group->queue[group->finished % QUEUE];
         if (oldest->collective->operation != COMMIT && !is_done(group, &oldest->request)) break;
     }
@@ -115,8 +125,8 @@ static void wait_until(Group *group, const i64 *stage, i64 count) {
     for (int spins = 1; advance(&group->peers), *stage < count && *stage < group->queued; spins++) {
         if (spins % 64) continue;
         if (!start) start = mlg_nanoseconds();
-        int is_idle = group->finished == group->agreed && mlg_nanoseconds() - start > BUSY_NANOSECONDS;
-        if (is_idle) mlg_nap();
+        int is_idle = group->is_meeting && group->finished == group->started;
+        if (is_idle && mlg_nanoseconds() - start > BUSY_NANOSECONDS) mlg_nap();
         else mlg_yield();
     }
 }
@@ -130,7 +140,7 @@ static int commit(MlgPeers *peers) {
     static const Collective end = {.operation = COMMIT, .site = "the end"};
     Group *group = (Group *)peers;
     enqueue(group, (Transfer){.collective = &end});
-    wait_until(group, &group->agreed, group->queued);
+    wait_until(group, &group->started, group->queued);
     return group->progress->state == SPLIT;
 }
 
@@ -153,7 +163,7 @@ void mlg_join(Group *group) { group->peers = (MlgPeers){advance, commit, drain, 
 void mlg_start(void **buffers, i64 task) {
     const Collective *it = buffers[0];
     (void)task;
-    enqueue(it->group, (Transfer){it, buffers[1], buffers[it->is_in_place ? 1 : 2], 0});
+    enqueue(it->group, (Transfer){it, buffers[1], buffers[it->is_in_place ? 1 : 2], 0, 0});
 }
 
 void mlg_wait(void **buffers, i64 task) {
