@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,11 +93,15 @@ class Graph:
         from mlgraph.api.profiling import Rehearsal
 
         engine, activity = self._engine, f"profiling {self._name}{self._engine.title}"
-        with engine.group.together(activity), engine.serving():
-            arguments = Arguments(self._name, self._parameters, args, kwargs)
-            rehearsal = engine.planner.for_call(
-                self._name, arguments, lambda request: Rehearsal(engine, request, arguments, activity)
-            )
+
+        def prepare() -> tuple[Arguments, Rehearsal]:
+            with engine.serving():
+                arguments = Arguments(self._name, self._parameters, args, kwargs)
+                return arguments, engine.planner.for_call(
+                    self._name, arguments, lambda request: Rehearsal(engine, request, arguments, activity)
+                )
+
+        arguments, rehearsal = engine.group.together(activity, prepare)
         measurement = rehearsal.measure()
         with engine.serving():
             return self._report(arguments, rehearsal.plan, measurement)
@@ -165,8 +170,8 @@ class SharedGraph(Graph):
     """One that several ranks call together."""
 
     def __call__(self, /, *args: Any, keep_on_device: bool = False, **kwargs: Any) -> Any:
-        with self._engine.group.together(f"calling {self._name}{self._engine.title}"):
-            return super().__call__(*args, keep_on_device=keep_on_device, **kwargs)
+        call = partial(super().__call__, *args, keep_on_device=keep_on_device, **kwargs)
+        return self._engine.group.together(f"calling {self._name}{self._engine.title}", call)
 
 
 def engine_of(model: Model) -> Engine:
@@ -209,14 +214,17 @@ def model_of(
 ) -> Model:
     """`make_source` is given the cache and the number of ranks."""
     group = group_of(comm)
-    with group.together("loading a program"):
+
+    def engine() -> Engine:
         settings, cache = _settings(group, **options), Cache()
         if group.size > 1:
             from mlgraph.api.joining import shared_engine
 
-            return Model(shared_engine(make_source, device, settings, cache, group))
+            return shared_engine(make_source, device, settings, cache, group)
         chosen = Device(device, cache)
-        return Model(Engine(make_source(cache, 1), chosen, settings, cache))
+        return Engine(make_source(cache, 1), chosen, settings, cache)
+
+    return Model(group.together("loading a program", engine))
 
 
 def _settings(

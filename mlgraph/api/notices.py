@@ -18,7 +18,7 @@ class Notices:
     def warn(self, message: str) -> None:
         if message not in self._given and not self._is_quiet:
             self._given.add(message)
-            warnings.warn(message, stacklevel=_levels_to_caller())
+            warn_at_caller(message)
 
     def pass_on(self, remarks: Iterable[Remark]) -> None:
         """The warnings among the passes' remarks: one for each subject, at the first place that has it."""
@@ -26,6 +26,10 @@ class Notices:
             if remark.topic == "warning" and remark.subject not in self._given:
                 self._given.add(remark.subject)
                 self.warn(f"{remark.place}: {remark.subject}; {remark.detail}")
+
+
+def warn_at_caller(message: str) -> None:
+    warnings.warn(message, stacklevel=_levels_to_caller())
 
 
 def _levels_to_caller() -> int:

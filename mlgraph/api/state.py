@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from mlgraph.api.arguments import as_array
 from mlgraph.api.engine import Engine
+from mlgraph.api.notices import warn_at_caller
 from mlgraph.core.elements import Array, Shape, describe, dtype_of
 from mlgraph.core.errors import InputError, MismatchError, did_you_mean
 from mlgraph.core.signature import HIDDEN_STATES, RANDOM_POSITION, RANDOM_SEED
@@ -79,10 +79,13 @@ class State(Mapping[str, Array]):
 
         Ranks all call this, with one path.
         """
+        self._engine.group.together("saving the state", lambda: self._save(path), outlasts_calls=True)
+
+    def _save(self, path: str | os.PathLike[str]) -> None:
         from mlgraph.exec.storage.checkpoint import Checkpoint, write_checkpoint
 
         engine, group = self._engine, self._engine.group
-        with group.together("saving the state", outlasts_calls=True), engine.serving():
+        with engine.serving():
             states = self._store.states
             generator = [
                 int(states[name].on_host()) if name in states else None
@@ -124,7 +127,18 @@ class State(Mapping[str, Array]):
         `rename` takes the file's names to the program's. `ignore` then leaves out, on both sides, those that
         match a pattern. `strict=False` skips any other that only one side has. Ranks all call this.
         """
-        with self._opened(path) as checkpoint:
+        activity = f"loading the state{self._engine.title}"
+        return self._engine.group.together(activity, lambda: self._load(path, strict, rename, ignore))
+
+    def _load(
+        self, path: str | os.PathLike[str], strict: bool, rename: Rename | None, ignore: Patterns
+    ) -> Unmatched:
+        from mlgraph.api.shared_checkpoints import open_shared
+        from mlgraph.exec.storage.checkpoint import open_checkpoint
+
+        group = self._engine.group
+        opened = open_checkpoint(path) if group.size == 1 else open_shared(group, path)
+        with self._engine.serving(), opened as checkpoint:
             names = _renamed(checkpoint.tensors, rename, path)
             ignored = _matching([*names, *self._declared], ignore)
             if not checkpoint.is_foreign:  # a slot goes with its state
@@ -178,20 +192,6 @@ class State(Mapping[str, Array]):
                 f"{what} is {describe(dtype, shape)}, but the state is {describe(dtype, declared)}"
             )
 
-    @contextmanager
-    def _opened(self, path: str | os.PathLike[str]) -> Iterator[OpenCheckpoint]:
-        """Surrounds a load, and gives what the file has for this rank."""
-        from mlgraph.api.shared_checkpoints import open_shared
-        from mlgraph.exec.storage.checkpoint import open_checkpoint
-
-        engine, group = self._engine, self._engine.group
-        with (
-            group.together(f"loading the state{engine.title}"),
-            engine.serving(),
-            open_checkpoint(path) if group.size == 1 else open_shared(group, path) as checkpoint,
-        ):
-            yield checkpoint
-
     def _warn_of_unused_parts(self, path: object, checkpoint: OpenCheckpoint, taken: dict[str, str]) -> None:
         """`taken` has the program's name for each of the file's that is loaded."""
         differing = {name for part in checkpoint.parts for name in (*part.tensors, *part.lacks)}
@@ -204,10 +204,9 @@ class State(Mapping[str, Array]):
         if subjects:
             size, what = self._engine.group.size, " and ".join(subjects)
             takers = "this process takes" if size == 1 else f"these {size} ranks all take"
-            warnings.warn(
+            warn_at_caller(
                 f"{path} was saved by {len(checkpoint.parts)} ranks, which differed in {what}; "
-                f"{takers} rank 0's values",
-                stacklevel=3,
+                f"{takers} rank 0's values"
             )
 
     def _restore(self, checkpoint: OpenCheckpoint, matched: Mapping[str, SavedTensor]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,13 @@ class Call:
 
     def compiled(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
         """A function that makes the call, with the arguments converted once, and how its results nest."""
-        engine, group = self.engine, self.engine.group
-        with group.together(f"compiling {self.name}"), engine.serving():
+        group = self.engine.group
+        call, structure = group.together(f"compiling {self.name}", lambda: self._compiled(values))
+        return call if group.size == 1 else partial(group.together, f"calling {self.name}", call), structure
+
+    def _compiled(self, values: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
+        engine = self.engine
+        with engine.serving():
             arguments = Arguments(self.name, list(self._parameters.values()), (), values)
             executable = engine.planner.for_call(self.name, arguments, engine.runner.executable)
             arrays = arguments.arrays(executable.inputs, executable.takes_gpu_arrays)
@@ -93,11 +99,7 @@ class Call:
             with engine.serving():
                 return nested(executable.structure, executable.run(arrays))
 
-        def call_together() -> Any:
-            with group.together(f"calling {self.name}"):
-                return call()
-
-        return call if group.size == 1 else call_together, executable.structure
+        return call, executable.structure
 
     def _uploaded(self, arrays: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
         """The arguments that the GPU reads, sent to it once and not at every step."""

@@ -9,6 +9,7 @@ import platform
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -87,8 +88,7 @@ def _examine(job: Job, part: str, trial: Callable[[], str]) -> bool:
         Exception
     ) as error:  # a broken installation fails in ways of its own, and the other rows still matter
         status, text = "FAILED", f"{type(error).__name__}: {error}"
-    with job.group.together(f"examining the {part}"):
-        rows = job.group.share((status, text))
+    rows = job.group.everyones(f"examining the {part}", (status, text))
     if failed := [each for each in rows if each[0] == "FAILED"]:
         status, text = failed[0]
         text = job.attributed(text, [rank for rank, each in enumerate(rows) if each == failed[0]])
@@ -151,7 +151,10 @@ def _cache() -> str:
         raise DeviceError(
             cause, hint="export MLGRAPH_CACHE_DIR=$HOME/.mlgraph, or another folder of your own"
         )
-    size = sum(each.stat().st_size for each in os.scandir(store.directory) if each.is_file())
+    size = 0
+    for entry in os.scandir(store.directory):
+        with suppress(FileNotFoundError):  # another process's draft
+            size += entry.stat().st_size if entry.is_file() else 0
     return f"{cache_directory()}, {readable_bytes(size)}: wrote and read an entry"
 
 

@@ -27,8 +27,7 @@ class Job:
 
     def require_alike(self, options: Mapping[str, object]) -> None:
         """Those that decide what the ranks do together."""
-        with self.group.together("starting"):
-            first, *others = self.group.share(options)
+        first, *others = self.group.everyones("starting", options)
         for name, value in first.items():
             for rank, own in enumerate(others, 1):
                 if own[name] != value:
@@ -38,8 +37,12 @@ class Job:
 
     def call_out(self) -> None:
         """Interrupt the others, in whatever they are doing."""
-        with suppress(KeyboardInterrupt), self.group.together("stopping"):
+
+        def interrupt() -> None:
             raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt):
+            self.group.together("stopping", interrupt)
 
     def regroup(self, value: T) -> list[T]:
         """Every rank's value. Whatever else the others try to do together first, it fails."""
@@ -73,8 +76,7 @@ class Job:
         """Both kinds of wait are one activity, or each would try to outlast the other."""
         for waits in range(_MOST_WAITS):
             try:
-                with self.group.together("finishing"):
-                    arrivals = self.group.share((is_ending, (waits, value)))
+                arrivals = self.group.everyones("finishing", (is_ending, (waits, value)))
             except (Error, KeyboardInterrupt):
                 continue
             if len({ends for ends, _ in arrivals}) == 1:

@@ -190,8 +190,7 @@ def _stop_together(job: Job, steps: Steps, stops: Stops) -> list[int]:
 
 def _exists(job: Job, checkpoint: str) -> bool:
     """For any rank. One that cannot see it must not start afresh, so it goes on to the load's error."""
-    with job.group.together("looking for the checkpoint"):
-        return any(job.group.share(os.path.exists(checkpoint)))
+    return any(job.group.everyones("looking for the checkpoint", os.path.exists(checkpoint)))
 
 
 def _give_every_state_its_value(call: Call) -> None:

@@ -100,7 +100,7 @@ def test_records_numbers_and_empties(on_ranks, device, count):
 
 def test_more_transfers_than_can_be_in_flight_and_large_ones(on_ranks, compiled_device):
     text = """graph main(xs, large) { return all_sum([xs, large]), all_gather(large)[1, -1], large[-1] }"""
-    xs, large = list(np.arange(70.0)[:, None]), np.arange(400_000.0)
+    xs, large = list(np.arange(70.0)[:, None]), np.arange(1_200_001.0)
     arguments = [[[scale * each for each in xs], scale * large] for scale in (1, 2)]
     found = results(on_ranks, text, compiled_device, arguments, disable=["share-buckets"])
     for scale, ((sums, total), gathered, own) in enumerate(found, 1):

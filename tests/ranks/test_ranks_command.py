@@ -273,7 +273,7 @@ def test_without_mpi4py(monkeypatch):
 
 def test_the_doctor_tries_the_job_that_it_is_in(job):
     done = job("doctor")
-    assert (done.status, done.out.count("compiler")) == (0, 1)
+    assert (done.status, done.out.count("compiler")) == (0, 1), done.out
     assert ": 4 ranks on 1 host summed and gathered" in done.out
 
 

@@ -1,8 +1,10 @@
 """A fault on one rank is an error on all, which names that rank and changes no state. Nothing hangs."""
 
-import os
+import itertools
 import signal
-import threading
+import sys
+import time
+from unittest.mock import call, patch
 
 import numpy as np
 import pytest
@@ -133,27 +135,59 @@ def test_ctrl_c_on_one_rank_raises_on_all(on_ranks, device):
     require_same_error(results, KeyboardInterrupt, "interrupted on rank 1")
 
 
-def interrupted_at_random(comm, device):
-    model, rng, counts = mlgraph.loads(PROGRAM, device, comm=comm), np.random.default_rng(comm.rank), []
-    model.repeated(1, 0)
-    for round_ in range(6):
-        timer = threading.Timer(rng.uniform(0, 0.02), os.kill, [os.getpid(), signal.SIGINT])
-        with pytest.raises(KeyboardInterrupt):
-            if comm.rank == round_ % comm.size:
-                timer.start()
+def press_at(moment):
+    """Send Ctrl-C at a place where Python looks for signals: a function's start, or a return from C."""
+    moments = itertools.count()
+
+    def watch(_, event, __):
+        if event in ("call", "c_return") and next(moments) == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(watch)
+
+
+def interrupted_everywhere(comm, device, moments):
+    model, counts = mlgraph.loads(PROGRAM, device, comm=comm), []
+    model.summed(1)
+    for moment in moments:
+        with pytest.raises(KeyboardInterrupt), patch("mlgraph.exec.ranks.mpi.LATEST_INTERRUPT", 0):
             try:
+                if comm.rank == 1:
+                    press_at(moment)
                 while True:
-                    model.repeated(1, 0)
+                    model.summed(1)
             finally:
                 model.state.save("stopped.safetensors")
-                counts.append(int(model.state["n"]))
+        counts.append(int(model.state["n"]))
     return counts
 
 
 def test_wherever_ctrl_c_falls_the_ranks_stop_after_the_same_step(on_ranks, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = on_ranks(2, interrupted_at_random, device)
-    assert first == second and len(first) == 6
+    moments = range(60) if device == "cpu" else range(0, 900, 17)
+    first, second = on_ranks(2, interrupted_everywhere, device, moments)
+    assert first == second and first[-1] > 1
+
+
+def interrupted_late(comm):
+    """Rank 0's Ctrl-C comes only after it has heard of rank 1's."""
+
+    def sleep(seconds, sleep=time.sleep):
+        signal.raise_signal(signal.SIGINT) if seconds == 99 else sleep(seconds)
+
+    model = mlgraph.loads(PROGRAM, "cpu", comm=comm)
+    with (
+        patch("mlgraph.exec.ranks.mpi.LATEST_INTERRUPT", 99),
+        patch("time.sleep", side_effect=sleep) as slept,
+    ):
+        outcome = attempt(model, lambda: model.repeated(10**9, int(signal.SIGINT) * comm.rank))
+    return outcome, call(99) in slept.mock_calls
+
+
+def test_a_ctrl_c_that_reaches_one_rank_late_is_not_raised_twice(on_ranks):
+    outcome = KeyboardInterrupt, "interrupted on rank 1"
+    assert on_ranks(2, interrupted_late) == [(outcome, True), (outcome, False)]
 
 
 class Unreadable:

@@ -211,8 +211,7 @@ def timing(rig):
     for _ in range(2):
         model.rounds(X)
     executable = engine.runner.executable(Request("rounds", (("x", Dense("f32", (4,))),)))
-    with engine.group.together("timing"):
-        timings = executable.timed({"x": X})
+    timings = engine.group.together("timing", lambda: executable.timed({"x": X}))
     launches = [(executable.plan.kernels[x.kernel], *rest) for x, *rest in timings if isinstance(x, Launch)]
     return [(seconds > 0, runs) for kernel, seconds, runs in launches if collective_of(kernel)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from mlgraph.core.errors import InputError, RunError
@@ -26,13 +26,19 @@ class Group:
         """This rank's share of those that it may use."""
         return core_count()
 
-    def together(self, activity: str, outlasts_calls: bool = False) -> AbstractContextManager[None]:
-        """Surrounds what every rank must do at once. If it raises on one, or they differ, it raises on all.
+    def everyones(self, activity: str, value: T) -> list[T]:
+        """Each rank's value, as an activity of its own."""
+        return self.together(activity, lambda: self.share(value))
+
+    def together(self, activity: str, work: Callable[[], T], outlasts_calls: bool = False) -> T:
+        """Do what every rank must do at once. If it raises on one, or they differ, it raises on all.
 
         `activity` completes "rank 1 is ...". The methods below may be used only inside. With
         `outlasts_calls` it waits for ranks that are still in the call that an interrupt is stopping.
+
+        This is no context manager, since Ctrl-C can fall between one and its `with`.
         """
-        return nullcontext()
+        return work()
 
     def meet(self, site: str, tag: int, vote: int = 0) -> bool:
         """Wait until all ranks are here, with the same 32-bit tag. Says whether all have the same vote too.

@@ -22,8 +22,8 @@ import threading
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn, TypeVar
 
@@ -43,6 +43,7 @@ CONCLUDED, OPEN, SPLIT = range(3)  # as in collectives.c
 _END = "the end"  # the site of the last meeting, whose tag is 0
 _BUSY_SECONDS = 0.02  # of a wait, before it gives up its core
 _ALARM_SECONDS = 0.1  # that a rank which has failed waits, before it calls the others out of their work
+LATEST_INTERRUPT = 0.1  # seconds after another rank's, that this rank's counts as the same Ctrl-C
 
 
 class Progress(ctypes.Structure):
@@ -81,8 +82,7 @@ class MpiGroup(Group):
         has_quota = core_count() < len(cores)
         return max(1, min(share, core_count() // self._local_size) if has_quota else share)
 
-    @contextmanager
-    def together(self, activity: str, outlasts_calls: bool = False) -> Iterator[None]:
+    def together(self, activity: str, work: Callable[[], T], outlasts_calls: bool = False) -> T:
         with self._lock:
             self._require_usable()
             try:
@@ -90,13 +90,16 @@ class MpiGroup(Group):
                 self._begin(activity)
                 while outlasts_calls and not self._have_all_come():
                     self._begin(activity)
-                yield
+                result = work()
                 self.conclude()
+                return result
             except BaseException as error:
                 if self.progress.state == CONCLUDED:
                     raise
                 with Hold().start() as signals:
-                    raise self._verdict(self._settle(error, signals), error) from error.__cause__
+                    reports = self._settle(error, signals)
+                    self._await_own_interrupt(reports, signals)
+                    raise self._verdict(reports, error) from error.__cause__
             finally:
                 self._is_busy = False
 
@@ -167,7 +170,7 @@ class MpiGroup(Group):
                 return True
             except AbandonedError as error:
                 reports = self._settle(error, signals, handled)
-        are_stopping = any(each.handles or (each.fault and each.fault.is_interrupt) for each in reports)
+        are_stopping = any(each.handles or each.is_interrupted for each in reports)
         if self._ended or not are_stopping:
             raise verdict(reports)
         return False
@@ -220,6 +223,13 @@ class MpiGroup(Group):
         self._alarms, self.progress.state = [], CONCLUDED
         self._ended = next((each for each in reports if each.activity == ENDING), None)
         return reports
+
+    def _await_own_interrupt(self, reports: list[Report], signals: Hold) -> None:
+        """A launcher hands Ctrl-C to each rank in turn. A late one must not stop the save that follows."""
+        if not reports[self.rank].is_interrupted and any(each.is_interrupted for each in reports):
+            time.sleep(LATEST_INTERRUPT)
+            with suppress(KeyboardInterrupt):
+                signals.run_handlers()
 
     def _verdict(self, reports: list[Report], error: BaseException) -> BaseException:
         """A rank keeps an exception that is none of ours, since its code may be waiting for just that."""

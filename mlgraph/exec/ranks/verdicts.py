@@ -23,10 +23,6 @@ class Fault(NamedTuple):
     source_line: str | None = None
 
     @property
-    def is_interrupt(self) -> bool:
-        return self.kind is KeyboardInterrupt
-
-    @property
     def is_foreign(self) -> bool:
         return self.kind is None
 
@@ -39,6 +35,10 @@ class Report(NamedTuple):
     fault: Fault | None
     handles: Fault | None  # what it is cleaning up after
     has_sent_alarms: bool
+
+    @property
+    def is_interrupted(self) -> bool:
+        return any(each and each.kind is KeyboardInterrupt for each in (self.fault, self.handles))
 
 
 def fault_of(error: BaseException) -> Fault:
@@ -55,10 +55,7 @@ def fault_of(error: BaseException) -> Fault:
 
 def verdict(reports: Sequence[Report]) -> BaseException:
     """An interrupt comes first, so that every rank takes the way out that its program has for one."""
-    interrupted = [
-        x.rank for x in reports if any(each and each.is_interrupt for each in (x.fault, x.handles))
-    ]
-    if interrupted:
+    if interrupted := [each.rank for each in reports if each.is_interrupted]:
         return KeyboardInterrupt(f"interrupted on {ranks_named(interrupted)}")
     if fault := next((each.fault for each in reports if each.fault), None):
         alike = [each.rank for each in reports if each.fault == fault]
