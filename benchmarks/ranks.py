@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """What several ranks gain in training, and what a collective costs.
 
-    mpiexec -n 2 python ranks.py [training] [collectives] [--device gpu] [--rounds 15]
+    mpiexec -n 2 -bind-to core python ranks.py [training] [collectives] [--device gpu] [--rounds 41]
 
 `training` gives each rank one thread and a batch of its own of the `block` workload, and does the same with
 PyTorch's DistributedDataParallel. Both are first checked against one process that takes all the batches. The
-contenders then take turns at short rounds, and each ratio is the median of the rounds' own ratios.
+contenders then take short turns in a changing order, and each ratio is the median of the rounds' own ratios.
 
 `collectives` times each kind by size, inside one call, and from that estimates larger jobs.
 """
@@ -15,6 +15,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -32,7 +33,7 @@ from mlgraph.transforms.tensor.buckets.packing import FULL_BUCKET
 
 WORLD = MPI.COMM_WORLD
 BLOCK = Path(__file__).with_name("block.mlg")
-STEPS_IN_A_ROUND = 10
+STEPS_IN_A_ROUND = 5
 TOLERANCE = 1e-2  # of an update
 SIZES = [4 << 4 * power for power in range(7)]  # bytes, up to 64 MiB
 
@@ -145,9 +146,11 @@ def training(options: argparse.Namespace) -> None:
         steps = {name: (step, count) for name, (step, _) in shared.items()}
         steps["mlgraph exchanging nothing"] = alone["mlgraph"], count
         steps |= {f"{name} alone": (step, 1) for name, step in alone.items()}
+        # Whoever follows a contender that ran alone finds a core cold, so the order changes.
+        orders = [random.Random(seed).sample(list(steps), len(steps)) for seed in range(options.rounds)]
         rounds = [
-            {name: seconds(step, STEPS_IN_A_ROUND, ranks) for name, (step, ranks) in steps.items()}
-            for _ in range(options.rounds)
+            {name: seconds(steps[name][0], STEPS_IN_A_ROUND, steps[name][1]) for name in order}
+            for order in orders
         ]
         torch.distributed.destroy_process_group()
     say(f"{'contender':28}ranks  step, ms  throughput over its own on one rank")
@@ -224,11 +227,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     options = parser.parse_args()
     if WORLD.size == 1:
         mpiexec = Path(sys.executable).with_name("mpiexec")
-        os.execv(mpiexec, [mpiexec, "-n", "2", sys.executable, *sys.argv])
+        os.execv(mpiexec, [mpiexec, "-n", "2", "-bind-to", "core", sys.executable, *sys.argv])
     for name in options.parts:
         parts[name](options)
 

@@ -17,9 +17,9 @@ from mlgraph.exec.cpu.toolchain import Toolchain
 from mlgraph.exec.ranks.group import Group
 from mlgraph.exec.ranks.mpi import MpiGroup, datatype_of
 
-# In the order of the fields of `Group`, which start after the four of `MlgPeers`.
+# In the order of the fields of `Group`, which start after the five of `MlgPeers`.
 _FUNCTIONS = "MPI_Iallreduce", "MPI_Ireduce_scatter_block", "MPI_Iallgather", "MPI_Test", "MPI_Iprobe"
-_PEERS_WORDS = 4
+_PEERS_WORDS = 5
 _OPERATIONS = {ALL_SUM: 0, ALL_MAX: 0, ALL_GATHER: 1, SUM_SCATTER: 2}
 
 
@@ -41,7 +41,7 @@ class Peers:
         self.address = int(self._state.ctypes.data)
         self._library.mlg_join(ctypes.c_void_p(self.address))
 
-    def kernel(self, call: LibraryCall, launch: Launch) -> tuple[int, int]:
+    def kernel(self, call: LibraryCall, launch: Launch, timer: int) -> tuple[int, int]:
         """The address of the function, and that of its first buffer."""
         is_in_place, dtype = len(launch.buffers) == 1, launch.buffers[0].dtype
         if call.function == WAIT:
@@ -51,7 +51,7 @@ class Peers:
         type_ = datatype_of(f"u{8 * item_size(dtype)}" if call.function == ALL_GATHER else dtype)
         op = MPI.MAX if call.function == ALL_MAX else MPI.SUM
         words = [self.address, _OPERATIONS[call.function], call.arguments["count"], is_in_place]
-        words += item_size(dtype), call.arguments["tag"], type_.handle, op.handle, ctypes.addressof(site)
+        words += item_size(dtype), timer, call.arguments["tag"], type_.handle, op.handle, ctypes.addressof(site)
         return self._described("mlg_start", words)
 
     def _described(self, function: str, words: list[int]) -> tuple[int, int]:

@@ -154,7 +154,7 @@ class CpuExecutable(Executable):
             if isinstance(step, Copy):
                 tasks = 1 + (step.source.size >> 17)
                 return _Kind.COPY, [timer, step.source.size, tasks, 2, *buffers(step[:2])]
-            address, tasks, leading = self._launchable(step)
+            address, tasks, leading = self._launchable(step, timer)
             words = [*(word for each in leading for word in (_ABSOLUTE, each)), *buffers(step.buffers)]
             return _Kind.LAUNCH, [timer, address, tasks, len(words) // 2, *words]
         if isinstance(step, Repeat):
@@ -184,10 +184,10 @@ class CpuExecutable(Executable):
         bases = [_ABSOLUTE, 0, _FRAME, step.frame["cpu"], _ABSOLUTE, 0, *buffers(step.buffers)]
         return _Kind.CALL, [self._starts[step.function], len(bases) // 2, *bases]
 
-    def _launchable(self, step: Launch) -> Launchable:
+    def _launchable(self, step: Launch, timer: int) -> Launchable:
         kernel = self.plan.kernels[step.kernel]
         if self._peers and (call := collective_of(kernel)):
-            address, description = self._peers.kernel(call, step)
+            address, description = self._peers.kernel(call, step, timer)
             return Launchable(address, 1, (description,))
         return self._kernels[kernel.name]
 

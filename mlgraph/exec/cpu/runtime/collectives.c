@@ -28,7 +28,7 @@ typedef struct Group Group;
 
 typedef struct {
     Group *group;
-    i64 operation, count, is_in_place, item_size, tag;
+    i64 operation, count, is_in_place, item_size, timer, tag;
     Handle type, op;
     const char *site;
 } Collective;
@@ -105,6 +105,11 @@ static int have_agreed(Group *group, const Collective *collective) {
     return 0;
 }
 
+static void note_oldest(Group *group) {
+    int is_idle = group->finished == group->queued;
+    group->peers.timer = is_idle ? -1 : group->queue[group->finished % QUEUE].collective->timer;
+}
+
 static int advance(MlgPeers *peers) {
     Group *group = (Group *)peers;
     while (group->started < group->queued) {
@@ -116,6 +121,7 @@ static int advance(MlgPeers *peers) {
         Transfer *oldest = &group->queue[group->finished % QUEUE];
         if (oldest->collective->operation != COMMIT && !is_done(group, &oldest->request)) break;
     }
+    note_oldest(group);
     return group->progress->state == SPLIT;
 }
 
@@ -134,10 +140,11 @@ static void wait_until(Group *group, const i64 *stage, i64 count) {
 static void enqueue(Group *group, Transfer transfer) {
     if (group->queued - group->finished == QUEUE) wait_until(group, &group->finished, group->finished + 1);
     if (group->progress->state == OPEN) group->queue[group->queued++ % QUEUE] = transfer;
+    note_oldest(group);
 }
 
 static int commit(MlgPeers *peers) {
-    static const Collective end = {.operation = COMMIT, .site = "the end"};
+    static const Collective end = {.operation = COMMIT, .timer = -1, .site = "the end"};
     Group *group = (Group *)peers;
     enqueue(group, (Transfer){.collective = &end});
     wait_until(group, &group->started, group->queued);
@@ -156,7 +163,7 @@ static int is_alarmed(MlgPeers *peers) {
     return has_come;
 }
 
-void mlg_join(Group *group) { group->peers = (MlgPeers){advance, commit, drain, is_alarmed}; }
+void mlg_join(Group *group) { group->peers = (MlgPeers){advance, commit, drain, is_alarmed, -1}; }
 
 /* ---- The kernels. Each takes its `Collective`, and then the source and the target, or one that is both. ---- */
 

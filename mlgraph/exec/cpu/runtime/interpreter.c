@@ -49,6 +49,14 @@ static int is_any_set(const char *flags, i64 count) {
 
 #define BUFFER(words) (bases[(words)[0]] + (words)[1])
 
+/* Moves the collectives on. That is their time, and not the last kernel's. */
+static int have_ranks_split(const MlgSchedule *schedule) {
+    i64 timer = schedule->peers->timer, start = schedule->timers ? mlg_nanoseconds() : 0;
+    int have_split = schedule->peers->advance(schedule->peers);
+    if (schedule->timers && timer >= 0) schedule->timers[2 * timer] += mlg_nanoseconds() - start;
+    return have_split;
+}
+
 static MlgStatus launch_or_copy(Run *run, i64 kind, const i64 *word, char **bases) {
     const MlgSchedule *schedule = &run->schedule;
     i64 timer = word[0], tasks = word[2], count = word[3];
@@ -60,12 +68,11 @@ static MlgStatus launch_or_copy(Run *run, i64 kind, const i64 *word, char **base
     if (kind == MLG_COPY) mlg_copy(buffers[1], buffers[0], word[1], schedule->threads);
     else if (tasks == 1) ((MlgKernel *)word[1])(buffers, 0); /* so that a small step does without the pool */
     else mlg_run_tasks((MlgKernel *)word[1], buffers, tasks, schedule->threads);
-    int have_split = schedule->peers && schedule->peers->advance(schedule->peers);
     if (schedule->timers) {
         schedule->timers[2 * timer] += mlg_nanoseconds() - start;
         schedule->timers[2 * timer + 1]++;
     }
-    return *schedule->failure || have_split ? MLG_FAILED : MLG_DONE;
+    return *schedule->failure || (schedule->peers && have_ranks_split(schedule)) ? MLG_FAILED : MLG_DONE;
 }
 
 static MlgStatus execute(Run *run, const i64 *step, char **bases) {

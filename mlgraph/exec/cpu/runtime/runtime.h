@@ -83,6 +83,7 @@ struct MlgPeers {
     int (*commit)(MlgPeers *);     /* waits until all ranks have got this far, or one has not */
     void (*drain)(MlgPeers *);     /* waits until no collective uses the arena */
     int (*is_alarmed)(MlgPeers *); /* whether a rank that has failed is waiting for this one */
+    i64 timer;                     /* of the oldest collective that is under way */
 };
 
 typedef struct {
