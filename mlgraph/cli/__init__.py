@@ -86,9 +86,11 @@ def main(words: Sequence[str] | None = None) -> int:
 def _on_all_ranks(words: list[str]) -> int:
     from mlgraph.cli.job import Job
     from mlgraph.cli.launcher import NoMpiError, end_the_launch, join_world
+    from mlgraph.exec.interrupts import Hold
 
     try:
-        job = Job(join_world())
+        with Hold().start():  # the others would wait for ever for a rank that had only half joined
+            job = Job(join_world())
     except NoMpiError as error:
         print_error(error)
         end_the_launch()

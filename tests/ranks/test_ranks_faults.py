@@ -249,24 +249,68 @@ def test_comm_must_be_a_communicator():
         mlgraph.loads("", comm=4)
 
 
+def interrupted_while_joining(comm):
+    from mlgraph.exec.ranks.neighbours import Neighbours
+
+    def split(*args, split=Neighbours.__init__):
+        if comm.rank == 1:
+            signal.raise_signal(signal.SIGINT)
+        split(*args)
+
+    fresh = comm.Dup()
+    with patch.object(Neighbours, "__init__", split):
+        if comm.rank == 1:
+            with pytest.raises(KeyboardInterrupt):
+                mlgraph.loads(PROGRAM, "reference", comm=fresh)
+        return mlgraph.loads(PROGRAM, "reference", comm=fresh).summed(1)
+
+
+def test_ctrl_c_waits_until_a_rank_has_joined_the_others(on_ranks):
+    assert on_ranks(2, interrupted_while_joining) == [2, 2]
+
+
+def gathered_in_opposite_orders(comm):
+    from mlgraph.exec.ranks.messages import complete_all, gathered
+
+    found = {}
+
+    def exchange(name, own):
+        found[name] = yield from gathered(own, name * comm.rank)
+
+    exchanges = [exchange(name, comm.Dup()) for name in "ab"]
+    complete_all(reversed(exchanges) if comm.rank else exchanges)
+    return found
+
+
+def test_ranks_may_hear_of_their_groups_in_any_order(on_ranks):
+    assert on_ranks(2, gathered_in_opposite_orders) == [{"a": ["", "a"], "b": ["", "b"]}] * 2
+
+
+# Ranks 0 and 1 leave. Each of the others shares a group with both, and learns of it there.
 LEAVING = """
+import signal
 import mlgraph
 from mpi4py import MPI
+from mlgraph.exec.ranks import messages
+
 world = MPI.COMM_WORLD
-half = mlgraph.loads("graph f() { return all_sum(1) }", "cpu", comm=world.Split(world.rank % 2))
-model = mlgraph.loads("graph f() { return all_sum(1) }", "cpu", comm=world)
-assert (half.f(), model.f()) == (2, 4)
-if world.rank == 2:
+comms = [world.Split(MPI.UNDEFINED if world.rank == absent else 0) for absent in (3, 2)]
+models = [mlgraph.loads("graph f() { return all_sum(1) }", "reference", comm=x) for x in comms if x]
+assert all(each.f() == 3 for each in models)
+if world.rank == 0:
+    messages.wait_until = lambda x, wait=messages.wait_until: signal.raise_signal(signal.SIGINT) or wait(x)
     raise OSError("the disk is gone")
-for _ in range(2):
+for _ in range(2 * (world.rank > 1)):
     try:
-        model.f()
+        models[0].f()
     except mlgraph.RunError as error:
         print(error.message + "\\n", end="", flush=True)
+MPI.Finalize()
 """
 
 
-def test_a_rank_that_ends_early_is_an_error_on_the_others():
+def test_ranks_that_raise_or_finalise_early_are_an_error_on_the_others_despite_ctrl_c():
     job = finish(start(4, "-c", LEAVING))
     assert job.returncode
-    assert job.stdout.count("rank 2 has ended, after OSError: the disk is gone") == 6
+    assert job.stdout.count("rank 0 has ended, after OSError: the disk is gone") == 4
+    assert "KeyboardInterrupt" not in job.stderr

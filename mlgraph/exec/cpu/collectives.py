@@ -15,7 +15,8 @@ from mlgraph.exec.cpu.loader import address_of
 from mlgraph.exec.cpu.runtime import collectives_source
 from mlgraph.exec.cpu.toolchain import Toolchain
 from mlgraph.exec.ranks.group import Group
-from mlgraph.exec.ranks.mpi import MpiGroup, datatype_of
+from mlgraph.exec.ranks.messages import datatype_of
+from mlgraph.exec.ranks.mpi import MpiGroup
 
 # In the order of the fields of `Group`, which start after the five of `MlgPeers`.
 _FUNCTIONS = "MPI_Iallreduce", "MPI_Ireduce_scatter_block", "MPI_Iallgather", "MPI_Test", "MPI_Iprobe"

@@ -18,6 +18,6 @@ def group_of(comm: Any) -> Group:
         raise InputError(
             f"comm must be an intracommunicator of mpi4py, not {comm!r}", hint="write comm=MPI.COMM_WORLD"
         )
-    from mlgraph.exec.ranks.mpi import group_for
+    from mlgraph.exec.ranks.registry import group_for
 
     return group_for(comm)

@@ -9,39 +9,37 @@ So every rank learns at once whether all are at the same place. A rank that fail
 to exactly one more meeting, which is whichever the others hold next. After a meeting that *splits*, they all
 swap reports, and raise the same error. That leaves them in step for the next activity.
 
+A rank that has failed and waits long sends the others an *alarm*, an empty message that long work looks for.
+
 The CPU's runtime holds the same meetings from C, in exec/cpu/runtime/collectives.c.
 """
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import os
 import sys
 import threading
 import time
 import zlib
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from mpi4py import MPI
 
-from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.core.errors import InputError
-from mlgraph.exec.host import core_count, usable_cores
 from mlgraph.exec.interrupts import Hold
-from mlgraph.exec.ranks.group import ALONE, AbandonedError, Group
+from mlgraph.exec.ranks.group import AbandonedError, Group
+from mlgraph.exec.ranks.messages import Exchange, complete, gathered, wait_until
+from mlgraph.exec.ranks.neighbours import Neighbours
 from mlgraph.exec.ranks.verdicts import ENDING, Report, ended, fault_of, verdict
 
 T = TypeVar("T")
 
 CONCLUDED, OPEN, SPLIT = range(3)  # as in collectives.c
 _END = "the end"  # the site of the last meeting, whose tag is 0
-_BUSY_SECONDS = 0.02  # of a wait, before it gives up its core
 _ALARM_SECONDS = 0.1  # that a rank which has failed waits, before it calls the others out of their work
 LATEST_INTERRUPT = 0.1  # seconds after another rank's, that this rank's counts as the same Ctrl-C
 
@@ -70,17 +68,11 @@ class MpiGroup(Group):
         self._ended: Report | None = None  # of a rank that has left for good
         self._alarms: list[MPI.Request] = []
         self._process = os.getpid()
-        host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self.local_rank, self._local_size = host.rank, host.size
-        self._sharers = Counter(core for cores in host.allgather(usable_cores()) for core in cores)
-        host.Free()
+        self._neighbours = Neighbours(self.comm)
+        self.local_rank = self._neighbours.rank
 
     def cores(self) -> int:
-        """A launcher may have given each rank cores of its own, or all of them the same."""
-        cores = usable_cores()
-        share = int(sum(1 / max(1, self._sharers[each]) for each in cores) + 1e-9)
-        has_quota = core_count() < len(cores)
-        return max(1, min(share, core_count() // self._local_size) if has_quota else share)
+        return self._neighbours.share_of_cores()
 
     def together(self, activity: str, work: Callable[[], T], outlasts_calls: bool = False) -> T:
         with self._lock:
@@ -110,15 +102,15 @@ class MpiGroup(Group):
     def share(self, value: T, site: str = "", tag: int = 1) -> list[T]:
         with Hold().start():
             self._meet(site, tag)
-            return self.comm.allgather(value)
+            return complete(gathered(self.comm, value))
 
     def hand_over(self, memory: memoryview, sender: int, site: str) -> None:
         with Hold().start():
             self._meet(site, 1)
             if self.rank == sender != 0:
-                self.wait_for(self.comm.Isend(memory, 0))
+                wait_until(self.comm.Isend(memory, 0).Test)
             elif self.rank == 0 != sender:
-                self.wait_for(self.comm.Irecv(memory, sender))
+                wait_until(self.comm.Irecv(memory, sender).Test)
 
     def conclude(self) -> None:
         if self.progress.state != CONCLUDED:
@@ -135,9 +127,19 @@ class MpiGroup(Group):
         print(message, file=sys.stderr, flush=True)
         self.comm.Abort(1)
 
-    def wait_for(self, request: MPI.Request) -> None:
-        """MPI's own wait would hold on to a core that the rank which it waits for may need."""
-        _wait_until(request.Test)
+    def farewell(self) -> Exchange[None]:
+        """Tell the ranks that this process is ending."""
+        if self._process != os.getpid() or self._is_busy:
+            return
+        self._settle_the_last()
+        if self._ended:
+            return
+        self._begin(ENDING)
+        request, words = self._post(0, False)
+        yield request
+        if not _agree(words):
+            yield from self._swap_reports(AbandonedError(), getattr(sys, "last_value", None))
+        self.progress.state = CONCLUDED
 
     def _require_usable(self) -> None:
         if self._process != os.getpid() or MPI.Is_finalized():
@@ -151,10 +153,14 @@ class MpiGroup(Group):
                 hint="let the handler set a flag, and act on it between two calls",
             )
 
-    def _begin(self, activity: str) -> None:
-        if self.progress.state != CONCLUDED:  # a second Ctrl-C cut the last one short
+    def _settle_the_last(self) -> None:
+        """A second Ctrl-C may have cut an activity short before the others had heard of the first."""
+        if self.progress.state != CONCLUDED:
             with Hold().start() as signals:
                 self._settle(KeyboardInterrupt(), signals)
+
+    def _begin(self, activity: str) -> None:
+        self._settle_the_last()
         if self._ended:
             raise ended(self._ended)
         self._activity = activity
@@ -177,7 +183,7 @@ class MpiGroup(Group):
 
     def _meet(self, site: str, tag: int, vote: int = 0) -> bool:
         request, words = self._post(tag, False, vote)
-        self.wait_for(request)
+        wait_until(request.Test)
         if not _agree(words):
             self.progress.site, self.progress.tag = site.encode(errors="replace"), tag
             self.progress.state = SPLIT
@@ -196,30 +202,30 @@ class MpiGroup(Group):
         if self.progress.state == OPEN:
             request, _ = self._post(0, True)
             deadline = time.monotonic() + _ALARM_SECONDS
-            _wait_until(lambda: request.Test() or time.monotonic() > deadline)
+            wait_until(lambda: request.Test() or time.monotonic() > deadline)
             if not request.Test() and not isinstance(error, AbandonedError):
                 self._alarms = [self.comm.Isend(b"", each) for each in range(self.size) if each != self.rank]
-            self.wait_for(request)
+            wait_until(request.Test)
             self.progress.state = SPLIT
         try:
             signals.run_handlers()  # a Ctrl-C that came while this rank waited is part of the same fault
         except KeyboardInterrupt as interrupt:
             error = interrupt
         except BaseException:
-            self._swap_reports(error, handled)
+            complete(self._swap_reports(error, handled))
             raise
-        return self._swap_reports(error, handled)
+        return complete(self._swap_reports(error, handled))
 
-    def _swap_reports(self, error: BaseException, handled: BaseException | None) -> list[Report]:
+    def _swap_reports(self, error: BaseException, handled: BaseException | None) -> Exchange[list[Report]]:
         site = self.progress.site.decode(errors="replace"), self.progress.tag
         fault = None if isinstance(error, AbandonedError) else fault_of(error)
         cause = None if handled is None else fault_of(handled)
         own = Report(self.rank, self._activity, *site, fault, cause, bool(self._alarms))
-        reports: list[Report] = self.comm.allgather(own)
+        reports = yield from gathered(self.comm, own)
         for each in reports:
             if each.has_sent_alarms and each.rank != self.rank:
-                self.comm.Recv(bytearray(), each.rank)
-        MPI.Request.Waitall(self._alarms)
+                yield self.comm.Irecv(bytearray(), each.rank)
+        yield from self._alarms
         self._alarms, self.progress.state = [], CONCLUDED
         self._ended = next((each for each in reports if each.activity == ENDING), None)
         return reports
@@ -239,75 +245,6 @@ class MpiGroup(Group):
             return error
         return verdict(reports).with_traceback(error.__traceback__)
 
-    def say_farewell(self) -> Callable[[], bool]:
-        """Tell the ranks that this process is ending. The result tells whether they have heard yet."""
-        if self._process != os.getpid() or self._is_busy:
-            return lambda: True
-        if self.progress.state != CONCLUDED:
-            self._settle(KeyboardInterrupt(), Hold())
-        if self._ended:
-            return lambda: True
-        self._begin(ENDING)
-        request, words = self._post(0, False)
-
-        def have_heard() -> bool:
-            if has_met := request.Test():
-                if not _agree(words):
-                    self._swap_reports(AbandonedError(), getattr(sys, "last_value", None))
-                self.progress.state = CONCLUDED
-            return has_met
-
-        return have_heard
-
-
-def datatype_of(dtype: str) -> MPI.Datatype:
-    """Of an integer type, `f32` or `f64`."""
-    name = {"f32": "FLOAT", "f64": "DOUBLE"}.get(dtype) or f"{NUMPY_TYPES[dtype].name.upper()}_T"
-    datatype: MPI.Datatype = getattr(MPI, name)
-    return datatype
-
 
 def _agree(words: Any) -> bool:
     return bool(words[0] == -words[1] and not words[2])
-
-
-def _wait_until(is_done: Callable[[], bool]) -> None:
-    start = time.monotonic()
-    while not is_done():
-        if time.monotonic() - start < _BUSY_SECONDS:
-            os.sched_yield()
-        else:
-            time.sleep(2e-4)
-
-
-def group_for(comm: MPI.Intracomm) -> Group:
-    """A communicator's models share one group, so ranks that call different models find that out too."""
-    if MPI.Is_finalized() or not MPI.Is_initialized() or comm == MPI.COMM_NULL:
-        raise InputError("comm is null, or MPI is not running", hint="write comm=MPI.COMM_WORLD")
-    if comm.size == 1:
-        return ALONE
-    key, groups = _registry()
-    if (group := comm.Get_attr(key)) is None:
-        comm.Set_attr(key, group := MpiGroup(comm))
-        groups.append(group)
-    assert isinstance(group, MpiGroup)
-    return group
-
-
-@cache
-def _registry() -> tuple[int, list[MpiGroup]]:
-    """The key under which a communicator keeps its group, and all the groups. They last as long as MPI."""
-    groups: list[MpiGroup] = []
-
-    @atexit.register
-    def say_farewell() -> None:
-        """To all at once, since a rank of one group may be waiting for this one in another."""
-        unheard = [] if MPI.Is_finalized() else [each.say_farewell() for each in groups]
-
-        def have_all_heard() -> bool:
-            unheard[:] = [each for each in unheard if not each()]
-            return not unheard
-
-        _wait_until(have_all_heard)
-
-    return MPI.Comm.Create_keyval(), groups

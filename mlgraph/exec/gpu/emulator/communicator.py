@@ -11,16 +11,17 @@ from mlgraph.core.collectives import ALL_GATHER, ALL_MAX, SUM_SCATTER
 from mlgraph.core.elements import item_size
 from mlgraph.exec.gpu.interface import Communicator, Span
 from mlgraph.exec.ranks.group import Group
-from mlgraph.exec.ranks.mpi import MpiGroup, datatype_of
+from mlgraph.exec.ranks.messages import datatype_of, wait_until
+from mlgraph.exec.ranks.mpi import MpiGroup
 
 
 class MpiCommunicator(Communicator):
     def __init__(self, group: Group) -> None:
         assert isinstance(group, MpiGroup)
-        self._group = group
+        self._comm = group.comm
 
     def prepare(self, kind: str, count: int, source: Span, target: Span) -> Callable[[int], None]:
-        comm, size = self._group.comm, item_size(source.dtype)
+        comm, size = self._comm, item_size(source.dtype)
         type_ = datatype_of(f"u{8 * size}" if kind == ALL_GATHER else source.dtype)
 
         def shares(buffer: Span, number: int = 1) -> tuple[MPI.buffer, MPI.Datatype]:
@@ -33,4 +34,4 @@ class MpiCommunicator(Communicator):
         else:
             sent = MPI.IN_PLACE if source.address == target.address else shares(source)
             start = partial(comm.Iallreduce, sent, shares(target), MPI.MAX if kind == ALL_MAX else MPI.SUM)
-        return lambda stream: self._group.wait_for(start())
+        return lambda stream: wait_until(start().Test)
