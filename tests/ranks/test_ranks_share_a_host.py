@@ -1,6 +1,7 @@
 """Ranks on one host divide its cores, compile once between them, and leave the talking to rank 0."""
 
 import os
+import signal
 import warnings
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import mlgraph
 from mlgraph.api import compiler
 from mlgraph.api.model import engine_of
+from mlgraph.api.planner import Planner
 from mlgraph.exec.cpu.toolchain import Build
 
 
@@ -60,6 +62,26 @@ def test_ranks_compile_a_graph_and_its_starting_values_once(on_ranks):
         graph f(x) {{ return all_sum(x * w + {unique}) }}"""
     results = on_ranks(4, compilations, text)
     assert [sum(each[name] for each in results) for name in ("plans", "libraries")] == [2, 2]
+
+
+def read_while_compiling(comm):
+    model, seen = mlgraph.loads("state w = random_normal([3])", "cpu", comm=comm), []
+
+    def plan(*args, plan=Planner.plan):
+        patch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return plan(*args)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: seen.append(model.state["w"].tolist()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "plan", plan)
+        own = model.state["w"].tolist()
+    signal.signal(signal.SIGUSR1, previous)
+    return seen == [own]
+
+
+def test_a_handler_does_not_wait_for_the_compilation_that_it_has_paused(on_ranks):
+    assert all(on_ranks(2, read_while_compiling))
 
 
 def warnings_given(comm):

@@ -21,14 +21,23 @@ def try_lock(descriptor: int) -> bool | None:
 
 @contextmanager
 def first_or_after(path: Path) -> Iterator[None]:
-    """Hold a lock file, or else wait until its holder is done, and go on without it."""
+    """Hold a lock file, or else wait until its holder is done, and go on without it.
+
+    This kind of lock belongs to a process, so a signal's handler does not wait for the code that it paused.
+    """
     with open(path, "a+b") as file:
-        is_first = try_lock(file.fileno())
-        if is_first is False:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            fcntl.flock(file, fcntl.LOCK_UN)
+        is_first = True
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):  # either means that another has it
+            is_first = False
+        except OSError:
+            pass  # nobody can lock it, so each is the first
+        if not is_first:
+            fcntl.lockf(file, fcntl.LOCK_SH)
+            fcntl.lockf(file, fcntl.LOCK_UN)
         try:
             yield
         finally:
-            if is_first is not False:
+            if is_first:
                 path.unlink(missing_ok=True)
