@@ -59,12 +59,25 @@ class Hold:
 
     def start(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _HELD:
-                if callable(handler := signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    signal.signal(number, self._note)
             self._is_holding = True
+            try:
+                for number in _HELD:
+                    if callable(handler := signal.getsignal(number)):
+                        self._handlers[number] = handler
+                        signal.signal(number, self._note)
+            except BaseException:  # from a handler that was not yet held
+                self._stop()
+                raise
         return self
+
+    def _stop(self) -> None:
+        """Ctrl-C is the first to be held and the last to be let go, so it cannot cut this short."""
+        try:
+            for number, handler in reversed(self._handlers.items()):
+                if signal.getsignal(number) == self._note:  # or else a handler has put another there
+                    signal.signal(number, handler)
+        finally:
+            self._is_holding = False
 
     def run_handlers(self) -> None:
         """All that wait, even if one raises. Each can be interrupted in its turn."""
@@ -88,10 +101,7 @@ class Hold:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            self._is_holding = False
-            for number, handler in self._handlers.items():
-                if signal.getsignal(number) == self._note:  # or else a handler has put another there
-                    signal.signal(number, handler)
+            self._stop()
             if self.arrived:
                 self.run_handlers()
         except BaseException as error:

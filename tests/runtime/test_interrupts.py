@@ -1,5 +1,6 @@
 """A call either returns with its state committed, or raises KeyboardInterrupt with the state as it was."""
 
+import itertools
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import mlgraph
 from mlgraph.exec.gpu.emulator import Emulator
-from mlgraph.exec.interrupts import came_after_commit
+from mlgraph.exec.interrupts import Hold, came_after_commit
 
 # The kernel sends the signal itself, so that it falls at a known point of the call.
 SIGNALLING = '''
@@ -197,3 +198,23 @@ def test_on_a_gpu_a_handler_cannot_repeat_the_call_that_it_interrupted():
     with handling(signal.SIGUSR1, lambda *_: model.looping(0, 1)), refused:
         model.looping(signal.SIGUSR1, 20)
     assert not model.state["table"].any()
+
+
+def test_a_hold_gives_the_handler_back_wherever_ctrl_c_falls():
+    def watch(_, event, __):
+        if event in ("call", "c_return") and next(countdown) == 0:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for moment in range(200):
+            countdown = itertools.count(moment, -1)
+            with pytest.raises(KeyboardInterrupt):
+                sys.setprofile(watch)
+                while True:
+                    with Hold().start():
+                        pass
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
