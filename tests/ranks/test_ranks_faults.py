@@ -219,6 +219,48 @@ def test_a_handler_cannot_start_a_call_inside_another(on_ranks):
     require_same_error(on_ranks(2, handler_that_calls), mlgraph.InputError, "set a flag", "(on rank 1)")
 
 
+IN_FLIGHT = '''
+kernel nag(x: i64) -> (y: i64) {
+    c """ int raise(int), usleep(unsigned); if (x[0]) usleep(1000), raise(x[0]); y[0] = 1; """
+}
+state w: f32[4096, 64]
+graph main(number: i64, rounds: i64) {
+    for round in range(rounds) {
+        w := w + 1
+        total, naps = all_sum(w), 0
+        for t in range(200) { naps += nag(number + 0 * naps) }
+        w := w + total * naps
+    }
+}'''
+
+
+def handler_that_reads(comm):
+    """Rank 0 comes only once rank 1's handler has begun, so `w` is still to be sent then."""
+    model, seen = mlgraph.loads(IN_FLIGHT, "cpu", comm=comm), []
+    model.main(0, 0)
+
+    def handler(*_):
+        if not seen:
+            comm.send("reading", 0)
+            seen.append(model.state["w"].max())
+            comm.send("read", 0)
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    if comm.rank == 0:
+        comm.recv()
+        time.sleep(0.05)
+        seen.append(any(comm.iprobe() for _ in range(9)))
+    model.main(int(signal.SIGUSR1) * comm.rank, 1)
+    signal.signal(signal.SIGUSR1, previous)
+    if comm.rank == 0:
+        comm.recv()
+    return seen, set(model.state["w"].flat)
+
+
+def test_a_state_is_not_rewound_for_a_handler_while_mpi_may_read_it(on_ranks):
+    assert on_ranks(2, handler_that_reads) == [([False], {401}), ([0], {401})]
+
+
 def loading(comm, odd):
     options = {"text": "graph f() { return 1 }", "device": "cpu"} | (odd if comm.rank == 1 else {})
     with pytest.raises(mlgraph.Error) as raised:

@@ -52,14 +52,8 @@ class Peers:
         type_ = datatype_of(f"u{8 * item_size(dtype)}" if call.function == ALL_GATHER else dtype)
         op = MPI.MAX if call.function == ALL_MAX else MPI.SUM
         words = [self.address, _OPERATIONS[call.function], call.arguments["count"], is_in_place]
-        words += (
-            item_size(dtype),
-            timer,
-            call.arguments["tag"],
-            type_.handle,
-            op.handle,
-            ctypes.addressof(site),
-        )
+        words += item_size(dtype), timer, call.arguments["tag"]
+        words += type_.handle, op.handle, ctypes.addressof(site)
         return self._described("mlg_start", words)
 
     def _described(self, function: str, words: list[int]) -> tuple[int, int]:

@@ -151,9 +151,12 @@ static int commit(MlgPeers *peers) {
     return group->progress->state == SPLIT;
 }
 
+/* A signal's handler may get here, and MPI must still add as it does on the other ranks. */
 static void drain(MlgPeers *peers) {
     Group *group = (Group *)peers;
+    unsigned float_mode = mlg_enter_float_mode();
     wait_until(group, &group->finished, group->queued);
+    mlg_restore_float_mode(float_mode);
 }
 
 static int is_alarmed(MlgPeers *peers) {

@@ -123,11 +123,11 @@ static MlgStatus execute(Run *run, const i64 *step, char **bases) {
 MlgStatus mlg_run(const MlgSchedule *schedule, char **bases, char *spare, MlgPoll *poll, void *host) {
     char is_copied[schedule->state_count + 1], *log = bases[MLG_FRAME] + schedule->log_at;
     for (i64 n = 0; n < schedule->state_count; n++) is_copied[n] = 0;
-    MlgUndo undo = {schedule->states, schedule->state_count, is_copied, spare, log, log, log + schedule->log_size, 0};
+    MlgUndo undo = {schedule->states, schedule->state_count, is_copied, spare,
+                    log, log, log + schedule->log_size, 0, schedule->peers};
     Run run = {*schedule, undo, poll, host, mlg_enter_float_mode(), 0, 0, 0, 0};
     MlgStatus status = execute(&run, schedule->code + schedule->start, bases);
     if (run.is_alarmed) status = MLG_FAILED;
-    if (status != MLG_DONE && schedule->peers) schedule->peers->drain(schedule->peers);
     if (status != MLG_DONE) mlg_rewind(&run.undo);
     mlg_restore_float_mode(run.hosts_float_mode);
     return status == MLG_DONE && run.is_committed ? MLG_COMMITTED : status;

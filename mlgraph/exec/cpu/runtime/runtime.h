@@ -30,6 +30,18 @@ MLG_API void mlg_run_tasks(MlgKernel *kernel, void **buffers, i64 tasks, i64 thr
 void mlg_launch(MlgKernel *kernel, void **buffers, i64 tasks, i64 threads);
 MLG_API void mlg_copy(char *target, char *source, i64 bytes, i64 threads);
 
+/* ---- collectives.c ---- */
+
+/* The other processes of a job. A nonzero answer fails the run. */
+typedef struct MlgPeers MlgPeers;
+struct MlgPeers {
+    int (*advance)(MlgPeers *);    /* the collectives that are under way; nonzero if the ranks have split */
+    int (*commit)(MlgPeers *);     /* waits until all ranks have got this far, or one has not */
+    void (*drain)(MlgPeers *);     /* waits until no collective uses the arena or a state */
+    int (*is_alarmed)(MlgPeers *); /* whether a rank that has failed is waiting for this one */
+    i64 timer;                     /* of the oldest collective that is under way */
+};
+
 /* ---- undo.c ---- */
 
 typedef struct {
@@ -50,6 +62,7 @@ typedef struct {
     char *spare;
     char *start, *end, *limit; /* of the log */
     int is_rewound;
+    MlgPeers *peers;
 } MlgUndo;
 
 /* Where to write a record of a buffer's rows. Null if it needs none, or has been copied whole in its stead. */
@@ -74,16 +87,6 @@ enum {
     MLG_CALL,   /* where in the code the callee starts, count, so many buffers that are its bases */
     MLG_SAVE,   /* the buffer of a state, record layout, a body that fills the record */
     MLG_COMMIT, /* nothing after this fails, is interrupted or is saved */
-};
-
-/* The other processes of a job, which collectives.c reaches over MPI. A nonzero answer fails the run. */
-typedef struct MlgPeers MlgPeers;
-struct MlgPeers {
-    int (*advance)(MlgPeers *);    /* the collectives that are under way; nonzero if the ranks have split */
-    int (*commit)(MlgPeers *);     /* waits until all ranks have got this far, or one has not */
-    void (*drain)(MlgPeers *);     /* waits until no collective uses the arena */
-    int (*is_alarmed)(MlgPeers *); /* whether a rank that has failed is waiting for this one */
-    i64 timer;                     /* of the oldest collective that is under way */
 };
 
 typedef struct {

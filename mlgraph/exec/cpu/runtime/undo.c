@@ -59,6 +59,7 @@ static void exchange_row(Tag *first, i64 row) {
 void mlg_rewind(MlgUndo *undo) {
     if (undo->is_rewound) return;
     undo->is_rewound = 1;
+    if (undo->peers) undo->peers->drain(undo->peers); /* MPI may be reading a state */
     exchange_copies(undo); /* a copy is later than all of its state's records */
     for (char *at = undo->end; at > undo->start;) {
         const MlgRecordLayout *layout = ((Tag *)at)[-1].layout;
