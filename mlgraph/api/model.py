@@ -216,6 +216,9 @@ def model_of(
     group = group_of(comm)
 
     def engine() -> Engine:
+        if unknown := min(options.keys() - (known := _settings.__kwdefaults__ or {}), default=None):
+            hint = did_you_mean(unknown, [*known, "consts", "comm", "device"])
+            raise TypeError(f"a model has no option '{unknown}'" + f"; {hint}" * bool(hint))
         settings, cache = _settings(group, **options), Cache()
         if group.size > 1:
             from mlgraph.api.joining import shared_engine

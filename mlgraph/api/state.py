@@ -133,11 +133,14 @@ class State(Mapping[str, Array]):
     def _load(
         self, path: str | os.PathLike[str], strict: bool, rename: Rename | None, ignore: Patterns
     ) -> Unmatched:
-        from mlgraph.api.shared_checkpoints import open_shared
-        from mlgraph.exec.storage.checkpoint import open_checkpoint
+        if self._engine.group.size == 1:
+            from mlgraph.exec.storage.checkpoint import open_checkpoint
 
-        group = self._engine.group
-        opened = open_checkpoint(path) if group.size == 1 else open_shared(group, path)
+            opened = open_checkpoint(path)
+        else:
+            from mlgraph.api.shared_checkpoints import open_shared
+
+            opened = open_shared(self._engine.group, path)
         with self._engine.serving(), opened as checkpoint:
             names = _renamed(checkpoint.tensors, rename, path)
             ignored = _matching([*names, *self._declared], ignore)

@@ -291,6 +291,11 @@ def test_comm_must_be_a_communicator():
         mlgraph.loads("", comm=4)
 
 
+def test_a_misspelt_option_is_named():
+    with pytest.raises(TypeError, match="no option 'com'; did you mean 'comm'"):
+        mlgraph.loads("", com=None)
+
+
 def interrupted_while_joining(comm):
     from mlgraph.exec.ranks.neighbours import Neighbours
 
