@@ -106,6 +106,8 @@ def serve(address):
         while True:
             count, folder, environment, sys.path[:], task = pipe.recv()
             os.chdir(folder)
+            for name in [each for each in os.environ if each.startswith("MLGRAPH_")]:
+                del os.environ[name]  # which an earlier test may have set
             os.environ.update({name: x for name, x in environment.items() if name.startswith("MLGRAPH_")})
             try:
                 function, args = pickle.loads(task) if world.rank < count else (lambda _: None, ())

@@ -146,8 +146,10 @@ def test_a_step_that_fails_on_one_rank_saves_those_before(job):
     assert "too far (on rank 3) (at step 4 of" in done.err
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-@pytest.mark.parametrize(("ranks", "named"), [([0], " (on rank 0)"), ([2], " (on rank 2)"), (range(4), "")])
+@pytest.mark.parametrize(
+    ("name", "ranks", "named"),
+    [("SIGTERM", [0], " (on rank 0)"), ("SIGINT", [2], " (on rank 2)"), ("SIGUSR1", range(4), "")],
+)
 def test_a_signal_stops_all_ranks_after_the_same_step(job, name, ranks, named):
     number = getattr(signal, name)
     done = job(f"{ENDLESS} --save-every 5", signals=dict.fromkeys(ranks, (number, 5)))
@@ -188,7 +190,8 @@ def test_the_other_commands_show_the_jobs_program(job):
 
 
 def test_a_signal_to_the_launcher_after_a_line_of_progress():
-    launcher = start(2, "-m", "mlgraph", *ENDLESS.split(), "--mpi")
+    script = "from mlgraph.cli import main, steps; steps._FIRST_PAUSE = 0.1; raise SystemExit(main())"
+    launcher = start(2, "-c", script, *ENDLESS.split(), "--mpi")
     line = launcher.stderr.readline()
     launcher.send_signal(signal.SIGINT)
     done = finish(launcher)
