@@ -161,10 +161,9 @@ def _run_and_save(
         except Error as error:  # to stop now would lose the steps for certain
             warnings.warn(f"{error.message}; the run goes on, and will try again", stacklevel=1)
 
+    logs = job.comm is not None and job.is_first  # a launcher gives it a pipe, and not the terminal
     try:
-        steps.run(
-            save_in_passing, interval, logs=job.comm is not None and job.is_first
-        )  # mpiexec gives a pipe
+        steps.run(save_in_passing, interval, logs)
     except Exception as error:
         if isinstance(error, Error) and steps.count > 1:
             error.message += f" (at step {steps.done + 1:,} of {steps.count:,})"

@@ -1,4 +1,4 @@
-"""How Python uses MPI: no call blocks, since MPI's own wait holds on to a core that a late rank may need."""
+"""MPI's messages from Python. None blocks, since MPI's own wait keeps a core that a late rank may need."""
 
 from __future__ import annotations
 
@@ -42,16 +42,13 @@ def complete(exchange: Exchange[T]) -> T:
 
 def complete_all(exchanges: Iterable[Exchange[Any]]) -> None:
     """In whichever order the other ranks come to them."""
-    awaited = dict.fromkeys(exchanges, MPI.REQUEST_NULL)
+    awaited = {each: next(each, None) for each in exchanges}
 
     def advance() -> bool:
-        for exchange, request in list(awaited.items()):
-            if request.Test():
-                try:
-                    awaited[exchange] = next(exchange)
-                except StopIteration:
-                    del awaited[exchange]
-        return not awaited
+        for exchange, request in awaited.items():
+            if request is not None and request.Test():
+                awaited[exchange] = next(exchange, None)
+        return all(each is None for each in awaited.values())
 
     wait_until(advance)
 
