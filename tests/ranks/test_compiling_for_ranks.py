@@ -68,6 +68,21 @@ def test_a_large_gradient_leaves_uncopied_as_soon_as_it_is_made_and_is_awaited_l
     assert names.index("wait") > max(starts)
 
 
+def test_a_small_collective_is_not_charged_with_the_wait_for_a_large_one_before_it():
+    text = """graph main(x: f32[1000000], n: i64) {
+        total = all_sum(x)
+        if all_max(n) > 0 { total = sin(total) }
+        return total
+    }"""
+    lines = compiled_for(2, text).emit("buffered").splitlines()
+    starts, waits = (
+        [each.partition(".launch(")[2].partition(")")[0] for each in lines if f'kernel = "{name}' in each]
+        for name in ("all_", "wait")
+    )
+    assert len(starts) == 2
+    assert waits == starts
+
+
 def test_kinds_types_and_dependent_collectives_get_buckets_of_their_own():
     text = """graph main(x: f32[2], n: i64) {
         a, b, c, d = all_sum(x), all_max(x), all_sum(n), all_sum(cast(x, bf16))

@@ -292,10 +292,13 @@ class _Steps:
                 self._wait_for(buffers)
 
     def _wait_for(self, needed: Sequence[Buffer]) -> None:
-        for flight in filter(None, map(self._in_flight.get, needed)):
-            for each in flight.buffers:
-                del self._in_flight[each]
-            self._launch(waiter(flight.buffers), flight.buffers, flight.op)
+        """Oldest first, as they end. Otherwise a profile would charge one with the time of those before."""
+        for buffer in needed:
+            while buffer in self._in_flight:
+                flight = next(iter(self._in_flight.values()))
+                for each in flight.buffers:
+                    del self._in_flight[each]
+                self._launch(waiter(flight.buffers), flight.buffers, flight.op)
 
     def _launch(self, kernel: KernelOp, buffers: Sequence[Buffer], like: Op | None = None) -> None:
         kernel.properties["symbol"] = Text(f"{kernel.symbol.data}_{len(self._bufferizer.kernels)}")
