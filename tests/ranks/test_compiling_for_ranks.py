@@ -164,6 +164,7 @@ def test_every_stage_prints_parses_and_resumes(target):
 
 
 SHARED = "a starting value is the same on every rank"
+NO_SIZE = r"ranks\(\) is a run-time value"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -177,7 +178,10 @@ SHARED = "a starting value is the same on every rank"
         ("graph main(x) { return all_gather(sparse([[0, 0]], x[:1], [2, 2])) }", "not sparse f32"),
         ("graph main(x) { return all_max(x * 1j) }", "complex numbers have no largest"),
         ("graph main(x) { return all_sum(zeros([2 ** 31])) }", "over the limit of 2,147,483,647"),
-        ("graph main(x) { return zeros([ranks()]) }", "compile"),
+        ("graph main(x) { return zeros([ranks()]) }", NO_SIZE),
+        ("graph main(x) { return split(x, ranks()) }", NO_SIZE),
+        ("graph main(x) { n = 2 // ranks(); return x[rank() * n:rank() * n + n] }", NO_SIZE),
+        ("graph main(x) { return x[rank():rank() + argmax(x)] }", "with a fixed n"),
         (
             "graph main(x) { return custom_gradient(sin, lambda x, y, dy: dy * rank())(x) }",
             r"a backward graph cannot use rank\(\)",

@@ -14,6 +14,7 @@ from mlgraph.dialects.types import TensorType, Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.conversion import as_value
 from mlgraph.frontend.tensors.function import Function
+from mlgraph.frontend.tensors.run_time_hints import RANK_COUNT
 from mlgraph.frontend.tensors.values import Builtin, Tensor, describe_value, is_number, map_present
 
 
@@ -24,7 +25,9 @@ def rank(function: Function) -> Tensor:
 
 
 def ranks(function: Function) -> Tensor:
-    return Tensor(function.full(TensorType.of("i64"), function.environment.ranks.count))
+    count = function.full(TensorType.of("i64"), function.environment.ranks.count)
+    count.name_hint = RANK_COUNT
+    return Tensor(count)
 
 
 def all_sum(function: Function, x: Any) -> Any:

@@ -24,6 +24,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import combine, form_of, is_weak, outranks, own_dtype
+from mlgraph.frontend.tensors.run_time_hints import hint_for
 from mlgraph.frontend.tensors.values import (
     Builtin,
     Cell,
@@ -184,9 +185,11 @@ def as_int(value: Any, what: str) -> int:
         message = Message(
             "{} must be known at compile time, but it is a run-time {}", what, describe_value(value)
         )
-        raise CompileError(message, hint=None if value.shape else _RUN_TIME_HINT)
-    hint = "'/' always gives a float: use '//'" if isinstance(value, float) and value.is_integer() else None
-    raise CompileError(Message("{} must be an integer, but it is {}", what, describe_value(value)), hint=hint)
+        hint = hint_for(_RUN_TIME_HINT, value.value) if isinstance(value, Tensor) else _RUN_TIME_HINT
+        raise CompileError(message, hint=None if value.shape else hint)
+    is_whole = isinstance(value, float) and value.is_integer()
+    message = Message("{} must be an integer, but it is {}", what, describe_value(value))
+    raise CompileError(message, hint="'/' always gives a float: use '//'" if is_whole else None)
 
 
 def as_flag(value: Any, what: str) -> bool:

@@ -18,7 +18,7 @@ _SIGNS = MappingProxyType({"add": (1, 1), "subtract": (1, -1), "negative": (-1,)
 
 def constant_difference(first: Value, second: Value) -> int | None:
     """`first - second`, if the ops that compute the two show it to be constant."""
-    order = _computed_from(first, second)
+    order = computed_from(first, second)
     classes: dict[object, int] = {}
     numbers: dict[Value, int] = {}  # the same for two values that the same ops compute
     for value in order:
@@ -52,7 +52,7 @@ def _inputs_of(value: Value) -> Sequence[Value]:
     return op.inputs if isinstance(op, Op) and len(op.results) == 1 and not op.regions else ()
 
 
-def _computed_from(*values: Value) -> list[Value]:
+def computed_from(*values: Value) -> list[Value]:
     """These values and all that they are computed from, each after its inputs."""
     inputs: dict[Value, Sequence[Value]] = {}
     pending = list(values)

@@ -22,7 +22,10 @@ from mlgraph.frontend.tensors.conversion import as_index, as_int, as_list, as_st
 from mlgraph.frontend.tensors.differences import constant_difference
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import combine, own_dtype
+from mlgraph.frontend.tensors.run_time_hints import hint_for
 from mlgraph.frontend.tensors.values import Cell, Tensor, describe_value, leaves_of
+
+_LENGTH_HINT = "write it as x[i:i + n] with a fixed n, or mask with where(arange(n) < i, ...)"
 
 
 class Selection:
@@ -149,7 +152,7 @@ class Selection:
 
     def _run_time_slice(self, axis: int, item: slice, step: int) -> None:
         function, size = self._function, self._sizes[axis]
-        distance = None
+        distance, hint = None, _LENGTH_HINT
         if item.start is not None and item.stop is not None:
             for bound in (item.start, item.stop):
                 _require_integers(bound)
@@ -158,12 +161,10 @@ class Selection:
                         Message("a slice's bound must be a scalar, but it is {}", describe_value(bound))
                     )
             start, stop = (as_value(function, bound, "i64") for bound in (item.start, item.stop))
-            distance = constant_difference(stop, start)
+            if (distance := constant_difference(stop, start)) is None:
+                hint = hint_for(hint, start, stop)
         if distance is None:
-            raise CompileError(
-                "the length of this slice is not known at compile time",
-                hint="write it as x[i:i + n] with a fixed n, or mask with where(arange(n) < i, ...)",
-            )
+            raise CompileError("the length of this slice is not known at compile time", hint=hint)
         length = len(range(0, distance, step))
         span = (length - 1) * abs(step) if length else 0
         if span >= size and length:
