@@ -270,3 +270,22 @@ def test_a_rank_that_ends_early_is_an_error_on_the_others():
     job = finish(start(4, "-c", LEAVING))
     assert job.returncode
     assert job.stdout.count("rank 2 has ended, after OSError: the disk is gone") == 6
+
+
+QUITTING = """
+import sys
+import mlgraph
+from mpi4py import MPI
+model = mlgraph.loads("graph f() {{}}", "reference", comm=MPI.COMM_WORLD)
+{} if MPI.COMM_WORLD.rank else {}
+"""
+
+
+def test_so_is_a_rank_that_finalises_mpi_early():
+    job = finish(start(2, "-c", QUITTING.format("MPI.Finalize()", "model.f()")))
+    assert "RunError: rank 1 has ended" in job.stderr
+
+
+def test_mpi4pys_runner_still_aborts_ranks_that_wait_elsewhere():
+    script = QUITTING.format("sys.exit(3)", "MPI.COMM_WORLD.Barrier()")
+    assert finish(start(2, "-m", "mpi4py", "-c", script)).returncode

@@ -14,7 +14,6 @@ The CPU's runtime holds the same meetings from C, in exec/cpu/runtime/collective
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import os
 import sys
@@ -34,6 +33,7 @@ from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.core.errors import InputError
 from mlgraph.exec.host import core_count, usable_cores
 from mlgraph.exec.interrupts import Hold
+from mlgraph.exec.ranks.ending import before_mpi_ends
 from mlgraph.exec.ranks.group import ALONE, AbandonedError, Group
 from mlgraph.exec.ranks.verdicts import ENDING, Report, ended, fault_of, verdict
 
@@ -299,10 +299,9 @@ def _registry() -> tuple[int, list[MpiGroup]]:
     """The key under which a communicator keeps its group, and all the groups. They last as long as MPI."""
     groups: list[MpiGroup] = []
 
-    @atexit.register
     def say_farewell() -> None:
         """To all at once, since a rank of one group may be waiting for this one in another."""
-        unheard = [] if MPI.Is_finalized() else [each.say_farewell() for each in groups]
+        unheard = [each.say_farewell() for each in groups]
 
         def have_all_heard() -> bool:
             unheard[:] = [each for each in unheard if not each()]
@@ -310,4 +309,5 @@ def _registry() -> tuple[int, list[MpiGroup]]:
 
         _wait_until(have_all_heard)
 
+    before_mpi_ends(say_farewell)
     return MPI.Comm.Create_keyval(), groups
