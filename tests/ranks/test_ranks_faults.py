@@ -289,3 +289,32 @@ def test_so_is_a_rank_that_finalises_mpi_early():
 def test_mpi4pys_runner_still_aborts_ranks_that_wait_elsewhere():
     script = QUITTING.format("sys.exit(3)", "MPI.COMM_WORLD.Barrier()")
     assert finish(start(2, "-m", "mpi4py", "-c", script)).returncode
+
+
+def saving_after_an_exception(comm):
+    model = mlgraph.loads("graph f() {}", "reference", comm=comm)
+    try:
+        try:
+            if comm.rank == 1:
+                raise ValueError("a bad batch")
+            model.f()
+        finally:
+            model.state.save("last.safetensors")
+    except Exception as error:
+        return str(error)
+
+
+def test_a_rank_that_saves_on_its_way_out_says_why(on_ranks):
+    others, own = on_ranks(2, saving_after_an_exception)
+    assert "rank 1 is saving the state, after ValueError: a bad batch" in others
+    assert own == "a bad batch"
+
+
+def misspelling(comm):
+    with pytest.raises(mlgraph.CompileError) as caught:
+        mlgraph.loads("graph f() { return nope }", "reference", comm=comm).f()
+    return caught.value.message
+
+
+def test_an_error_of_all_the_ranks_names_none(on_ranks):
+    assert on_ranks(3, misspelling) == ["'nope' is not defined"] * 3

@@ -436,7 +436,7 @@ def cannot_start(rig):
         (rig.nccl, "available", is_first, r"(?s)NCCL cannot be loaded.*on rank 1\).*nvidia-nccl"),
         (rig.machine, "visible", [5, 5], "rank 0 and rank 1 share the card 0000:05:00.0"),
         (rig.nccl, "get_unique_id", refuse, r"NCCL cannot start.*on rank 0\)"),
-        (rig.nccl, "NcclCommunicator", refuse, "NCCL cannot start.*on rank 0 and rank 1"),
+        (rig.nccl, "NcclCommunicator", refuse, "NCCL cannot start(?!.*on rank)"),
     ]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(owner, name, value)

@@ -60,14 +60,15 @@ def verdict(reports: Sequence[Report]) -> BaseException:
     if fault := next((each.fault for each in reports if each.fault), None):
         alike = [each.rank for each in reports if each.fault == fault]
         kind = fault.kind if fault.kind and issubclass(fault.kind, Error) else RunError
-        error = kind(f"{fault.message} (on {ranks_named(alike)})", fault.place, fault.hint, fault.calls)
+        where = f" (on {ranks_named(alike)})" * (len(alike) < len(reports))
+        error = kind(fault.message + where, fault.place, fault.hint, fault.calls)
         error.source_line = fault.source_line
         return error
     if leaver := next((each for each in reports if each.activity == ENDING), None):
         return ended(leaver)
     if len({each.activity for each in reports}) > 1:
         return RunError(
-            f"the ranks are out of step: {_who(reports, 'is', 'are', lambda each: each.activity)}",
+            f"the ranks are out of step: {_who(reports, 'is', 'are', _doing)}",
             hint="every rank must make the same calls, saves and loads, in the same order",
         )
     first_tags = {each.site: each.tag for each in reversed(reports)}
@@ -82,10 +83,17 @@ def verdict(reports: Sequence[Report]) -> BaseException:
     )
 
 
+def _doing(report: Report) -> str:
+    return report.activity + _cause(report)
+
+
+def _cause(report: Report) -> str:
+    return f", after {report.handles.message}" if report.handles else ""
+
+
 def ended(leaver: Report) -> RunError:
-    cause = f", after {leaver.handles.message}" if leaver.handles else ""
     return RunError(
-        f"rank {leaver.rank} has ended{cause}, so the others cannot go on",
+        f"rank {leaver.rank} has ended{_cause(leaver)}, so the others cannot go on",
         hint="every rank must make the same calls; for work on one rank, load a model without comm=",
     )
 
