@@ -288,7 +288,25 @@ def test_so_is_a_rank_that_finalises_mpi_early():
 
 def test_mpi4pys_runner_still_aborts_ranks_that_wait_elsewhere():
     script = QUITTING.format("sys.exit(3)", "MPI.COMM_WORLD.Barrier()")
-    assert finish(start(2, "-m", "mpi4py", "-c", script)).returncode
+    assert finish(start(2, "-m", "mpi4py", "-c", script)).returncode == 3
+
+
+DAEMON = """
+import threading
+import mlgraph
+from mpi4py import MPI
+model = mlgraph.loads("graph f() { return all_sum(1) }", "cpu", comm=MPI.COMM_WORLD)
+has_begun = threading.Event()
+def train():
+    while model.f():
+        has_begun.set()
+threading.Thread(target=train, daemon=True).start()
+has_begun.wait()
+"""
+
+
+def test_a_daemon_thread_leaves_its_call_before_mpi_ends():
+    assert finish(start(2, "-c", DAEMON)).returncode == 0
 
 
 def saving_after_an_exception(comm):

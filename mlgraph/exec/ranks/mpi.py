@@ -43,6 +43,7 @@ CONCLUDED, OPEN, SPLIT = range(3)  # as in collectives.c
 _END = "the end"  # the site of the last meeting, whose tag is 0
 _BUSY_SECONDS = 0.02  # of a wait, before it gives up its core
 _ALARM_SECONDS = 0.1  # that a rank which has failed waits, before it calls the others out of their work
+_LAST_CALL_SECONDS = 10  # that the end of the process waits for a daemon thread's call
 LATEST_INTERRUPT = 0.1  # seconds after another rank's, that this rank's counts as the same Ctrl-C
 
 
@@ -70,6 +71,7 @@ class MpiGroup(Group):
         self._ended: Report | None = None  # of a rank that has left for good
         self._alarms: list[MPI.Request] = []
         self._process = os.getpid()
+        self._last_thread: int | None = None  # the one that has said farewell
         host = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.local_rank, self._local_size = host.rank, host.size
         self._sharers = Counter(core for cores in host.allgather(usable_cores()) for core in cores)
@@ -145,6 +147,8 @@ class MpiGroup(Group):
             raise InputError(
                 f"{cause}, so it cannot reach the other ranks", hint="load a model without comm="
             )
+        if self._last_thread not in (None, threading.get_ident()):
+            raise SystemExit  # which ends a daemon thread quietly, before MPI goes from under it
         if self._is_busy:
             raise InputError(
                 f"a signal's handler needs the other ranks, while this one is {self._activity}",
@@ -241,7 +245,11 @@ class MpiGroup(Group):
 
     def say_farewell(self) -> Callable[[], bool]:
         """Tell the ranks that this process is ending. The result tells whether they have heard yet."""
-        if self._process != os.getpid() or self._is_busy:
+        self._last_thread = threading.get_ident()
+        if self._process != os.getpid() or not self._lock.acquire(timeout=_LAST_CALL_SECONDS):
+            return lambda: True
+        self._lock.release()
+        if self._is_busy:
             return lambda: True
         if self.progress.state != CONCLUDED:
             self._settle(KeyboardInterrupt(), Hold())
