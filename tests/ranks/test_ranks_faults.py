@@ -309,7 +309,7 @@ def test_a_daemon_thread_leaves_its_call_before_mpi_ends():
     assert finish(start(2, "-c", DAEMON)).returncode == 0
 
 
-def saving_after_an_exception(comm):
+def saving_after_an_exception(comm, path):
     model = mlgraph.loads("graph f() {}", "reference", comm=comm)
     try:
         try:
@@ -317,13 +317,13 @@ def saving_after_an_exception(comm):
                 raise ValueError("a bad batch")
             model.f()
         finally:
-            model.state.save("last.safetensors")
+            model.state.save(path)
     except Exception as error:
         return str(error)
 
 
-def test_a_rank_that_saves_on_its_way_out_says_why(on_ranks):
-    others, own = on_ranks(2, saving_after_an_exception)
+def test_a_rank_that_saves_on_its_way_out_says_why(on_ranks, tmp_path):
+    others, own = on_ranks(2, saving_after_an_exception, tmp_path / "last.safetensors")
     assert "rank 1 is saving the state, after ValueError: a bad batch" in others
     assert own == "a bad batch"
 
