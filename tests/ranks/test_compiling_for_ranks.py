@@ -68,6 +68,21 @@ def test_a_large_gradient_leaves_uncopied_as_soon_as_it_is_made_and_is_awaited_l
     assert names.index("wait") > max(starts)
 
 
+def test_a_small_collective_is_not_charged_with_the_wait_for_a_large_one_before_it():
+    text = """graph main(x: f32[1000000], n: i64) {
+        total = all_sum(x)
+        if all_max(n) > 0 { total = sin(total) }
+        return total
+    }"""
+    lines = compiled_for(2, text).emit("buffered").splitlines()
+    starts, waits = (
+        [each.partition(".launch(")[2].partition(")")[0] for each in lines if f'kernel = "{name}' in each]
+        for name in ("all_", "wait")
+    )
+    assert len(starts) == 2
+    assert waits == starts
+
+
 def test_kinds_types_and_dependent_collectives_get_buckets_of_their_own():
     text = """graph main(x: f32[2], n: i64) {
         a, b, c, d = all_sum(x), all_max(x), all_sum(n), all_sum(cast(x, bf16))
@@ -149,6 +164,7 @@ def test_every_stage_prints_parses_and_resumes(target):
 
 
 SHARED = "a starting value is the same on every rank"
+NO_SIZE = r"ranks\(\) is a run-time value"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -162,7 +178,10 @@ SHARED = "a starting value is the same on every rank"
         ("graph main(x) { return all_gather(sparse([[0, 0]], x[:1], [2, 2])) }", "not sparse f32"),
         ("graph main(x) { return all_max(x * 1j) }", "complex numbers have no largest"),
         ("graph main(x) { return all_sum(zeros([2 ** 31])) }", "over the limit of 2,147,483,647"),
-        ("graph main(x) { return zeros([ranks()]) }", "compile"),
+        ("graph main(x) { return zeros([ranks()]) }", NO_SIZE),
+        ("graph main(x) { return split(x, ranks()) }", NO_SIZE),
+        ("graph main(x) { n = 2 // ranks(); return x[rank() * n:rank() * n + n] }", NO_SIZE),
+        ("graph main(x) { return x[rank():rank() + argmax(x)] }", "with a fixed n"),
         (
             "graph main(x) { return custom_gradient(sin, lambda x, y, dy: dy * rank())(x) }",
             r"a backward graph cannot use rank\(\)",

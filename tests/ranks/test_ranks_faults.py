@@ -361,3 +361,64 @@ def test_ranks_that_raise_or_finalise_early_are_an_error_on_the_others_despite_c
     assert job.returncode
     assert job.stdout.count("rank 0 has ended, after OSError: the disk is gone") == 4
     assert "KeyboardInterrupt" not in job.stderr
+
+
+QUITTING = """
+import sys
+import mlgraph
+from mpi4py import MPI
+model = mlgraph.loads("graph f() {{}}", "reference", comm=MPI.COMM_WORLD)
+{} if MPI.COMM_WORLD.rank else {}
+"""
+
+
+def test_mpi4pys_runner_still_aborts_ranks_that_wait_elsewhere():
+    script = QUITTING.format("sys.exit(3)", "MPI.COMM_WORLD.Barrier()")
+    assert finish(start(2, "-m", "mpi4py", "-c", script)).returncode == 3
+
+
+DAEMON = """
+import threading
+import mlgraph
+from mpi4py import MPI
+model = mlgraph.loads("graph f() { return all_sum(1) }", "cpu", comm=MPI.COMM_WORLD)
+has_begun = threading.Event()
+def train():
+    while model.f():
+        has_begun.set()
+threading.Thread(target=train, daemon=True).start()
+has_begun.wait()
+"""
+
+
+def test_a_daemon_thread_leaves_its_call_before_mpi_ends():
+    assert finish(start(2, "-c", DAEMON)).returncode == 0
+
+
+def saving_after_an_exception(comm, path):
+    model = mlgraph.loads("graph f() {}", "reference", comm=comm)
+    try:
+        try:
+            if comm.rank == 1:
+                raise ValueError("a bad batch")
+            model.f()
+        finally:
+            model.state.save(path)
+    except Exception as error:
+        return str(error)
+
+
+def test_a_rank_that_saves_on_its_way_out_says_why(on_ranks, tmp_path):
+    others, own = on_ranks(2, saving_after_an_exception, tmp_path / "last.safetensors")
+    assert "rank 1 is saving the state, after ValueError: a bad batch" in others
+    assert own == "a bad batch"
+
+
+def misspelling(comm):
+    with pytest.raises(mlgraph.CompileError) as caught:
+        mlgraph.loads("graph f() { return nope }", "reference", comm=comm).f()
+    return caught.value.message
+
+
+def test_an_error_of_all_the_ranks_names_none(on_ranks):
+    assert on_ranks(3, misspelling) == ["'nope' is not defined"] * 3

@@ -41,6 +41,7 @@ T = TypeVar("T")
 CONCLUDED, OPEN, SPLIT = range(3)  # as in collectives.c
 _END = "the end"  # the site of the last meeting, whose tag is 0
 _ALARM_SECONDS = 0.1  # that a rank which has failed waits, before it calls the others out of their work
+_LAST_CALL_SECONDS = 10  # that the end of the process waits for a daemon thread's call
 LATEST_INTERRUPT = 0.1  # seconds after another rank's, that this rank's counts as the same Ctrl-C
 
 
@@ -68,6 +69,7 @@ class MpiGroup(Group):
         self._ended: Report | None = None  # of a rank that has left for good
         self._alarms: list[MPI.Request] = []
         self._process = os.getpid()
+        self._last_thread: int | None = None  # the one that has said farewell
         self._neighbours = Neighbours(self.comm)
         self.local_rank = self._neighbours.rank
 
@@ -129,7 +131,11 @@ class MpiGroup(Group):
 
     def farewell(self) -> Exchange[None]:
         """Tell the ranks that this process is ending."""
-        if self._process != os.getpid() or self._is_busy:
+        self._last_thread = threading.get_ident()
+        if self._process != os.getpid() or not self._lock.acquire(timeout=_LAST_CALL_SECONDS):
+            return
+        self._lock.release()
+        if self._is_busy:
             return
         self._settle_the_last()
         if self._ended:
@@ -147,6 +153,8 @@ class MpiGroup(Group):
             raise InputError(
                 f"{cause}, so it cannot reach the other ranks", hint="load a model without comm="
             )
+        if self._last_thread not in (None, threading.get_ident()):
+            raise SystemExit  # which ends a daemon thread quietly, before MPI goes from under it
         if self._is_busy:
             raise InputError(
                 f"a signal's handler needs the other ranks, while this one is {self._activity}",

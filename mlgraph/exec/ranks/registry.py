@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 from contextlib import suppress
 from functools import cache
 
@@ -10,6 +9,7 @@ from mpi4py import MPI
 
 from mlgraph.core.errors import InputError
 from mlgraph.exec.interrupts import Hold
+from mlgraph.exec.ranks.ending import before_mpi_ends
 from mlgraph.exec.ranks.group import ALONE, Group
 from mlgraph.exec.ranks.messages import complete_all
 from mlgraph.exec.ranks.mpi import MpiGroup
@@ -29,9 +29,7 @@ class _Registry:
     def __init__(self) -> None:
         self._key = MPI.Comm.Create_keyval()
         self._groups: list[MpiGroup] = []
-        # MPI_Finalize starts by deleting these attributes, but mpi4py calls it only once Python has ended.
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=self._say_farewell), None)
-        atexit.register(self._say_farewell)
+        before_mpi_ends(self._say_farewell)
 
     def group_for(self, comm: MPI.Intracomm) -> MpiGroup:
         if (group := comm.Get_attr(self._key)) is None:
@@ -40,14 +38,13 @@ class _Registry:
         assert isinstance(group, MpiGroup)
         return group
 
-    def _say_farewell(self, *_: object) -> None:
+    def _say_farewell(self) -> None:
         """To all at once, since a rank of one group may be waiting for this one in another.
 
         Ctrl-C has nothing left to stop, and MPI would wait for the others all the same.
         """
         with suppress(KeyboardInterrupt), Hold().start():
-            groups, self._groups = self._groups, []
-            complete_all(each.farewell() for each in groups)
+            complete_all(each.farewell() for each in self._groups)
 
 
 _registry = cache(_Registry)  # one for the process, as MPI is
