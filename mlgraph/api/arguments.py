@@ -10,6 +10,7 @@ import numpy as np
 
 from mlgraph.api.foreign import EXPORT_ERRORS, as_numpy, exportable
 from mlgraph.api.resident import ResidentMatrix, as_resident, on_host
+from mlgraph.core.conversion import as_supported, require_real
 from mlgraph.core.elements import (
     ELEMENTS,
     NUMPY_TYPES,
@@ -27,7 +28,6 @@ from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
 from mlgraph.exec.gpu.interface import Resident
-from mlgraph.exec.storage.files import as_supported, require_real
 
 MOST_AXES = 16
 

@@ -37,6 +37,14 @@ def entries(folder):
     return [path for path in folder.glob("*/*") if path.is_file()]
 
 
+def test_a_warm_start_leaves_the_file_readers_unloaded(folder):
+    script = f"{SCRIPT}\nprint(*sys.modules)"
+    cold, warm = (subprocess.check_output([sys.executable, "-c", script], text=True).split() for _ in "ab")
+    readers = {f"mlgraph.exec.storage.{name}" for name in ("files", "tensor_file", "rank_parts")}
+    assert readers <= set(cold)
+    assert not readers & set(warm)
+
+
 def test_processes_share_a_cache_start_warm_and_mend_it(folder):
     for process in [start() for _ in range(3)]:
         assert process.communicate()[0].split()[0] == "6.0"

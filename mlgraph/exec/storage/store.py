@@ -8,14 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
+from mlgraph.core.conversion import require_convertible
 from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, describe
 from mlgraph.core.errors import InputError
 from mlgraph.core.signature import StateDeclaration
 from mlgraph.core.sparse import CompressedMatrix
 from mlgraph.exec.memory import Slab, aligned_empty
 from mlgraph.exec.storage.file_versions import FileVersions
-from mlgraph.exec.storage.files import read_array, read_into, require_convertible, require_shape
-from mlgraph.exec.storage.tensor_file import blocks_of, bytes_of
 
 _MOST_UNDO_BYTES_IN_MEMORY = 1 << 20
 
@@ -175,7 +174,9 @@ class Store:
 @contextmanager
 def _set_aside(arrays: Sequence[Array]) -> Iterator[Callable[[], None]]:
     """Gives a function that puts the arrays' present values back."""
-    import tempfile  # a warm start has no other use for it
+    import tempfile  # a warm start has no other use for these
+
+    from mlgraph.exec.storage.tensor_file import blocks_of, bytes_of
 
     blocks = [bytes_of(block) for array in arrays for block in blocks_of(array)]
 
@@ -205,6 +206,8 @@ def _fill_with_starting_value(array: Array, state: StateDeclaration, versions: F
         elements = np.frombuffer(state.fill, NUMPY_TYPES[state.dtype])
         array[...] = elements.reshape(() if elements.size == 1 else state.shape)
         return
+    from mlgraph.exec.storage.files import read_array, read_into, require_shape  # most programs read none
+
     key = state.file.key
     with versions.unchanged(state.file.path) as path:
         if key.startswith(":"):  # a part of a sparse matrix

@@ -7,17 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from mlgraph.core.conversion import require_convertible
 from mlgraph.core.elements import ELEMENTS, dtype_of, is_inexact
 from mlgraph.core.signature import SPARSE_PARTS, Dense, FileArray, Sparse
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
 from mlgraph.exec.storage.file_versions import FileVersions
-from mlgraph.exec.storage.files import (
-    SUFFIXES,
-    float_tensor_type,
-    names_no_type,
-    read_array,
-    require_convertible,
-)
+from mlgraph.exec.storage.files import SUFFIXES, float_tensor_type, names_no_type, read_array
 from mlgraph.frontend.elaborate.namespace import Namespace
 from mlgraph.frontend.library.sparse import from_parts
 from mlgraph.frontend.syntax import nodes as syntax

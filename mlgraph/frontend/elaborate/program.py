@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.core import elements
+from mlgraph.core.conversion import as_supported
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import CompileError, Error, InputError, Place, did_you_mean
 from mlgraph.core.plan import Remark
@@ -21,7 +22,6 @@ from mlgraph.dialects.base import arguments_of
 from mlgraph.dialects.tensor import TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.exec.storage.file_versions import FileVersions
-from mlgraph.exec.storage.files import as_supported
 from mlgraph.frontend import limits
 from mlgraph.frontend.elaborate import kernels
 from mlgraph.frontend.elaborate.calls import Elaborator
