@@ -43,7 +43,7 @@ def check(seed, devices, on_ranks):
         for device in devices:
             failures, found = zip(*on_ranks(count, outcomes, program.text, device, calls, options))
             if all(isinstance(each, str) and "the ranks disagree" in each for each in found):
-                assert program.is_lopsided and program.plan & {*DERIVATIVES}, f"{device}: {found[0]}"
+                assert program.is_lopsided and program.plan & {*DERIVATIVES, "vmap"}, f"{device}: {found[0]}"
                 kind = "refused"
                 continue
             assert all(f"chosen (on rank {culprit})" in each for each in failures), f"{device}: {failures[0]}"

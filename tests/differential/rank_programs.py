@@ -164,7 +164,7 @@ class Context:
 
 @dataclass
 class Program:
-    """With `is_lopsided`, a derivative passes through a collective on one side of a branch alone."""
+    """With `is_lopsided`, a derivative or `vmap` may reach a collective on one side of a branch alone."""
 
     chooser: object
     plan: set = field(default_factory=set)

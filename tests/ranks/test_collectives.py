@@ -155,6 +155,16 @@ def test_collectives_that_are_differentiated_differently_do_not_meet(on_ranks, d
         assert "the ranks disagree" in found
 
 
+def test_a_collective_of_each_row_does_not_meet_one_for_all_rows(on_ranks, device):
+    text = """graph row(x) {
+        if rank() == 0 { y = all_sum(x) } else { y = all_sum(1.0) }
+        return y
+    }
+    graph main(x: f32[2]) { return vmap(row)(x) }"""
+    for found in results(on_ranks, text, device, [[[1, 2]], [[3, 4]]]):
+        assert "the ranks disagree" in found
+
+
 NORMALISING = """graph main(x: f64[B]) {{
     h, i = x, 0
     {} {{ h = sin(h + all_sum(sum(h * h)) / 100); i += 1 }}
