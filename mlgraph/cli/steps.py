@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from mlgraph.cli.output import leaves
 from mlgraph.cli.stops import Phase, Stops
 from mlgraph.exec.interrupts import came_after_commit
-from mlgraph.report.terminal import is_terminal, notice, readable_seconds, shown_if_slow
+from mlgraph.report.terminal import in_background, is_terminal, notice, readable_seconds, shown_if_slow
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -38,7 +38,7 @@ class Steps:
         stops.phase = Phase.STEPPING
         is_logged = logs and not is_terminal(sys.stderr)
         with (
-            self._logged() if is_logged else shown_if_slow(self._picture, _BAR_DELAY),
+            in_background(self._log) if is_logged else shown_if_slow(self._picture, _BAR_DELAY),
             suppress(KeyboardInterrupt),
         ):
             try:
@@ -56,24 +56,12 @@ class Steps:
             finally:
                 stops.phase = Phase.SAVING
 
-    @contextmanager
-    def _logged(self) -> Iterator[None]:
+    def _log(self, finished: threading.Event) -> None:
         """Soon at first, for whoever is watching, and then seldom, for whoever reads the log."""
-        start, finished = time.monotonic(), threading.Event()
-
-        def log() -> None:
-            pause = _FIRST_PAUSE
-            while not finished.wait(pause):
-                notice(self._line(time.monotonic() - start))
-                pause = min(2 * pause, _LONGEST_PAUSE)
-
-        logger = threading.Thread(target=log, name="mlgraph progress", daemon=True)
-        logger.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            logger.join()
+        start, pause = time.monotonic(), _FIRST_PAUSE
+        while not finished.wait(pause):
+            notice(self._line(time.monotonic() - start))
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _line(self, seconds: float) -> str:
         done = self.done

@@ -58,15 +58,28 @@ def print_warning(message: str) -> None:
 
 
 @contextmanager
+def in_background(report: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run `report(finished)` on a thread during the work. It must return soon after the event is set."""
+    finished = threading.Event()
+    reporter = threading.Thread(target=report, args=[finished], name="mlgraph progress", daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        reporter.join()
+
+
+@contextmanager
 def shown_if_slow(picture: Callable[[float], RenderableType], delay: float) -> Iterator[None]:
     """On a terminal, keep drawing `picture(seconds so far)` once the work has taken `delay` seconds."""
     stream = sys.stderr
     if not is_terminal(stream):
         yield
         return
-    start, finished = time.monotonic(), threading.Event()
+    start = time.monotonic()
 
-    def draw() -> None:
+    def draw(finished: threading.Event) -> None:
         if finished.wait(delay):
             return
         from rich.live import Live
@@ -78,13 +91,8 @@ def shown_if_slow(picture: Callable[[float], RenderableType], delay: float) -> I
                 live.update(picture(time.monotonic() - start), refresh=True)
                 finished.wait(0.1)
 
-    painter = threading.Thread(target=draw, name="mlgraph progress", daemon=True)
-    painter.start()
-    try:
+    with in_background(draw):
         yield
-    finally:
-        finished.set()
-        painter.join()
 
 
 def counted(number: int, noun: str) -> str:
