@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
+from mlgraph.api.bounds import Extents
 from mlgraph.api.foreign import EXPORT_ERRORS, as_numpy, exportable
 from mlgraph.api.resident import ResidentMatrix, as_resident, on_host
 from mlgraph.core.conversion import as_supported, require_real
@@ -25,8 +27,21 @@ from mlgraph.core.elements import (
     is_integer,
 )
 from mlgraph.core.errors import InputError, did_you_mean
-from mlgraph.core.signature import ANY_COUNT, ArgumentType, Dense, Items, Known, Parameter, Signature, Sparse
+from mlgraph.core.signature import (
+    ANY_COUNT,
+    SIZE_PREFIX,
+    VECTOR_PREFIX,
+    ArgumentType,
+    Dense,
+    Items,
+    Known,
+    Parameter,
+    Signature,
+    Sparse,
+)
+from mlgraph.core.sizes import bound_of, is_static
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
+from mlgraph.exec.executable import filled_up
 from mlgraph.exec.gpu.interface import Resident
 
 MOST_AXES = 16
@@ -40,11 +55,39 @@ class Arguments:
     ) -> None:
         self._values: dict[str, Any] = {}
         self._graph = graph
+        self._rooms: dict[str, int] = {}  # how many elements each array may have
         given = _matched(graph, parameters, positional, named)
         self.signature: Signature = tuple(
             (each.name, self._typed(each, given[each.name])) for each in parameters if each.name in given
         )
         _check_shapes(graph, parameters, dict(self.signature))
+        self.static_signature, self._sizes = self.signature, dict[str, int]()
+        if parameters and parameters[0].bounds:
+            self._take_sizes(parameters)
+
+    def _take_sizes(self, parameters: Sequence[Parameter]) -> None:
+        """Put each size that has a bound in the place of its value."""
+        types: dict[str, Any] = dict(self.signature)
+        typed = {each.name: each for each in parameters if each.dtype and each.name in types}
+        extents = Extents(self._graph, parameters, {name: types[name].shape for name in typed})
+
+        def bounded(name: str, type_: ArgumentType) -> ArgumentType:
+            if isinstance(type_, Items):
+                return Items(tuple(bounded(f"{name}.{n}", item) for n, item in enumerate(type_.items)))
+            if isinstance(type_, Known):
+                return type_
+            shape = (
+                extents.of_typed(typed[name], type_.shape)
+                if name in typed
+                else extents.of_untyped(name, type_.shape)
+            )
+            if isinstance(type_, Sparse) and not is_static(shape):
+                raise InputError(f"'{name}' of {self._graph} is sparse, so its sizes cannot have bounds")
+            self._rooms[name] = prod(map(bound_of, shape))
+            return type_._replace(shape=shape)
+
+        self.signature = tuple((name, bounded(name, type_)) for name, type_ in self.signature)
+        self._sizes = extents.values
 
     @property
     def counted_signature(self) -> Signature:
@@ -63,6 +106,11 @@ class Arguments:
             if name in self._values:
                 value = self._values[name]
                 return value.on_host() if isinstance(value, Resident) and not takes_gpu_arrays else value
+            if name.startswith(SIZE_PREFIX):
+                return np.array(self._sizes[name.removeprefix(SIZE_PREFIX)], np.int64)
+            if name.startswith(VECTOR_PREFIX):
+                name = name.removeprefix(VECTOR_PREFIX)
+                return _as_vector(array(name), self._rooms[name])
             owner, _, part = name.rpartition(".")
             matrix = self._values[owner]
             if takes_gpu_arrays and isinstance(matrix, ResidentMatrix):
@@ -106,6 +154,14 @@ class Arguments:
         else:
             array = self._values[name] = as_array(value, what, dtype)
         return Dense(dtype_of(array.dtype) or "", array.shape)
+
+
+def _as_vector(value: Array | Resident, room: int) -> Array | Resident:
+    """Kernels read a first element even of an empty one, and may copy the parts of a complex one whole."""
+    array = value.array if isinstance(value, Resident) else value
+    if array.size and array.dtype.kind != "c":
+        return value._replace(array=array.reshape(-1)) if isinstance(value, Resident) else array.reshape(-1)
+    return filled_up(value.on_host() if isinstance(value, Resident) else value, room)
 
 
 def with_numbers_held(parameters: Sequence[Parameter], values: Sequence[Any]) -> list[Any]:

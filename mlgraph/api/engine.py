@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from mlgraph.api.bounds import with_bounds
 from mlgraph.api.devices import Device
 from mlgraph.api.notices import Notices
 from mlgraph.api.planner import Planner, Settings
@@ -27,6 +28,7 @@ _SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, so no rank dr
 class Engine:
     def __init__(self, source: Source, device: Device, settings: Settings, cache: Cache) -> None:
         settings = settings._replace(disabled=tuple(sorted({*settings.disabled, *source.disabled})))
+        source.outline = with_bounds(source.outline, settings.bounds)
         self.source, self.device, self.settings = source, device, settings
         self.lock = threading.RLock()  # calls share the state and an arena
         self.group = device.group

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlgraph.api.arguments import Arguments, with_numbers_held
+from mlgraph.api.bounds import checked_bounds
 from mlgraph.api.devices import Device
 from mlgraph.api.engine import Engine
 from mlgraph.api.planner import Settings
@@ -214,8 +215,8 @@ def load(path: str | os.PathLike[str], device: str = "auto", **options: Any) -> 
 def loads(text: str, device: str = "auto", **options: Any) -> Model:
     """Load a program from its text. Its imports are relative to the working directory.
 
-    The options are `consts`, `seed`, `threads`, `strict_placement`, `disable`, `tape_bytes`, `precision`,
-    `check_nan`, `passes` and `comm`.
+    The options are `consts`, `bounds`, `seed`, `threads`, `strict_placement`, `disable`, `tape_bytes`,
+    `precision`, `check_nan`, `passes` and `comm`.
     """
     consts = options.pop("consts", None) or {}
     return model_of(
@@ -255,6 +256,7 @@ def _settings(
     precision: str = "exact",
     check_nan: bool = False,
     passes: Mapping[str, Any] | None = None,
+    bounds: Mapping[str, int] | None = None,
 ) -> Settings:
     if not hasattr(seed, "__index__"):
         raise InputError(f"the seed must be an integer, not {seed!r}")
@@ -284,4 +286,5 @@ def _settings(
         bool(check_nan),
         verify,
         passes,
+        checked_bounds({} if bounds is None else bounds),
     )

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from mlgraph.api.arguments import Arguments
+from mlgraph.api.bounds import Bounds
 from mlgraph.api.devices import Device
 from mlgraph.api.notices import Notices
 from mlgraph.api.source import Request, Source, compiling
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     check_nan: bool
     verify: str  # how often to verify the IR
     passes: Added | None = None  # of third parties
+    bounds: Bounds = ()
 
     @property
     def for_compiler(self) -> tuple[bool, tuple[str, ...], int, str]:

@@ -20,6 +20,9 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "-D", dest="consts", action="append", default=[], metavar="CONST=VALUE", help="override a const"
     )
+    group.add_argument(
+        "--bound", action="append", default=[], metavar="SIZE=N", help="compile once for every size up to N"
+    )
     group.add_argument("--seed", type=int, default=0, metavar="N", help="of every random value (default: 0)")
     group.add_argument("--threads", type=at_least(1), metavar="N", help="CPU threads (default: every core)")
     group.add_argument("--strict-placement", action="store_true", help="refuse a pin that cannot be met")
@@ -57,6 +60,9 @@ def load_model(path: str, arguments: argparse.Namespace, check_nan: bool = False
         path,
         arguments.device,
         consts={name: plain_value(name, text) for name, text in consts.items()},
+        bounds={
+            name: plain_value(name, text) for name, text in assignments(arguments.bound, "SIZE=N").items()
+        },
         seed=arguments.seed,
         threads=arguments.threads,
         strict_placement=arguments.strict_placement,

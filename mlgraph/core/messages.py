@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Self
 
+from mlgraph.core.sizes import Size, is_static
+
 
 class Typed(Protocol):
     @property
@@ -67,11 +69,13 @@ def joined(separator: str, facts: Iterable[Fact]) -> Message:
 
 
 def _spelt(fact: Fact) -> str | int | None:
+    if isinstance(fact, Size):
+        return str(fact)
     if fact is None or isinstance(fact, str | int):
         return str(fact) if isinstance(fact, bool) else fact
     if isinstance(fact, list):
-        shape = Message("[{}]", joined(", ", map(int, fact)))
-        shape.shapes = (tuple(fact),)
+        shape = Message("[{}]", joined(", ", (x if isinstance(x, Size) else int(x) for x in fact)))
+        shape.shapes = (tuple(fact),) if is_static(fact) else ()
         return shape
     return Message("{}{}", fact.dtype, list(fact.shape)) if fact.shape else fact.dtype
 

@@ -22,6 +22,13 @@ HIDDEN_STATES = frozenset({RANDOM_SEED, RANDOM_POSITION, RANK, RANDOM_OFFSET})
 # and where each of the transpose's values stands among the matrix's own.
 SPARSE_PARTS = ("starts", "columns", "values", "t_starts", "t_columns", "t_values", "t_order")
 
+# Tensors with run-time sizes reach the IR under names like these: each size, and each tensor as a vector.
+SIZE_PREFIX, VECTOR_PREFIX = "size:", "vector:"
+
+Formula: TypeAlias = (
+    "int | str | tuple[str, Formula, Formula]"  # a number, a size, or an operator and its sides
+)
+
 
 class Dense(NamedTuple):
     dtype: str
@@ -82,6 +89,8 @@ class Parameter(NamedTuple):
     shape: tuple[int | str, ...] = ()  # a string is a size, or an expression in sizes
     sparse: bool = False
     optional: bool = False
+    formulas: tuple[Formula, ...] = ()  # for the shape, with its consts filled in
+    bounds: tuple[tuple[str, int], ...] = ()  # of the graph's run-time sizes. `x.0` is axis 0 of `x`
 
     def describe_type(self) -> str:
         return "sparse " * self.sparse + describe(self.dtype or "", self.shape)

@@ -35,6 +35,9 @@ Domain = Literal["any", "number", "float", "bits", "integer"]
 
 CHEAP, MODERATE, COSTLY = 1, 4, 16
 HIGHEST_POLYGAMMA = 5
+# Both are `position < extent`, for the `where` that masks a tensor's padding. The first clears it. The
+# second is only a hint: where it is false, that `where` may give anything.
+IN_EXTENT, IS_NEEDED = "in_extent", "is_needed"
 T = TypeVar("T")
 
 
@@ -327,6 +330,7 @@ _TABLE = (
     _comparison("less_equal", "<=", np.less_equal),
     _comparison("greater", ">", np.greater),
     _comparison("greater_equal", ">=", np.greater_equal),
+    *(_comparison(name, "<", np.less)._replace(only="i64") for name in (IN_EXTENT, IS_NEEDED)),
 
     _bitwise("and", "&", np.bitwise_and),
     _bitwise("or", "|", np.bitwise_or),

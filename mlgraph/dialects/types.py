@@ -17,6 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from mlgraph.core.elements import DTYPES, Shape, describe, is_complex, item_size, real_of
 from mlgraph.core.signature import ANY_COUNT
+from mlgraph.core.sizes import Size
 
 DEVICES = ("cpu", "gpu")
 T = TypeVar("T")
@@ -207,9 +208,9 @@ def _parse_layout(parser: AttrParser, dtype: str) -> Layout:
 def _interned(kind: type[Shaped], dtype: str, shape: Shape, device: str | None) -> Any:
     if dtype not in DTYPES:
         raise VerifyException(f"the element types are {', '.join(DTYPES)}, not {dtype!r}")
-    if not all(isinstance(size, Integral) for size in shape):
+    if not all(isinstance(size, Integral | Size) for size in shape):
         raise VerifyException(f"a shape is a list of integers, not {list(shape)}")
     if device not in (None, *DEVICES):
         raise VerifyException(f"the devices are {' and '.join(DEVICES)}, not {device!r}")
-    shape = tuple(map(int, shape))
+    shape = tuple(size if isinstance(size, Size) else int(size) for size in shape)
     return kind(Layout(dtype, shape, device, prod(shape)))

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any
 
+import numpy as np
+
+from mlgraph.core.elements import Array
 from mlgraph.core.errors import RunError
 from mlgraph.core.plan import Check
 from mlgraph.core.signature import Dense
+
+# Bytes of a result with run-time sizes. A larger one is a view of its vector, whose rest is never touched.
+LARGEST_COPIED = 1 << 16
 
 
 class Executable:
@@ -30,7 +37,18 @@ class Executable:
 def nested(structure: Any, results: Sequence[Any]) -> Any:
     if isinstance(structure, list):
         return tuple([nested(each, results) for each in structure])
+    if isinstance(structure, dict):
+        shape = [results[size[0]].item() if isinstance(size, list) else size for size in structure["shape"]]
+        tensor = results[structure["vector"]][: prod(shape)].reshape(shape)
+        return tensor.copy() if tensor.nbytes <= LARGEST_COPIED else tensor
     return results[structure] if isinstance(structure, int) else structure
+
+
+def filled_up(array: Array, count: int) -> Array:
+    """Its elements, and then zeros, as a vector of so many."""
+    vector = np.zeros(count, array.dtype)
+    vector[: array.size] = array.reshape(-1)
+    return vector
 
 
 def failure(check: Check, culprit: int) -> RunError:

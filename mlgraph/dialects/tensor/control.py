@@ -109,7 +109,8 @@ class FuncOp(Op):
     1. Its name is unique in the module, and it stands after every function that it calls.
     2. Each state in `reads` is declared with its argument's type, and each one in `writes` is also read.
     3. Its arguments are tensors. `parameters` and `reads` name them all, each name once on a device.
-    4. `structure` is nested lists of `null`, strings and the numbers of results.
+    4. `structure` is nested lists of `null`, strings, numbers of results, and tensors with run-time sizes.
+       `{"vector": 0, "shape": [[1], 3]}` is the start of result 0, as rows of 3, and result 1 says how many.
     """
 
     name = "mlg_tensor.func"
@@ -194,6 +195,14 @@ class FuncOp(Op):
 def _nests(structure: object, count: int) -> bool:
     if isinstance(structure, list):
         return all(_nests(each, count) for each in structure)
+    if isinstance(structure, dict):
+        vector, shape = structure.get("vector"), structure.get("shape")
+        if type(vector) is not int or not isinstance(shape, list):
+            return False
+        numbers = [each[0] for each in shape if isinstance(each, list) and len(each) == 1]
+        sizes = [each for each in shape if type(each) is int and each >= 0]
+        is_shape = len(numbers) + len(sizes) == len(shape) and all(type(each) is int for each in numbers)
+        return is_shape and _nests([vector, *numbers], count)
     return 0 <= structure < count if type(structure) is int else isinstance(structure, str | None)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from xdsl.irdl import irdl_op_definition, prop_def, traits_def, var_operand_def
 
 from mlgraph.core.elements import Array, Shape, is_float
+from mlgraph.core.sizes import larger
 from mlgraph.dialects.attributes import Elements, Int, Ints, Text
 from mlgraph.dialects.base import Op, operand_of
 from mlgraph.dialects.elementwise import REDUCTIONS
@@ -266,7 +267,7 @@ class WindowOp(View):
         shape = x.type.shape
         if not (0 <= axis < len(shape) and step):
             return UNKNOWN
-        count = max(0, (shape[axis] - (size - 1) * dilation - 1) // step + 1)
+        count = larger(0, (shape[axis] - (size - 1) * dilation - 1) // step + 1)
         return x.type.shaped((*shape[:axis], count, size, *shape[axis + 1 :]))
 
     def evaluate(self, *operands: Array) -> Any:

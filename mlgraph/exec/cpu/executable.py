@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mlgraph.core.collectives import collective_of
-from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs
+from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex
 from mlgraph.core.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Save, Step, While
-from mlgraph.core.signature import Dense
+from mlgraph.core.signature import ANY_COUNT, SIZE_PREFIX, VECTOR_PREFIX, Dense
+from mlgraph.core.sizes import Size, is_static, roots_of
 from mlgraph.exec import interrupts
 from mlgraph.exec.cpu.native import Launchable, Native
 from mlgraph.exec.dlpack import Bfloat16Array, result_maker
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 _Kind = IntEnum("_Kind", "END LAUNCH COPY REPEAT WHILE BRANCH CALL SAVE COMMIT", start=0)
 _ABSOLUTE, _FRAME, _RECORD, _PARAMETERS = range(4)
-_MOST_AXES = 16
+_MOST_AXES, _FIRST_SIZE = 16, -2
 _TIMERS = 4  # the word of an entry that points to them
 
 
@@ -80,6 +81,9 @@ class CpuExecutable(Executable):
             self._kept.append(workspace.spare.reserve(spare_bytes))
         parameters = [(each.name, each.type) for each in plan.bindings if each.role == "argument"]
         self.inputs = [name for name, _ in parameters]
+        parameters = [
+            (x, y._replace(shape=(ANY_COUNT,)) if x.startswith(VECTOR_PREFIX) else y) for x, y in parameters
+        ]
         self._entry = self._describe_entry(parameters, unwraps=False)
         self._run = self._function(self._entry)
 
@@ -107,6 +111,14 @@ class CpuExecutable(Executable):
         self, parameters: Sequence[tuple[str, Dense]], keep_on_device: bool
     ) -> Callable[..., Any] | None:
         structure = self.structure
+        if any(
+            isinstance(x, Size) and not (x.atom and not x.atom.fn)
+            for _, each in parameters
+            for x in each.shape
+        ):
+            return None
+        if any(is_complex(each.dtype) and not is_static(each.shape) for _, each in parameters):
+            return None
         function = self._function(self._describe_entry(parameters, unwraps=structure == 0))
         if structure == 0 or (isinstance(structure, list) and structure == list(range(len(structure)))):
             return function
@@ -194,11 +206,14 @@ class CpuExecutable(Executable):
     def _describe_entry(self, parameters: Sequence[tuple[str, Dense]], unwraps: bool) -> Array:
         numbered = list(enumerate(self.plan.bindings, _PARAMETERS))
         bases = {each.name: base for base, each in numbered if each.role == "argument"}
+        unread, atoms = len(self._bases), roots_of(size for _, each in parameters for size in each.shape)
+        sizes = [word for atom in atoms for word in (bases.get(SIZE_PREFIX + atom.name, unread), atom.high)]
         arguments: list[int] = []
         for name, (dtype, shape) in parameters:
-            type_ = NUMPY_TYPES[dtype]
-            arguments += self._object(type_), bases.get(name, len(self._bases)), type_.alignment, len(shape)
-            arguments += [*shape, *[0] * (_MOST_AXES - len(shape))]
+            type_, base = NUMPY_TYPES[dtype], bases.get(VECTOR_PREFIX * (not is_static(shape)) + name, unread)
+            arguments += self._object(type_), base, type_.alignment, len(shape)
+            arguments += (_FIRST_SIZE - atoms.index(x.roots[0]) if isinstance(x, Size) else x for x in shape)
+            arguments += [0] * (_MOST_AXES - len(shape))
         results = [(base, each.type) for base, each in numbered if each.role == "result"]
         makers: list[int] = []
         for base, (dtype, shape) in results:
@@ -208,7 +223,7 @@ class CpuExecutable(Executable):
         words += [log.at, log.size, len(self.plan.undo.states), self._words(self._undone)]
         words.append(self._peers.address if self._peers else 0)
         words += [len(self._bases), self._words(self._bases), len(parameters), self._words(arguments)]
-        words += [len(results), self._words(makers), unwraps]
+        words += [len(atoms), self._words(sizes), len(results), self._words(makers), unwraps]
         words += map(self._object, (np.ndarray, Bfloat16Array, "dtype"))
         words += map(self._object, (_failure_raiser(self.plan, self._failure), NotImplemented))
         words += map(self._object, (interrupts.postponed, interrupts.raise_postponed, interrupts.postpone))

@@ -215,13 +215,17 @@ class Buffers:
             array = value.array if value.array.flags.c_contiguous else value.array.copy(order="C")
             address, size = gpu.address(array), array.nbytes
             if address % VECTOR_ALIGNMENT:
-                gpu.copy(aligned := self._static_buffer(number, size).address, address, size)
+                gpu.copy(
+                    aligned := self._static_buffer(number, max(size, _bytes_of(binding))).address,
+                    address,
+                    size,
+                )
                 address = aligned
         else:
             array = np.asarray(value.on_host(), order="C") if isinstance(value, Resident) else value
             address, size = array.ctypes.data, array.nbytes
             if binding.device == "gpu":
-                static = self._static_buffer(number, size)
+                static = self._static_buffer(number, max(size, _bytes_of(binding)))
                 if (staging := static.staging(array)) is array:
                     self._must_wait = True
                 else:

@@ -15,6 +15,7 @@ from mlgraph.core.elements import NUMPY_TYPES, Array
 from mlgraph.core.errors import InputError, RunError
 from mlgraph.core.plan import Buffer, Copy, Launch, Plan, While, walk
 from mlgraph.core.signature import Dense
+from mlgraph.core.sizes import is_static
 from mlgraph.exec.cpu.native import Native
 from mlgraph.exec.executable import Executable, failure
 from mlgraph.exec.gpu.batches import Batches
@@ -146,6 +147,8 @@ class GpuExecutable(Executable):
         if not keep_on_device or not isinstance(batch, Batch) or batch.can_fail or self._at_risk:
             return None
         if self._peers or any(each.device == "cpu" for each in self.plan.bindings):
+            return None
+        if not all(is_static(each.shape) for _, each in parameters):
             return None
         replay = partial(self._batches.replay, batch)
         return Shortcut(self.plan, parameters, self._store, self._gpu, self._buffers, self._workspace, replay)

@@ -18,6 +18,7 @@ from xdsl.ir import Block
 from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex, widened
 from mlgraph.core.errors import DeviceError, RunError
 from mlgraph.core.plan import Check, Origin
+from mlgraph.core.signature import VECTOR_PREFIX
 from mlgraph.dialects.base import Op, arguments_of, captures, ops_of
 from mlgraph.dialects.locations import is_backward, origins_of, place_of
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, members
@@ -39,7 +40,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.exec.cpu.toolchain import Toolchain
 from mlgraph.exec.diagnostics import user_lines
 from mlgraph.exec.dlpack import as_result
-from mlgraph.exec.executable import Executable, failure
+from mlgraph.exec.executable import Executable, failure, filled_up
 from mlgraph.exec.interrupts import Hold
 from mlgraph.exec.ranks.group import Group
 from mlgraph.exec.storage.cache import Cache
@@ -53,6 +54,14 @@ def _compiled(source: str, name: str, cache: Cache) -> ctypes.CDLL:
 
 def _from_pairs(pairs: Array) -> Array:
     return pairs.view(f"c{2 * pairs.itemsize}")[..., 0]
+
+
+def _whole(name: str, array: Array | None, parameter: Value) -> Array | None:
+    return (
+        filled_up(array, parameter.type.shape[0])
+        if array is not None and name.startswith(VECTOR_PREFIX)
+        else array
+    )
 
 
 def is_leaf(op: Op) -> bool:
@@ -90,7 +99,7 @@ class ReferenceExecutable(Executable):
 
     def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
         entry, states = self.entry, self._store.states
-        values = [arguments.get(name) for name, _ in entry.arguments]
+        values = [_whole(name, arguments.get(name), value) for name, value in entry.arguments]
         values += [states[name].on_host() for name in entry.read_states]
         values = [each if each is None else as_pairs(each) for each in values]
         with np.errstate(all="ignore"):

@@ -10,12 +10,14 @@ from xdsl.ir import Block
 
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import bound_of, may_be_alike
 from mlgraph.dialects.base import block_of
 from mlgraph.dialects.tensor import EmptyOp, IfOp, YieldOp
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.tensors.conversion import as_value
 from mlgraph.frontend.tensors.function import Function, Scope
 from mlgraph.frontend.tensors.promotion import common_dtype, form_of, is_weak
+from mlgraph.frontend.tensors.sizes import NewSizeOp, found_size, size_value
 from mlgraph.frontend.tensors.values import (
     Cell,
     Closure,
@@ -143,6 +145,8 @@ class _Outputs:
         tensors = [each for each in pair if isinstance(each, Tensor | Cell)]
         numeric = all(isinstance(each, Tensor | Cell) or _is_numeric(each) for each in pair)
         shapes = {each.shape for each in tensors if each.shape or not is_weak(each)}
+        if numeric and len(shapes) > 1 and may_be_alike(*shapes):
+            return self._from_both_sides(*self._with_chosen_sizes(pair))
         if not numeric or len(shapes) > 1 or not (tensors or all(map(is_number, pair))):
             return None
         form = form_of(pair, common_dtype(pair, function.default_float), shapes.pop() if shapes else ())
@@ -154,6 +158,21 @@ class _Outputs:
                     return None
                 sides.append([function.broadcast(value, form.shape) for value in values])
         return self._add(form, sides)
+
+    def _with_chosen_sizes(self, pair: Sequence[Tensor | Cell]) -> list[Tensor]:
+        """Where the sides differ in a run-time size, the result has a new one, which each side gives."""
+        function, tensors = self._function, []
+        sizes = zip(pair[0].shape, pair[1].shape)
+        shape = tuple(
+            a if a == b else found_size(function, "size", max(map(bound_of, (a, b)))) for a, b in sizes
+        )
+        for scope, each in zip(self._scopes, pair):
+            with function.within(scope):
+                for own, size in zip(each.shape, shape):
+                    if own != size:
+                        function.insert(NewSizeOp(size_value(function, own), size))
+                tensors.append(function.value_of(each).mapped(lambda x: function.broadcast(x, shape)))
+        return tensors
 
     def _from_one_side(self, leaf: Any, side: int) -> Any:
         if isinstance(leaf, Range):

@@ -8,7 +8,7 @@ from typing import Any
 from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
-from mlgraph.core.signature import CountNeededError
+from mlgraph.core.signature import ANY_COUNT, CountNeededError
 from mlgraph.dialects.base import add_argument, arguments_of
 from mlgraph.dialects.tensor import CompositeOp
 from mlgraph.dialects.tensor.control import OWN_GRADIENT, yielded
@@ -46,7 +46,7 @@ def _call(evaluator: Executor, closure: Closure, arguments: Sequence[Any], keywo
     if any(cell is not function.environment.generator.position for cell in call.writes):
         raise CompileError("a graph with a custom gradient cannot update a state")
     operands = call.operands()
-    if any(each.type.size < 0 for each in operands):
+    if any(each.type.size == ANY_COUNT for each in operands):
         raise CountNeededError
     if call.function not in unit.backward_names:
         name = unit.backward_names[call.function] = unit.fresh_name("custom_gradient.backward")

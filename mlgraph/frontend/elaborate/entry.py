@@ -31,6 +31,7 @@ from mlgraph.frontend.elaborate.calls import Elaborator
 from mlgraph.frontend.elaborate.parameters import match_arguments
 from mlgraph.frontend.elaborate.program import Program
 from mlgraph.frontend.library.sparse import from_parts
+from mlgraph.frontend.padding import pad_to_bounds
 from mlgraph.frontend.syntax import nodes as syntax
 from mlgraph.frontend.tensors.conversion import as_list, as_value
 from mlgraph.frontend.tensors.function import Function, Merging, Unit
@@ -46,6 +47,8 @@ def graph_module(program: Program, graph: str, signature: Signature) -> ModuleOp
     warning = precision_warning(function.unit, members(module, FuncOp), reads)
     if warning and not program.precision_warning:  # one is enough
         record_warning(module, warning)
+    with program.quoting_errors():
+        pad_to_bounds(module)
     return module
 
 
@@ -85,7 +88,10 @@ def initialiser_module(
     reads = [cell.name for cell in function.reads]
     entry = function.finish(unit.fresh_name("initialise"), values, reads=reads, structure=structure)
     shared = {name: each.clone() for name, each in program.unit.functions.items()}
-    return _module(entry, function.reads, shared | unit.functions)
+    module = _module(entry, function.reads, shared | unit.functions)
+    with program.quoting_errors():
+        pad_to_bounds(module)
+    return module
 
 
 def _file_behind(state: Cell) -> Cell:

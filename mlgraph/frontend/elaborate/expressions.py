@@ -9,7 +9,7 @@ from typing import Any
 
 from mlgraph.core.errors import CompileError, Place, did_you_mean
 from mlgraph.core.messages import Message
-from mlgraph.core.signature import CountNeededError
+from mlgraph.core.signature import ANY_COUNT, CountNeededError
 from mlgraph.dialects.tensor import TransposeOp
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
@@ -23,6 +23,7 @@ from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.indexing import items_of, subscripted
 from mlgraph.frontend.tensors.products import transposed
 from mlgraph.frontend.tensors.promotion import own_dtype
+from mlgraph.frontend.tensors.sizes import as_seen
 from mlgraph.frontend.tensors.values import (
     Builtin,
     Callee,
@@ -294,7 +295,7 @@ class Evaluator:
         if isinstance(base, SparseMatrix) and name == "T":
             return transposed(base)
         if isinstance(base, SparseMatrix) and name == "values":
-            if base.parts[0].shape[0] < 0:
+            if base.parts[0].shape[0] == ANY_COUNT:
                 raise CountNeededError
             return base.parts[0]
         if name in ("mT", "real", "imag") and isinstance(base, Cell) and base.is_stand_in:
@@ -312,8 +313,11 @@ class Evaluator:
                 base = Tensor(as_value(function, base))
             if isinstance(base, Tensor | Cell | SparseMatrix):
                 dtype = own_dtype(base, function.default_float) if isinstance(base, Tensor) else base.dtype
-                facts = {"shape": base.shape, "ndim": len(base.shape), "size": prod(base.shape)}
-                return facts.get(name, ElementType(dtype))
+                if name == "shape":
+                    return tuple(as_seen(function, size) for size in base.shape)
+                if name == "size":
+                    return as_seen(function, prod(base.shape))
+                return len(base.shape) if name == "ndim" else ElementType(dtype)
         message = Message("{} has no '.{}'", describe_value(base), name)
         if isinstance(base, Record):
             hint = did_you_mean(name, base.names) or f"its items are {', '.join(base.names) or 'none'}"

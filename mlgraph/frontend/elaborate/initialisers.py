@@ -9,6 +9,7 @@ from typing import Any
 from mlgraph.core.elements import ELEMENTS, item_size
 from mlgraph.core.errors import CompileError
 from mlgraph.core.signature import HIDDEN_STATES
+from mlgraph.core.sizes import static_shape
 from mlgraph.dialects.base import captures
 from mlgraph.dialects.tensor import BroadcastOp, ConstantOp, ReshapeOp
 from mlgraph.dialects.types import Value
@@ -130,6 +131,7 @@ def _with_cells(
     computed: list[tuple[Cell, Value]] = []
 
     def make(name: str, value: Value) -> Cell:
+        static_shape(value.type.shape, "the shape of a state or a const")
         cell = Cell(name, value.type.dtype, value.type.shape, constant, fill=_known_bytes(value))
         if value in sources and sources[value].file:
             return replace(cell, file=sources[value].file)

@@ -11,6 +11,7 @@ from typing import Any
 from mlgraph.core.elements import C_TYPES, is_float, is_half
 from mlgraph.core.errors import CompileError, did_you_mean
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import static_shape
 from mlgraph.dialects.attributes import Ints, Text, Texts
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.tensor import CustomOp, TensorType
@@ -85,6 +86,8 @@ def call(evaluator: Evaluator, node: syntax.Kernel, evaluator_for: Callable[[Fun
         TensorType.of(dtype_of(evaluator, each), shape_of(evaluator, each))
         for each in declared[len(tensors) :]
     ]
+    for each in (*tensors.values(), *types):
+        static_shape(each.shape, f"the sizes of the kernel {node.name}")
     _refuse_halves(node, [*evaluator.names.values(), *types])
     in_shapes = sorted(syntax.names_used_in(declared) & evaluator.namespace.declarations.keys())
     constants = {name: evaluator.look_up(name) for name in in_shapes}

@@ -20,6 +20,7 @@ from xdsl.ir import Block, BlockArgument
 from mlgraph.core.elements import is_complex, wider
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import may_be_alike
 from mlgraph.dialects.base import add_argument, arguments_of, block_of, ops_of
 from mlgraph.dialects.tensor import EmptyOp, ForOp, IfOp, TensorType, WhileOp, YieldOp
 from mlgraph.dialects.tensor.control import Loop
@@ -105,6 +106,8 @@ class _Carry:
         if not (isinstance(final, Tensor) or holds_only_numbers(final)):
             raise self._changes(final)
         old, given = self.form, own_form(final)
+        if may_be_alike(old.shape, given.shape):  # each iteration checks that they are
+            given = given._replace(shape=old.shape)
         was_weak = old.strength is Strength.WEAK
         if is_weak(final) and given.shape in ((), old.shape) and not outranks(given.dtype, old.dtype):
             self.form = old._replace(has_twin=old.has_twin or (was_weak and given.has_twin))

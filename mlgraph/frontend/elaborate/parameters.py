@@ -8,12 +8,14 @@ from typing import Any
 from mlgraph.core.elements import DTYPES, ELEMENTS, Shape, describe, is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import may_be_alike
 from mlgraph.frontend.elaborate.expressions import Evaluator
 from mlgraph.frontend.elaborate.namespace import Namespace
 from mlgraph.frontend.syntax import habits
 from mlgraph.frontend.syntax import nodes as syntax
-from mlgraph.frontend.tensors.conversion import as_int, as_shape, as_value, conversion_hint
+from mlgraph.frontend.tensors.conversion import as_int, as_shape, as_size, as_value, conversion_hint
 from mlgraph.frontend.tensors.promotion import is_weak, outranks, own_dtype
+from mlgraph.frontend.tensors.sizes import as_seen, may_hold
 from mlgraph.frontend.tensors.values import (
     ElementType,
     Form,
@@ -73,7 +75,7 @@ def match_arguments(
         )
         _bind_sizes(evaluator, type_, value.shape)
     for name, type_ in typed:
-        _require_shape(evaluator, evaluator.names[name], type_, f"'{name}' of {node.name}")
+        evaluator.names[name] = _in_shape(evaluator, evaluator.names[name], type_, f"'{name}' of {node.name}")
 
 
 def check_results(evaluator: Evaluator, node: syntax.Graph, result: Any) -> Any:
@@ -83,8 +85,7 @@ def check_results(evaluator: Evaluator, node: syntax.Graph, result: Any) -> Any:
         if not is_weak(value) and value.dtype != converted.dtype:
             raise _mismatch(evaluator, value, type_, what)
         _bind_sizes(evaluator, type_, converted.shape)
-        _require_shape(evaluator, converted, type_, what)
-        return converted
+        return _in_shape(evaluator, converted, type_, what)
 
     if node.results is None:
         return result
@@ -103,6 +104,28 @@ def is_size(node: syntax.Expression, namespace: Namespace) -> bool:
     )
 
 
+def without_bound(node: syntax.Expression) -> syntax.Expression:
+    """The `B` of `B <= 512`."""
+    is_bounded = (
+        isinstance(node, syntax.Binary) and node.operator == "<=" and isinstance(node.left, syntax.Name)
+    )
+    return node.left if is_bounded and isinstance(node, syntax.Binary) else node
+
+
+def bounds_in(evaluator: Evaluator, type_: syntax.Type) -> dict[int, tuple[str, int]]:
+    """For each axis that is written as `B <= 512`, the size and its bound."""
+    bounds, place = {}, evaluator.function.place
+    for axis, node in enumerate(type_.shape):
+        if isinstance(node, syntax.Binary) and isinstance(name := without_bound(node), syntax.Name):
+            if (bound := as_int(evaluator.evaluate(node.right), f"the bound of {name.name}")) < 1:
+                raise CompileError(
+                    f"the bound of {name.name} must be positive, but it is {bound}", node.place
+                )
+            bounds[axis] = name.name, bound
+    evaluator.function.at(place)
+    return bounds
+
+
 def dtype_of(evaluator: Evaluator, type_: syntax.Type) -> str:
     name = type_.dtype
     if is_reserved(name):  # a program may declare any other, as in `const u32 = i64`
@@ -119,7 +142,8 @@ def dtype_of(evaluator: Evaluator, type_: syntax.Type) -> str:
 
 def shape_of(evaluator: Evaluator, type_: syntax.Type) -> Shape:
     place = evaluator.function.place
-    shape = as_shape(tuple(as_int(evaluator.evaluate(size), "a size") for size in type_.shape))
+    sizes = tuple(as_size(evaluator.evaluate(without_bound(size))) for size in type_.shape)
+    shape = as_shape(evaluator.function, sizes)
     evaluator.function.at(place)
     return shape
 
@@ -138,18 +162,28 @@ def _converted(evaluator: Evaluator, value: Any, type_: syntax.Type, what: str) 
 
 
 def _bind_sizes(evaluator: Evaluator, type_: syntax.Type, shape: Shape) -> None:
-    for node, size in zip(type_.shape, shape):
+    for node, size in zip(map(without_bound, type_.shape), shape):
         if isinstance(node, syntax.Name) and is_size(node, evaluator.namespace):
-            evaluator.names.setdefault(node.name, size)
+            evaluator.names.setdefault(node.name, as_seen(evaluator.function, size))
 
 
-def _require_shape(evaluator: Evaluator, value: Any, type_: syntax.Type, what: str) -> None:
+def _in_shape(evaluator: Evaluator, value: Any, type_: syntax.Type, what: str) -> Any:
     if len(value.shape) != len(type_.shape):
         raise _mismatch(evaluator, value, type_, what)
-    if value.shape != (shape := shape_of(evaluator, type_)):
+    function, shape = evaluator.function, shape_of(evaluator, type_)
+    if not may_be_alike(value.shape, shape) or (type_.sparse and value.shape != shape):
         raise CompileError(
             Message("{} must be {}, but it is {}", what, Form(value.dtype, shape), describe_value(value))
         )
+    for own, size in zip(value.shape, shape):
+        may_hold(function, own, "==", size, f"{what} must be {describe(value.dtype, shape)}")
+    for axis, (name, bound) in bounds_in(evaluator, type_).items():
+        message = Message(
+            "{} has {} along axis {}, but {} is at most {}", what, shape[axis], axis, name, bound
+        )
+        if not may_hold(function, shape[axis], "<=", bound, message):
+            raise CompileError(message)
+    return value if value.shape == shape else Tensor(function.broadcast(value.value, shape))
 
 
 def _mismatch(
@@ -162,6 +196,7 @@ def _mismatch(
 
 
 def spell_size(node: syntax.Expression) -> str:
+    node = without_bound(node)
     if isinstance(node, syntax.Binary):
         return f"({spell_size(node.left)} {node.operator} {spell_size(node.right)})"
     if isinstance(node, syntax.Name):

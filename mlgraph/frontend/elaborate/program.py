@@ -16,7 +16,7 @@ from mlgraph.core.conversion import as_supported
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import CompileError, Error, InputError, Place, did_you_mean
 from mlgraph.core.plan import Remark
-from mlgraph.core.signature import Outline, Parameter
+from mlgraph.core.signature import Formula, Outline, Parameter
 from mlgraph.core.symbols import INITIALISER_PREFIX
 from mlgraph.dialects.base import arguments_of
 from mlgraph.dialects.tensor import TensorType
@@ -29,7 +29,14 @@ from mlgraph.frontend.elaborate.data_files import DataFiles
 from mlgraph.frontend.elaborate.initialisers import declare_const, declare_state
 from mlgraph.frontend.elaborate.library import Library
 from mlgraph.frontend.elaborate.namespace import Definition, Namespace
-from mlgraph.frontend.elaborate.parameters import check_names, dtype_of, is_size, spell_size
+from mlgraph.frontend.elaborate.parameters import (
+    bounds_in,
+    check_names,
+    dtype_of,
+    is_size,
+    spell_size,
+    without_bound,
+)
 from mlgraph.frontend.library import library_slots
 from mlgraph.frontend.library.modules import shipped_modules
 from mlgraph.frontend.syntax import nodes as syntax
@@ -217,9 +224,22 @@ class Program:
                 known = None
             return known if isinstance(known, int) else spell_size(expression)
 
-        shape = tuple(map(size, node.type.shape))
+        def formula(expression: syntax.Expression) -> Formula:
+            if isinstance(known := size(expression), int) or not isinstance(expression, syntax.Binary):
+                return known
+            return expression.operator, formula(expression.left), formula(expression.right)
+
+        sizes = list(map(without_bound, node.type.shape))
+        with evaluator.function.placing_errors():
+            bounds = bounds_in(evaluator, node.type).values()
         return Parameter(
-            node.name, dtype_of(evaluator, node.type), shape, node.type.sparse, node.default is not None
+            node.name,
+            dtype_of(evaluator, node.type),
+            tuple(map(size, sizes)),
+            node.type.sparse,
+            node.default is not None,
+            tuple(map(formula, sizes)),
+            tuple(bounds),
         )
 
 
@@ -253,7 +273,7 @@ def _misspelt_sizes(namespace: Namespace) -> Iterator[str]:
     consts = [name for name, node in namespace.declarations.items() if isinstance(node, syntax.Const)]
     for node in namespace.declarations.values():
         parameters = node.parameters if isinstance(node, syntax.Graph | syntax.Kernel) else ()
-        for size in (size for each in parameters if each.type for size in each.type.shape):
+        for size in (without_bound(size) for each in parameters if each.type for size in each.type.shape):
             if not (isinstance(size, syntax.Name) and is_size(size, namespace)):
                 continue
             if len(size.name) > 2 and (hint := did_you_mean(size.name, consts, cutoff=0.75)):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from mlgraph.core.errors import CompileError, Place
+from mlgraph.core.sizes import is_static
 from mlgraph.dialects.tensor import CallOp
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.elaborate.namespace import Definition
@@ -101,7 +102,7 @@ class Call:
         def outside(leaf: Any) -> Any:
             if isinstance(leaf, Cell):  # that a closure holds
                 return self._actual(leaf)
-            return leaf.form.holding(remaining) if isinstance(leaf, Tensor) else leaf
+            return leaf.elsewhere(remaining) if isinstance(leaf, Tensor) else leaf
 
         remaining = iter(results)
         self._caller.budget.walk(self.result)
@@ -129,7 +130,7 @@ def _specialise(caller: Function, body: Body, names: Locals, states: list[Cell])
             return function.argument(leaf)
         return stand_ins.get(leaf, leaf) if isinstance(leaf, Cell) else leaf
 
-    unit.specialisations[key] = None
+    unit.specialisations[key], found_sizes = None, unit.found_sizes
     try:
         with function.placing_errors():
             result = body.run(function, {name: map_leaves(parameter, value) for name, value in names.items()})
@@ -143,8 +144,14 @@ def _specialise(caller: Function, body: Body, names: Locals, states: list[Cell])
     made = Specialisation(
         built, result, list(stand_ins.values()), function.reads, function.writes, function.exchanges
     )
-    unit.specialisations[key] = made
+    if unit.found_sizes == found_sizes or not _has_sizes(result):  # or else each call finds its own
+        unit.specialisations[key] = made
     return made
+
+
+def _has_sizes(value: Any) -> bool:
+    tensors = (leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor))
+    return any(each.stands_for is not None or not is_static(each.shape) for each in tensors)
 
 
 def _refuse_run_time_ranges(value: Any) -> None:

@@ -10,6 +10,7 @@ from xdsl.ir import Block
 from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import better_known, may_equal
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.tensor import VmapOp
 from mlgraph.dialects.types import Value
@@ -95,10 +96,10 @@ class _Stacks:
             message = Message("cannot map over {}", describe_value(value))
             raise CompileError(message, hint="share it among the rows, with None in its place in in_axes")
         axis = as_axis(axis, len(value.shape))
-        if self.rows not in (None, value.shape[axis]):
+        if self.rows is not None and not may_equal(self.rows, value.shape[axis]):
             text = "the mapped axes differ in size: one has {} rows, and axis {} of {} has {}"
             raise CompileError(Message(text, self.rows, axis, describe_value(value), value.shape[axis]))
-        self.rows = value.shape[axis]
+        self.rows = value.shape[axis] if self.rows is None else better_known(self.rows, value.shape[axis])
         return self._function.value_of(value).mapped(
             lambda x: self._stand_in(self._function.move_axis(x, axis, 0))
         )

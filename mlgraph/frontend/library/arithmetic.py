@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
+from math import prod
 from typing import Any
 
 from mlgraph.core.elements import (
@@ -19,11 +20,11 @@ from mlgraph.core.elements import (
     unsigned_like,
 )
 from mlgraph.core.errors import CompileError, MissingError
-from mlgraph.core.messages import Message
 from mlgraph.dialects.elementwise import FUNCTIONS, REDUCTIONS
 from mlgraph.dialects.tensor import CastOp, CumsumOp, ReduceOp
 from mlgraph.dialects.tensor.complex import NO_ORDER
 from mlgraph.dialects.types import Value
+from mlgraph.frontend.library.scans import require_elements
 from mlgraph.frontend.tensors import operators
 from mlgraph.frontend.tensors.conversion import (
     as_axes,
@@ -40,6 +41,7 @@ from mlgraph.frontend.tensors.conversion import (
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.products import einsum, matmul_as
 from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
+from mlgraph.frontend.tensors.sizes import sizes_in
 from mlgraph.frontend.tensors.values import Builtin, ElementType, Tensor, is_number
 
 
@@ -101,18 +103,22 @@ def _dtype_of_width(x: Any, target: str) -> str:
     return of_size(kind, item_size(target)) or own
 
 
-def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> Any:
+def _reduce(
+    function: Function, kind: str, x: Any, axis: Any, keepdims: Any, may_be_empty: bool = False
+) -> Any:
     keepdims = as_flag(keepdims, "keepdims")
     if axis is None and not keepdims and isinstance(x, tuple | range) and all(map(is_number, as_list(x))):
         return _reduce_numbers(function, kind, as_list(x))
+    if axis is None and not keepdims and isinstance(x, tuple) and sizes_in(x):
+        return reduce(lambda a, b: _combined(function, kind, a, b), x)
     if is_number(x) and axis is None:
         return x
 
     def reduced(value: Value) -> Value:
         shape = value.type.shape
         axes = sorted(as_axes(axis, len(shape)))
-        if kind in ("max", "min") and any(shape[each] == 0 for each in axes):
-            raise CompileError(Message("there is no {} of an empty axis, as in {}", kind, value.type))
+        if kind in ("max", "min") and not may_be_empty:
+            require_elements(function, kind, prod(shape[each] for each in axes), value)
         result = function.add(
             ReduceOp(_summable(function, value) if kind in ("sum", "prod") else value, kind, axes)
         )
@@ -120,6 +126,12 @@ def _reduce(function: Function, kind: str, x: Any, axis: Any, keepdims: Any) -> 
         return function.reshape(result, kept) if keepdims else result
 
     return through(function, x, reduced)
+
+
+def _combined(function: Function, kind: str, first: Any, second: Any) -> Any:
+    if kind in ("sum", "prod"):
+        return operators.binary(function, "+" if kind == "sum" else "*", first, second)
+    return operators.apply(function, REDUCTIONS[kind].function, [first, second])
 
 
 def _summable(function: Function, x: Value) -> Value:
@@ -136,7 +148,7 @@ def _reduce_from(
     if initial is None:
         return _reduce(function, kind, x, axis, keepdims)
     is_empty = is_extremum and 0 in own_shape(x)  # then only the result's shape and type matter
-    total = _reduce(function, "sum" if is_empty else kind, x, axis, keepdims)
+    total = _reduce(function, "sum" if is_empty else kind, x, axis, keepdims, may_be_empty=True)
     if is_empty:
         return where(
             function, True, initial, cast(function, total, ElementType(own_dtype(x, function.default_float)))
@@ -147,8 +159,7 @@ def _reduce_from(
 def _reduce_numbers(function: Function, kind: str, numbers: tuple[Any, ...]) -> Any:
     function.budget.spend(len(numbers))
     if kind in ("sum", "prod"):
-        symbol = "+" if kind == "sum" else "*"
-        return reduce(lambda a, b: operators.binary(function, symbol, a, b), numbers, int(kind == "prod"))
+        return reduce(lambda a, b: _combined(function, kind, a, b), numbers, int(kind == "prod"))
     if not numbers:
         raise MissingError(f"there is no {kind} of an empty list")
     if any(isinstance(each, complex) for each in numbers):
@@ -203,6 +214,7 @@ BUILTINS = (
     Builtin("bitcast", bitcast),
     *map(_accumulation, ("sum", "prod")),
     *map(_extremum, ("max", "min")),
+    Builtin("_top", lambda function, x, axis, keepdims: _reduce(function, "max", x, axis, keepdims, True)),
     Builtin("cumsum", cumsum),
     Builtin("matmul", matmul_as),
     Builtin("einsum", einsum),

@@ -9,6 +9,7 @@ from mlgraph.core.collectives import ALL_GATHER, ALL_MAX, ALL_SUM
 from mlgraph.core.elements import ELEMENTS, is_complex, is_inexact, total_dtype
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import static_shape
 from mlgraph.dialects.tensor import CollectiveOp, ComplexOp, PartOp, ReshapeOp
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.frontend import limits
@@ -87,6 +88,7 @@ def _exchanged(function: Function, kind: str, values: Sequence[Value]) -> Sequen
     count = function.environment.ranks.count
     function.exchanges = True
     for each in values:
+        static_shape(each.type.shape, f"the sizes of a tensor for {kind}")
         limits.within(each.type.size, limits.EXCHANGED, f"the size of a tensor for {kind}")
     if count > 1 and values:
         return function.insert(CollectiveOp(kind, values, count))

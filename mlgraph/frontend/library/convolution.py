@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from mlgraph.core.sizes import bound_of, static_shape
 from mlgraph.dialects.convolution import Axis, Geometry
 from mlgraph.dialects.tensor import ConvolutionOp
 from mlgraph.dialects.tensor.transposed_convolution import input_transpose
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
-from mlgraph.frontend.tensors.conversion import as_value
+from mlgraph.frontend.tensors.conversion import as_sizes, as_value
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import common_dtype
+from mlgraph.frontend.tensors.sizes import cut_to, padded
 from mlgraph.frontend.tensors.values import Builtin, Tensor
 
 
@@ -19,6 +21,13 @@ def _operands(function: Function, x: Any, weight: Any) -> tuple[Value, Value, st
     dtype = common_dtype([x, weight], function.default_float)
     first, second = (as_value(function, each, "i64" if dtype == "bool" else dtype) for each in (x, weight))
     return first, second, dtype
+
+
+def _at_bounds(function: Function, x: Value, weight: Value, groups: int) -> tuple[Value, Value]:
+    """Padding of zeros changes no true element of the result, unless it comes between groups."""
+    if groups > 1 or x.type.shape[1] not in weight.type.shape[:2]:
+        static_shape((x.type.shape[1], *weight.type.shape[:2]), "the number of channels")
+    return padded(function, x), padded(function, weight)
 
 
 def _check_size(geometry: Geometry) -> None:
@@ -29,10 +38,12 @@ def _check_size(geometry: Geometry) -> None:
 def convolve(function: Function, x: Any, weight: Any, groups: int, sizes: Any, *steps: Any) -> Tensor:
     """`sizes` are the result's, and `steps` the strides, the dilations and the padding in front."""
     x, weight, dtype = _operands(function, x, weight)
-    axes = list(map(Axis, x.type.shape[2:], sizes, weight.type.shape[2:], *steps))
+    shape = x.type.shape[0], weight.type.shape[0], *as_sizes(sizes)
+    x, weight = _at_bounds(function, x, weight, groups)
+    axes = list(map(Axis, x.type.shape[2:], map(bound_of, shape[2:]), weight.type.shape[2:], *steps))
     op = ConvolutionOp(x, weight, axes, groups)
     _check_size(op.geometry)
-    return Tensor(function.cast(function.add(op), dtype))
+    return Tensor(function.cast(cut_to(function, function.add(op), shape), dtype))
 
 
 def convolve_transposed(
@@ -40,10 +51,14 @@ def convolve_transposed(
 ) -> Tensor:
     """The transpose of the convolution that takes an input of these sizes to the sizes of `x`."""
     x, weight, dtype = _operands(function, x, weight)
+    shape = x.type.shape[0], weight.type.shape[1] * groups, *as_sizes(sizes)
+    x, weight = _at_bounds(function, x, weight, groups)
     (images, outputs, *positions), (_, channels, *taps) = x.type.shape, weight.type.shape
-    axes = list(map(Axis, sizes, positions, taps, *steps))
+    axes = list(map(Axis, map(bound_of, shape[2:]), positions, taps, *steps))
     _check_size(geometry := Geometry(images, groups, channels, outputs // groups, axes))
-    return Tensor(function.cast(input_transpose(function, x, weight, geometry), dtype))
+    return Tensor(
+        function.cast(cut_to(function, input_transpose(function, x, weight, geometry), shape), dtype)
+    )
 
 
 BUILTINS = (Builtin("_convolve", convolve), Builtin("_convolve_transposed", convolve_transposed))

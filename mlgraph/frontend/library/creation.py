@@ -26,17 +26,17 @@ def array(function: Function, values: Any, dtype: Any = None) -> Tensor:
 def full(function: Function, shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     value = array(function, fill_value, dtype)
     if is_number(fill_value) and isinstance(value.value.owner, ConstantOp):
-        return Tensor(function.full(TensorType.of(value.dtype, as_shape(shape)), fill_value))
+        return Tensor(function.full(TensorType.of(value.dtype, as_shape(function, shape)), fill_value))
     return broadcast_to(function, value, shape)
 
 
 def iota(function: Function, size: Any) -> Tensor:
-    return function.tensor(IotaOp(as_shape((size,))[0]))
+    return function.tensor(IotaOp(as_shape(function, (size,))[0]))
 
 
 def random_bits(function: Function, shape: Any) -> Tensor:
     """64 fresh random bits for each element."""
-    generator, sizes = function.environment.generator, as_shape(shape)
+    generator, sizes = function.environment.generator, as_shape(function, shape)
     seed, position = function.read(generator.seed), function.read(generator.position)
     if function.environment.ranks.count > 1:  # a starting value reads the offset's own start, which is 0
         seed = function.map("add", seed, function.read(generator.offset))

@@ -9,6 +9,7 @@ from typing import Any
 from mlgraph.core.elements import is_complex, is_inexact
 from mlgraph.core.errors import CompileError, MissingError, Place
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import may_be_alike
 from mlgraph.dialects.tensor import GradOp, IdentityOp, JacobianOp, JvpOp, PartOp
 from mlgraph.dialects.tensor.aliases import Aliases
 from mlgraph.dialects.tensor.dependence import Dependence
@@ -204,7 +205,7 @@ def _shaped_like(like: Any, given: Any, name: str, other: str) -> list[Any]:
     if isinstance(like, tuple) and isinstance(given, tuple) and are_alike(like, given):
         return [leaf for pair in zip(like, given) for leaf in _shaped_like(*pair, name, other)]
     is_numeric = isinstance(given, Tensor) or holds_only_numbers(given)
-    if isinstance(like, tuple | None) or not is_numeric or own_shape(given) != like.shape:
+    if isinstance(like, tuple | None) or not is_numeric or not may_be_alike(own_shape(given), like.shape):
         message = "'{}' must be shaped like '{}', but it has {} for {}"
         raise CompileError(Message(message, name, other, describe_value(given), describe_value(like)))
     return [given]

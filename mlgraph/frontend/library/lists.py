@@ -11,6 +11,7 @@ from mlgraph.dialects.tensor import AssertOp
 from mlgraph.frontend.tensors.conversion import as_int, as_list, as_value, length_of
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.indexing import items_of
+from mlgraph.frontend.tensors.sizes import as_seen, size_in
 from mlgraph.frontend.tensors.values import (
     Builtin,
     Cell,
@@ -26,9 +27,9 @@ from mlgraph.frontend.tensors.values import (
 )
 
 
-def length(function: Function, items: Any) -> int:
+def length(function: Function, items: Any) -> Any:
     if isinstance(items, Tensor | Cell | SparseMatrix) and items.shape:
-        return items.shape[0]
+        return as_seen(function, items.shape[0])
     if isinstance(items, Tensor | Cell):
         raise CompileError(Message("a scalar has no length, and this is {}", describe_value(items)))
     if isinstance(items, range):
@@ -62,8 +63,8 @@ def zip_(function: Function, *lists: Any) -> tuple[Any, ...]:
 
 
 def enumerate_(function: Function, items: Any, start: Any = 0) -> tuple[Any, ...]:
-    first = as_int(start, "the start")
-    return zip_(function, range(first, first + length(function, items)), items)
+    first, count = as_int(start, "the start"), as_int(length(function, items), "the number of items")
+    return zip_(function, range(first, first + count), items)
 
 
 def record(function: Function, /, **items: Any) -> Record:
@@ -106,5 +107,6 @@ BUILTINS = (
     Builtin("_is_list", lambda function, value: isinstance(value, tuple | range), takes_states=True),
     Builtin("_is_made_of_numbers", is_made_of_numbers),
     Builtin("_default_float", lambda function: ElementType(function.default_float)),
+    Builtin("_is_size", lambda function, value: size_in(value) is not None, takes_states=True),
     Builtin("_is_number", lambda function, value: is_number(value), takes_states=True),
 )

@@ -8,6 +8,7 @@ from typing import Any
 from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError, MissingError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import bound_of, decided, may_be_alike, static_shape
 from mlgraph.dialects.tensor import (
     CheckIndexOp,
     ConcatenateOp,
@@ -20,6 +21,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.movement import resized
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
+from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.conversion import (
     as_axes,
     as_axis,
@@ -27,15 +29,20 @@ from mlgraph.frontend.tensors.conversion import (
     as_int,
     as_ints,
     as_shape,
+    as_size,
+    as_sizes,
     as_stored,
     as_value,
+    can_spread,
     own_shape,
     through,
 )
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.indexing import checked_indices, items_of, subscripted
+from mlgraph.frontend.tensors.masks import nonzero
 from mlgraph.frontend.tensors.products import transposed
 from mlgraph.frontend.tensors.promotion import combine, common_dtype, own_dtype
+from mlgraph.frontend.tensors.sizes import as_seen, cut_to, may_hold, new_size, padded
 from mlgraph.frontend.tensors.values import Builtin, SparseMatrix, Tensor, describe_value
 
 
@@ -46,12 +53,14 @@ def as_tensor(function: Function, x: Any) -> Tensor:
 
 def reshape(function: Function, x: Any, shape: Any) -> Tensor:
     def reshaped(value: Value) -> Value:
-        sizes = as_ints(shape, "a size")
+        sizes = as_sizes(shape)
         known = prod(size for size in sizes if size != -1)
-        filled = tuple(value.type.size // known if size == -1 and known else size for size in sizes)
-        if sizes.count(-1) > 1 or min(filled, default=0) < 0 or prod(filled) != value.type.size:
-            raise CompileError(Message("cannot reshape {} to {}", value.type, list(sizes)))
-        return function.add(ReshapeOp(value, as_shape(filled)))
+        filled = tuple(value.type.size // known if size == -1 and known != 0 else size for size in sizes)
+        message = Message("cannot reshape {} to {}", value.type, list(sizes))
+        is_shape = sizes.count(-1) < 2 and not any(decided(size, "<", 0) for size in filled)
+        if not is_shape or not may_hold(function, prod(filled), "==", value.type.size, message):
+            raise CompileError(message)
+        return function.add(ReshapeOp(value, as_shape(function, filled)))
 
     return through(function, x, reshaped)
 
@@ -69,8 +78,8 @@ def transpose(function: Function, x: Any, axes: Any = None) -> Any:
 
 def broadcast_to(function: Function, x: Any, shape: Any) -> Tensor:
     def broadcast(value: Value) -> Value:
-        old, sizes = value.type.shape, as_shape(shape)
-        if len(old) > len(sizes) or any(size not in (1, new) for size, new in zip(old[::-1], sizes[::-1])):
+        old, sizes = value.type.shape, as_shape(function, shape)
+        if len(old) > len(sizes) or not all(map(can_spread, old[::-1], sizes[::-1])):
             raise CompileError(Message("cannot broadcast {} to {}", value.type, list(sizes)))
         return function.fresh(function.broadcast(value, sizes))
 
@@ -94,16 +103,16 @@ def _concatenated(function: Function, pieces: list[Value], axis: Any) -> Value:
     first = pieces[0].type
     axis = as_axis(axis, len(first.shape))
     for piece in pieces:
-        if len(piece.type.shape) != len(first.shape) or resized(piece.type, axis, []) != resized(
-            first, axis, []
-        ):
+        others = (resized(each, axis, []).shape for each in (piece.type, first))
+        if len(piece.type.shape) != len(first.shape) or not may_be_alike(*others):
             raise CompileError(Message("cannot join {} and {} along axis {}", first, piece.type, axis))
     return function.add(ConcatenateOp(pieces, axis))
 
 
 def pad_with(function: Function, x: Any, widths: Any, fill: Any) -> Tensor:
     value = as_value(function, x)
-    pairs = [as_shape(pair) for pair in widths]
+    pairs = [as_shape(function, pair) for pair in widths]
+    static_shape((before for before, _ in pairs), "the width in front")
     shape = [before + size + after for (before, after), size in zip(pairs, value.type.shape)]
     number = uniform_value(as_stored(function, fill, value.type.dtype, (), "the padding"))
     if number is None:
@@ -112,12 +121,14 @@ def pad_with(function: Function, x: Any, widths: Any, fill: Any) -> Tensor:
 
 
 def windows(function: Function, x: Any, axis: Any, size: Any, step: Any, dilation: Any) -> Tensor:
-    value, sizes = as_value(function, x), as_shape((size, step, dilation))
+    value, sizes = as_value(function, x), as_ints((size, step, dilation), "the size of a window")
     axis = as_axis(axis, len(value.type.shape))
     if min(sizes) < 1:
         raise CompileError("a window's size, stride and dilation must be positive")
-    if (size - 1) * dilation >= value.type.shape[axis]:
-        raise CompileError(Message("a window of {} does not fit axis {} of {}", size, axis, value.type))
+    limits.within(max(sizes), limits.ELEMENTS, "this size")
+    message = Message("a window of {} does not fit axis {} of {}", size, axis, value.type)
+    if not may_hold(function, (size - 1) * dilation, "<", value.type.shape[axis], message):
+        raise CompileError(message)
     return function.tensor(WindowOp(value, axis, *sizes))
 
 
@@ -129,6 +140,7 @@ def check_labels(function: Function, labels: Any, classes: Any) -> None:
     """Unlike an index, a class number does not count from the end."""
     if is_inexact(own_dtype(labels)):
         raise CompileError(Message("class numbers must be integers, not {}", describe_value(labels)))
+    classes = as_size(classes)
     message = f"the label {{}} is out of range for {classes} classes"
     function.add(CheckIndexOp(as_index(function, labels), 0, classes, message))
 
@@ -144,7 +156,33 @@ def slice_axis(function: Function, x: Any, axis: Any, start: Any, stop: Any, ste
     return subscripted(function, x, [*before, slice(start, stop, step)])
 
 
+def to_bounds(function: Function, x: Any, fill: Any = 0, axes: Any = None) -> Tensor:
+    """A run-time size becomes its bound, for work that needs a static one."""
+    return through(
+        function, x, lambda value: padded(function, value, fill, as_axes(axes, len(value.type.shape)))
+    )
+
+
+def from_bounds(function: Function, x: Any, shape: Any) -> Tensor:
+    return through(function, x, lambda value: cut_to(function, value, as_sizes(shape)))
+
+
+def counted(function: Function, count: Any, bound: Any) -> Any:
+    """A run-time size, from an integer that is known to lie between 0 and another size."""
+    return as_seen(
+        function, new_size(function, "count", as_value(function, count, "i64"), bound_of(as_size(bound)))
+    )
+
+
 BUILTINS = (
+    Builtin("_to_bounds", to_bounds),
+    Builtin("_from_bounds", from_bounds),
+    Builtin("_counted", counted),
+    Builtin("_bound", lambda function, size: bound_of(as_size(size))),
+    Builtin("_sizes", lambda function, value: tuple(as_seen(function, each) for each in as_sizes(value))),
+    Builtin(
+        "nonzero", lambda function, a: tuple(map(Tensor, nonzero(function, as_value(function, a, "bool"))))
+    ),
     Builtin("reshape", reshape),
     Builtin("transpose", transpose),
     Builtin("broadcast_to", broadcast_to),

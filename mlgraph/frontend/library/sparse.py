@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlgraph.core.signature import ANY_COUNT, Sparse
+from mlgraph.core.sizes import static_shape
 from mlgraph.dialects.tensor import CheckIndexOp
 from mlgraph.frontend.tensors.conversion import as_index, as_shape
 from mlgraph.frontend.tensors.function import Function
@@ -20,7 +21,10 @@ def from_parts(type_: Sparse, parts: Mapping[str, Any]) -> SparseMatrix:
 
 
 def assemble(function: Function, shape: Any, values: Any, rows: Any, transposed_rows: Any) -> SparseMatrix:
-    return SparseMatrix(as_shape(shape), (values, rows, transposed_rows))
+    return SparseMatrix(
+        static_shape(as_shape(function, shape), "the shape of a sparse matrix"),
+        (values, rows, transposed_rows),
+    )
 
 
 def check_positions(function: Function, indices: Any, size: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,14 @@ from mlgraph.core.elements import (
 )
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message, joined
-from mlgraph.dialects.tensor import PartOp, TensorType
+from mlgraph.core.sizes import better_known, bound_of, may_equal
+from mlgraph.dialects.tensor import ConcatenateOp, PartOp, TensorType
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import combine, form_of, is_weak, outranks, own_dtype
 from mlgraph.frontend.tensors.run_time_hints import hint_for
+from mlgraph.frontend.tensors.sizes import may_hold, size_in
 from mlgraph.frontend.tensors.values import (
     Builtin,
     Cell,
@@ -59,6 +62,9 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
             return function.cast(value.twin, dtype)
         widens = (real_of(value.dtype), real_of(dtype)) == ("f32", "f64")
         return (function.implicit_cast if widens else function.cast)(value.value, dtype)
+    if isinstance(value, tuple) and any(isinstance(leaf, Tensor) for leaf in leaves_of(value)):  # a shape
+        items = [function.reshape(as_value(function, leaf, dtype), [1]) for leaf in leaves_of(value)]
+        return function.reshape(function.add(ConcatenateOp(items, 0)), own_shape(value))
     if is_inexact(own) and outranks(own, dtype) and np.size(as_numbers(value)):
         return function.cast(as_value(function, value, with_precision(own, "f64")), dtype)
     numbers = as_numbers(value)
@@ -152,7 +158,7 @@ def as_stored(function: Function, value: Any, dtype: str, shape: Shape, where: s
     given = tensor.type.shape
     while len(given) > len(shape) and given[0] == 1:
         given = given[1:]
-    if len(given) > len(shape) or any(size not in (1, full) for size, full in zip(given[::-1], shape[::-1])):
+    if len(given) > len(shape) or not all(map(can_spread, given[::-1], shape[::-1])):
         raise CompileError(
             Message("cannot store {} into {}, which is {}", tensor.type, where, Form(dtype, shape))
         )
@@ -171,16 +177,32 @@ def common_shape(values: Sequence[Value]) -> Shape:
         if (other := value.type.shape) != shape:
             rank = max(len(shape), len(other))
             pairs = list(zip((1,) * (rank - len(shape)) + shape, (1,) * (rank - len(other)) + other))
-            if any(a != b and 1 not in (a, b) for a, b in pairs):
+            if not all(can_spread(a, b) or can_spread(b, a) for a, b in pairs):
                 listing = joined(" and ", (each.type for each in values if each.type.shape))
                 raise CompileError(Message("the shapes of {} do not broadcast", listing))
-            shape = tuple(b if a == 1 else a for a, b in pairs)
+            shape = tuple(starmap(spread_size, pairs))
     return shape
+
+
+def can_spread(size: int, full: int) -> bool:
+    """Whether an axis may broadcast to a size. Run-time sizes that may differ are checked in each call."""
+    return bound_of(size) == 1 or may_equal(size, full)
+
+
+def spread_size(first: int, second: int) -> int:
+    """The size that two axes broadcast to."""
+    if 1 in (first, second):
+        return first * second
+    if (bound_of(first) == 1) != (bound_of(second) == 1):
+        return second if bound_of(first) == 1 else first
+    return better_known(first, second)
 
 
 def as_int(value: Any, what: str) -> int:
     if isinstance(value, int):
         return int(value)
+    if isinstance(value, Tensor) and value.stands_for is not None:
+        value.stands_for.refuse(what)
     if isinstance(value, Tensor | Cell):
         message = Message(
             "{} must be known at compile time, but it is a run-time {}", what, describe_value(value)
@@ -203,12 +225,23 @@ def as_ints(value: Any, what: str) -> tuple[int, ...]:
     return tuple(as_int(item, what) for item in items)
 
 
-def as_shape(value: Any) -> Shape:
-    shape = as_ints(value, "a size")
-    if any(size < 0 for size in shape):
+def as_size(value: Any, what: str = "a size") -> int:
+    """An integer, or a run-time size."""
+    return as_int(value, what) if (size := size_in(value)) is None or isinstance(value, bool) else size
+
+
+def as_sizes(value: Any, what: str = "a size") -> tuple[int, ...]:
+    return tuple(
+        as_size(item, what) for item in (as_list(value) if isinstance(value, tuple | range) else [value])
+    )
+
+
+def as_shape(function: Function, value: Any) -> Shape:
+    shape = as_sizes(value)
+    if not all(may_hold(function, size, ">=", 0, f"the size {size} cannot be negative") for size in shape):
         raise CompileError(Message("a size cannot be negative, as in {}", list(shape)))
     limits.within(len(shape), limits.RANK, "the rank of this tensor")
-    limits.within(max(shape, default=0), limits.ELEMENTS, "this size")
+    limits.within(max(map(bound_of, shape), default=0), limits.ELEMENTS, "this size")
     return shape
 
 

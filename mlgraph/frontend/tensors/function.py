@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation
 from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.core.errors import CompileError, Place
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import bound_of
 from mlgraph.dialects.base import Op, add_argument, nested_ops
 from mlgraph.dialects.locations import location_of
 from mlgraph.dialects.tensor import Builder, ConstantOp, FuncOp, ReshapeOp, YieldOp
@@ -55,6 +56,7 @@ class Unit:
         self.unbuilt_rules: dict[str, Callable[[], None]] = {}
         self.slots: dict[tuple[Cell, str], Cell] = {}
         self.budget = Budget()
+        self.found_sizes = 0  # that depend on the data
         self.merging, self.has_merged_paths = merging, False
         self.implicit_casts: set[Value] = set()  # these four are for `precision`
         self.explicit_casts: set[Value] = set()
@@ -125,7 +127,7 @@ class Function(Builder):
             raise CompileError(reason[0], hint=reason[1])
         for result in op.outputs:
             limits.within(len(result.type.shape), limits.RANK, "the rank of this tensor")
-            limits.within(result.type.size, limits.ELEMENTS, "the size of this tensor")
+            limits.within(bound_of(result.type.size), limits.ELEMENTS, "the size of this tensor")
         return super().insert(op)
 
     def tensor(self, op: Op) -> Tensor:
@@ -136,7 +138,7 @@ class Function(Builder):
         return self.add(ReshapeOp(value, value.type.shape))
 
     def argument(self, like: Tensor) -> Tensor:
-        return like.mapped(lambda value: add_argument(self.block, value.type))
+        return like.elsewhere(add_argument(self.block, value.type) for value in like.values)
 
     def implicit_cast(self, value: Value, dtype: str) -> Value:
         """A cast between f32 and f64 that the program did not ask for."""

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from mlgraph.core.elements import is_integer
+from mlgraph.core.elements import Shape, is_integer
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import Size, bound_of, static_shape
 from mlgraph.dialects.tensor import (
     CheckIndexOp,
     GatherOp,
@@ -18,14 +19,22 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.types import Value
 from mlgraph.frontend import limits
-from mlgraph.frontend.tensors.conversion import as_index, as_int, as_list, as_stored, as_value, common_shape
+from mlgraph.frontend.tensors.conversion import (
+    as_index,
+    as_int,
+    as_list,
+    as_size,
+    as_stored,
+    as_value,
+    common_shape,
+)
 from mlgraph.frontend.tensors.differences import constant_difference
 from mlgraph.frontend.tensors.function import Function
+from mlgraph.frontend.tensors.masks import with_masks_as_indices
 from mlgraph.frontend.tensors.promotion import combine, own_dtype
-from mlgraph.frontend.tensors.run_time_hints import hint_for
+from mlgraph.frontend.tensors.sizes import may_hold, size_value
+from mlgraph.frontend.tensors.slices import clamped_part
 from mlgraph.frontend.tensors.values import Cell, Tensor, describe_value, leaves_of
-
-_LENGTH_HINT = "write it as x[i:i + n] with a fixed n, or mask with where(arange(n) < i, ...)"
 
 
 class Selection:
@@ -33,6 +42,7 @@ class Selection:
 
     def __init__(self, function: Function, x: Value, items: Sequence[Any]) -> None:
         self._function, self._x = function, x
+        items = with_masks_as_indices(function, x, items)
         self._starts, self._steps = [0] * len(x.type.shape), [1] * len(x.type.shape)
         self._sizes = list(x.type.shape)
         self._offsets: dict[int, Value] = {}
@@ -113,8 +123,12 @@ class Selection:
         function, shape = self._function, common_shape(list(self._indices.values()))
         (_, flat), *rest = ((axis, function.broadcast(each, shape)) for axis, each in self._indices.items())
         for axis, indices in rest:
-            flat = function.map("add", function.map("multiply", flat, self._sizes[axis]), indices)
+            flat = function.map("add", function.map("multiply", flat, self._times(axis, shape)), indices)
         return flat
+
+    def _times(self, axis: int, shape: Shape) -> Value | int:
+        size, function = self._sizes[axis], self._function
+        return function.broadcast(size_value(function, size), shape) if isinstance(size, Size) else size
 
     def _expanded(self, items: Sequence[Any]) -> list[Any]:
         dots = [n for n, item in enumerate(items) if item is ...]
@@ -127,11 +141,11 @@ class Selection:
         return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
 
     def _pick(self, axis: int, item: Any) -> None:
-        if isinstance(item, Tensor):
+        _require_integers(item)
+        if isinstance(item, Tensor) or (isinstance(self._sizes[axis], Size) and item < 0):
             self._offsets[axis] = checked_indices(self._function, item, self._x, axis)
         else:
-            _require_integers(item)
-            self._starts[axis] = _wrapped(item, self._x, axis)
+            self._starts[axis] = _wrapped(self._function, item, self._x, axis)
         self._sizes[axis] = 1
 
     def _slice(self, axis: int, item: slice) -> None:
@@ -139,35 +153,29 @@ class Selection:
         step = 1 if item.step is None else as_int(item.step, "the step of a slice")
         if step == 0:
             raise CompileError("the step of a slice cannot be 0")
-        if isinstance(item.start, Tensor) or isinstance(item.stop, Tensor):
-            self._run_time_slice(axis, item, step)
-            return
-        bounds = [
-            None if each is None else as_int(each, "a slice's bound") for each in (item.start, item.stop)
-        ]
-        positions = range(size)[bounds[0] : bounds[1] : step]
-        self._sizes[axis] = len(positions)
-        self._starts[axis] = positions[0] if positions else 0
-        self._steps[axis] = step if len(positions) > 1 else 1
+        ends = [_as_end(each) for each in (item.start, item.stop)]
+        if isinstance(size, int) and not any(isinstance(each, Tensor | Size) for each in ends):
+            positions = range(size)[ends[0] : ends[1] : step]
+            self._sizes[axis] = len(positions)
+            self._starts[axis] = positions[0] if positions else 0
+            self._steps[axis] = step if len(positions) > 1 else 1
+        elif (distance := _fixed_distance(self._function, ends)) is not None:
+            self._fixed_length(axis, item, step, distance)
+        else:
+            start, self._sizes[axis] = clamped_part(self._function, size, ends[0], ends[1], step)
+            self._steps[axis] = step
+            if isinstance(start, int):
+                self._starts[axis] = start
+            else:
+                self._offsets[axis] = start
 
-    def _run_time_slice(self, axis: int, item: slice, step: int) -> None:
+    def _fixed_length(self, axis: int, item: slice, step: int, distance: int) -> None:
+        """As in `x[i:i + n]`. The length is part of the type, so a slice that would be cut short fails."""
         function, size = self._function, self._sizes[axis]
-        distance, hint = None, _LENGTH_HINT
-        if item.start is not None and item.stop is not None:
-            for bound in (item.start, item.stop):
-                _require_integers(bound)
-                if getattr(bound, "shape", ()):
-                    raise CompileError(
-                        Message("a slice's bound must be a scalar, but it is {}", describe_value(bound))
-                    )
-            start, stop = (as_value(function, bound, "i64") for bound in (item.start, item.stop))
-            if (distance := constant_difference(stop, start)) is None:
-                hint = hint_for(hint, start, stop)
-        if distance is None:
-            raise CompileError("the length of this slice is not known at compile time", hint=hint)
+        start, stop = (as_value(function, bound, "i64") for bound in (item.start, item.stop))
         length = len(range(0, distance, step))
         span = (length - 1) * abs(step) if length else 0
-        if span >= size and length:
+        if span >= bound_of(size) and length:
             raise CompileError(Message("this slice is longer than axis {} of {}", axis, self._x.type))
         self._sizes[axis], self._steps[axis] = length, step
         if length:
@@ -176,14 +184,32 @@ class Selection:
             message = f"a slice of {length} from index {{}} leaves axis {axis} of {self._x.type.describe()}"
             lowest = start if step > 0 else function.map("subtract", start, span)
             # With both bounds negative it counts from the end. One too far back stays as it is.
+            is_too_far = function.map("less", lowest, size_value(function, -size))
             wrapped = function.map(
-                "where", function.map("less", lowest, -size), lowest, function.map("add", lowest, size)
+                "where", is_too_far, lowest, function.map("add", lowest, size_value(function, size))
             )
             lowest = function.map(
                 "where", function.map("less", stop if step > 0 else start, 0), wrapped, lowest
             )
             self._starts[axis] = 0 if step > 0 else span
             self._offsets[axis] = function.add(CheckIndexOp(lowest, 0, size - span, message))
+
+
+def _as_end(end: Any) -> Any:
+    """A slice's bound: None, an integer, a run-time size or a tensor."""
+    if not isinstance(end, Tensor) or end.stands_for is not None:
+        return None if end is None else as_size(end, "a slice's bound")
+    _require_integers(end)
+    if end.shape:
+        raise CompileError(Message("a slice's bound must be a scalar, but it is {}", describe_value(end)))
+    return end
+
+
+def _fixed_distance(function: Function, ends: Sequence[Any]) -> int | None:
+    if not all(isinstance(x, Tensor | int) for x in ends) or not any(isinstance(x, Tensor) for x in ends):
+        return None
+    start, stop = (as_value(function, each, "i64") for each in ends)
+    return constant_difference(stop, start)
 
 
 def subscripted(function: Function, x: Any, items: Sequence[Any]) -> Tensor:
@@ -201,6 +227,7 @@ def items_of(function: Function, value: Any) -> Sequence[Any]:
     if not (isinstance(value, Tensor | Cell) and value.shape):
         return as_list(value)
     hint = "go through its rows at run time, with 'for i in range(len(x))'"
+    static_shape(value.shape[:1], "the number of rows to go through")
     limits.within(value.shape[0], limits.OPERATIONS // 2, "the number of rows to write out", hint)
     return [subscripted(function, value, [row]) for row in range(value.shape[0])]
 
@@ -210,24 +237,25 @@ def checked_indices(function: Function, indices: Any, x: Value, axis: int) -> Va
     _require_integers(indices)
     if not isinstance(indices, Tensor):
         for number in leaves_of(tuple(indices) if isinstance(indices, range) else indices):
-            _wrapped(number, x, axis)
+            if not isinstance(number, Tensor):
+                _wrapped(function, number, x, axis)
     size = x.type.shape[axis]
     message = f"index {{}} is out of range for axis {axis} of {x.type.describe()}"
     return function.add(CheckIndexOp(as_index(function, indices), -size, size, message))
 
 
-def _wrapped(index: int, x: Value, axis: int) -> int:
+def _wrapped(function: Function, index: int, x: Value, axis: int) -> int:
     size: int = x.type.shape[axis]
-    if not -size <= index < size:
-        raise CompileError(Message("index {} is out of range for axis {} of {}", index, axis, x.type))
-    return index % size
+    message = Message("index {} is out of range for axis {} of {}", index, axis, x.type)
+    if not may_hold(function, max(index, -1 - index), "<", size, message):
+        raise CompileError(message)
+    return index if index >= 0 else index + size
 
 
 def _require_integers(item: Any) -> None:
     dtype = own_dtype(item)
     if dtype == "bool":
-        hint = "use where(mask, a, b), which keeps the shape"
-        raise CompileError("a bool index would give a shape that depends on the data", hint=hint)
+        raise CompileError("this must be an integer, but it is bool", hint="nonzero(mask) gives positions")
     if not is_integer(dtype) and item != ():
         hint = "convert it with cast(i, i64)" if isinstance(item, Tensor) else "'/' gives a float: use '//'"
         raise CompileError(

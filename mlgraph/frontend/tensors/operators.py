@@ -39,6 +39,7 @@ from mlgraph.frontend.tensors.conversion import (
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.products import matmul
 from mlgraph.frontend.tensors.promotion import combine, common_dtype, is_weak, own_dtype, strength_of
+from mlgraph.frontend.tensors.sizes import EXTREMA, as_seen, on_sizes, size_in, sizes_in
 from mlgraph.frontend.tensors.values import (
     SparseMatrix,
     Strength,
@@ -84,6 +85,8 @@ def binary(function: Function, symbol: str, left: Any, right: Any) -> Any:
         if not any(each is None or isinstance(each, bool) for each in (left, right)):
             raise CompileError("'is' compares with None, True or False", hint="use '==' for other values")
         return (left is right) == (symbol == "is")
+    if (result := on_sizes(function, symbol, left, right)) is not None:
+        return result
     if symbol in ("in", "not in"):
         items = right if isinstance(right, str) and isinstance(left, str) else as_list(right)
         _require_known(function, (left, items), "'in'")
@@ -104,6 +107,8 @@ def unary(function: Function, symbol: str, operand: Any) -> Any:
         if symbol == "~":
             return not operand if isinstance(operand, bool) else _python("^", operand, -1)
         return -operand if symbol == "-" else +operand
+    if symbol in "+-" and (size := size_in(operand)) is not None:
+        return as_seen(function, -size if symbol == "-" else size)
     if symbol == "~":
         dtype = own_dtype(operand)
         ones = True if dtype == "bool" else integer_range(dtype)[1] if is_unsigned(dtype) else -1
@@ -121,6 +126,8 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         raise CompileError(reason[0], hint=reason[1])
     if all(map(is_number, operands)):
         return _apply_to_numbers(name, operands)
+    if name in EXTREMA and (sizes := sizes_in(operands)):
+        return as_seen(function, EXTREMA[name](*sizes))
     if name in ("left_shift", "right_shift"):
         operands = [operands[0], _as_count(function, *operands)]
     row = FUNCTIONS[name]

@@ -11,11 +11,14 @@ from typing import Any
 from mlgraph.core.elements import is_complex, is_float, is_half, wider
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message, joined
+from mlgraph.core.signature import ANY_COUNT
+from mlgraph.core.sizes import bound_of, may_equal
 from mlgraph.dialects.tensor import ComplexOp, ContractOp, GatherOp, SparseProductOp
 from mlgraph.dialects.types import Value
-from mlgraph.frontend.tensors.conversion import as_dtype, as_value, part_of
+from mlgraph.frontend.tensors.conversion import as_dtype, as_value, can_spread, part_of, spread_size
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import common_dtype, is_weak, outranks, own_dtype
+from mlgraph.frontend.tensors.sizes import cut_to, padded
 from mlgraph.frontend.tensors.values import SparseMatrix, Tensor, describe_value
 
 Labelled = tuple[Value, list[object]]
@@ -56,7 +59,7 @@ def _require_inner_sizes(left: Tensor | SparseMatrix, right: Tensor | SparseMatr
             Message("cannot multiply {} with '@'", operands), hint="use '*' to scale by a scalar"
         )
     inner = right.shape[-2:][0]
-    if left.shape[-1] != inner:
+    if not may_equal(left.shape[-1], inner):
         raise CompileError(
             Message("cannot multiply {}: the inner sizes {} and {} differ", operands, left.shape[-1], inner)
         )
@@ -81,7 +84,7 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     _require_inner_sizes(*((left, Tensor(dense)) if on_left else (Tensor(dense), right)))
 
     values, *sides = matrix.parts
-    if dtype != matrix.dtype and values.shape[0] < 0:
+    if dtype != matrix.dtype and values.shape[0] == ANY_COUNT:
         message = Message("cannot multiply {} by {}", describe_value(matrix), dense.type)
         raise CompileError(message, hint="give both sides one element type")
     parts: list[Value] = []
@@ -97,8 +100,12 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
     order = [inner, *(axis for axis in range(rank) if axis != inner)]
     dense = function.transpose(dense, order)
     rest = dense.type.shape[1:]
-    product = function.add(SparseProductOp(function.reshape(dense, (matrix.shape[1], prod(rest))), parts))
-    product = function.reshape(product, (matrix.shape[0], *rest))
+    dense = padded(function, function.broadcast(dense, (matrix.shape[1], *rest)))
+    columns = dense.type.shape[1:]
+    product = function.add(SparseProductOp(function.reshape(dense, (matrix.shape[1], prod(columns))), parts))
+    product = cut_to(
+        function, function.reshape(product, (matrix.shape[0], *columns)), (matrix.shape[0], *rest)
+    )
     return Tensor(function.transpose(product, [order.index(axis) for axis in range(rank)]))
 
 
@@ -176,13 +183,20 @@ def _with_diagonals_taken(function: Function, operand: Labelled) -> Labelled:
             same = [axis for axis, each in enumerate(labels) if each == label]
             others = [axis for axis in range(len(labels)) if axis not in same]
             size = value.type.shape[same[0]]
-            if any(value.type.shape[axis] != size for axis in same):
+            if not all(may_equal(value.type.shape[axis], size) for axis in same):
                 raise CompileError(
                     Message("the axes named '{}' in {} differ in size", str(label), value.type)
                 )
             value = function.transpose(value, others + same)
-            value = function.reshape(value, (*value.type.shape[: len(others)], size**count))
-            value = function.slice_axis(value, len(others), 0, size, sum(size**n for n in range(count)))
+            rest, room = value.type.shape[: len(others)], bound_of(size)
+            value = padded(
+                function,
+                function.broadcast(value, (*rest, *[size] * count)),
+                0,
+                range(len(rest), len(labels)),
+            )
+            value = function.reshape(value, (*rest, room**count))
+            value = function.slice_axis(value, len(rest), 0, size, sum(room**n for n in range(count)))
             labels = [*(labels[axis] for axis in others), label]
     return value, labels
 
@@ -192,14 +206,17 @@ def _contract_all(function: Function, operands: list[Labelled], kept: list[objec
     sizes: dict[object, int] = {}
     for value, labels in operands:
         for label, size in zip(labels, value.type.shape):
-            if sizes.get(label, 1) not in (1, size) and size != 1:
+            if not (can_spread(known := sizes.get(label, 1), size) or can_spread(size, known)):
                 listing = joined(" and ", (each.type for each, _ in operands))
                 raise CompileError(
                     Message("the sizes {} and {} in {} must agree", sizes[label], size, listing)
                 )
-            sizes[label] = sizes.get(label, 1) if size == 1 else size
+            sizes[label] = spread_size(known, size)
 
     def without_broadcast_axes(value: Value, labels: list[object]) -> Labelled:
+        value = function.broadcast(
+            value, [1 if n == 1 else sizes[x] for x, n in zip(labels, value.type.shape)]
+        )
         real = [label for label, size in zip(labels, value.type.shape) if size == sizes[label]]
         return function.reshape(value, [sizes[label] for label in real]), real
 
@@ -217,7 +234,7 @@ def _contract_all(function: Function, operands: list[Labelled], kept: list[objec
     operands = [without_broadcast_axes(*each) for each in operands]
     while len(operands) > 1:
         pairs = [(i, j) for j in range(len(operands)) for i in range(j)]
-        pair = min(pairs, key=lambda pair: prod(sizes[label] for label in result_of(pair)))
+        pair = min(pairs, key=lambda pair: prod(bound_of(sizes[label]) for label in result_of(pair)))
         labels, left, right = result_of(pair), operands[pair[0]], operands[pair[1]]
         product = function.einsum(
             *summed_to(left, labels + right[1]), *summed_to(right, labels + left[1]), labels

@@ -30,6 +30,7 @@ from mlgraph.core.elements import (
 )
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import bound_of
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.values import (
@@ -68,7 +69,7 @@ def own_dtype(value: Any, default_float: str = "f32") -> str:
         return "i64"
     if isinstance(value, tuple):
         leaves = list(leaves_of(value))
-        if any(isinstance(leaf, Tensor | Cell) for leaf in leaves):
+        if any(isinstance(x, Cell) or (isinstance(x, Tensor) and x.stands_for is None) for x in leaves):
             raise CompileError("a list of tensors is not a tensor", hint="join them with stack(...)")
         return wider(*{own_dtype(leaf, default_float) for leaf in leaves} or {default_float})
     hint = None
@@ -112,7 +113,9 @@ def form_of(operands: Sequence[Any], dtype: str, shape: Shape) -> Form:
 
 def _is_costly_in_f64(value: Any) -> bool:
     return (
-        isinstance(value, Tensor) and value.twin is not None and (not value.shape or value.type.size > _FEW)
+        isinstance(value, Tensor)
+        and value.twin is not None
+        and (not value.shape or bound_of(value.type.size) > _FEW)
     )
 
 

@@ -14,6 +14,7 @@ from mlgraph.core.elements import ELEMENTS, REAL_DTYPES, Shape, is_inexact, with
 from mlgraph.core.errors import MissingError
 from mlgraph.core.messages import Message, joined
 from mlgraph.core.signature import FileArray, StateDeclaration
+from mlgraph.core.sizes import Size
 from mlgraph.dialects.tensor import FuncOp, TensorType
 from mlgraph.dialects.types import Value
 
@@ -55,13 +56,17 @@ class Form(NamedTuple):
 
 
 class Tensor:
-    """A run-time value. A weak float is held in f64, and may have a `twin` in f32. Complex is alike."""
+    """A run-time value. A weak float is held in f64, and may have a `twin` in f32. Complex is alike.
 
-    __slots__ = ("dtype", "name", "shape", "strength", "twin", "value")
+    An integer that `stands_for` a run-time size can be used as one.
+    """
+
+    __slots__ = ("dtype", "name", "shape", "stands_for", "strength", "twin", "value")
 
     def __init__(self, value: Value, strength: Strength = Strength.STRONG, twin: Value | None = None) -> None:
         self.value, self.strength, self.twin = value, strength, twin
         self.name: str | None = None  # what the user last called it, for error messages
+        self.stands_for: Size | None = None
         self.dtype: str = value.type.dtype
         self.shape: Shape = value.type.shape
 
@@ -80,6 +85,12 @@ class Tensor:
     def mapped(self, move: Callable[[Value], Value]) -> Tensor:
         """After an op that computes nothing, and so leaves a number a number."""
         return self.form.holding(map(move, self.values))
+
+    def elsewhere(self, values: Iterator[Value]) -> Tensor:
+        """The same tensor, as another function has it."""
+        tensor = self.form.holding(values)
+        tensor.stands_for = self.stands_for
+        return tensor
 
 
 @dataclass(eq=False)
@@ -284,7 +295,7 @@ def values_in(value: Any) -> list[Value]:
 def holding(values: Iterable[Value], like: Any) -> Any:
     """The inverse of `values_in`."""
     remaining = iter(values)
-    return map_leaves(lambda leaf: leaf.form.holding(remaining) if isinstance(leaf, Tensor) else leaf, like)
+    return map_leaves(lambda leaf: leaf.elsewhere(remaining) if isinstance(leaf, Tensor) else leaf, like)
 
 
 def paired(value: Any, items: tuple[Any, ...]) -> list[tuple[Any, Any]] | None:
@@ -300,7 +311,7 @@ def paired(value: Any, items: tuple[Any, ...]) -> list[tuple[Any, Any]] | None:
 def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
     """Equal for values from which the same code is built. Numbered states count by their numbers."""
     if isinstance(value, Tensor):
-        return "tensor", value.form
+        return "tensor", value.form, value.stands_for
     if isinstance(value, tuple):
         items = tuple([key_of(item, state_numbers) for item in value])
         return value.names if isinstance(value, Record) else "list", items
@@ -322,7 +333,7 @@ def key_of(value: Any, state_numbers: Mapping[Cell, int]) -> object:
 def describe_value(value: object) -> Message:
     """What a value is, for an error message."""
     if isinstance(value, Tensor):
-        return value.form.describe()
+        return value.form.describe() if value.stands_for is None else Message("{}", value.stands_for)
     if isinstance(value, Cell | None) or (isinstance(value, int) and value.bit_length() <= 64):
         return Message("{}", value)
     if isinstance(value, SparseMatrix):

@@ -29,7 +29,7 @@ from mlgraph.core.elements import (
     is_signed,
     unsigned_like,
 )
-from mlgraph.dialects.elementwise import FUNCTIONS
+from mlgraph.dialects.elementwise import FUNCTIONS, IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.formulas.arithmetic import Arithmetic, Real
 from mlgraph.dialects.tensor.ops import MapOp, uniform_value
 from mlgraph.transforms.export import exact
@@ -151,6 +151,7 @@ _SHORT: Mapping[str, Spelling] = MappingProxyType({
     "log": _native("log"), "log1p": _native("log_plus_one"), "tanh": _native("tanh"),
     "sin": _native("sine"), "cos": _native("cosine"), "tan": _native("tan"),
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
+    IN_EXTENT: lt, IS_NEEDED: lt,
     "equal": eq, "not_equal": ne, "less": _ordering(lt), "less_equal": _ordering(le),
     "greater": _ordering(gt), "greater_equal": _ordering(ge),
     "and": and_, "or": or_, "xor": xor, "popcount": _native("popcnt"),

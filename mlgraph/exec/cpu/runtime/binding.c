@@ -58,12 +58,16 @@ int PyException_SetTraceback(Object *, Object *);
 
 /* ---- What Python fills in ---- */
 
-enum { MOST_AXES = 16 };
+enum { MOST_AXES = 16, ANY_COUNT = -1, FIRST_SIZE = -2 };
 
 typedef struct {
     Object *dtype;
-    i64 base, alignment, rank, shape[MOST_AXES]; /* a negative size matches any */
+    i64 base, alignment, rank, shape[MOST_AXES]; /* from FIRST_SIZE down, these number run-time sizes */
 } Argument;
+
+typedef struct {
+    i64 base, bound;
+} Size;
 
 typedef struct {
     i64 base;
@@ -88,6 +92,8 @@ typedef struct {
     char **bases; /* those of the states; a call adds the others */
     i64 argument_count;
     Argument *arguments;
+    i64 size_count;
+    Size *sizes;
     i64 result_count;
     Result *results;
     i64 unwraps; /* the one result is returned as it is, and not in a tuple */
@@ -137,17 +143,29 @@ static int raises_after_commit(const Entry *entry) {
 
 /* ---- A call ---- */
 
-static int fits(const View *view, const Argument *expected) {
+/* The first axis with a run-time size gives it its value. An empty one takes the slow path, for memory to read. */
+static int fits_size(const Entry *entry, i64 *sizes, i64 expected, i64 size) {
+    if (expected > FIRST_SIZE) return expected == ANY_COUNT || size == expected;
+    i64 number = FIRST_SIZE - expected;
+    if (!sizes[number]) sizes[number] = size;
+    return size && size == sizes[number] && size <= entry->sizes[number].bound;
+}
+
+static int fits(const Entry *entry, i64 *sizes, const View *view, const Argument *expected) {
     if (view->rank != expected->rank || ((i64)view->data & (expected->alignment - 1))) return 0;
     for (long axis = view->rank - 1, stride = view->item_size; axis >= 0; stride *= view->shape[axis--]) {
-        if (expected->shape[axis] >= 0 && view->shape[axis] != expected->shape[axis]) return 0;
+        if (!fits_size(entry, sizes, expected->shape[axis], view->shape[axis])) return 0;
         if (view->length && view->shape[axis] > 1 && view->strides[axis] != stride) return 0;
     }
     return 1;
 }
 
 /* Views the arguments up to the first that does not fit, and returns how many did. */
-static long bind_arguments(const Entry *entry, Object **given, View *views, char **bases) {
+static long bind_arguments(const Entry *entry, Object **given, View *views, i64 *sizes, char **bases) {
+    for (i64 n = 0; n < entry->size_count; n++) {
+        sizes[n] = 0;
+        bases[entry->sizes[n].base] = (char *)&sizes[n];
+    }
     long n = 0;
     for (; n < entry->argument_count; n++) {
         Object *type = PyObject_Type(given[n]);
@@ -160,7 +178,7 @@ static long bind_arguments(const Entry *entry, Object **given, View *views, char
             PyErr_Clear();
             break;
         }
-        if (!fits(&views[n], &entry->arguments[n])) {
+        if (!fits(entry, sizes, &views[n], &entry->arguments[n])) {
             PyBuffer_Release(&views[n]);
             break;
         }
@@ -220,8 +238,9 @@ static Object *call(Object *self, Object **given, long count) {
     char *bases[entry->base_count + 1];                       /* the last takes the arguments that go unread */
     __builtin_memcpy(bases, entry->bases, entry->base_count * sizeof *bases);
     View views[count + 1];
+    i64 sizes[entry->size_count + 1];
     int has_memory = entry->arena->address && (!entry->schedule.state_count || entry->spare->address);
-    long viewed = has_memory && count == entry->argument_count ? bind_arguments(entry, given, views, bases) : -1;
+    long viewed = has_memory && count == entry->argument_count ? bind_arguments(entry, given, views, sizes, bases) : -1;
     Object *results = entry->not_implemented;
     if (viewed < count) {
         Py_IncRef(results);

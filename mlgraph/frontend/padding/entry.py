@@ -1,0 +1,67 @@
+"""How tensors with run-time sizes pass between the caller and the entry.
+
+Each goes as a vector with room for its bounds, which starts with its true elements in row-major order. An
+argument's memory may end behind those, so nothing reads it but one gather that stays among them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlgraph.core.sizes import Size, is_static
+from mlgraph.dialects.base import add_argument
+from mlgraph.dialects.tensor import GatherOp
+from mlgraph.dialects.types import Value
+from mlgraph.frontend.padding.layouts import (
+    Padded,
+    joined,
+    normal,
+    padded_shape,
+    plain,
+    plain_layout,
+    room_for,
+    static_tail,
+)
+from mlgraph.frontend.padding.padder import Padder
+
+
+def received(b: Padder, argument: Value) -> Padded:
+    """Adds the argument to the entry."""
+    layout = plain_layout(argument.type.shape)
+    if is_static(argument.type.shape):
+        return Padded(add_argument(b.block, argument.type), layout)
+    factors = joined(layout)
+    vector = add_argument(b.block, argument.type.shaped((room_for(factors),)))
+    if not vector.type.size:
+        return Padded(b.reshape(vector, padded_shape(layout)), layout)
+    run = static_tail(factors)
+    rows = normal([*factors[:-1], factors[-1] // run])
+    positions = b.cleared(Padded(b.true_positions(rows), (rows,))).value
+    gathered = b.add(GatherOp(b.reshape(vector, [room_for(rows), run]), positions, 0))
+    return b.trimmed(Padded(b.reshape(gathered, padded_shape(layout)), layout))
+
+
+def returned(b: Padder, results: Sequence[Value], structure: Any) -> tuple[list[Value], Any]:
+    """The results, followed by their run-time sizes; and how they nest."""
+    values: list[Value] = []
+    sizes: dict[int, int] = {}
+
+    def described(size: int) -> object:
+        return [len(results) + sizes.setdefault(size, len(sizes))] if isinstance(size, Size) else size
+
+    def nesting(item: Any) -> Any:
+        if isinstance(item, list):
+            return list(map(nesting, item))
+        if type(item) is not int or is_static(shape := results[item].type.shape):
+            return item
+        return {"vector": item, "shape": list(map(described, shape))}
+
+    for result in results:
+        x = b.padded[result]
+        if not is_static(result.type.shape):
+            flat = Padded(b.reshape(x.value, [x.value.type.size]), (joined(x.layout),))
+            x = b.trimmed(b.relaid(flat, 0, plain(result.type.size)))
+        values.append(x.value)
+    structure = nesting(structure)
+    return [*values, *map(b.size, sizes)], structure
