@@ -138,6 +138,13 @@ class Index:
                 yield atom
                 yield from atom.numerator.quotients()
 
+    def undivided(self) -> tuple[Index, int]:
+        """A numerator and a divisor that give it, with one division fewer if it has one to spare."""
+        for atom, factor in self.terms.items():
+            if type(atom) is Quotient and factor == 1:
+                return atom.numerator + (self - Index(0, {atom: 1})) * atom.divisor, atom.divisor
+        return self, 1
+
     def mentions(self, variable: Variable) -> bool:
         return variable in self.terms or any(variable in each.numerator.terms for each in self.quotients())
 

@@ -31,29 +31,32 @@ from mlgraph.dialects.kernel.scalar import (
     ConvertOp,
     EvaluateOp,
     FailOp,
+    InsideOp,
     LiteralOp,
     LoadOp,
     LocalOp,
     ReportOp,
     StoreOp,
     WithinOp,
+    is_hint,
 )
 from mlgraph.dialects.types import IndexType, ScalarType
 
 # fmt: off
 __all__ = [
     "KERNEL", "AddressOp", "ApplyOp", "Body", "Combining", "ConvertOp", "ConvolveOp", "EvaluateOp",
-    "FailOp", "FusedOp", "GuardOp", "IndexAttr", "Indexed", "KernelOp", "LibraryCallOp", "LiteralOp",
+    "FailOp", "FusedOp", "GuardOp", "IndexAttr", "Indexed", "InsideOp", "KernelOp", "LibraryCallOp",
+    "LiteralOp",
     "LoadOp", "LocalOp", "LoopOp", "OnceOp", "ProductOp", "ReductionOp", "ReportOp", "RoutineOp",
     "ScanStepOp", "ScheduledOp", "StoreOp", "VerbatimOp", "VoteOp", "WhileOp", "WithinOp", "YieldOp",
-    "work_in", "yielded",
+    "is_hint", "work_in", "yielded",
 ]
 
 KERNEL = Dialect(
     "mlg_kernel",
     [
-        FusedOp, ScheduledOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, LoadOp,
-        StoreOp, LocalOp, AddressOp, FailOp, ReportOp, YieldOp, GuardOp, LoopOp, WhileOp, OnceOp,
+        FusedOp, ScheduledOp, KernelOp, LiteralOp, ApplyOp, ConvertOp, EvaluateOp, WithinOp, InsideOp,
+        LoadOp, StoreOp, LocalOp, AddressOp, FailOp, ReportOp, YieldOp, GuardOp, LoopOp, WhileOp, OnceOp,
         VoteOp, ReductionOp, ScanStepOp, ProductOp, ConvolveOp, RoutineOp, VerbatimOp, LibraryCallOp,
     ],
     [ScalarType, IndexType, IndexAttr, Scalars],

@@ -102,6 +102,40 @@ class WithinOp(Indexed):
 
 
 @irdl_op_definition
+class InsideOp(Indexed):
+    """Whether an index expression is below a run-time size, an `i64`, times `scale`.
+
+    One that `skips` is a hint, and its result is unused. Where it is false, the work of its block may be left
+    out: a kernel's point is padding, and a step of a reduction or a product changes no total.
+
+    1. `scale` is positive.
+    """
+
+    name = "mlg_kernel.inside"
+    scale = prop_def(Int)
+    skips = opt_prop_def(Text)
+    result = result_def(ScalarType)
+    LEADING: ClassVar[int] = 1
+    traits = traits_def(Pure())
+
+    def __init__(self, size: Scalar, index: Index, scale: int, skips: Text | None = None) -> None:
+        self.define_at([size], index, [ScalarType("bool")], scale=Int(scale), skips=skips)
+
+    @property
+    def size(self) -> Scalar:
+        return self.inputs[0]
+
+    def verify_(self) -> None:
+        self.require(self.inputs and self.size.type == ScalarType("i64"), "the size must be an i64")
+        self.require(all(isinstance(x.type, IndexType) for x in self.inputs[1:]), "variables must be indices")
+        self.require(self.scale.data > 0, "'scale' must be positive")
+
+
+def is_hint(op: Op) -> bool:
+    return isinstance(op, InsideOp) and op.skips is not None
+
+
+@irdl_op_definition
 class LoadOp(Indexed):
     """One element of a buffer."""
 

@@ -247,17 +247,23 @@ class _Function(Padder):
         self._receive_with_sizes(op, gives, results)
 
     def _vmap(self, op: VmapOp, callee: FuncOp, sizes: Sequence[Value]) -> None:
-        """Rows of padding take the other side of a branch, so none fails a check or loops for ever."""
+        """Rows of padding take the other side of a branch, so none fails a check or loops for ever.
+
+        The branch's own masks do the clearing inside. They count on those rows being computed, so what
+        goes in is cleared, and no longer passes for padding. So is the gradient that comes back.
+        """
         rows, parameters = op.rows.data, arguments_of(callee.block)[len(sizes) :]
         operands = list(sizes)
         for old, parameter in zip(op.inputs, parameters):
             layout: Layout = plain_layout(old.type.shape)
             is_mapped = len(layout) > len(parameter.type.shape)
-            operands.append(self.laid(old, (plain(rows), *layout[1:]) if is_mapped else layout).value)
+            x = self.laid(old, (plain(rows), *layout[1:]) if is_mapped else layout)
+            operands.append(self.cleared(x, [0] * is_mapped).value)
         if isinstance(rows, Size):
             operands.insert(0, self.combined(IN_EXTENT, self.counting(bound_of(rows)), rows))
             callee = self._for_true_rows(callee)
-        self._receive(op.outputs, self.insert(VmapOp(callee, operands, bound_of(rows))))
+        for old, new in zip(op.outputs, self.insert(VmapOp(callee, operands, bound_of(rows)))):
+            self.padded[old] = self.spread(Padded(new, plain_layout(old.type.shape)))
 
     def _for_true_rows(self, callee: FuncOp) -> FuncOp:
         name = f"{callee.symbol.data}.0"

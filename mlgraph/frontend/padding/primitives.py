@@ -89,7 +89,8 @@ def _contract(b: Padder, op: ContractOp) -> Padded:
         b.cleared(x, [rows, columns] if b.has_gradient(x) else [axis]).value
         for x, axis in ((first, columns), (second, rows))
     ]
-    return b.spread(b.copy(op, operands, (*batch, left[rows], right[columns])), [rows, columns])
+    product = b.copy(op, operands, (*batch, left[rows], right[columns]))
+    return b.trimmed(b.spread(product, [rows, columns]), range(rows))
 
 
 def _assert(b: Padder, op: AssertOp) -> None:

@@ -8,7 +8,8 @@ Such a tensor passes through up to three forms.
 3. *Weights*: the exponentials, times other tensors, with zeros chosen among them. Sums along the keys may
    read them, and so may one product.
 
-Any other reader would need the tensor whole. A cast between `f32` and a half type counts as nothing.
+Any other reader would need the tensor whole. A cast between `f32` and a half type counts as nothing. Nor does
+the mask of a run-time size, since the composite gets its own for each.
 """
 
 from __future__ import annotations
@@ -32,7 +33,9 @@ from mlgraph.dialects.tensor import (
     TransposeOp,
 )
 from mlgraph.dialects.tensor.builder import pin_of
+from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.padding import Extent, is_padding_mask, mask_of, without_padding_masks
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.layout import Laid, Layout
 
@@ -79,10 +82,13 @@ class Scores(NamedTuple):
 @dataclass
 class Match:
     first: ContractOp
+    layout: Layout  # of its result
     keys_are_rows: bool  # of that product
     frame: Shape
     readers: dict[ReduceOp | ContractOp, Scores] = field(default_factory=dict)  # in program order
     work: list[Op] = field(default_factory=list)  # all that depends on `first`, up to the last reader
+
+    extents: dict[Extent, None] = field(default_factory=dict)  # in the first product's own order
 
     def reductions(self, kind: str) -> list[ReduceOp]:
         return [op for op in self.readers if isinstance(op, ReduceOp) and op.kind.data == kind]
@@ -162,7 +168,7 @@ class _Walk:
         frame, start = (batches * copies, queries, keys), first.value
         layout = Layout.of_frame(frame).reshaped((batches, copies, queries, keys))
         layout = layout.transposed((0, 1, 3, 2) if keys_are_rows else (0, 2, 1, 3)).reshaped(start.type.shape)
-        self._match = Match(first, keys_are_rows, frame)
+        self._match = Match(first, layout, keys_are_rows, frame)
         self._scores = {start: Scores(layout, Formula())}
         self._nan_tests: dict[Value, Value] = {}  # and the weights that each is of
         self._results: set[Value] = set()  # of the readers, and all that is computed from those
@@ -193,7 +199,10 @@ class _Walk:
     def _visit(self, op: Op) -> None:
         if pin_of(op) != pin_of(self._match.first):
             raise Refusal("its parts are pinned to different devices")
-        if isinstance(op, MapOp) and op.fn.data == "not_equal" and self._is_normalised(*op.inputs):
+        if is_padding_mask(op) and op.inputs[1] in self._scores:
+            self._note_extent(op)
+            self._scores[op.value] = self._scores[op.inputs[1]]
+        elif isinstance(op, MapOp) and op.fn.data == "not_equal" and self._is_normalised(*op.inputs):
             self._nan_tests[op.value] = op.inputs[0]
         elif any(each in self._nan_tests for each in op.inputs):
             self._scores[op.value] = self._without_nans(op)
@@ -216,6 +225,12 @@ class _Walk:
         else:
             raise _needed_by(op)
         self._waiting.update(use.operation for use in op.value.uses)
+
+    def _note_extent(self, op: Op) -> None:
+        """The product's own hints name every extent."""
+        mask, first = mask_of(op), self._match.first.value
+        if mask and without_reshapes(without_padding_masks(op.value)) is first:
+            self._match.extents[mask.extent] = None
 
     def _with_key_axis(self, value: Value) -> Scores:
         if (scores := self._scores[value]).layout.shape != value.type.shape:
@@ -251,6 +266,10 @@ class _Walk:
         if any(each.is_stopped or each.layout.position != scores.layout.position for each in own):
             raise _needed_by(op)
         others = [Laid(each, scores.layout) for each in op.inputs if each not in self._scores]
+        others = [
+            x._replace(value=without_padding_masks(x.value)) if x.value in self._results else x
+            for x in others
+        ]
         late = [each for each in others if each.value in self._results]
         if not all(each.is_per_query for each in late):
             raise WrongAxis
@@ -367,6 +386,8 @@ def _cancels(maximum: ReduceOp, match: Match) -> bool:
             waiting.remove(op)
             fn, is_view = name_of(op), isinstance(op, _Rearranging | BroadcastOp) or _only_rounds(op)
             moved, raised = ([table.get(each, 0) for each in op.inputs] for table in (moves, powers))
+            if is_padding_mask(op):
+                is_view, moved, raised = True, moved[1:2], raised[1:2]
             if any(moved) and (is_view or fn in ("subtract", "max")):
                 moves[op.value] = moved[0] - sum(moved[1:])
             elif any(moved) and fn == "exp":

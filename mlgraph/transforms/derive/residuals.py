@@ -41,6 +41,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, half_behind
+from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import AnyValue, Value
 
 # Their operands are never larger than their results, so it is the operands that are saved.
@@ -91,7 +92,7 @@ class Residuals:
             return
         op = value.owner
         if value not in self._free and (
-            isinstance(op, _NEVER_SAVED) or self._is_at_hand(value, RECOMPUTE_DEPTH, value.type.bytes)
+            _is_never_saved(op) or self._is_at_hand(value, RECOMPUTE_DEPTH, value.type.bytes)
         ):
             assert isinstance(op, Op)
             for operand in op.inputs:
@@ -115,7 +116,8 @@ class Residuals:
             if isinstance(op, MapOp)
             else isinstance(op, CastOp | SliceOp | GatherOp)
         )
-        if not isinstance(op, Op) or not depth or not (cheap or isinstance(op, _NEVER_SAVED)):
+        cheap = cheap and not is_padding_mask(op)
+        if not isinstance(op, Op) or not depth or not (cheap or _is_never_saved(op)):
             return False
         return all(self._is_at_hand(operand, depth - cheap, at_stake) for operand in op.inputs)
 
@@ -128,6 +130,11 @@ class Residuals:
         while home and not isinstance(home.parent_op(), Loop):
             home = home.parent_block()
         return home is not None or not isinstance(self._forward.parent_op(), Loop)
+
+
+def _is_never_saved(op: object) -> bool:
+    """To save a tensor with its padding cleared would take the time of its bounds."""
+    return isinstance(op, _NEVER_SAVED) or is_padding_mask(op)
 
 
 def _is_made_of_halves(value: Value, depth: int = 4) -> bool:

@@ -22,6 +22,7 @@ from mlgraph.dialects.kernel import (
     EvaluateOp,
     GuardOp,
     Indexed,
+    InsideOp,
     KernelOp,
     LiteralOp,
     LoadOp,
@@ -177,6 +178,9 @@ class Writer:
 
     def write_within(self, op: WithinOp) -> None:
         self.define(op.value, f"({self.index(op)} >= 0) & ({self.index(op)} < {op.size.data})")
+
+    def write_inside(self, op: InsideOp) -> None:
+        self.define(op.value, f"{self.index(op)} < {self.name(op.size)} * {op.scale.data}")
 
     def write_load(self, op: LoadOp) -> None:
         self.define(

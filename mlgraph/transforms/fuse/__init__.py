@@ -14,7 +14,8 @@ It takes four steps, each with a file of its own.
 3. `groups` picks the roots that share a kernel. This fuses consumers into their producers, and siblings.
 4. `kernels` writes each group's loops, and `body` the scalar ops inside them.
 
-The ops stay where they are until every kernel is written, so each step reads the same program.
+With run-time sizes, `tensor/extents` first finds the part of each value that matters, and `hints` tells each
+kernel. The ops stay where they are until every kernel is written, so each step reads the same program.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ from mlgraph.transforms.fuse.overwrites import roots_around_overwrites
 from mlgraph.transforms.fuse.prepare import prepare
 from mlgraph.transforms.fuse.roots import Roots
 from mlgraph.transforms.implement import Implement, needs_implementing
+from mlgraph.transforms.tensor.extents import Reach
 
 
 class Fuse(Pass):
@@ -64,7 +66,7 @@ class Fuse(Pass):
         prepare(module, run)
         entry = entry_of(module)
         for function in functions_of(module).values():
-            roots = roots_around_overwrites(function, function is entry, run)
+            roots = roots_around_overwrites(function, function is entry, Reach(function), run)
             computed: dict[Value, Value] = {}
             _fuse_block(function.block, roots, computed, run)
             for value, result in computed.items():

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 
 from xdsl.ir import Block
 
+from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import Op, add_argument
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import (
     EvaluateOp,
     GuardOp,
+    InsideOp,
     LiteralOp,
     WithinOp,
     YieldOp,
@@ -29,8 +31,10 @@ from mlgraph.dialects.tensor import (
     UpdateOp,
 )
 from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.padding import mask_of
 from mlgraph.dialects.types import Buffer, BufferType, IndexType, Scalar, Value
 from mlgraph.transforms.fuse.groups import Group
+from mlgraph.transforms.fuse.hints import Condition, conditions_at, shared
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
@@ -53,7 +57,23 @@ class Body(KernelBuilder):
         self.step = Index()  # of the reduction being written
 
     def point(self, *sizes: int) -> list[Index]:
+        """The run-time sizes are loaded first, where a schedule can reach them from any loop."""
+        for size in (size for root in self.group.roots for size in root.sizes):
+            self.element(size, Index())
         return [Index.of(add_argument(self.entry, IndexType(size))) for size in sizes]
+
+    def inside(self, condition: Condition, skips: Text | None = None) -> Scalar:
+        size = self.element(condition.size, Index())
+        return self.add(InsideOp(size, *condition.coordinate.undivided(), skips))
+
+    def hint(self, conditions: Iterable[Condition]) -> None:
+        for each in dict.fromkeys(conditions):
+            if each.coordinate.terms:
+                self.inside(each, Text("padding"))
+
+    def hint_at(self, roots: Iterable[Root], position: Index) -> None:
+        """What holds for all of some roots, each of which computes the element at a position."""
+        self.hint(shared(conditions_at(each.extents, position) for each in roots))
 
     def input(self, value: Value) -> Buffer:
         if value not in self.inputs:
@@ -94,7 +114,11 @@ class Body(KernelBuilder):
     def _index_from_data(self, integers: Value, position: Index, size: int) -> Index:
         key = (integers, position, size)
         if key not in self._indices:
-            self._indices[key] = self.as_index(self.element(integers, position), size)
+            index, reach = self.element(integers, position), self.roots.reach
+            if reach.is_padded and integers not in reach.exact and size > 1:  # it may be padding itself
+                index = self.apply("maximum", index, self.literal(0, "i64"))
+                index = self.apply("minimum", index, self.literal(size - 1, "i64"))
+            self._indices[key] = self.as_index(index, size)
         return self._indices[key]
 
     def _compute(self, value: Value, index: Index) -> Scalar:
@@ -106,6 +130,9 @@ class Body(KernelBuilder):
         if isinstance(op, IotaOp):
             return self.add(EvaluateOp(index))
         assert isinstance(op, Op)
+        if mask := mask_of(op):
+            is_inside = self.inside(conditions_at([mask.extent], index)[0])
+            return self.apply("where", is_inside, *(self.element(each, index) for each in op.inputs[1:]))
         self.sources.append(op)
         if isinstance(op, MapOp):
             return self.apply(op.fn.data, *(self.element(operand, index) for operand in op.inputs))

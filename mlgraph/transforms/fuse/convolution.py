@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
+from mlgraph.dialects.base import arguments_of
 from mlgraph.dialects.convolution import Geometry
-from mlgraph.dialects.index import Index, flatten, unflatten
+from mlgraph.dialects.index import Index, Symbol, flatten, unflatten
 from mlgraph.dialects.kernel import ConvolveOp, ProductOp, ReductionOp, WithinOp, YieldOp
 from mlgraph.dialects.tensor import ConvolutionOp
 from mlgraph.dialects.types import Scalar
 from mlgraph.transforms.fuse.body import Body
+from mlgraph.transforms.fuse.hints import idle_terms, shared
 from mlgraph.transforms.fuse.reordered import position_in
 from mlgraph.transforms.kernel.combiners import reduction_by, region_of
 from mlgraph.transforms.kernel.views import is_within
@@ -28,12 +30,29 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
     images, groups, channels, outputs, axes = geometry
     shape = images, groups, outputs, geometry.positions
 
+    head = body.group.first.op
+
+    def in_input(channel: Index, place: Index) -> Index:
+        return flatten([image, group, channel, place], (images, groups, channels, geometry.places))
+
+    def in_filter(term: Index) -> Index:
+        return flatten([group, output, term], (groups, outputs, geometry.depth))
+
+    def in_result() -> Index:
+        return position_in(head, flatten([image, group, output, position], shape))
+
     def input_at(channel: Index, place: Index) -> Scalar:
-        sizes = images, groups, channels, geometry.places
-        return body.element(op.x, flatten([image, group, channel, place], sizes))
+        return body.element(op.x, in_input(channel, place))
 
     def filter_at(term: Index) -> Scalar:
-        return body.element(op.filter, flatten([group, output, term], (groups, outputs, geometry.depth)))
+        return body.element(op.filter, in_filter(term))
+
+    def hint_channels(channel: Index) -> None:
+        """They are the images of a layer, in its filter's gradient."""
+        place, tap = Index.of(Symbol(geometry.places)), Index.of(Symbol(geometry.taps))
+        places = in_input(channel, place), in_filter(channel * geometry.taps + tap)
+        idle = shared(idle_terms(op, *each) for each in enumerate(places))
+        body.hint(each for each in idle if any(map(each.coordinate.mentions, arguments_of(body.block))))
 
     def window_at(term: Index) -> Scalar:
         channel, tap = unflatten(term, (channels, geometry.taps))
@@ -50,7 +69,9 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
 
     if op.type.device != "gpu":
         image, group, output, position = body.point(*shape)
+        body.hint_at(body.group.roots, in_result())
         with body.nested(channels, geometry.places) as first:
+            hint_channels(Index.of(first.args[0]))
             body.insert(YieldOp(input_at(*map(Index.of, first.args))))
         with body.nested(channels, geometry.taps) as second:
             body.insert(
@@ -60,20 +81,24 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
     elif outputs >= FEWEST_TILED:
         group, output, column = body.point(groups, outputs, images * geometry.positions)
         image, position = unflatten(column, (images, geometry.positions))
+        body.hint_at(body.group.roots, in_result())
         with body.nested(geometry.depth) as first:
+            hint_channels(Index.of(first.args[0]) // geometry.taps)
             body.insert(YieldOp(filter_at(Index.of(first.args[0]))))
         with body.nested(geometry.depth) as second:
+            hint_channels(Index.of(second.args[0]) // geometry.taps)
             body.insert(YieldOp(window_at(Index.of(second.args[0]))))
         element = body.add(ProductOp(first, second, rounding_of(op, body.roots.options) == "tf32"))
     else:
         image, group, output, position = unflatten(body.point(op.type.size)[0], shape)
+        body.hint_at(body.group.roots, in_result())
         with body.nested(geometry.depth) as first:
             term = Index.of(first.args[0])
+            hint_channels(term // geometry.taps)
             body.insert(YieldOp(body.apply("multiply", filter_at(term), window_at(term))))
         element = body.add(ReductionOp(first, *region_of(reduction_by("sum", op.type.dtype))))
-    head = body.group.first.op
     body.known[head.value] = element
-    body.write_members(body.group.roots, position_in(head, flatten([image, group, output, position], shape)))
+    body.write_members(body.group.roots, in_result())
 
 
 def _places(geometry: Geometry, position: Index, tap: Index) -> list[Index]:

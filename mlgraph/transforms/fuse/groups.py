@@ -144,6 +144,8 @@ class _Grouper:
         """The root's stage if it can join the group, or else why it cannot."""
         if reason := _mismatch(group, root):
             return reason
+        if any(self._made_in.get(size) == group.order for size in root.sizes):
+            return "it needs the size before it starts"
         frame = group.frame or _frame_of(root)
         position, stage = Index.of(root.position), 0
         for value, index in root.reads:
@@ -188,6 +190,8 @@ def _mismatch(group: Group, root: Root) -> str:
     rows = group.frame[0] * group.frame[2] if group.frame and root.kind != "reduce" else None
     if root.size not in (group.size, rows):
         return "the shapes differ"
+    if _differ_in_extents(head, root):
+        return "their run-time sizes differ"
     if head.kind in ("product", "sparse"):
         if root.kind == "reduce":
             return "a reduction cannot follow a product in one kernel"
@@ -202,6 +206,16 @@ def _mismatch(group: Group, root: Root) -> str:
     if root.kind == "reduce" and not group.frame and root.size >= LARGE and _device_of(root) == "cpu":
         return "its loop could not interleave in vectors" if any(x.interleaves for x in group.roots) else ""
     return ""
+
+
+def _differ_in_extents(first: Root, second: Root) -> bool:
+    """Together they would run as far as either does. A reduction skips the terms that its masks clear."""
+    own, other = (
+        set(x.sizes if x.kind == "reduce" else (y.size for y in x.extents)) for x in (first, second)
+    )
+    if first.size == second.size:
+        return own != other
+    return first.kind == "reduce" and not {each.size for each in first.extents} <= other
 
 
 def _frame_of(root: Root) -> Frame | None:

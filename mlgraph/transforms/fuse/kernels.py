@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
+
+from xdsl.ir import Block
 
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.attributes import Elements
 from mlgraph.dialects.base import position_of
 from mlgraph.dialects.elementwise import REDUCTIONS
-from mlgraph.dialects.index import Index, flatten
+from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.kernel import (
     EvaluateOp,
     FailOp,
@@ -39,6 +41,7 @@ from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.body import Body
 from mlgraph.transforms.fuse.convolution import write_convolution
 from mlgraph.transforms.fuse.groups import Frame, Group
+from mlgraph.transforms.fuse.hints import Condition, conditions_at, idle_terms, shared
 from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
@@ -70,7 +73,9 @@ def build_kernel(group: Group, roots: Roots, computed: dict[Value, Value], run: 
     elif group.frame:
         _write_rows(body, group.frame)
     else:
-        body.write_members(group.roots, body.point(group.size)[0])
+        (position,) = body.point(group.size)
+        body.hint_at(group.roots, position)
+        body.write_members(group.roots, position)
 
     assert head.parent is not None
     tied = []
@@ -95,6 +100,7 @@ def _pieces_in(group: Group, value: Value) -> list[Root]:
 def _write_rows(body: Body, frame: Frame) -> None:
     group, length = body.group, frame[1]
     (row,) = body.point(frame[0] * frame[2])
+    body.hint(shared(_of_row(group, root, frame, row) for root in group.roots))
     is_unrolled = all(root.taps for root in group.roots if root.kind == "reduce")
     taps: list[dict[object, Scalar]] = [{} for _ in range(length if is_unrolled else 0)]  # what each knows
     for root in () if is_unrolled else group.roots:
@@ -116,6 +122,18 @@ def _write_rows(body: Body, frame: Frame) -> None:
             _write_taps(body, inner, frame, row, taps)
         elif inner:
             _write_reduction(body, inner, frame, row)
+
+
+def _of_row(group: Group, root: Root, frame: Frame, row: Index) -> list[Condition]:
+    if group.is_per_row(root):
+        return conditions_at(root.extents, row)
+    step = Symbol(frame[1])
+    conditions = conditions_at(root.extents, _in_frame(frame, row, Index.of(step)))
+    return [each for each in conditions if not each.coordinate.mentions(step)]
+
+
+def _hint_steps(body: Body, block: Block, conditions: Iterable[Condition]) -> None:
+    body.hint(each for each in conditions if each.coordinate.mentions(block.args[0]))
 
 
 def _write_taps(
@@ -146,7 +164,13 @@ def _write_reduction(body: Body, members: Sequence[Root], frame: Frame, row: Ind
     answers: list[int] = []  # the number of each one's result
     with body.nested(frame[1]) as block:
         body.step = Index.of(block.args[0])
-        for op, term in zip(reductions, body.write_members(members, _in_frame(frame, row, body.step))):
+        position = _in_frame(frame, row, body.step)
+        idle = (
+            idle_terms(x.op, 0, position) if x.kind == "reduce" else conditions_at(x.extents, position)
+            for x in members
+        )
+        _hint_steps(body, block, shared(idle))
+        for op, term in zip(reductions, body.write_members(members, position)):
             if isinstance(op, ArgReduceOp):
                 terms += term, body.add(EvaluateOp(body.step, ScalarType(position_dtype)))
                 monoids.append(first_extreme(op.kind.data, term.type.dtype, position_dtype))
@@ -163,14 +187,22 @@ def _write_reduction(body: Body, members: Sequence[Root], frame: Frame, row: Ind
 def _write_product(body: Body, op: ContractOp) -> None:
     batches, rows, columns, depth = op.sizes
     batch, row, column = body.point(batches, rows, columns)
-    with body.nested(depth) as left:
-        index = flatten([batch, row, Index.of(left.args[0])], (batches, rows, depth))
-        body.insert(YieldOp(body.element(op.left, index)))
-    with body.nested(depth) as right:
-        index = flatten([batch, Index.of(right.args[0]), column], (batches, depth, columns))
-        body.insert(YieldOp(body.element(op.right, index)))
-    body.known[op.value] = body.add(ProductOp(left, right, rounding_of(op, body.roots.options) == "tf32"))
-    body.write_members(body.group.roots, flatten([batch, row, column], (batches, rows, columns)))
+    position = flatten([batch, row, column], (batches, rows, columns))
+    body.hint_at(body.group.roots, position)
+    blocks = []
+    for number, operand in enumerate(op.inputs):
+        with body.nested(depth) as block:
+            step = Index.of(block.args[0])
+            places = (
+                flatten([batch, row, step], (batches, rows, depth)),
+                flatten([batch, step, column], (batches, depth, columns)),
+            )
+            _hint_steps(body, block, shared(idle_terms(op, side, x) for side, x in enumerate(places)))
+            body.insert(YieldOp(body.element(operand, places[number])))
+        blocks.append(block)
+    is_tf32 = rounding_of(op, body.roots.options) == "tf32"
+    body.known[op.value] = body.add(ProductOp(blocks[0], blocks[1], is_tf32))
+    body.write_members(body.group.roots, position)
 
 
 def _write_scan(body: Body, op: Scan) -> None:
@@ -182,8 +214,13 @@ def _write_scan(body: Body, op: Scan) -> None:
     monoid = reduction_by(op.reduction, running)
     if is_sum:  # only -0.0 leaves the first element as it is
         monoid = monoid._replace(identities=(Elements.of(-0.0, running),))
+    step, extents = Symbol(frame[1]), body.group.first.extents
+    conditions = conditions_at(extents, _in_frame(frame, row, Index.of(step)))
+    body.hint(each for each in conditions if not each.coordinate.mentions(step))
     with body.nested(frame[1]) as block:
         position = _in_frame(frame, row, Index.of(block.args[0]))
+        idle = shared([conditions_at(extents, position), idle_terms(op, 0, position)])
+        _hint_steps(body, block, idle)
         term = body.convert(body.element(op.x, position), running)
         total = body.add(ScanStepOp([term], *region_of(monoid)))
         body.store(body.convert(total, dtype), body.output(op.value), position)
@@ -195,6 +232,7 @@ def _write_scatter(body: Body, op: ScatterOp) -> None:
     frame = prod(shape[:axis]), op.indices.type.size, prod(shape[axis + 1 :])
 
     def write(position: Index) -> None:
+        body.hint(idle_terms(op, 2, position))
         update = body.element(op.updates, position)
         index = views.in_indexed(shape, axis, op.indices, position, body.index_of)
         body.store(update, body.output(op.value), index, None if op.kind.data == "set" else op.kind.data)
@@ -210,6 +248,7 @@ def _write_scatter(body: Body, op: ScatterOp) -> None:
 
 def _write_check(body: Body, op: CheckIndexOp | AssertOp) -> None:
     (position,) = body.point(op.inputs[0].type.size)
+    body.hint(idle_terms(op, 0, position))
     x, zero = body.element(op.inputs[0], position), body.literal(0, "i64")
     if isinstance(op, AssertOp):
         failed, culprit = body.apply("xor", x, body.literal(True, "bool")), zero

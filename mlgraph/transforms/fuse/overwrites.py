@@ -22,14 +22,15 @@ from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.prepare import SMALLEST_WORTHWHILE
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.kernel.overlap import are_disjoint
+from mlgraph.transforms.tensor.extents import Reach
 
 # For each overwrite of a value that is read too late, what to store first. That is nothing if nothing helps.
 _Stages = dict[tuple[Op, Value], frozenset[Value]]
 
 
-def roots_around_overwrites(function: FuncOp, is_entry: bool, run: Run) -> Roots:
+def roots_around_overwrites(function: FuncOp, is_entry: bool, reach: Reach, run: Run) -> Roots:
     """Picks the roots, and if any of them reads a tensor too late, cures that and picks them again."""
-    roots = Roots(function, run)
+    roots = Roots(function, reach, run)
     if not roots.overwrites:
         return roots
     order = {op: number for number, op in enumerate(nested_ops(function.block))}
@@ -40,11 +41,12 @@ def roots_around_overwrites(function: FuncOp, is_entry: bool, run: Run) -> Roots
         if late := overwrite.late_readers():
             stages[op, old] = frozenset() if old in borrowed else overwrite.stage_for(late)
     blends = _to_blend(stages) if run.allows("blend-updates") else []
+    blends = [op for op in blends if not reach.written_by(op)]  # a blend would take the time of the bounds
     staged = {each for (op, _), stage in stages.items() if op not in blends for each in stage}
     for update in blends:
         run.remark("rewrite", "blend-updates", update)
         _blend(update)
-    return Roots(function, run, staged) if staged or blends else roots
+    return Roots(function, reach, run, staged) if staged or blends else roots
 
 
 class _Overwrite:

@@ -54,13 +54,16 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.movement import View, users_of, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
+from mlgraph.dialects.tensor.padding import Extents, is_padding_mask, mask_of
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
+from mlgraph.transforms.fuse.hints import idle_terms
 from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.windows import reads_windows, unrolled_taps
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.tensor.affine import taking_apart
 from mlgraph.transforms.tensor.effects import overwritten_by
+from mlgraph.transforms.tensor.extents import Reach
 
 HEAVIEST_ROOT = 96  # ops recomputed inside one root
 MOST_GUARDED_PIECES = 3  # of a concatenation that is read through, and not stored
@@ -93,6 +96,8 @@ class Root:
     weight: int = 1
     interleaves: bool = False  # it reads a concatenation whose pieces take turns within one vector
     taps: int = 0  # of a reduction that is written without a loop
+    extents: Extents = ()  # of its result, or of the piece that it writes
+    sizes: list[Value] = field(default_factory=list)  # the run-time ones that its extents and masks need
 
     @property
     def size(self) -> int:
@@ -122,7 +127,7 @@ class Access(NamedTuple):
 
 
 class Roots:
-    def __init__(self, function: FuncOp, run: Run, staged: Collection[Value] = ()) -> None:
+    def __init__(self, function: FuncOp, reach: Reach, run: Run, staged: Collection[Value] = ()) -> None:
         """`staged` holds values to store in any case, since their source is about to be overwritten."""
         self.by_op: dict[Op, list[Root]] = defaultdict(list)
         self.by_value: dict[Value, list[Root]] = defaultdict(list)
@@ -130,7 +135,7 @@ class Roots:
         self.needed_whole: set[Value] = set()  # by an op that is not fused
         self.readers: dict[Value, list[Root]] = defaultdict(list)
         self.overwrites: list[tuple[Op, Value]] = []  # each op that would like a value's memory
-        self._staged = staged
+        self._staged, self.reach = staged, reach
         self._reordered: set[Op] = set()  # convolutions that a later root has taken in
         self._accesses: dict[Value, dict[tuple[Root, Index], Access]] = defaultdict(dict)
         self._unknowns: dict[tuple[Value | None, Index, int], Index] = {}
@@ -177,7 +182,28 @@ class Roots:
         self.by_op[op].append(root)
         if op.results:
             self.by_value[op.value].append(root)
+        if isinstance(op, UpdateOp):
+            self._limit(root, self.reach.written_by(op))
+        elif op.results and kind not in ("piece", "check", "scatter"):
+            self._limit(root, self.reach.of(op.value))
+        self._read_idle_sizes(root, op)
         return Access(root, Index.of(root.position))
+
+    def _read_idle_sizes(self, root: Root, op: Op) -> None:
+        for number, operand in enumerate(op.inputs if self.reach.is_padded else ()):
+            for each in idle_terms(op, number, Index.of(Symbol(operand.type.size))):
+                self._read_size(root, each.size)
+
+    def _limit(self, root: Root, extents: Extents) -> None:
+        root.extents = extents
+        for each in extents:
+            self._read_size(root, each.size)
+
+    def _read_size(self, root: Root, size: Value) -> None:
+        if size not in root.sizes:
+            root.sizes.append(size)
+            self.needed_whole.add(size)
+            self._read(size, Access(root, Index()))
 
     def _visit(self, op: Op) -> None:
         if op in self._reordered:
@@ -225,6 +251,7 @@ class Roots:
         self._store(last.value)
         self._reordered.add(op)
         root, width = self._root(last, "product", op.type.size).root, REUSED_WIDTH[op.type.placement]
+        self._read_idle_sizes(root, op)
 
         def read(operand: Value, sizes: Sequence[int], readers: int) -> None:
             point = list(map(Symbol, sizes))
@@ -265,8 +292,9 @@ class Roots:
         elif why := ("it is needed as a whole" if whole else self._reason_to_store(op, accesses)):
             self._store(value)
             if isinstance(op, ConcatenateOp):
-                for piece, start in zip(op.inputs, op.starts):
+                for number, (piece, start) in enumerate(zip(op.inputs, op.starts)):
                     access = self._root(op, "piece", piece.type.size, why)
+                    self._limit(access.root, self.reach.of_operand(op, number))
                     access.root.piece = piece, start
                     self._read(piece, access)
                 return
@@ -293,6 +321,10 @@ class Roots:
                 access.root.interleaves = True
             for part in parts:
                 self._read(part.tensor, access._replace(at=part.position(self._named)))
+        elif mask := mask_of(op):
+            self._read_size(access.root, mask.extent.size)
+            for operand in op.inputs[1:]:
+                self._read(operand, access)
         else:
             for operand in op.inputs:
                 self._read(operand, access)
@@ -339,6 +371,8 @@ class Roots:
             return "a matrix product needs it in another layout" if unfit else ""
         if half_behind(op.value):
             return ""  # halves are widened in registers
+        if is_padding_mask(op):
+            return ""  # its readers skip what it clears
         if not self._inlines:
             return "fuse-producers is disabled"
         if any(access.root.op.parent is not op.parent for access in accesses):
@@ -459,6 +493,8 @@ def _inputs_of_light(value: Value, negligible: int, depth: int = DEEPEST_LIGHT) 
     op = value.owner
     if value.type.size <= negligible or isinstance(op, IotaOp) or uniform_value(value) is not None:
         return set()
+    if isinstance(op, MapOp) and is_padding_mask(op):
+        return _inputs_of_light(op.inputs[1], negligible, depth)
     is_operand = depth < DEEPEST_LIGHT
     if is_operand and _is_stored_for_reduction(value):
         return {without_reshapes(value)}

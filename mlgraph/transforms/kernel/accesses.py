@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import gcd
 
 from xdsl.ir import Block
@@ -38,8 +38,13 @@ def split_dimension(
     variable: Variable, block: Block, known: dict[Variable, Index] | None = None
 ) -> list[Symbol]:
     """Cut a flat index into the fewest nested ones that take the divisions out of a block's indices."""
-    indices = {op.index.substitute(known or {}) for op in nested_ops(block) if isinstance(op, Indexed)}
-    indices = {index for index in indices if any(index.quotients())}
+    return split_for(
+        variable, (op.index.substitute(known or {}) for op in nested_ops(block) if isinstance(op, Indexed))
+    )
+
+
+def split_for(variable: Variable, given: Iterable[Index]) -> list[Symbol]:
+    indices = {index for index in given if any(index.quotients())}
     dimensions = [Symbol(variable.type.size)]
     indices = {index.substitute({variable: Index.of(dimensions[0])}) for index in indices}
     while cuts := [

@@ -30,6 +30,7 @@ from mlgraph.dialects.kernel import (
     WhileOp,
     WithinOp,
     YieldOp,
+    is_hint,
     work_in,
     yielded,
 )
@@ -46,6 +47,7 @@ class KernelBuilder:
         self.values: dict[AnyValue, AnyValue] = {}  # what `copy` puts in place of each value
         self.indices: dict[Variable, Index] = {}  # and of each index variable
         self.relocate: Callable[[Buffer, Index], Index] = lambda _, index: index  # and of a place in a local
+        self.kept_to: set[Op] = set()  # the hints past which its loops take no step
 
     def insert(self, op: Op) -> Sequence[AnyValue]:
         self.block.add_op(op)
@@ -156,7 +158,7 @@ class KernelBuilder:
 
     def copy(self, op: Op) -> None:
         """Copy an op here, through `values` and `indices`. A guard that the new bounds decide is left out."""
-        if isinstance(op, WithinOp | ApplyOp | GuardOp) and self._fold(op):
+        if is_hint(op) or (isinstance(op, WithinOp | ApplyOp | GuardOp) and self._fold(op)):
             return
         if isinstance(op, OnceOp):
             with self.when(self.add(WithinOp(self.indices[op.point], 1))):
@@ -201,7 +203,7 @@ class KernelBuilder:
                 self.bind(op.value, self.literal(always, "bool"))
             return always or never
         if isinstance(op, GuardOp):
-            if (truth := _truth_of(self.values[op.condition])) is not None:
+            if (truth := truth_of(self.values[op.condition])) is not None:
                 taken = op.blocks[not truth]
                 self.copy_all(work_in(taken))
                 for result, value in zip(op.results, yielded(taken)):
@@ -209,7 +211,7 @@ class KernelBuilder:
             return truth is not None
         if op.fn.data == "and":
             for known, other in permutations(self.values[each] for each in op.inputs):
-                if (truth := _truth_of(known)) is not None:
+                if (truth := truth_of(known)) is not None:
                     self.bind(op.value, other if truth else known)
                     return True
         return False
@@ -251,7 +253,7 @@ def _end_iteration(block: Block, first: int, initial: Sequence[Scalar], final: S
     return changed
 
 
-def _truth_of(value: Scalar) -> bool | None:
+def truth_of(value: Scalar) -> bool | None:
     op = value.owner
     return bool(op.number.array[0]) if isinstance(op, LiteralOp) and op.number.dtype == "bool" else None
 
@@ -260,11 +262,11 @@ def writes_memory(op: Op) -> bool:
     return has_effects(op, MemoryEffectKind.WRITE)
 
 
-def remove_unused(block: Block) -> None:
+def remove_unused(block: Block, keeps: Callable[[Op], bool] = writes_memory) -> None:
     for op in reversed(ops_of(block)):
         is_unused = op.results and not any(result.uses for result in op.results)
-        if is_unused and not writes_memory(op):
+        if is_unused and not keeps(op):
             erase(op)
             continue
         for inner in op.blocks:
-            remove_unused(inner)
+            remove_unused(inner, keeps)

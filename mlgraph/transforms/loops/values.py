@@ -9,7 +9,16 @@ from contextlib import contextmanager
 from xdsl.ir import Block
 
 from mlgraph.dialects.base import Op, block_of, ops_of
-from mlgraph.dialects.kernel import ApplyOp, ConvertOp, EvaluateOp, GuardOp, LiteralOp, LoadOp, WithinOp
+from mlgraph.dialects.kernel import (
+    ApplyOp,
+    ConvertOp,
+    EvaluateOp,
+    GuardOp,
+    InsideOp,
+    LiteralOp,
+    LoadOp,
+    WithinOp,
+)
 from mlgraph.dialects.types import AnyValue, Buffer, IndexType, Scalar
 from mlgraph.transforms.kernel.builder import KernelBuilder
 from mlgraph.transforms.kernel.views import is_within
@@ -42,7 +51,7 @@ class NumberingBuilder(KernelBuilder):
         self.insert(GuardOp(condition, rest, Block()))
 
     def insert(self, op: Op) -> Sequence[AnyValue]:
-        is_pure = isinstance(op, LiteralOp | ApplyOp | ConvertOp | EvaluateOp | WithinOp)
+        is_pure = isinstance(op, LiteralOp | ApplyOp | ConvertOp | EvaluateOp | WithinOp | InsideOp)
         if not (is_pure or (isinstance(op, LoadOp) and op.buffer in self.read_only)):
             return super().insert(op)
         key = type(op), tuple(op.inputs), tuple(op.properties.values()), op.value.type

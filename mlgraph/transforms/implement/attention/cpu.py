@@ -67,25 +67,27 @@ def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Tar
 
 class _Forward(TileWriter):
     def write(self) -> None:
-        task, a, tiling = self.builder, self.attention, self.tiling
         strip = self._strip_length()
-        self.batch, number, part = task.numbered(
-            a.batches, ceil_div(self.query_blocks, strip), tiling.key_parts
-        )
-        first, height = number * strip, strip * tiling.queries
-        own = Span(first, strip, self.query_blocks)
+        with self.own_task(ceil_div(self.query_blocks, strip), self.tiling.key_parts) as (number, part):
+            self._write_strip(Span(number * strip, strip, self.query_blocks, self.needed_blocks[0]), part)
+        self.finish()
+
+    def _write_strip(self, own: Span, part: Index) -> None:
+        task, a, tiling = self.builder, self.attention, self.tiling
+        first, strip, height = own.start, own.size, own.size * tiling.queries
         is_dotted = a.queries <= MOST_DOTTED and a.depth % 4 == 0
         q, output = self.matrix(tiling.queries, a.depth, strip), self.matrix(tiling.queries, a.width, strip)
         k = None if is_dotted else self.operand(a.depth, tiling.keys)
         copy_of_v, self._scores = self.operand(tiling.keys, a.width), self.matrix(tiling.queries, tiling.keys)
         self._top, *self._sums = (task.local(self.dtype, height) for _ in self.results[1:])
         self.fill(self._top, -math.inf if a.is_shifted else 0)
-        for buffer in (output.buffer, *self._sums):
+        self.fill(output.buffer, 0, own.left * output.stride if a.extents else None)
+        for buffer in self._sums:
             self.fill(buffer, 0)
         with self.along(own) as n:
             self.copy(a.q, self.queries(first + n), q.layer(n))
 
-        with self.blocks_of(part, tiling.key_parts, self.key_blocks) as block:
+        with self.blocks_of(part, tiling.key_parts, self.key_blocks, self.needed_blocks[1]) as block:
             keys, is_needed = self.keys(block), [task.literal(False, "bool")]
             with task.loop(strip, None, own.left, [is_needed]) as n:
                 is_needed[0] = task.apply("or", is_needed[0], self.is_live(first + n, block))
@@ -98,7 +100,7 @@ class _Forward(TileWriter):
                 with self.along(own) as n, task.when(self.is_live(first + n, block)):
                     queries = self.queries(first + n)
                     if k:
-                        self.multiply(self._scores, q.layer(n), k, queries, Span.whole(a.depth))
+                        self.multiply(self._scores, q.layer(n), k, queries, Span.whole(a.depth), columns=keys)
                     else:
                         self._dot(q, queries, keys)
                     self._weigh(queries, keys, n * tiling.queries, output.layer(n))
@@ -112,7 +114,6 @@ class _Forward(TileWriter):
                 )
             for local, result in zip((self._top, *self._sums), self.results[1:]):
                 task.store(task.load(local, n * tiling.queries + i), result, row)
-        self.finish()
 
     def _strip_length(self) -> int:
         """In blocks. Its queries and its output stay in a quarter of the cache."""
@@ -191,7 +192,7 @@ class _Forward(TileWriter):
     ) -> None:
         """A row's keys, into one vector. Those are then folded for many rows at once."""
         task = self.builder
-        if keys.total % keys.size:
+        if keys.total % keys.size or (keys.extent and keys.extent.terms):
             with task.span(
                 task.at_most(keys.size, keys.left), task.literal(keys.size, "i64"), keys.size
             ) as j:
@@ -206,10 +207,16 @@ class _Forward(TileWriter):
 
 class _Backward(TileWriter):
     def write(self) -> None:
+        with self.own_task(self.tiling.query_parts, self.tiling.key_parts) as parts:
+            self._write_parts(*parts)
+        self.finish()
+
+    def _write_parts(self, query_part: Index, key_part: Index) -> None:
         task, a, tiling, sweep = self.builder, self.attention, self.tiling, self.sweep
-        self.batch, query_part, key_part = task.numbered(a.batches, tiling.query_parts, tiling.key_parts)
         self._parts = key_part, query_part
-        own_queries = partial(self.blocks_of, query_part, tiling.query_parts, self.query_blocks)
+        own_queries = partial(
+            self.blocks_of, query_part, tiling.query_parts, self.query_blocks, self.needed_blocks[0]
+        )
         k, v = self.operand(a.depth, tiling.keys), self.operand(a.width, tiling.keys)
         tiles = [self.matrix(tiling.queries, tiling.keys) for _ in range(max(2, len(sweep.terms)))]
         tile_of = dict(zip(sweep.terms, tiles))
@@ -227,7 +234,7 @@ class _Backward(TileWriter):
         with own_queries() as block:
             for product, _, result in per_query:
                 self._write_out(product, None, result, self.queries(block))
-        with self.blocks_of(key_part, tiling.key_parts, self.key_blocks) as key_block:
+        with self.blocks_of(key_part, tiling.key_parts, self.key_blocks, self.needed_blocks[1]) as key_block:
             keys = self.keys(key_block)
             self.transpose(a.k, keys, k)
             self.transpose(a.v, keys, v)
@@ -243,8 +250,10 @@ class _Backward(TileWriter):
                         continue
                     for operand, copy in query_rows.items():
                         self.copy(operand, queries, copy)
-                    self.multiply(tiles[0], query_rows[a.q], k, queries, Span.whole(a.depth))
-                    self.multiply(tiles[1], query_rows[a.d_output], v, queries, Span.whole(a.width))
+                    self.multiply(tiles[0], query_rows[a.q], k, queries, Span.whole(a.depth), columns=keys)
+                    self.multiply(
+                        tiles[1], query_rows[a.d_output], v, queries, Span.whole(a.width), columns=keys
+                    )
                     self._compute_terms(tiles, queries, keys)
                     for diagonals, result in self.results_for(Diagonals):
                         self._add_diagonals(tile_of[diagonals.term], result, line, queries, keys)
@@ -256,7 +265,6 @@ class _Backward(TileWriter):
                         self._write_out(product, total, result, queries)
             for product, total, result in per_key:
                 self._write_out(product, total, result, keys)
-        self.finish()
 
     def _results(self, is_per_key: bool, rows: int) -> list[tuple[Product, Matrix, Buffer]]:
         """The products of one kind, each with a local for a block of it."""

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from mlgraph.core.elements import item_size
 from mlgraph.core.target import Target
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import AddressOp, KernelOp, RoutineOp
+from mlgraph.dialects.kernel import AddressOp, InsideOp, KernelOp, RoutineOp
+from mlgraph.dialects.tensor.padding import Axes
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.sweep import Sweep, SweepWriter
+from mlgraph.transforms.kernel.extents import Count
 from mlgraph.transforms.lower.cpu.product import register_tile
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div
 from mlgraph.transforms.lower.cpu.workarounds import work_around_gcc
@@ -42,10 +44,11 @@ class Span(NamedTuple):
     start: Index
     size: int
     total: int  # of the axis
+    extent: Index | None = None  # which may end before that at run time
 
     @property
     def left(self) -> Index:
-        return Index(self.total) - self.start
+        return (self.extent or Index(self.total)) - self.start
 
     @staticmethod
     def whole(size: int) -> Span:
@@ -60,15 +63,37 @@ class TileWriter(SweepWriter[Task]):
         self.query_blocks = ceil_div(self.attention.queries, self.tiling.queries)
         self.key_blocks = ceil_div(self.attention.keys, self.tiling.keys)
 
+    @contextmanager
+    def own_task(self, *counts: int) -> Iterator[list[Index]]:
+        """Makes a task for each batch and each point of a grid. That of a batch of padding does nothing."""
+        task, a = self.builder, self.attention
+        self.batch, *point = task.numbered(a.batches, *counts)
+        frame, stops = (a.batches, a.queries, a.keys), [Count(task, a.queries), Count(task, a.keys)]
+        with ExitStack() as guards:
+            for axis in range(3) if self.sweep.skips_padding else ():
+                for size, stride, bound in Axes(frame, frame[axis : axis + 1], {axis: 0}).moved(a.extents):
+                    count = task.load(self._buffers[size], Index())
+                    if axis == 0:
+                        guards.enter_context(
+                            task.when(task.add(InsideOp(count, self.batch // stride % bound, 1)))
+                        )
+                    elif stride * bound == frame[axis]:
+                        stops[axis - 1] = (Count(task, count, bound).at_least(0) * stride).at_most(
+                            stops[axis - 1]
+                        )
+            self._stops = [each.index() for each in stops]
+            self.needed_blocks = [each.over(size).index() for each, size in zip(stops, self.tiling)]
+            yield point
+
     def finish(self) -> None:
         self.builder.finish("attention")
         work_around_gcc(self._kernel.block)
 
     def queries(self, block: Index) -> Span:
-        return Span(block * self.tiling.queries, self.tiling.queries, self.attention.queries)
+        return Span(block * self.tiling.queries, self.tiling.queries, self.attention.queries, self._stops[0])
 
     def keys(self, block: Index) -> Span:
-        return Span(block * self.tiling.keys, self.tiling.keys, self.attention.keys)
+        return Span(block * self.tiling.keys, self.tiling.keys, self.attention.keys, self._stops[1])
 
     @contextmanager
     def along(self, span: Span, mode: str | None = None) -> Iterator[Index]:
@@ -96,8 +121,8 @@ class TileWriter(SweepWriter[Task]):
         self.fill(matrix.buffer, 0)
         return matrix
 
-    def fill(self, buffer: Buffer, number: float) -> None:
-        with self.builder.loop(buffer.type.size, "vector") as place:
+    def fill(self, buffer: Buffer, number: float, limit: Index | None = None) -> None:
+        with self.builder.loop(buffer.type.size, "vector", limit) as place:
             self.builder.store(self.number(number), buffer, place)
 
     def copy(self, source: Value | None, rows: Span, to: Matrix) -> None:
@@ -125,14 +150,16 @@ class TileWriter(SweepWriter[Task]):
 
     def multiply(
         self, c: Matrix, a: Matrix, b: Matrix, rows: Span, depth: Span, adds: bool = False,
-        transposes: bool = False,
+        transposes: bool = False, columns: Span | None = None,
     ) -> None:  # fmt: skip
-        """`c = a b`, or with `a` transposed, or added to `c`."""
+        """`c = a b`, or with `a` transposed, or added to `c`. `columns` may say that not all are needed."""
         task, (tile_rows, vectors, lanes) = self.builder, self._tile(c.rows, c.columns)
         name = f"product_{self.dtype}_{tile_rows}x{vectors}x{lanes}"
         instance = f"MLG_PRODUCT({name}, {self.dtype}, {tile_rows}, {vectors}, {lanes})"
         a_strides = (1, a.pitch) if transposes else (a.pitch, 1)
-        with task.loop(ceil_div(c.columns, vectors * lanes)) as panel:
+        is_short = columns and columns.extent and columns.extent.terms
+        needed = Count.of(task, columns.left).over(vectors * lanes).index() if columns and is_short else None
+        with task.loop(ceil_div(c.columns, vectors * lanes), limit=needed) as panel:
             first = panel * (vectors * lanes)
             arguments = [task.at_most(each.size, each.left) for each in (rows, depth)]
             for matrix, column, numbers in (

@@ -20,6 +20,7 @@ from xdsl.ir import Block
 
 from mlgraph.core.elements import integer_range, is_float, is_integer
 from mlgraph.dialects.base import arguments_of, nested_ops, ops_of
+from mlgraph.dialects.elementwise import IN_EXTENT
 from mlgraph.dialects.index import Index, Quotient, Symbol, flatten, unflatten
 from mlgraph.dialects.kernel import FusedOp, Indexed, ReductionOp, YieldOp
 from mlgraph.dialects.tensor import Builder, CastOp, IotaOp, MapOp
@@ -102,7 +103,8 @@ def _reach(builder: Builder, attention: Attention) -> Value:
     """No score is further from 0. A mask of -inf, or of the lowest float, needs only that it is finite."""
     numbers = (uniform_value(op.value) for op in ops_of(attention.functions[0].block)[:-1])
     huge = HUGE[attention.dtype]
-    if attention.queries < FEWEST_BOUNDED_QUERIES or any(each and each < -huge for each in numbers):
+    is_costly = attention.queries < FEWEST_BOUNDED_QUERIES or attention.extents  # padding has no bound
+    if is_costly or any(each and each < -huge for each in numbers):
         return builder.full(attention.q.type.shaped(()).typed(attention.dtype), huge)
     q, k = (
         builder.reduce(builder.map("abs", builder.cast(x, attention.dtype)), "max", range(len(x.type.shape)))
@@ -260,6 +262,7 @@ class _Bounds(KernelBuilder):
 
     def _compare(self, fn: str, x: Interval, y: Interval) -> Interval | None:
         """Whether it must hold, and whether it may."""
+        fn = "less" if fn == IN_EXTENT else fn
         if fn in ("greater", "greater_equal"):
             return self._compare(fn.replace("greater", "less"), y, x)
         if fn in ("less", "less_equal"):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 from mlgraph.core.elements import ELEMENTS, item_size
@@ -10,11 +12,12 @@ from mlgraph.dialects.base import Op, arguments_of, ops_of
 from mlgraph.dialects.elementwise import MODERATE
 from mlgraph.dialects.gpu import VECTOR_BYTES, is_aligned
 from mlgraph.dialects.index import Index, Symbol, flatten
-from mlgraph.dialects.kernel import LiteralOp
+from mlgraph.dialects.kernel import InsideOp, LiteralOp
 from mlgraph.dialects.tensor import Builder, CastOp, CompositeOp, ConstantOp, FuncOp, GatherOp, IotaOp, MapOp
 from mlgraph.dialects.tensor.control import yielded
-from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.tensor.padding import Extents, is_padding_mask, mask_of
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
@@ -43,6 +46,23 @@ class Attention:
             for function in self.functions
             for parameter, operand in zip(reversed(arguments_of(function.block)), reversed(self._operands))
         }
+
+    @cached_property
+    def extents(self) -> Extents:
+        """Of the scores, as the masks of the logits give them. See `transforms/attention/padding.py`."""
+        value, found = yielded(self.functions[0].block)[0], []
+        while (
+            (mask := mask_of(op := value.owner))
+            and isinstance(op, MapOp)
+            and uniform_value(op.inputs[2]) == -inf
+        ):
+            size = without_reshapes(self.operand_of.get(mask.extent.size, mask.extent.size))
+            found.append(mask.extent._replace(size=size))
+            value = op.inputs[1]
+        is_whole = value.type.size == self.batches * self.queries * self.keys
+        return tuple(
+            each for each in found if is_whole and each.size.type.size == 1 and each.size in self.sources
+        )
 
     @property
     def q(self) -> Value:
@@ -118,6 +138,8 @@ def _stored_behind(values: Iterable[Value], stored: Container[Value]) -> Iterabl
         is_scaled = isinstance(op, MapOp) and op.fn.data == "multiply" and any(map(uniform_value, op.inputs))
         if value in stored:
             yield value
+        elif (mask := mask_of(op)) and isinstance(op, MapOp) and is_padding_mask(op):
+            yield from _stored_behind([mask.extent.size, op.inputs[1]], stored)
         elif isinstance(op, Op) and (is_scaled or isinstance(op, View | CastOp)):
             yield from _stored_behind(op.inputs, stored)
         elif not isinstance(op, IotaOp) and uniform_value(value) is None:
@@ -203,6 +225,13 @@ class Elements:
     def index_of(self, integers: Value, position: Index, size: int) -> Index:
         return self._builder.as_index(self.at(integers, position), size)
 
+    def _masked(self, size: Scalar, coordinate: Index, inside: Scalar, outside: Scalar) -> Scalar:
+        is_inside = self._builder.add(InsideOp(size, *coordinate.undivided()))
+        result = self._builder.apply("where", is_inside, inside, outside)
+        if inside in self._from_scores:
+            self._from_scores.add(result)
+        return result
+
     def _compute(self, value: Value, index: Index) -> Scalar:
         builder, op = self._builder, value.owner
         if value in self._buffers:
@@ -218,6 +247,9 @@ class Elements:
         if isinstance(op, IotaOp):
             return builder.evaluate(index)
         assert isinstance(op, Op)
+        if (mask := mask_of(op)) and is_padding_mask(op):
+            size, coordinate = self.at(mask.extent.size, Index()), mask.extent.coordinate(index)
+            return self._masked(size, coordinate, *(self.at(each, index) for each in op.inputs[1:]))
         operands = [self.at(each, index) for each in op.inputs]
         if not isinstance(op, MapOp):
             return builder.convert(operands[0], value.type.dtype)

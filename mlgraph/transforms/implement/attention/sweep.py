@@ -50,6 +50,11 @@ class Sweep(NamedTuple):
         return [each for each in self.recipes if isinstance(each, Product)]
 
     @property
+    def skips_padding(self) -> bool:
+        """The gradient by a mask or a bias is summed over it afterwards, so it must be 0 there."""
+        return all(isinstance(each, Product) and each.operand is not None for each in self.recipes)
+
+    @property
     def owns_keys(self) -> bool:
         return any(each.is_per_key for each in self.products)
 
@@ -148,8 +153,8 @@ class SweepWriter(Generic[B]):
         return self.builder.load(self._buffers[live.table], live.position(self.batch, *blocks))
 
     @contextmanager
-    def blocks_of(self, part: Index, parts: int, count: int) -> Iterator[Index]:
+    def blocks_of(self, part: Index, parts: int, count: int, needed: Index | None = None) -> Iterator[Index]:
         """Loop over a part's blocks. They are dealt in turn, so that a mask leaves each part its share."""
-        limit = (Index(count + parts - 1) - part) // parts
+        limit = ((needed or Index(count)) + (parts - 1) - part) // parts
         with self.builder.loop(-(-count // parts), limit=limit) as step:
             yield self.builder.named(step * parts + part, count)

@@ -13,7 +13,8 @@ from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import KernelOp, RoutineOp
 from mlgraph.dialects.types import Scalar
 from mlgraph.transforms.kernel.combiners import LONGEST_DOT
-from mlgraph.transforms.lower.cpu.operands import Parts, Strides
+from mlgraph.transforms.kernel.extents import has_hints
+from mlgraph.transforms.lower.cpu.operands import Parts, Stretch, Strides
 from mlgraph.transforms.lower.cpu.prefetching import AHEAD
 from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
 
@@ -54,6 +55,8 @@ class Dots:
     def is_quicker(self) -> bool:
         """Whether it can run, and takes less time for a row of the matrix than the register tiles would."""
         matrix, count, (steps, rest) = self.matrix, self.vectors.extent, divmod(self.depth, self.lanes)
+        if has_hints(self.kernel.block):
+            return False
         if self.lanes < 4 or rest or matrix.strides is None or matrix.strides.along != 1:
             return False
         if steps > LONGEST_DOT or count * self.depth > MOST_COPIED:
@@ -67,11 +70,11 @@ class Dots:
         dtype, stored, depth, rows = self.dtype, matrix.element.type.dtype, self.depth, self.rows
         assert matrix.strides is not None
         task.indices[batch], part = task.numbered(batch.type.size, ceil_div(matrix.extent, self.height))
-        top = part * self.height
+        top, every_vector = part * self.height, Stretch.of(vectors.variable, Index(), vectors.extent)
         task.copy_all(self.parts.before)
         if self.is_copied or vectors.strides is None:
             b, strides = task.local(dtype, vectors.extent * (depth | 16)), Strides(depth | 16, 1)
-            vectors.copy(task, b, strides, Index(), vectors.extent, Index(), depth)
+            vectors.copy(task, b, strides, every_vector, Stretch.of(vectors.depth, Index(), depth))
         else:
             b, strides = vectors.address(task, Index(), Index()), vectors.strides
         block = task.local(dtype, self.height * self.width)
@@ -88,5 +91,7 @@ class Dots:
         name = f"dots_{stored}_{rows}x{self.columns}x{self.lanes}"
         instance = f"MLG_DOTS({name}, {dtype}, {stored}, {rows}, {self.columns}, {self.lanes})"
         task.insert(RoutineOp(name, arguments, (), instance))
-        self.parts.finish(task, block, self.width, top, self.height, Index())
+        self.parts.finish(
+            task, block, self.width, Stretch.of(matrix.variable, top, self.height), every_vector
+        )
         task.finish("dots")

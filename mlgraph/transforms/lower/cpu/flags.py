@@ -39,15 +39,15 @@ class WideFlags:
         self._locals: dict[Op, Buffer] = {op: task.local(WIDE, lanes) for op in moved}
 
     @contextmanager
-    def loop(self, count: int, place: Callable[[Index], None]) -> Iterator[Index]:
+    def loop(self, count: int, place: Callable[[Index], None], limit: Index | None = None) -> Iterator[Index]:
         """Yields after the block's work. `place` sets the block's variables for a lane."""
         task, locals_ = self._task, self._locals
         for op in (each for each in locals_ if isinstance(each, LoadOp)):
-            with task.loop(count, "vector") as lane:
+            with task.loop(count, "vector", limit) as lane:
                 place(lane)
                 task.copy(op)
                 task.store(task.convert(task.values[op.result], WIDE), locals_[op], lane)
-        with task.loop(count, "vector") as lane:
+        with task.loop(count, "vector", limit) as lane:
             place(lane)
             for each in self._ops:
                 if each not in locals_:
@@ -58,7 +58,7 @@ class WideFlags:
                     task.store(task.convert(task.values[each.inputs[0]], WIDE), locals_[each], lane)
             yield lane
         for store in (each for each in locals_ if isinstance(each, StoreOp)):
-            with task.loop(count, "vector") as lane:
+            with task.loop(count, "vector", limit) as lane:
                 place(lane)
                 flag = task.convert(task.load(locals_[store], lane), "bool")
                 task.store(flag, task.values[store.buffer], store.index.substitute(task.indices))

@@ -26,9 +26,10 @@ from mlgraph.dialects.types import AnyValue, IndexValue
 from mlgraph.transforms.kernel.accesses import joined, split_dimension
 from mlgraph.transforms.kernel.combiners import combiners_of
 from mlgraph.transforms.kernel.costs import steps_of, work_of
+from mlgraph.transforms.kernel.extents import Limits, hints_in
 from mlgraph.transforms.lower.cpu.partials import Partials
 from mlgraph.transforms.lower.cpu.strips import Strip
-from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
+from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div
 
 WIDEST_BLOCK = 256  # points that go through the reductions together
 KEPT_ELEMENTS = 16384  # in all the locals of a block
@@ -47,7 +48,7 @@ def lower_across_lanes(kernel: KernelOp) -> None:
     outer = [each for each in dimensions if each is not lane]
     length, rows = lane.type.size, prod(each.type.size for each in outer)
 
-    tasks = task_count(point.type.size * work_of(kernel.block))
+    tasks, limits = task.count_for(point.type.size * work_of(kernel.block)), task.limits(point, dimensions)
     width = min(length, 64 * ceil_div(length, 64 * ceil_div(tasks, rows)))
     kept = sum(op.value.type.size for op in ops_of(kernel.block) if isinstance(op, LocalOp))
     width = min(width, WIDEST_BLOCK, max(16, KEPT_ELEMENTS // max(1, kept) // 16 * 16))
@@ -57,15 +58,17 @@ def lower_across_lanes(kernel: KernelOp) -> None:
     block_share = ceil_div(blocks, ceil_div(tasks, ceil_div(rows, row_share)))
 
     row_part, block_part = task.numbered(ceil_div(rows, row_share), ceil_div(blocks, block_share))
-    with task.loop(block_share, limit=block_part * -block_share + blocks) as step:
+    extent = limits.along(lane)
+    stop = extent.index()
+    with task.loop(block_share, limit=extent.over(width).index() - block_part * block_share) as step:
         start = (block_part * block_share + step) * width
-        with task.share(row_part, row_share, outer) as coordinates:
+        with task.share(row_part, row_share, outer, limits.along) as coordinates:
 
             def place(offset: Index) -> None:
                 along = task.named(start + offset, length)
                 task.indices[point] = position[point].substitute(coordinates | {lane: along})
 
-            limit = start * -1 + length if length % width else None
+            limit = stop - start if length % width or stop.terms else None
             varying = varying_along(kernel.block, position, [lane])
             _Reducer(task, width, limit, place, varying).write(ops_of(kernel.block))
     task.finish("lanes")
@@ -155,7 +158,11 @@ class _Reducer(Strip):
                 )
             else:
                 dimensions = split_dimension(reduction.variable, reduction.block, task.indices)
-                steps = [loops.enter_context(task.loop(each.type.size)) for each in dimensions]
+                hints = [each for each in hints_in(reduction.block) if each.value not in self._varying]
+                stops = list(map(Limits(task, hints, reduction.variable, dimensions).limit, dimensions))
+                steps = [
+                    loops.enter_context(task.loop(x.type.size, limit=y)) for x, y in zip(dimensions, stops)
+                ]
                 task.indices[reduction.variable] = joined(dimensions, steps)
             self.write(ops_of(reduction.block), accumulate)
         for each in partials:

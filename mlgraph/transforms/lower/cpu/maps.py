@@ -11,9 +11,10 @@ from mlgraph.dialects.index import Index, Symbol, unflatten
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.transforms.kernel.accesses import accesses, index_in_full, joined, split_dimension
 from mlgraph.transforms.kernel.costs import work_of
+from mlgraph.transforms.kernel.extents import Count
 from mlgraph.transforms.lower.cpu.lanes import lane_among, varying_along
 from mlgraph.transforms.lower.cpu.segments import segments_of
-from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div, task_count
+from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div
 
 TRANSPOSED_BLOCK = 32  # so that the cache lines of a strided operand last until the next row
 LONGEST_UNROLLED = 4  # points
@@ -28,9 +29,12 @@ def lower_map(kernel: KernelOp) -> None:
     copies = MOST_COPIED_OPS // len(list(nested_ops(kernel.block))) if work >= GRAIN else 1
     # Written out, a short dimension inside the lane's makes the accesses whole vectors again.
     inner = dimensions[dimensions.index(lane) + 1 :]
-    inner = inner if _points(inner) <= min(LONGEST_UNROLLED, copies) else []
+    limits = task.limits(point, dimensions)
+    inner = (
+        inner if _points(inner) <= min(LONGEST_UNROLLED, copies) and not any(map(limits.bound, inner)) else []
+    )
     outer = [each for each in dimensions if each not in (lane, *inner)]
-    length, rows, tasks = lane.type.size, _points(outer), task_count(work)
+    length, rows, tasks = lane.type.size, _points(outer), task.count_for(work)
     segments = segments_of(kernel.block, position, lane) if copies > _points(inner) else [range(length)]
 
     indices = [index_in_full(op).substitute(position) for op in accesses(kernel.block)]
@@ -45,14 +49,16 @@ def lower_map(kernel: KernelOp) -> None:
     each_point = [op for op in ops if not op.results or op.results[0] in varying]
 
     row_part, block_part = task.numbered(ceil_div(rows, row_share), ceil_div(blocks, block_share))
+    extent = limits.along(lane)
+    stop, block_count = extent.index(), extent.over(width).index()
     with (
-        task.loop(block_share, limit=block_part * -block_share + blocks) as step,
-        task.share(row_part, row_share, outer) as coordinates,
+        task.loop(block_share, limit=block_count - block_part * block_share) as step,
+        task.share(row_part, row_share, outer, limits.along) as coordinates,
     ):
         task.indices[point] = position[point].substitute(coordinates | dict.fromkeys([lane, *inner], Index()))
         task.copy_all(shared)
         for segment in segments:
-            with _vector_loop(task, segment, (block_part * block_share + step) * width, width) as along:
+            with _vector_loop(task, segment, (block_part * block_share + step) * width, width, stop) as along:
                 for number in range(_points(inner)):
                     within = dict(zip(inner, unflatten(Index(number), [x.type.size for x in inner])))
                     task.indices[point] = position[point].substitute(coordinates | within | {lane: along})
@@ -65,9 +71,16 @@ def _points(dimensions: Sequence[Symbol]) -> int:
 
 
 @contextmanager
-def _vector_loop(task: Task, segment: range, start: Index, width: int) -> Iterator[Index]:
-    """Over the part of a segment that lies in a block. The index's bounds are the segment's."""
-    if not start.terms:
+def _vector_loop(task: Task, segment: range, start: Index, width: int, stop: Index) -> Iterator[Index]:
+    """Over the part of a segment that lies in a block, and before `stop`. Its bounds are the segment's."""
+    if stop.terms:
+        first = Count.of(task, start).at_least(segment.start) - segment.start
+        last = (Count.of(task, start) + width).at_most(Count.of(task, stop)).at_most(
+            segment.stop
+        ) - segment.start
+        with task.span(first.scalar, last.scalar, len(segment), "vector") as offset:
+            yield offset + segment.start
+    elif not start.terms:
         with task.loop(len(segment), "vector") as offset:
             yield offset + segment.start
     elif segment.start == 0:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.ir import Block
@@ -12,12 +15,41 @@ from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import ConvertOp, KernelOp, LoadOp, ProductOp, yielded
 from mlgraph.dialects.types import Buffer, IndexValue, Scalar
 from mlgraph.transforms.kernel.accesses import accesses, index_in_full
+from mlgraph.transforms.kernel.extents import Packed
 from mlgraph.transforms.lower.cpu.tasks import Task
 
 
 class Strides(NamedTuple):
     across: int  # from one row of the left operand, or one column of the right, to the next
     along: int  # the inner dimension
+
+
+class Stretch(NamedTuple):
+    """A part of one of a product's axes. With run-time sizes, it counts only the places within those."""
+
+    start: Index
+    size: int  # at most
+    stop: Index
+    packed: Packed | None = None
+
+    @staticmethod
+    def of(variable: IndexValue, start: Index, size: int) -> Stretch:
+        return Stretch(start, size, Index(variable.type.size))
+
+    @property
+    def left(self) -> Index:
+        return self.stop - self.start
+
+    def length(self, task: Task) -> Scalar:
+        return task.at_most(self.size, self.left)
+
+    @contextmanager
+    def each(self, task: Task, variable: IndexValue, mode: str | None = None) -> Iterator[Index]:
+        """Loop over it, with the variable at each place. Gives the offset from its start."""
+        with task.loop(self.size, mode, self.left) as offset:
+            number = self.start + offset
+            task.indices[variable] = self.packed.position(number) if self.packed else number
+            yield offset
 
 
 class Operand(NamedTuple):
@@ -67,16 +99,13 @@ class Operand(NamedTuple):
         index = load.index.substitute(task.indices | {self.variable: start, self.depth: done})
         return task.address(task.values[load.buffer], index)
 
-    def copy(
-        self, task: Task, local: Buffer, strides: Strides, start: Index, count: int, done: Index, depth: int
-    ) -> None:
+    def copy(self, task: Task, local: Buffer, strides: Strides, own: Stretch, depth: Stretch) -> None:
         """Compute a part of it, with any fused work, into a local."""
-        loops = [(count, Index(self.extent) - start), (depth, Index(self.depth.type.size) - done)]
+        loops = [partial(own.each, task, self.variable), partial(depth.each, task, self.depth)]
         order = -1 if strides.across == 1 else 1  # the copy is written contiguously
         slow, fast = loops[::order]
-        with task.loop(slow[0], None, slow[1]) as i, task.loop(fast[0], "vector", fast[1]) as j:
+        with slow() as i, fast("vector") as j:
             across, along = (i, j)[::order]
-            task.indices[self.variable], task.indices[self.depth] = start + across, done + along
             task.copy_all(ops_of(self.block)[:-1])
             place = across * strides.across + along * strides.along
             task.store(task.values[yielded(self.block)[0]], local, place)
@@ -102,15 +131,15 @@ class Parts(NamedTuple):
     def transposed(self) -> Parts:
         return self._replace(left=self.right, right=self.left)
 
-    def finish(self, task: Task, block: Buffer, width: int, top: Index, height: int, first: Index) -> None:
+    def finish(self, task: Task, block: Buffer, width: int, rows: Stretch, columns: Stretch) -> None:
         """Run the rest of the kernel over a block of the product, whose rows are `width` apart in a local."""
         left, right = self.left, self.right
-        loops = [(height, Index(left.extent) - top), (min(width, right.extent), Index(right.extent) - first)]
+        columns = columns._replace(size=min(columns.size, right.extent))
+        loops = [partial(rows.each, task, left.variable), partial(columns.each, task, right.variable)]
         is_transposed = left.block is not self.product.blocks[0]
         order = -1 if is_transposed and left.extent >= 8 else 1  # the result is written contiguously
         slow, fast = loops[::order]
-        with task.loop(slow[0], None, slow[1]) as outer, task.loop(fast[0], "vector", fast[1]) as inner:
+        with slow() as outer, fast("vector") as inner:
             i, j = (outer, inner)[::order]
-            task.indices[left.variable], task.indices[right.variable] = top + i, first + j
             task.bind(self.product.value, task.load(block, i * width + j))
             task.copy_all(self.after)

@@ -21,11 +21,12 @@ from mlgraph.dialects.types import ScalarType
 from mlgraph.transforms.kernel.accesses import accesses, index_in_full, joined, split_dimension
 from mlgraph.transforms.kernel.combiners import combiners_of
 from mlgraph.transforms.kernel.costs import work_of
+from mlgraph.transforms.kernel.extents import Limits, hints_in
 from mlgraph.transforms.lower.cpu.flags import FLAG_LANES, WideFlags, needs_flag_lanes
 from mlgraph.transforms.lower.cpu.lanes import lane_among
 from mlgraph.transforms.lower.cpu.partials import Partials
 from mlgraph.transforms.lower.cpu.segments import segments_of
-from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
+from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div
 
 SHORTEST_ROW = 16
 FEWEST_FINISHED, MOST_FINISHED = 16, 4096  # rows of a task, whose epilogue can run in vector lanes
@@ -62,15 +63,18 @@ def _load_cost(stride: int | None) -> float:
 def lower_along_rows(kernel: KernelOp) -> None:
     task, (point,) = Task(kernel), kernel.domain
     dimensions, rows = split_dimension(point, kernel.block), point.type.size
-    share = ceil_div(rows, task_count(rows * work_of(kernel.block)))
+    share, limits = (
+        ceil_div(rows, task.count_for(rows * work_of(kernel.block))),
+        task.limits(point, dimensions),
+    )
     (part,) = task.numbered(ceil_div(rows, share))
     ops = ops_of(kernel.block)
     fills_vectors = len(dimensions) == 1 and FEWEST_FINISHED <= share <= MOST_FINISHED
-    epilogue = _costly_epilogue(ops) if fills_vectors else []
+    epilogue = _costly_epilogue(ops) if fills_vectors and not limits.bound(dimensions[0]) else []
     head = ops[: len(ops) - len(epilogue)]
     made = {result for op in head for result in op.results}
     passed = {x: task.local(x.type.dtype, share) for op in epilogue for x in op.inputs if x in made}
-    with task.share(part, share, dimensions) as coordinates:
+    with task.share(part, share, dimensions, limits.along) as coordinates:
         row = task.indices[point] = joined(dimensions).substitute(coordinates)
         for op in head:
             if isinstance(op, ReductionOp):
@@ -99,7 +103,7 @@ def _costly_epilogue(ops: Sequence[Op]) -> Sequence[Op]:
 
 def _reduction(task: Task, op: ReductionOp) -> None:
     *outer, inner = dimensions = split_dimension(op.variable, op.block, task.indices)
-    length = inner.type.size
+    length, limits = inner.type.size, Limits(task, hints_in(op.block), op.variable, dimensions)
     # Several vectors of partial results, so that each addition need not wait for the last.
     lanes = 64 if length >= 512 and work_of(op.block) < 16 else 32 if length >= 64 else 16
     if length >= FLAG_LANES and needs_flag_lanes(op.block):
@@ -113,20 +117,26 @@ def _reduction(task: Task, op: ReductionOp) -> None:
     segments = segments_of(op.block, task.indices | {op.variable: joined(dimensions)}, inner, lanes)
     body = WideFlags(task, op.block, lanes)
 
-    def vector_loop(coordinates: list[Index], start: Index, count: int) -> None:
+    def vector_loop(coordinates: list[Index], start: Index, count: int, limit: Index | None = None) -> None:
         def place(lane: Index) -> None:
-            task.indices[op.variable] = joined(dimensions, [*coordinates, start + lane])
+            step = start + lane if limit is None else task.named(start + lane, length)
+            task.indices[op.variable] = joined(dimensions, [*coordinates, step])
 
-        with body.loop(count, place) as lane:
+        with body.loop(count, place, limit) as lane:
             for each in partials:
                 each.accumulate(lane)
 
     with ExitStack() as loops:
-        coordinates = [loops.enter_context(task.loop(each.type.size)) for each in outer]
-        for segment in segments:
-            with task.loop(len(segment)) as step:
+        extent, stops = limits.along(inner), list(map(limits.limit, outer))
+        whole_steps = (extent // lanes).index()
+        coordinates = [loops.enter_context(task.loop(x.type.size, limit=y)) for x, y in zip(outer, stops)]
+        for segment in segments if op.results or extent.is_known else ():
+            with task.loop(len(segment), limit=whole_steps - segment.start) as step:
                 vector_loop(coordinates, (step + segment.start) * lanes, lanes)
-        if length % lanes:
+        if not extent.is_known:
+            done = whole_steps * lanes if op.results else Index()
+            vector_loop(coordinates, done, lanes, extent.index() - done)
+        elif length % lanes:
             vector_loop(coordinates, Index(length - length % lanes), length % lanes)
     for each in partials:
         for result, total in zip(each.combiner.results, each.fold() if lanes > 1 else each.load(Index())):

@@ -32,6 +32,7 @@ from mlgraph.dialects.kernel import (
     EvaluateOp,
     GuardOp,
     Indexed,
+    InsideOp,
     KernelOp,
     LiteralOp,
     LoadOp,
@@ -45,8 +46,9 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.types import Buffer, Scalar, ScalarType
 from mlgraph.transforms.kernel.accesses import index_in_full, joined, split_dimension
 from mlgraph.transforms.kernel.costs import work_of
+from mlgraph.transforms.kernel.extents import Count
 from mlgraph.transforms.lower.cpu.segments import segments_of
-from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div, task_count
+from mlgraph.transforms.lower.cpu.tasks import GRAIN, Task, ceil_div
 
 WIDEST_STRIDE = 4  # that is loaded as whole vectors, and the most points that a step takes
 SHORT_ROW = 128  # steps. On a longer row the ends hardly count
@@ -102,7 +104,8 @@ class Row:
 def row_of_windows(kernel: KernelOp) -> Row | None:
     """None, unless the schedule is safe, and gains."""
     ops = list(nested_ops(kernel.block))
-    loaded = [op.buffer for op in ops if isinstance(op, LoadOp)]
+    sizes = {op.size for op in ops if isinstance(op, InsideOp)}
+    loaded = [op.buffer for op in ops if isinstance(op, LoadOp) and op.value not in sizes]
     has_guards = any(isinstance(op, GuardOp) for op in ops)
     is_large = kernel.domain[0].type.size * work_of(kernel.block) >= GRAIN
     if not (is_large and loaded) or not (has_guards or len(set(loaded)) < len(loaded)):
@@ -145,6 +148,8 @@ def _is_often_outside(run: Run, offsets: set[int], row: Row) -> bool:
     """As the loads of a concatenation's pieces are, or of a table that is no longer than a row."""
     (low, high), size = run.start.bounds, run.buffer.type.size
     beyond = max(0, -low - min(offsets)) + max(0, high + max(offsets) + run.stride * row.steps - size)
+    if not run.stride and not beyond:
+        return False
     return 8 * (beyond + run.stride * min(row.steps, WIDEST_BLOCK)) > size
 
 
@@ -158,7 +163,7 @@ def _can_run_ahead(op: Op, kernel: KernelOp) -> bool:
         return op.parent is kernel.block and not op.combine
     if isinstance(op, ConvertOp):
         return isinstance(op.value.type, ScalarType)
-    return isinstance(op, LiteralOp | ApplyOp | LoadOp | EvaluateOp | WithinOp | GuardOp | YieldOp)
+    return isinstance(op, LiteralOp | ApplyOp | LoadOp | EvaluateOp | WithinOp | InsideOp | GuardOp | YieldOp)
 
 
 def lower_windows(kernel: KernelOp, row: Row, target: Target) -> None:
@@ -168,12 +173,21 @@ def lower_windows(kernel: KernelOp, row: Row, target: Target) -> None:
     block = Symbol(ceil_div(row.steps, width))
     dimensions = [*row.outer, block]
     count = prod(each.type.size for each in dimensions)
-    share = ceil_div(count, task_count(point.type.size * work_of(kernel.block)))
+    share = ceil_div(count, task.count_for(point.type.size * work_of(kernel.block)))
+    limits = task.limits(point, [*row.outer, row.column])
+
+    def extent(dimension: Symbol) -> Count:
+        return (
+            limits.along(row.column).over(width * row.period)
+            if dimension is block
+            else limits.along(dimension)
+        )
+
     (part,) = task.numbered(ceil_div(count, share))
     never = task.convert(
         task.add(RoutineOp("mlg_opaque", [task.literal(0, "i64")], [ScalarType("i64")])), "bool"
     )
-    with task.share(part, share, dimensions) as coordinates:
+    with task.share(part, share, dimensions, extent) as coordinates:
         writer = _BlockWriter(task, row, coordinates, coordinates[block] * width, width, never)
         for is_inside in task.branch(writer.loads_are_inside()):
             if is_inside:
@@ -269,6 +283,11 @@ class _BlockWriter:
                     task.bind(op.value, task.literal(always, "bool"))
                 else:
                     task.bind(op.value, self._within(self._at(indices[op], step), op.size.data))
+            elif isinstance(op, InsideOp):
+                task.bind(
+                    op.value,
+                    task.add(InsideOp(task.values[op.size], self._at(indices[op], step), op.scale.data)),
+                )
             elif isinstance(op, EvaluateOp):
                 if isinstance(op.value.type, ScalarType):
                     task.bind(op.value, task.add(EvaluateOp(self._at(indices[op], step), op.value.type)))

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 
-from mlgraph.dialects.base import ops_of
+from mlgraph.dialects.base import arguments_of, ops_of
 from mlgraph.dialects.index import Index, Symbol, flatten, unflatten
 from mlgraph.dialects.kernel import ConvolveOp, Indexed, KernelOp
 from mlgraph.dialects.types import Buffer, Scalar
 from mlgraph.transforms.kernel.accesses import index_in_full
+from mlgraph.transforms.kernel.extents import Count, Limits, hints_in
 from mlgraph.transforms.lower.cpu.convolution.patch import Blocks
 from mlgraph.transforms.lower.cpu.convolution.routines import Routines
 from mlgraph.transforms.lower.cpu.convolution.tiling import Tiling
-from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div, task_count
+from mlgraph.transforms.lower.cpu.tasks import Task, ceil_div
 
 
 def convolution_in(kernel: KernelOp) -> ConvolveOp:
@@ -37,17 +38,32 @@ class Schedule:
         task, geometry, (images, *others) = self.task, self.geometry, results.counts
         counts = images, geometry.groups, *others, ceil_div(geometry.outputs, self.height)
         work = geometry.groups * geometry.outputs * prod(results.shape) * (geometry.depth + self.lanes)
-        share = ceil_div(prod(counts), task_count(work))
+        share = ceil_div(prod(counts), task.count_for(work))
         (number,) = task.numbered(ceil_div(prod(counts), share))
-        with task.share(number, share, list(map(Symbol, counts))) as point:
+        dimensions, places = list(map(Symbol, counts)), list(map(Symbol, results.shape[1:]))
+        first = [Symbol(geometry.images)]
+        extents = [
+            *map(task.limits(self.image, first).along, first),
+            *map(task.limits(self.position, places).along, places),
+        ]
+        blocks_of = dict(zip([dimensions[0], *dimensions[2:-1]], map(Count.over, extents, results.extents)))
+        task.kept_to.clear()  # it computes whole blocks
+        with task.share(
+            number, share, dimensions, lambda x: blocks_of.get(x, Count(task, x.type.size))
+        ) as point:
             image, task.indices[self.group], *blocks, part = point.values()
             task.copy_all(self._before)
             yield part * self.height, results.origin([image, *blocks])
 
     @contextmanager
     def each_block(self, blocks: Blocks) -> Iterator[tuple[Index, list[Index]]]:
-        """Its number and its origin."""
-        with self.task.grid(blocks.counts) as point:
+        """Of the channels and their taps: its number and its origin. The first one clears the sums."""
+        task, channels = self.task, [Symbol(blocks.shape[0])]
+        limits = Limits(task, hints_in(self.op.block), arguments_of(self.op.block)[0], channels)
+        needed = limits.along(channels[0]).over(blocks.extents[0]).at_least(1).index()
+        task.kept_to.clear()
+        with task.loop(blocks.counts[0], limit=needed) as first, task.grid(blocks.counts[1:]) as others:
+            point = [first, *others]
             yield flatten(point, blocks.counts), blocks.origin(point)
 
     @contextmanager

@@ -1,0 +1,233 @@
+"""Finds how much of each padded tensor must be computed, and removes the masks that this makes idle.
+
+Part of a tensor need not be computed for either of two reasons, so there are two walks.
+1. Forwards: it is made from padding, which may hold anything. Hints are where that starts.
+2. Backwards: nothing reads it, since each reader skips it or masks it.
+
+    y = where(in_extent, x, 0) @ w              y = x @ w, for the rows within the extent
+    z = where(is_needed, y, 0)          =>      z = y
+
+What is found only ever lets a kernel do less. One that computes the padding all the same is still right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from math import prod
+
+from xdsl.ir import Block
+
+from mlgraph.core.signature import VECTOR_PREFIX
+from mlgraph.dialects.base import Op, block_of, erase, nested_ops, replace
+from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
+from mlgraph.dialects.kernel import Body
+from mlgraph.dialects.tensor import (
+    ArgReduceOp,
+    BroadcastOp,
+    Builder,
+    CastOp,
+    ConcatenateOp,
+    ContractOp,
+    ConvolutionOp,
+    FuncOp,
+    GatherOp,
+    MapOp,
+    PadOp,
+    ReduceOp,
+    ReshapeOp,
+    Scan,
+    ScatterOp,
+    SliceOp,
+    TransposeOp,
+    UpdateOp,
+    WindowOp,
+)
+from mlgraph.dialects.tensor.movement import Sliced, View
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
+from mlgraph.dialects.tensor.padding import Axes, Extent, Extents, axes_of, is_padding_mask, mask_of
+from mlgraph.dialects.types import Value
+
+
+class Reach:
+    """For each value of one function, the extents outside of which its elements do not matter."""
+
+    def __init__(self, function: FuncOp) -> None:
+        self._padding: dict[Value, Extents] = {}  # from the forward walk
+        self._needed: dict[Value, Extents] = {}
+        self._written: dict[Op, Extents] = {}
+        self.exact: set[Value] = set()  # indices into an argument whose memory may end with its elements
+        self._vectors = {value for name, value in function.arguments if name.startswith(VECTOR_PREFIX)}
+        self.is_padded = any(
+            isinstance(op, MapOp) and op.fn.data in (IN_EXTENT, IS_NEEDED) for op in _ops_in(function)
+        )
+        if not self.is_padded:
+            return
+        for op in _ops_in(function):
+            _move_masks_behind(op)
+        _remove_unused(function, ())
+        ops = _ops_in(function)
+        self._order: dict[object, int] = {op: number for number, op in enumerate(ops)}
+        for op in ops:
+            if len(op.results) == 1 and op.value.type.size:
+                self._padding[op.value] = self._made_of_padding(op)
+        for op in reversed(ops):
+            self._visit_backwards(op)
+        for op in _ops_in(function):
+            if (mask := mask_of(op)) and mask.is_hint:
+                replace(op, [op.inputs[1]])
+        _remove_unused(function, {extent.size for extents in self._needed.values() for extent in extents})
+
+    def of(self, value: Value) -> Extents:
+        return self._needed.get(value, ())
+
+    def of_operand(self, op: Op, number: int) -> Extents:
+        """The part of an operand that the op reads, to compute its own needed part."""
+        if (mask := mask_of(op)) and number == 1:
+            return _union(self.of(op.value), [mask.extent])
+        axes = _axes_from(op, number)
+        if axes is None or (isinstance(op, GatherOp) and number == 1 and op.indices in self.exact):
+            return ()
+        return axes.inverse.moved(self.of(op.value))
+
+    def written_by(self, op: UpdateOp) -> Extents:
+        """Of the part. To write padding is to write nothing."""
+        return self._written.get(op, ())
+
+    def _made_of_padding(self, op: Op) -> Extents:
+        if mask := mask_of(op):
+            inner = self._padding.get(op.inputs[1], ())
+            return _union(inner, [mask.extent]) if mask.is_hint else _without(inner, mask.extent)
+        found = [
+            axes.moved(self._padding.get(each, ())) if (axes := _axes_from(op, number, True)) else ()
+            for number, each in enumerate(op.inputs)
+        ]
+        if isinstance(op, ConcatenateOp | UpdateOp | ScatterOp):
+            return _common(found[:2] if isinstance(op, UpdateOp) else found)
+        # A flag that is no padding itself may be a mask in a form that is not known here.
+        flags = [own for own, each in zip(found, op.inputs) if each.type.dtype == "bool"]
+        return _common([_union(*found), *(flags if isinstance(op, MapOp) else ())])
+
+    def _visit_backwards(self, op: Op) -> None:
+        if isinstance(op, GatherOp) and _source_of(op.x) in self._vectors:
+            self._note_exact(op.indices)
+        if len(op.results) != 1 or op.value in self.exact:
+            return
+        value, mask = op.value, mask_of(op)
+        padding, wanted = self._padding.get(value, ()), []
+        for use in list(value.uses):
+            user = use.operation
+            assert isinstance(user, Op)
+            needed = self.of_operand(user, use.index)
+            if mask and not mask.is_hint and mask.extent in needed:
+                user.operands[use.index] = op.inputs[1]
+            else:
+                wanted.append(needed)
+        if not wanted and mask:
+            erase(op)
+            return
+        self._needed[value] = tuple(x for x in _union(padding, _common(wanted)) if self._is_known(x.size, op))
+        if isinstance(op, UpdateOp):
+            self._written[op] = _union(self.of_operand(op, 1), self._padding.get(op.part, ()))
+
+    def _note_exact(self, value: Value) -> None:
+        self.exact.add(value)
+        if isinstance(op := value.owner, View):
+            self._note_exact(op.source)
+        elif isinstance(op, MapOp) and mask_of(op):
+            self._note_exact(op.inputs[1])
+
+    def _is_known(self, size: Value, op: Op) -> bool:
+        """Whether the size is found before the op, in its block or one around it."""
+        block: Block | None = block_of(size)
+        is_around = block is not None and block.find_ancestor_op_in_block(op) is not None
+        return is_around and self._order.get(size.owner, -1) < self._order[op]
+
+
+def _ops_in(function: FuncOp) -> list[Op]:
+    return list(nested_ops(function.block, Body))
+
+
+def _remove_unused(function: FuncOp, kept: Container[Value]) -> None:
+    for op in reversed(_ops_in(function)):
+        if isinstance(op, Primitive) and not op.value.uses and op.value not in kept:
+            erase(op)
+
+
+def _source_of(value: Value) -> Value:
+    while isinstance(value.owner, View):
+        value = value.owner.source
+    return value
+
+
+def _union(*groups: Iterable[Extent]) -> Extents:
+    return tuple(dict.fromkeys(extent for group in groups for extent in group))
+
+
+def _common(groups: list[Extents]) -> Extents:
+    return tuple(extent for extent in groups[0] if all(extent in each for each in groups)) if groups else ()
+
+
+def _without(extents: Extents, cleared: Extent) -> Extents:
+    """Another extent along the same axis, such as one from before a slice, goes too."""
+    low, high = cleared.stride, cleared.stride * cleared.bound
+    return tuple(each for each in extents if each.stride >= high or each.stride * each.bound <= low)
+
+
+def _move_masks_behind(op: Op) -> None:
+    """A view that is stored would store the cleared padding too. Behind it, the mask joins its reader."""
+    if isinstance(op, ReshapeOp | TransposeOp) and is_padding_mask(choice := op.x.owner):
+        mask = mask_of(choice)
+        assert mask is not None and isinstance(choice, MapOp)
+        if axes_of(op).moved([mask.extent]):
+            builder = Builder.replacing(op)
+            condition, x = (builder.add(_viewed_alike(op, each)) for each in choice.inputs[:2])
+            fill = builder.full(op.type, uniform_value(choice.inputs[2]))
+            replace(op, [builder.map("where", condition, x, fill)])
+            assert isinstance(x.owner, Op)
+            _move_masks_behind(x.owner)
+
+
+def _viewed_alike(op: ReshapeOp | TransposeOp, x: Value) -> Op:
+    return ReshapeOp(x, op.type.shape) if isinstance(op, ReshapeOp) else TransposeOp(x, op.order.data)
+
+
+def _axes_from(op: Op, number: int, is_forward: bool = False) -> Axes | None:
+    """The axes of an operand along which each element goes only to the same place of the result."""
+    if len(op.results) != 1 or not op.value.type.size or not op.inputs[number].type.size:
+        return None
+    old, new = op.inputs[number].type.shape, op.value.type.shape
+    if isinstance(op, MapOp | CastOp) or (isinstance(op, UpdateOp | ScatterOp) and number == 0):
+        return Axes((prod(old),), (prod(old),), {0: 0})
+    if isinstance(op, ReshapeOp | TransposeOp | BroadcastOp):
+        return axes_of(op)
+    pairs = _kept_axes(op, number, is_forward)
+    return Axes(old, new, dict(pairs)) if pairs is not None else None
+
+
+def _kept_axes(op: Op, number: int, is_forward: bool) -> Iterable[tuple[int, int]] | None:
+    old, new = op.inputs[number].type.shape, op.value.type.shape
+
+    def all_but(axis: int, growth: int = 0) -> Iterator[tuple[int, int]]:
+        return ((n, n + growth * (n > axis)) for n in range(len(old)) if n != axis)
+
+    if isinstance(op, ReduceOp):
+        return ((axis, n) for n, axis in enumerate(x for x in range(len(old)) if x not in op.axes.data))
+    if isinstance(op, ArgReduceOp | WindowOp | ConcatenateOp | Scan):
+        return all_but(op.axis.data, len(new) - len(old))
+    if isinstance(op, ContractOp):
+        return all_but(len(old) - 1 - number)
+    if isinstance(op, ConvolutionOp):
+        return [(0, number)] if number == 0 or op.groups.data == 1 else []
+    if isinstance(op, GatherOp):
+        axis = op.axis.data
+        return ((n, axis + n) for n in range(len(old))) if number else all_but(axis, len(new) - len(old))
+    if isinstance(op, PadOp) or (isinstance(op, Sliced) and number == isinstance(op, UpdateOp)):
+        moved = op.run_time_offsets if isinstance(op, Sliced) else ()
+        starts = zip(op.starts.data, op.steps.data)
+        may_cut = isinstance(op, SliceOp) or (isinstance(op, PadOp) and not is_forward)
+        return (
+            (n, n)
+            for n, each in enumerate(starts)
+            if each == (0, 1) and n not in moved and (may_cut or old[n] == new[n])
+        )
+    return None
