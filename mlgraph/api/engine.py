@@ -28,7 +28,8 @@ _SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, so no rank dr
 class Engine:
     def __init__(self, source: Source, device: Device, settings: Settings, cache: Cache) -> None:
         settings = settings._replace(disabled=tuple(sorted({*settings.disabled, *source.disabled})))
-        source.outline = with_bounds(source.outline, settings.bounds)
+        bounds = tuple((source.size_named(name), bound) for name, bound in settings.bounds)
+        source.outline = with_bounds(source.outline, bounds)
         self.source, self.device, self.settings = source, device, settings
         self.lock = threading.RLock()  # calls share the state and an arena
         self.group = device.group

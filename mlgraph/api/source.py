@@ -49,6 +49,10 @@ class Source:
         """The imports and data that it has read so far."""
         return ()
 
+    def size_named(self, name: str) -> str:
+        """The program's name for a size that the user names."""
+        return name
+
     def module(self, request: Request) -> ModuleOp:
         """A fresh module of the tensor stage."""
         raise NotImplementedError
