@@ -5,16 +5,26 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlgraph.api.imported import write_weights
-from mlgraph.api.model import Model, loads
+from mlgraph.api.bounds import checked_bounds
+from mlgraph.api.imported import TranslatedSource, write_weights
+from mlgraph.api.model import Model, loads, model_of
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import DeviceError, Error, InputError
-from mlgraph.frontend.importers.onnx import Narrow, Translation, UndecidedError, held, inputs_of, translate
+from mlgraph.frontend.importers.onnx import (
+    Narrow,
+    Translation,
+    UndecidedError,
+    held,
+    inputs_of,
+    sizes_of,
+    translate,
+)
 
 # isort: split
 # The import above has said what to install if these are missing.
@@ -36,6 +46,7 @@ class PreparedModel(BackendRep):
     def __init__(self, model: onnx.ModelProto, device: str, options: Mapping[str, Any]) -> None:
         self._model, self._device, self._options = model, device, options
         self._inputs = inputs_of(model)
+        self._bounded = {name for name, _ in checked_bounds(options.get("bounds") or {})}
         self._results = namedtupledict("Outputs", [each.name for each in model.graph.output])
         self._scratch = tempfile.TemporaryDirectory(prefix="mlgraph-")
         self._general: Model | None = None  # serves every call, if no input decides a shape
@@ -64,18 +75,25 @@ class PreparedModel(BackendRep):
     def _loaded(self, translation: Translation) -> Model:
         write_weights(self._weights, translation.arrays)
         self._narrow = translation.narrow
-        return loads(translation.text, self._device, **self._options)
+        options = dict(self._options)
+        consts = options.pop("consts", None) or {}
+        source = partial(TranslatedSource, "<string>", translation.text, translation.legend, consts)
+        return model_of(source, self._device, **options)
 
     def _specialised(self, given: Mapping[str, Array]) -> tuple[Model, frozenset[str]]:
         def key() -> object:
             values = [(name, given[name].dtype.str, given[name].tobytes()) for name in sorted(self._deciding)]
-            return *(each.shape for each in given.values()), *values
+            return *map(self._static_sizes, self._inputs, given.values()), *values
 
         if key() not in self._bound:
-            translation = translate(self._model, "the model", str(self._weights), given)
+            translation = translate(self._model, "the model", str(self._weights), given, self._bounded)
             self._deciding |= translation.deciding
             self._bound[key()] = self._loaded(translation), translation.deciding
         return self._bound[key()]
+
+    def _static_sizes(self, input_: onnx.ValueInfoProto, array: Array) -> tuple[int | None, ...]:
+        axes = {axis for axis, name in enumerate(sizes_of(input_)) if name in self._bounded}
+        return tuple(None if axis in axes else size for axis, size in enumerate(array.shape))
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         names = [each.name for each in self._inputs]

@@ -11,20 +11,53 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlgraph.api.source import TextSource, _compiler_version
+from mlgraph.api.source import Request, TextSource, _compiler_version
 from mlgraph.api.suffixes import KERAS_SUFFIXES
 from mlgraph.core.elements import Array
-from mlgraph.core.errors import InputError
+from mlgraph.core.errors import CompileError, InputError
 from mlgraph.exec.storage.cache import Cache, key_of
 from mlgraph.exec.storage.checkpoint import Checkpoint, write_checkpoint
 
 if TYPE_CHECKING:
-    from mlgraph.frontend.importers.formats import Reading
+    from xdsl.dialects.builtin import ModuleOp
+
+    from mlgraph.frontend.importers.formats import Legend, Reading
 
 KEPT_BYTES = 4 << 30  # of weights in the cache, beside those of the model being loaded
 
 
-class ImportedSource(TextSource):
+class TranslatedSource(TextSource):
+    """Its user knows the model and not the text, so sizes and errors go by the model's names."""
+
+    def __init__(
+        self, name: str, text: str, legend: Legend, consts: Mapping[str, Any], cache: Cache, ranks: int
+    ) -> None:
+        super().__init__(name, text, consts, cache, ranks)
+        self._legend, self._lines = legend, text.split("\n")
+
+    def size_named(self, name: str) -> str:
+        if not (size := self._legend.sizes.get(name, name)).isidentifier() and name in self._legend.sizes:
+            raise InputError(f"'{name}' is a sum of sizes, so it takes no bound", hint="bound its terms")
+        return size
+
+    def module(self, request: Request) -> ModuleOp:
+        try:
+            return super().module(request)
+        except CompileError as error:
+            place = error.calls[-1][1] if error.calls else error.place
+            if place and place.file == self.name:
+                origin = self._legend.origin_at(self._lines[place.line - 1], place.column - 1)
+                error.message += f" (in {origin})" if origin else ""
+            bounded = sorted({name for each in self.outline.graphs["main"] for name, _ in each.bounds})
+            if bounded and "run-time" in error.message:  # the usual hints are for those who write the text
+                error.hint = (
+                    f"the sizes with bounds ({', '.join(bounded)}) are known only at run time; "
+                    "leave out a bound, and the model is compiled once for each value of that size"
+                )
+            raise
+
+
+class ImportedSource(TranslatedSource):
     def __init__(
         self, path: str | os.PathLike[str], consts: Mapping[str, Any], cache: Cache, ranks: int
     ) -> None:
@@ -34,7 +67,7 @@ class ImportedSource(TextSource):
             folder = Path(self._scratch.name)
         else:
             folder = cache.directory / "weights"
-        super().__init__(path, _translated(path, folder, cache), consts, cache, ranks)
+        super().__init__(path, *_translated(path, folder, cache), consts, cache, ranks)
         self.outline = self.outline._replace(graphs={"main": self.outline.graphs["main"]})
 
 
@@ -59,17 +92,17 @@ def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
         write_checkpoint(path, Checkpoint(arrays))
 
 
-def _translated(path: str, folder: Path, cache: Cache) -> str:
+def _translated(path: str, folder: Path, cache: Cache) -> tuple[str, Legend]:
     """A warm start finds the text and the weights again, and imports neither `onnx` nor `keras`."""
     content = content_of(path)
     key = key_of("imported", os.path.abspath(path), content)
     entry = key_of(key, _compiler_version())
     if (stored := cache.get(entry)) is not None:
-        text, external, weights, digest = pickle.loads(stored)  # the cache's own entry, which it has verified
+        text, legend, external, weights, digest = pickle.loads(stored)  # the cache has verified its entry
         if _weights_file(folder, key, external) == weights and _digest(weights) == digest:
             with contextlib.suppress(OSError):
                 os.utime(weights)
-            return str(text)
+            return text, legend
 
     external, translate = read_model(path, content)
     weights = _weights_file(folder, key, external)
@@ -78,8 +111,10 @@ def _translated(path: str, folder: Path, cache: Cache) -> str:
         folder.mkdir(mode=0o700, exist_ok=True)
     _trim(folder)
     write_weights(weights, translation.arrays)
-    cache.put(entry, pickle.dumps((translation.text, external, weights, _digest(weights))))
-    return translation.text
+    cache.put(
+        entry, pickle.dumps((translation.text, translation.legend, external, weights, _digest(weights)))
+    )
+    return translation.text, translation.legend
 
 
 def _weights_file(folder: Path, key: str, external: list[str]) -> Path:

@@ -68,7 +68,7 @@ def test_a_case_in_which_the_model_is_invalid_is_refused_when_it_is_met(tmp_path
 
 
 def test_what_no_case_supports_is_refused_at_once():
-    assert "operator NonZero" in refusal(network(f"{squeezed('x', 1, 'h')}  y = NonZero(h)"))
+    assert "operator Multinomial" in refusal(network(f"{squeezed('x', 1, 'h')}  y = Multinomial(h)"))
 
 
 def test_squeeze_without_axes_follows_symbolic_sizes():
@@ -166,7 +166,9 @@ def test_a_loop_whose_condition_only_counts_stacks_its_outputs(loads):
 
 
 def test_a_loop_that_stops_early_gives_no_padded_outputs():
-    assert "length is decided at run time" in refusal(recurrence("top, one"))
+    for xs, steps in (([[2, 1]] * 3, 3), ([[2, 1], [1, 3], [1, 1]], 2), ([[1, 2]] * 3, 1)):
+        (stacked,) = onnx_backend.run_model(recurrence("top, one"), [np.float32(xs)], "reference")
+        assert_allclose(stacked, np.cumprod(xs, 0)[:steps])
     with pytest.raises(mlgraph.RunError, match="stopped early"):
         onnx_backend.run_model(recurrence("u, two"), [normal(3, 2)], "reference")
 

@@ -47,9 +47,9 @@ def test_the_imported_source_stands_alone(path, tmp_path):
 
 
 def test_a_refused_import_writes_nothing(tmp_path, capsys):
-    onnx.save(parsed("g (float[2] x) => (int64 y) { y = NonZero(x) }"), tmp_path / "net.onnx")
+    onnx.save(parsed("g (float[2] x) => (int64 y) { y = Multinomial(x) }"), tmp_path / "net.onnx")
     assert main(["import", str(tmp_path / "net.onnx"), "-o", str(tmp_path / "net.mlg")]) == 1
-    assert "operator NonZero" in capsys.readouterr().err
+    assert "operator Multinomial" in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["net.onnx"]
 
 

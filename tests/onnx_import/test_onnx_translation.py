@@ -170,13 +170,13 @@ def test_windows_follow_symbolic_sizes(node):
 def test_everything_unsupported_is_named_in_one_message():
     message = refusal(
         parsed("""g (float[1, 1, 4, 4] x, complex64[2] h, seq(float[2]) s) => (float y, float z) {
-            a = NonZero(x)
+            a = Multinomial(x)
             b = own.Magic(a)
             c = Resize<mode = "area">(b)
             d = Cast<to = 8>(c)
             e = Relu<slope = 2>(d)
-            f = NonZero(e)
-            y = If(f) <then_branch = t () => (float p) { p = Unique(x) },
+            f = Multinomial(e)
+            y = If(f) <then_branch = t () => (float p) { p = Optional(x) },
                        else_branch = u () => (float q) { q = Neg(x) }>
             z = Neg(h)
         }""")
@@ -185,12 +185,12 @@ def test_everything_unsupported_is_named_in_one_message():
         "model.onnx uses what mlgraph does not support:",
         "  element type complex64, at input 'h'",
         "  a value of sequence type, at input 's'",
-        "  operator NonZero, at node 'a' and 1 more",
+        "  operator Multinomial, at node 'a' and 1 more",
         "  operator own.Magic, at node 'b'",
         "  attribute mode=area of Resize, at node 'c'",
         "  element type string, at node 'd'",
         "  attribute slope=2 of Relu, at node 'e'",
-        "  operator Unique, at node 'p'",
+        "  operator Optional, at node 'p'",
     ]
 
 
@@ -222,7 +222,7 @@ def test_only_what_could_be_learnt_is_among_the_weights():
         model.graph.value_info.add(name=name).metadata_props.add(key=key, value=kind)
     assert "ref weights = [val_2, gain, heat]" in text_of(model)
     assert onnx_backend.is_compatible(model)
-    assert not onnx_backend.is_compatible(parsed("g (float[2, 2] x) => (float y) { y = NonZero(x) }"))
+    assert not onnx_backend.is_compatible(parsed("g (float[2, 2] x) => (float y) { y = Multinomial(x) }"))
 
 
 def test_bit_casts_of_inputs_and_constants():

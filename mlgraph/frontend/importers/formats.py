@@ -8,6 +8,18 @@ from typing import NamedTuple
 from mlgraph.core.elements import Array
 
 
+class Legend(NamedTuple):
+    """How a text corresponds to the model that it came from, for users who never see the text."""
+
+    sizes: Mapping[str, str] = {}  # the text's name for each size that the model names
+    origins: Mapping[str, Sequence[tuple[range, str]]] = {}  # by statement: the node behind each span of it
+
+    def origin_at(self, line: str, offset: int) -> str | None:
+        offset -= len(line) - len(line.lstrip())
+        around = [each for each in self.origins.get(line.strip(" {"), ()) if offset in each[0]]
+        return min(around, key=lambda each: len(each[0]))[1] if around else None
+
+
 class Imported(NamedTuple):
     text: str
     arrays: Mapping[str, Array]  # what the text loads from the file of weights
@@ -15,6 +27,7 @@ class Imported(NamedTuple):
     untrained: Sequence[str]  # the other states
     advice: Sequence[str]  # how to train it
     warnings: Sequence[str]  # where training may not be what the user expects
+    legend: Legend = Legend()
 
 
 class Reading(NamedTuple):

@@ -61,7 +61,7 @@ def arranged(
     for statement in statements:
         name = sole_target(statement)
         read = set(names_in(statement)) - {name}
-        if name and bindings[name] == 1 and read & fixed and not read & changing:
+        if name and bindings[name] == 1 and name not in varying and read & fixed and not read & changing:
             fixed.add(name)
             changing.remove(name)
             hoisted.append(statement)

@@ -3,7 +3,13 @@
 from mlgraph.core.errors import InputError
 
 try:
-    from mlgraph.frontend.importers.onnx.model import Translation, UndecidedError, inputs_of, translate
+    from mlgraph.frontend.importers.onnx.model import (
+        Translation,
+        UndecidedError,
+        inputs_of,
+        sizes_of,
+        translate,
+    )
     from mlgraph.frontend.importers.onnx.narrow import Narrow, held
     from mlgraph.frontend.importers.onnx.reading import read
 except ModuleNotFoundError as error:
@@ -11,4 +17,4 @@ except ModuleNotFoundError as error:
         raise
     raise InputError("reading ONNX needs the onnx package", hint="pip install onnx") from None
 
-__all__ = ["Narrow", "Translation", "UndecidedError", "held", "inputs_of", "read", "translate"]
+__all__ = ["Narrow", "Translation", "UndecidedError", "held", "inputs_of", "read", "sizes_of", "translate"]

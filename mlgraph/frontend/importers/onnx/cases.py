@@ -23,7 +23,7 @@ from typing import NamedTuple
 from onnx import GraphProto, NodeProto
 
 from mlgraph.frontend.importers.onnx.scope import Scope
-from mlgraph.frontend.importers.onnx.translator import Translator, place_of
+from mlgraph.frontend.importers.onnx.translator import Translator, origin_of, place_of
 from mlgraph.frontend.importers.onnx.values import NotKnownError, OpenCaseError, Value
 
 _MOST_SPLITS = 31  # each writes the rest of the graph once more
@@ -74,7 +74,8 @@ class Cases:
                 return kept.outputs
         for cause, places in (*true.refusals.items(), *false.refusals.items()):
             translator.refusals.setdefault(cause, []).extend(places)
-        script.compound(f"if {condition}", true.statements, false.statements)
+        with script.writing_for(origin_of(nodes[0])):
+            script.compound(f"if {condition}", true.statements, false.statements)
         return true.outputs + false.outputs
 
     def _side(self, nodes: Sequence[NodeProto], scope: Scope) -> _Side:

@@ -13,14 +13,14 @@ import onnx
 
 from mlgraph.core.elements import NUMPY_TYPES, Array, describe
 from mlgraph.core.errors import CompileError, InputError
-from mlgraph.frontend.importers.formats import refusal_message
+from mlgraph.frontend.importers.formats import Legend, refusal_message
 from mlgraph.frontend.importers.onnx.cases import Cases
 from mlgraph.frontend.importers.onnx.narrow import NARROW_TYPES, Narrow
 from mlgraph.frontend.importers.onnx.scope import Scope
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 from mlgraph.frontend.importers.onnx.translator import Translator, opsets_of
 from mlgraph.frontend.importers.onnx.values import SMALL, NotKnownError, RefusalError, Value, element_type
-from mlgraph.frontend.importers.script import comment
+from mlgraph.frontend.importers.script import comment, identifier
 
 _ANONYMOUS = ("", "?", "None", "-1")  # what exporters call a size that has no name
 
@@ -30,6 +30,7 @@ class Translation(NamedTuple):
     arrays: Mapping[str, Array]  # what the text loads from the file of weights
     trained: Sequence[str]  # those of them that `weights` lists
     untrained: Sequence[str]  # the other states
+    legend: Legend
     deciding: frozenset[str]  # the inputs whose values decide a shape
     narrow: Sequence[Narrow | None]  # for each result, its type in ONNX, if the program's only holds that
 
@@ -39,9 +40,16 @@ class UndecidedError(CompileError):
 
 
 def translate(
-    model: onnx.ModelProto, name: str, weights_file: str, inputs: Mapping[str, Array] | None = None
+    model: onnx.ModelProto,
+    name: str,
+    weights_file: str,
+    inputs: Mapping[str, Array] | None = None,
+    bounded: Set[str] = frozenset(),
 ) -> Translation:
-    """An input that decides a shape becomes a compile-time parameter, or is bound if `inputs` gives it."""
+    """An input that decides a shape becomes a compile-time parameter, or is bound if `inputs` gives it.
+
+    `inputs` also fixes every size that is not `bounded`.
+    """
     newest = onnx.defs.onnx_opset_version()
     if (opset := opsets_of(model).get("", newest)) > newest:
         message = f"{name} uses opset {opset}, and the installed onnx package knows up to {newest}"
@@ -49,7 +57,8 @@ def translate(
     deciding: set[str] = set()
     while True:  # which values decide shapes shows only on the way
         translator, scope = Translator(model, deciding), Scope(opsets_of(model))
-        parameters = _Parameters(translator, deciding, inputs or {})
+        parameters = _Parameters(translator, deciding, inputs or {}, bounded)
+        parameters.name_sizes(inputs_of(model))
         for each in inputs_of(model):
             with translator.noting(f"input '{each.name}'", scope, [each.name]):
                 narrow = NARROW_TYPES.get(each.type.tensor_type.elem_type)
@@ -75,6 +84,7 @@ def translate(
             for label in stored
             if label in translator.script.untrained and stored[label].keyword == "state"
         ],
+        Legend({label: size.text for label, size in parameters.sizes.items()}, translator.script.origins()),
         frozenset(deciding & {each.name for each in inputs_of(model)}),
         [each.narrow for each in cases[0]],
     )
@@ -86,11 +96,40 @@ def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [each for each in model.graph.input if each.name not in weights]
 
 
+def sizes_of(input_: onnx.ValueInfoProto) -> list[int | str]:
+    """A number or a name for each axis."""
+
+    def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> int | str:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        return identifier(f"{input_.name} size {axis}") if dim.dim_param in _ANONYMOUS else dim.dim_param
+
+    return [size(*each) for each in enumerate(input_.type.tensor_type.shape.dim)]
+
+
 class _Parameters:
-    def __init__(self, translator: Translator, deciding: Set[str], given: Mapping[str, Array]) -> None:
-        self._translator, self._deciding, self._given = translator, deciding, given
-        self._sizes: dict[str, Symbol] = {}
+    def __init__(
+        self, translator: Translator, deciding: Set[str], given: Mapping[str, Array], bounded: Set[str]
+    ) -> None:
+        self._translator, self._deciding, self._given, self._bounded = translator, deciding, given, bounded
+        self.sizes: dict[str, Symbol] = {}
         self.texts: list[str] = []
+
+    def name_sizes(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+        """A name such as `past + new` is the sum that it says, if its terms are sizes too."""
+        labels = [size for each in inputs for size in sizes_of(each) if isinstance(size, str)]
+        terms = {
+            label: [term.strip() for term in label.split("+")]
+            for label in labels
+            if not self._given or label in self._bounded
+        }
+        sums = {label: each for label, each in terms.items() if "+" in label and set(each) <= terms.keys()}
+        self.sizes = {
+            label: Symbol(self._translator.script.fresh(label)) for label in terms if label not in sums
+        }
+        self.sizes |= {
+            label: Symbol(" + ".join(self.sizes[x].text for x in each)) for label, each in sums.items()
+        }
 
     def add(self, input_: onnx.ValueInfoProto) -> Value:
         translator, given = self._translator, self._given.get(input_.name)
@@ -111,7 +150,7 @@ class _Parameters:
 
     def result_types(self, outputs: Sequence[Value]) -> str:
         """An annotation, if every size can be said in terms of the parameters."""
-        named = set(self._sizes.values())
+        named = set(self.sizes.values())
         if not all(isinstance(size, int) or size in named for each in outputs for size in each.shape):
             return ""
         types = ", ".join(describe(each.dtype, list(map(str, each.shape))) for each in outputs)
@@ -127,19 +166,12 @@ class _Parameters:
             if type_.HasField("shape") and wrong:
                 expected = onnx.helper.printable_type(input_.type)
                 raise InputError(f"'{input_.name}' must be {expected}, but its shape is {list(given.shape)}")
-            return list(given.shape)
+            if not type_.HasField("shape"):
+                return list(given.shape)
+            return [self.sizes.get(str(label), size) for label, size in zip(sizes_of(input_), given.shape)]
         if not type_.HasField("shape"):
             raise NotKnownError("an input whose rank is not declared")
-        shape: list[Size] = []
-        for axis, dim in enumerate(type_.shape.dim):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                shape.append(dim.dim_value)
-                continue
-            label = f"{input_.name} size {axis}" if dim.dim_param in _ANONYMOUS else dim.dim_param
-            if label not in self._sizes:
-                self._sizes[label] = Symbol(self._translator.script.fresh(label))
-            shape.append(self._sizes[label])
-        return shape
+        return [self.sizes[size] if isinstance(size, str) else size for size in sizes_of(input_)]
 
 
 def _refusal(name: str, translator: Translator) -> CompileError:

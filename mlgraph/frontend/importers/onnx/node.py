@@ -21,7 +21,7 @@ from mlgraph.core.elements import Array
 from mlgraph.frontend.importers.onnx.narrow import Narrow
 from mlgraph.frontend.importers.onnx.scope import Scope
 from mlgraph.frontend.importers.onnx.script import OnnxScript
-from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
+from mlgraph.frontend.importers.onnx.symbols import Size, Symbol, product
 from mlgraph.frontend.importers.onnx.values import (
     NotKnownError,
     OpenCaseError,
@@ -93,12 +93,26 @@ class Node:
             raise NotKnownError(f"{self.proto.op_type} with {role} computed at run time", value.sources)
         return list(elements.ravel().tolist())
 
+    def integers(self, value: Value, role: str) -> list[Size]:
+        """The same, for an input that may also be computed at run time, since a bound follows anyway."""
+        if value.elements is not None or value.state or value.is_setting:
+            return self.known(value, role)
+        (count,) = self.fixed([product(value.shape)], role)
+        name = self.let(role, value.text if value.dtype == "i64" else f"cast({value}, i64)")
+        self.script.sized_by_data.add(name)
+        return [Symbol(f"{name}[{n}]" if value.rank else name, natural=False) for n in range(count)]
+
+    def sized_by_data(self, expression: str, shape: Sequence[Size | None]) -> Value:
+        name = self.script.let(self.scope.label(self.proto.output[0]), expression)
+        self.script.sized_by_data.add(name)
+        return self.translator.variable(name, self.dtype, shape, set())
+
     def numbers(self, value: Value, role: str) -> list[Any]:
         return self.fixed(self.known(value, role), role)
 
     def fixed(self, sizes: Sequence[Size], role: str) -> list[Any]:
-        if any(isinstance(each, Symbol) for each in sizes):
-            raise NotKnownError(f"{self.proto.op_type} with symbolic {role}")
+        if symbols := [each.text for each in sizes if isinstance(each, Symbol)]:
+            raise NotKnownError(f"{self.proto.op_type} with symbolic {role} ({', '.join(symbols)})")
         return list(sizes)
 
     def assumed(self, condition: str) -> bool | None:

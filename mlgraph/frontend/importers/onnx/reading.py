@@ -27,8 +27,8 @@ def read(path: str, content: bytes) -> Reading:
         )
 
     def imported(weights_file: str) -> Imported:
-        text, arrays, trained, untrained, *_ = translate(model, path, weights_file)
-        return Imported(text, arrays, trained, untrained, [_ADVICE], warnings)
+        text, arrays, trained, untrained, legend, *_ = translate(model, path, weights_file)
+        return Imported(text, arrays, trained, untrained, [_ADVICE], warnings, legend)
 
     return Reading(external, imported)
 

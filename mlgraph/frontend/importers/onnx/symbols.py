@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 _ATOM = re.compile(r"[\w.]+(\[\d+\])*")
@@ -15,6 +15,8 @@ class Symbol:
 
     text: str
     natural: bool = True  # an integer that cannot be negative
+    # What a float or a truth value is exactly, in integers. Only those can become a run-time size again.
+    ratio: tuple[Size, int] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return self.text if _ATOM.fullmatch(self.text) else f"({self.text})"
@@ -70,6 +72,25 @@ def at_least_zero(size: Size) -> Size:
     if isinstance(size, int):
         return max(size, 0)
     return size if size.natural else Symbol(f"max({size}, 0)")
+
+
+def larger(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return max(a, b)
+    return a if a == b else Symbol(f"maximum({a}, {b})", is_natural(a) or is_natural(b))
+
+
+def smaller(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
+    return a if a == b else Symbol(f"minimum({a}, {b})", is_natural(a) and is_natural(b))
+
+
+def towards_zero(numerator: Size, divisor: Size) -> Size:
+    """The quotient by a natural number."""
+    if is_natural(numerator) or divisor == 1:
+        return numerator // divisor
+    return at_least_zero(numerator) // divisor - at_least_zero(-numerator) // divisor
 
 
 def rounded_up(size: Size, step: Size) -> Size:

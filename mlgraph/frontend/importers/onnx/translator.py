@@ -149,8 +149,9 @@ class Translator:
             self.node(node, scope)
 
     def node(self, node: NodeProto, scope: Scope) -> None:
-        place = place_of((*scope.callers, node)[0])
-        with self.noting(place, scope, node.output):
+        outermost = (*scope.callers, node)[0]
+        place = place_of(outermost)
+        with self.noting(place, scope, node.output), self.script.writing_for(origin_of(outermost)):
             if body := self._functions.get((node.domain, node.op_type, node.overload)):
                 self._call(body, node, scope)
                 return
@@ -263,6 +264,10 @@ class Translator:
 
 def place_of(node: NodeProto) -> str:
     return f"node '{node.name or next(iter(node.output), node.op_type)}'"
+
+
+def origin_of(node: NodeProto) -> str:
+    return f"{node.op_type}, at {place_of(node)}"
 
 
 def _refuse_narrow(what: str, values: Sequence[Value | _Inferred | None]) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, Array
+from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, Array, is_integer
 from mlgraph.frontend.importers.onnx.narrow import NARROW_TYPES, Narrow, held
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 
 SMALL = 64  # the most elements that shape arithmetic makes or takes
+_REARRANGING = ("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze")
 
 ONNX_TYPES = MappingProxyType(
     {dtype: onnx.helper.np_dtype_to_tensor_dtype(NUMPY_TYPES[dtype]) for dtype in REAL_DTYPES}
@@ -73,6 +74,14 @@ class Value:
 
     def made_by(self, operator: str) -> Origin | None:
         return self.origin if self.origin and self.origin.operator == operator else None
+
+    @property
+    def is_setting(self) -> bool:
+        """Whether it is an integer input or one of those that is only rearranged or cast."""
+        if not self.origin:
+            return bool(self.sources) and is_integer(self.dtype)
+        inputs = [each for each in self.origin.inputs if each and each.elements is None]
+        return self.origin.operator in _REARRANGING and all(each.is_setting for each in inputs)
 
     @property
     def rank(self) -> int:

@@ -45,18 +45,21 @@ def if_(node: Node, condition: Value, *, then_branch: GraphProto, else_branch: G
     for block, branch in zip(blocks, (then_branch, else_branch)):
         with script.block(block):
             sides.append(translator.subgraph(branch, node.scope, []))
-    results = []
+    results, clashes = [], []
     for output, (a, b) in enumerate(zip(*sides, strict=True)):
         sizes = list(zip(a.shape, b.shape))
-        clash = any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in sizes)
-        if condition.elements is None and (clash or a.rank != b.rank):
-            raise NotKnownError("If with branches of different shapes", condition.sources)
+        clashes.append([n for n, (x, y) in enumerate(sizes) if {type(x), type(y)} == {int} and x != y])
+        if condition.elements is None and a.rank != b.rank:
+            raise NotKnownError("If with branches of different ranks", condition.sources)
         if a.rank != b.rank:
             raise node.open_case(test, "branches of different ranks")
         results.append(_variable(node, output, a.dtype, [x if x == y else None for x, y in sizes]))
     for block, side in zip(blocks, sides):
         with script.block(block):
-            _assign(node, results, side)
+            values = [
+                f"with_run_time_sizes({x}, {axes}, {test})" if axes else x for x, axes in zip(side, clashes)
+            ]
+            _assign(node, results, values)
     script.compound(f"if {test}", *blocks)
     return list(results)
 
@@ -75,6 +78,11 @@ def _collector(node: Node, output: int, item: Value, count: Size, axis: int, out
     collector = _variable(node, output, item.dtype, shape)
     node.script.write(f"{collector} = zeros({shape}, {item.dtype})")
     return collector
+
+
+def _first_rows(node: Node, x: Value, count: str) -> Value:
+    name = node.let("rows", f"{x}[:{count}]")
+    return node.translator.variable(name, x.dtype, [None, *x.shape[1:]], set())
 
 
 def _follows_from(value: Value | None, counters: Set[Value]) -> bool:
@@ -112,7 +120,9 @@ def loop(
         counted = True
     if not limit and counted:
         raise node.refuse("no end")
-    if items and not (limit and counted):
+    trips = limit and (_scalar(limit) if limit.elements is None else limit.elements.item())
+    is_endless = not limit or (isinstance(trips, int) and trips >= _ENDLESS)
+    if items and is_endless and not counted:
         sources = condition.sources if condition and _is_true(again) else frozenset()
         raise NotKnownError("Loop with outputs whose length is decided at run time", sources)
 
@@ -122,28 +132,31 @@ def loop(
         collectors = [
             _collector(node, len(carried) + n, each, count, 0, outside) for n, each in enumerate(items)
         ]
-    trips = limit and (_scalar(limit) if limit.elements is None else limit.elements.item())
+    with script.block(block):
+        for collector, item in zip(collectors, items):
+            script.write(f"{collector}[{counter}] = {item}")
     if counted or not condition:
         with script.block(block):
-            for collector, item in zip(collectors, items):
-                script.write(f"{collector}[{counter}] = {item}")
             _assign(node, carried, finals)
         script.compound(f"for {counter} in range({trips})", block)
         return [*carried, *collectors]
 
     going = node.let("going", _scalar(condition))
-    if limit and limit.elements is not None and not (isinstance(trips, int) and trips >= _ENDLESS):
+    if limit and limit.elements is not None and not is_endless:
+        done = node.let("done", "0")
         with script.block(block):  # in this form, `grad` can pass through
+            if collectors:
+                script.write(f"{done} = {counter} + 1")
             _assign(node, [*carried, going], [*finals, _scalar(again)])
         guarded: list[ast.stmt] = []
         with script.block(guarded):
             script.compound(f"if {going}", block)
         script.compound(f"for {counter} in range({trips})", guarded)
-    else:
-        script.write(f"{counter} = array(0)")
-        with script.block(block):
-            _assign(node, [*carried, going, counter], [*finals, _scalar(again), f"{counter} + 1"])
-        script.compound(f"while {going} and {counter} < {trips}" if limit else f"while {going}", block)
+        return [*carried, *(_first_rows(node, each, done) for each in collectors)]
+    script.write(f"{counter} = array(0)")
+    with script.block(block):
+        _assign(node, [*carried, going, counter], [*finals, _scalar(again), f"{counter} + 1"])
+    script.compound(f"while {going} and {counter} < {trips}" if limit else f"while {going}", block)
     return list(carried)
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from mlgraph.core.elements import NUMPY_TYPES, Array, is_float, is_half, is_integer, wider
 from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, call
-from mlgraph.frontend.importers.onnx.symbols import Symbol, is_natural
+from mlgraph.frontend.importers.onnx.ratios import ratio_after, ratio_of
+from mlgraph.frontend.importers.onnx.symbols import Symbol, is_natural, towards_zero
 from mlgraph.frontend.importers.onnx.values import SMALL, Value, operands
 
 Fold = Callable[..., Any]
@@ -36,8 +37,13 @@ def _folded(
             return numeric(*(NUMPY_TYPES[each.dtype].type(item) for each, item in zip(inputs, items))).item()
         if exact and not is_float(inputs[-1].dtype) and (simpler := exact(*items)) is not None:
             return simpler
+        ratios = [ratio_of(item, is_integer(each.dtype)) for each, item in zip(inputs, items)]
+        is_cast = node.proto.op_type.startswith("Cast")
+        ratio = ratios[0] if is_cast and node.dtype != "bool" else ratio_after(node.proto.op_type, *ratios)
+        if ratio and is_integer(node.dtype):
+            return towards_zero(*ratio)
         text = template.format(*(f"({each})" for each in items))
-        return Symbol(f"as_f32({text})" if node.dtype == "f32" else text, natural=False)
+        return Symbol(f"as_f32({text})" if node.dtype == "f32" else text, False, ratio)
 
     return np.asarray(np.frompyfunc(element, len(arrays), 1)(*arrays), object)
 
@@ -79,7 +85,7 @@ def divide(node: Node, a: Value, b: Value) -> Result:
         [a, b],
         "truncated_divide({}, {})",
         lambda x, y: (x - np.fmod(x, y)) // y,
-        lambda x, y: x // y if is_natural(x) and is_natural(y) else None,
+        lambda x, y: towards_zero(x, y) if is_natural(y) else None,
     )
 
 
@@ -105,7 +111,9 @@ def power(node: Node, x: Value, y: Value) -> Result:
 
 def where(node: Node, condition: Value, a: Value, b: Value) -> Result:
     def choose(chosen: Any, first: Any, second: Any) -> Any:
-        return None if isinstance(chosen, Symbol) else first if chosen else second
+        if not isinstance(chosen, Symbol):
+            return first if chosen else second
+        return second + chosen.ratio[0] * (first - second) if chosen.ratio and is_integer(a.dtype) else None
 
     folded = _folded(node, [condition, a, b], "{1} if {0} else {2}", np.where, choose)
     return call("where", condition, *operands(a, b)) if folded is None else folded
@@ -205,7 +213,7 @@ def dropout(
 
 
 RULES: Mapping[str, Rule] = {
-    "Abs": _row("abs({})", np.abs),
+    "Abs": _row("abs({})", np.abs, lambda x: x if is_natural(x) else Symbol(f"max({x}, {-x})")),
     "Acos": _row("arccos({})"),
     "Acosh": _row("arccosh({})"),
     "Add": _row("{} + {}", np.add, operator.add),

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlgraph.core.elements import is_float, total_dtype, wider
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
-from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
+from mlgraph.frontend.importers.onnx.symbols import Size, Symbol, is_natural, larger
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
 Combination = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -19,8 +19,8 @@ _ENDLESS = (2**31 - 1, 2**63 - 1)  # what exporters write for "to the end"
 
 def _bounds(start: Size, stop: Size, step: Size, size: Size) -> slice:
     """ONNX clamps as Python does, except that a backward slice from before the start keeps one element."""
-    if isinstance(step, int) and step < 0 and isinstance(start, int) and start < -1:
-        start = max(start, -size) if isinstance(size, int) else Symbol(f"max({start}, {-size})", False)
+    if isinstance(step, int) and step < 0 and not is_natural(start) and start != -1:
+        start = larger(start, -size)
     forward = isinstance(step, int) and step > 0
     endless = stop in _ENDLESS if forward else isinstance(step, int) and -stop - 1 in _ENDLESS
     return slice(
@@ -33,7 +33,7 @@ def _bounds(start: Size, stop: Size, step: Size, size: Size) -> slice:
 def slice_(
     node: Node, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Result:
-    first, last = node.known(starts, "bounds"), node.known(ends, "bounds")
+    first, last = node.integers(starts, "starts"), node.integers(ends, "ends")
     chosen = [axis_of(n, x.rank) for n in node.numbers(axes, "axes")] if axes else range(len(first))
     strides = node.known(steps, "steps") if steps else [1] * len(first)
     slices = [slice(None)] * x.rank

@@ -90,7 +90,7 @@ def top_k(
     node: Node, x: Value, k: Value, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1
 ) -> list[Result]:
     """The order is free when `sorted` is 0."""
-    axis, (count,) = axis_of(axis, x.rank), node.known(k, "a count")
+    axis, (count,) = axis_of(axis, x.rank), node.integers(k, "count")
     keys = x.text if not largest else f"-{x}" if is_float(x.dtype) else f"~{x}"
     order = node.let("order", f"argsort({keys}, {axis})[{':, ' * axis}:{count}]")
     shape: list[Size | None] = [None if n == axis else size for n, size in enumerate(x.shape)]

@@ -11,6 +11,7 @@ import numpy as np
 from mlgraph.core.elements import is_float
 from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
+from mlgraph.frontend.importers.onnx.ratios import ratio_of
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
 
@@ -31,6 +32,8 @@ def _scaled(size: Size, scale: Any) -> Size:
         return size * int(scale)
     if isinstance(size, int) and isinstance(scale, float):
         return math.floor(np.float32(size) * np.float32(scale))
+    if isinstance(scale, float) and (ratio := ratio_of(scale)):
+        return size * ratio[0] // ratio[1]
     return Symbol(f"floor(as_f32({size} * {scale}))")
 
 

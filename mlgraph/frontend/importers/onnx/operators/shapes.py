@@ -88,7 +88,7 @@ def reshape(node: Node, x: Value, shape: Value, *, allowzero: Flag = 0) -> Resul
         if size == 0:
             sizes[axis] = x.shape[axis]
         elif isinstance(size, Symbol) and not size.natural:
-            sizes[axis] = Symbol(f"{size} or {x.shape[axis]}", natural=False)
+            sizes[axis] = Symbol(f"size_or({size}, {x.shape[axis]})", natural=False)
     return reshaped(x, _without_minus_one(sizes, x.shape))
 
 
@@ -163,7 +163,7 @@ def split(
     num_outputs: int | None = None,
 ) -> list[Result]:
     axis, count = axis_of(axis, x.rank), len(node.proto.output)
-    sizes = node.known(given_sizes, "sizes") if given_sizes else list(split)
+    sizes = node.integers(given_sizes, "sizes") if given_sizes else list(split)
     if not sizes:
         even = rounded_up(x.shape[axis], count)
         sizes = [*[even] * (count - 1), x.shape[axis] - even * (count - 1)]
@@ -212,7 +212,7 @@ def expand(node: Node, x: Value, shape: Value) -> Result:
             return new if old == 1 else old
         if isinstance(old, int) or isinstance(new, int):
             return new if isinstance(new, int) else old
-        return Symbol(f"{old} if {new} == 1 else {new}")
+        return Symbol(f"expanded_size({new}, {old})")
 
     sizes = node.known(shape, "a shape")
     rank = max(len(sizes), x.rank)
