@@ -41,7 +41,7 @@ from mlgraph.frontend.tensors.conversion import (
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.products import einsum, matmul_as
 from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
-from mlgraph.frontend.tensors.sizes import sizes_in
+from mlgraph.frontend.tensors.sizes import EXTREMA, as_seen, sizes_in
 from mlgraph.frontend.tensors.values import Builtin, ElementType, Tensor, is_number
 
 
@@ -186,6 +186,8 @@ def _extremum(kind: str) -> Builtin:
     ) -> Any:  # fmt: skip
         if where is not None and initial is None:
             raise CompileError("with 'where' there may be no element, so give 'initial' too")
+        if numbers and (sizes := sizes_in((x, *numbers))):
+            return as_seen(function, reduce(EXTREMA[f"{kind}imum"], sizes))
         if numbers and not all(map(is_number, (x, *numbers))):
             hint = f"use {kind}imum(x, y) to compare element by element, or {kind}(x, axis=...) to reduce"
             raise CompileError(f"{kind} takes one tensor, or numbers known at compile time", hint=hint)
