@@ -27,7 +27,6 @@ from mlgraph.dialects.types import Value
 from mlgraph.frontend.padding.layouts import (
     Padded,
     joined,
-    padded_shape,
     plain,
     plain_layout,
     regrouped,
@@ -146,9 +145,7 @@ def _pad(b: Padder, op: PadOp) -> Padded:
     for axis in changed:
         fitting = len(range(op.starts.data[axis], room_for(layout[axis]), op.steps.data[axis]))
         value = b.fitted(value, axis, min(fitting, value.type.shape[axis]))
-    if value.type.shape == padded_shape(layout):
-        return Padded(value, layout)
-    return b.copy(op, [value], layout)
+    return b.copy(op, [value], layout)  # even if it adds nothing: past it, what was cleared is not padding
 
 
 def _window(b: Padder, op: WindowOp) -> Padded:

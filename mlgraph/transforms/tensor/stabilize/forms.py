@@ -9,12 +9,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mlgraph.core.elements import ELEMENTS
+from mlgraph.core.elements import ELEMENTS, is_integer
 from mlgraph.dialects.base import Op
-from mlgraph.dialects.tensor import Builder, IdentityOp, MapOp, ReduceOp
-from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor import Builder, CastOp, IdentityOp, MapOp, ReduceOp
 from mlgraph.dialects.types import TensorType, Value
-from mlgraph.transforms.tensor.stabilize.matching import Moved, number_in, operands_of
+from mlgraph.transforms.tensor.stabilize.matching import Moved, bare, number_in, operands_of
 
 Recipe = Callable[[Builder], Value]
 
@@ -128,8 +127,8 @@ class _SumOfExponentials(NamedTuple):
     @property
     def is_shifted(self) -> bool:
         """Whether the exponents have had their maximum taken off already."""
-        exponents = operands_of(self.op.x, "exp")
-        if not (terms := exponents and operands_of(without_reshapes(*exponents), "subtract")):
+        exponents = operands_of(bare(self.op.x), "exp")
+        if not (terms := exponents and operands_of(bare(*exponents), "subtract")):
             return False
         top = Moved.of(terms[1]).source
         if unless_infinite := operands_of(top, "where"):
@@ -137,7 +136,7 @@ class _SumOfExponentials(NamedTuple):
         op = top.owner
         if not isinstance(op, ReduceOp) or (op.kind.data, op.axes) != ("max", self.op.axes):
             return False
-        return op.x.type == self.op.x.type and without_reshapes(op.x) is without_reshapes(terms[0])
+        return op.x.type == self.op.x.type and bare(op.x) is bare(terms[0])
 
     def logarithm(self, builder: Builder) -> tuple[Value, Value]:
         """In two parts: the shift, and the logarithm of the shifted sum."""
@@ -154,15 +153,25 @@ class _SumOfExponentials(NamedTuple):
 
 def _log_sum(value: Value) -> Recipe | None:
     """Of a sum of exponentials, or of their mean."""
-    count, moved = 1, Moved(value, ())
-    if (parts := operands_of(value, "divide")) and 0 < (number_in(parts[1]) or 0) < math.inf:
-        count, moved = number_in(parts[1]), Moved.of(parts[0])
+    moved, count = Moved(value, ()), None
+    if (parts := operands_of(value, "divide")) and (count := _log_count(parts[1])) is not None:
+        moved = Moved.of(parts[0])
     total = _SumOfExponentials.of(moved.source)
     if total is None or total.is_shifted:
         return None
     return lambda b: b.map(
-        "subtract", moved.applied_to(b, b.map("add", *total.logarithm(b))), math.log(count)
+        "subtract", moved.applied_to(b, b.map("add", *total.logarithm(b))), count(b) if count else 0.0
     )
+
+
+def _log_count(value: Value) -> Recipe | None:
+    """Of a positive number, or of an integer such as a run-time size."""
+    if 0 < (number := number_in(value) or 0) < math.inf:
+        return lambda b: b.full(Logarithm(value).type, math.log(number))
+    source = Moved.of(value).source
+    while isinstance(source.owner, CastOp):
+        source = Moved.of(source.owner.x).source
+    return Logarithm(value).as_written if is_integer(source.type.dtype) else None
 
 
 def _log_softmax(value: Value) -> Recipe | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mlgraph.core.elements import is_half
 from mlgraph.dialects.base import Op
+from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.tensor import Builder, CastOp, ConcatenateOp, GatherOp, IdentityOp, MapOp
-from mlgraph.dialects.tensor.movement import View
+from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.types import Value
 
@@ -39,8 +41,25 @@ def _working_dtype(value: Value) -> str:
     return "f32" if is_half(value.type.dtype) else value.type.dtype
 
 
+def _before_mask(value: Value) -> list[Value]:
+    """The operand, if the value is that with its padding cleared or trimmed."""
+    if not (choice := operands_of(value, "where")):
+        return []
+    test = choice[0]
+    while isinstance(test.owner, View):
+        test = test.owner.inputs[0]
+    return [choice[1]] if operands_of(test, IN_EXTENT) or operands_of(test, IS_NEEDED) else []
+
+
+def bare(value: Value) -> Value:
+    """Without the reshapes and the masks of padding that it has been through."""
+    while inner := _before_mask(value := without_reshapes(value)):
+        value = inner[0]
+    return value
+
+
 class Moved(NamedTuple):
-    """A value as the one that its elements are taken from, and the ops in between."""
+    """A value as the one that its elements are taken from, and the ops in between. Padding has no elements."""
 
     source: Value
     moves: tuple[Op, ...]
@@ -48,14 +67,18 @@ class Moved(NamedTuple):
     @staticmethod
     def of(value: Value) -> Moved:
         moves: list[Any] = []
-        while len(sources := moved_by(value.owner)) == 1:
+        while len(sources := _before_mask(value) or moved_by(value.owner)) == 1:
             moves.append(value.owner)
             value = sources[0]
         return Moved(value, tuple(reversed(moves)))
 
     def applied_to(self, builder: Builder, value: Value) -> Value:
+        """To a logarithm. So padding is cleared to that of 0, and stays out of a sum of exponentials."""
         for op in self.moves:
-            value = moving(builder, op, [value])
+            if _before_mask(op.value):
+                value = builder.map("where", op.inputs[0], value, -math.inf)
+            else:
+                value = moving(builder, op, [value])
         return value
 
 
