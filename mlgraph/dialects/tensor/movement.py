@@ -17,6 +17,8 @@ from mlgraph.dialects.tensor.ops import UNKNOWN, Indexing, IndexLimit, Primitive
 from mlgraph.dialects.tensor.traits import PureUnlessVariable
 from mlgraph.dialects.types import TensorType, Value
 
+DISTINCT = "mlg.distinct"  # on a scatter that repeats an index only for an element that nothing reads
+
 
 class View(Primitive):
     """Each element of the result is an element of `x`. Fusion turns these into index arithmetic."""

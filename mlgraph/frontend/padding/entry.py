@@ -9,16 +9,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from xdsl.dialects.builtin import UnitAttr
+
 from mlgraph.core.sizes import Size, is_static
 from mlgraph.dialects.base import add_argument
-from mlgraph.dialects.tensor import GatherOp
+from mlgraph.dialects.tensor import EmptyOp, GatherOp, ScatterOp
+from mlgraph.dialects.tensor.movement import DISTINCT
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.padding.layouts import (
+    Factors,
     Padded,
     joined,
     normal,
     padded_shape,
-    plain,
     plain_layout,
     room_for,
     static_tail,
@@ -35,8 +38,7 @@ def received(b: Padder, argument: Value) -> Padded:
     vector = add_argument(b.block, argument.type.shaped((room_for(factors),)))
     if not vector.type.size:
         return Padded(b.reshape(vector, padded_shape(layout)), layout)
-    run = static_tail(factors)
-    rows = normal([*factors[:-1], factors[-1] // run])
+    rows, run = _in_rows(factors)
     positions = b.cleared(Padded(b.true_positions(rows), (rows,))).value
     gathered = b.add(GatherOp(b.reshape(vector, [room_for(rows), run]), positions, 0))
     return b.trimmed(Padded(b.reshape(gathered, padded_shape(layout)), layout))
@@ -44,7 +46,6 @@ def received(b: Padder, argument: Value) -> Padded:
 
 def returned(b: Padder, results: Sequence[Value], structure: Any) -> tuple[list[Value], Any]:
     """The results, followed by their run-time sizes; and how they nest."""
-    values: list[Value] = []
     sizes: dict[int, int] = {}
 
     def described(size: int) -> object:
@@ -57,11 +58,26 @@ def returned(b: Padder, results: Sequence[Value], structure: Any) -> tuple[list[
             return item
         return {"vector": item, "shape": list(map(described, shape))}
 
-    for result in results:
-        x = b.padded[result]
-        if not is_static(result.type.shape):
-            flat = Padded(b.reshape(x.value, [x.value.type.size]), (joined(x.layout),))
-            x = b.trimmed(b.relaid(flat, 0, plain(result.type.size)))
-        values.append(x.value)
+    values = [b.padded[x].value if is_static(x.type.shape) else _as_vector(b, b.padded[x]) for x in results]
     structure = nesting(structure)
     return [*values, *map(b.size, sizes)], structure
+
+
+def _as_vector(b: Padder, x: Padded) -> Value:
+    """Each row goes to its true position, and the padding to one more. A gather would have to divide."""
+    factors, value = joined(x.layout), b.trimmed(x).value
+    if is_static(factors[1:]) or not value.type.size:
+        return b.reshape(value, [value.type.size])
+    rows, run = _in_rows(factors)
+    count = room_for(rows)
+    positions = b.cleared(Padded(b.true_positions(rows), (rows,)), fill=count).value
+    start = b.add(EmptyOp(value.type.shaped((count + 1, run))))
+    scatter = ScatterOp(start, positions, b.reshape(value, [count, run]), 0, "set")
+    scatter.attributes[DISTINCT] = UnitAttr()
+    return b.reshape(b.add(scatter), [(count + 1) * run])
+
+
+def _in_rows(factors: Factors) -> tuple[Factors, int]:
+    """The factors of the runs of elements that have no padding among them, and the length of one."""
+    run = static_tail(factors)
+    return normal([*factors[:-1], factors[-1] // run]), run

@@ -32,7 +32,7 @@ from mlgraph.transforms.attention.diagonals import read_by_diagonals
 from mlgraph.transforms.attention.halves import half_of_weights, narrowest, widen
 from mlgraph.transforms.attention.matching import Match, Refusal, Scores, keys_after, match_attention, name_of
 from mlgraph.transforms.attention.operands import is_large, operands_of
-from mlgraph.transforms.attention.padding import mask_padding, with_queries_cleared
+from mlgraph.transforms.attention.padding import as_padded, mask_padding
 from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.shifts import shift_for
@@ -115,7 +115,8 @@ def _rewrite(match: Match, composites: Composites, has_derivatives: bool) -> Non
     q, k, v = _operands(builder, match)
     output, top, *sums = builder.insert(composites.attention(q, k, v, has_derivatives))
     top = builder.add(IdentityOp(top, "stop_gradient"))
-    output = with_queries_cleared(builder, match, output) if has_derivatives else output
+    output = as_padded(builder, match, output, clears=has_derivatives)
+    sums = [as_padded(builder, match, each, clears=False) for each in sums]
     for op in earlier:
         move_before(op, last)
 

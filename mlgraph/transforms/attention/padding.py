@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from functools import cache
 
-from mlgraph.dialects.elementwise import IN_EXTENT
+from mlgraph.core.elements import Shape
+from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.tensor import Builder, IotaOp, MapOp
 from mlgraph.dialects.tensor.padding import Axes, Extent
 from mlgraph.dialects.types import Value
@@ -32,19 +33,24 @@ def mask_padding(match: Match) -> None:
         match.readers[op] = own._replace(logits=masked(own.logits, -math.inf), weights=weights)
 
 
-def with_queries_cleared(builder: Builder, match: Match, output: Value) -> Value:
-    """A query of the padding has no weights to divide by, so its gradient may be NaN. This clears that."""
+def as_padded(builder: Builder, match: Match, result: Value, clears: bool) -> Value:
+    """One of the composite's results, with hints for its padding.
+
+    A query of the padding has no weights to divide by, so its gradient may be NaN. A mask `clears` that.
+    """
     batches, queries, _ = match.frame
     own, rows, columns, _ = match.first.sizes
-    shape = own, batches // own, queries, output.type.shape[-1]
-    for extent in Axes((own, rows, columns), shape, {1 + match.keys_are_rows: 2}).moved(match.extents):
-        output = builder.map("where", _inside(builder, extent, output.type.shape), output, 0)
-    return output
+    shape = own, batches // own, queries, result.type.shape[-1]
+    extents = Axes((own, rows, columns), shape, {0: 0, 1 + match.keys_are_rows: 2}).moved(match.extents)
+    for fn in (IN_EXTENT, IS_NEEDED) if clears else (IS_NEEDED,):
+        for extent in extents:
+            result = builder.map("where", _inside(builder, extent, result.type.shape, fn), result, 0)
+    return result
 
 
-def _inside(builder: Builder, extent: Extent, shape: tuple[int, ...]) -> Value:
+def _inside(builder: Builder, extent: Extent, shape: Shape, fn: str = IN_EXTENT) -> Value:
     size, stride, bound = extent
     positions = builder.add(IotaOp(bound))
-    vector = builder.map(IN_EXTENT, positions, builder.broadcast(builder.reshape(size, ()), [bound]))
+    vector = builder.map(fn, positions, builder.broadcast(builder.reshape(size, ()), [bound]))
     frame = math.prod(shape) // (bound * stride), bound, stride
     return builder.reshape(builder.broadcast(builder.reshape(vector, (bound, 1)), frame), shape)

@@ -74,6 +74,7 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
             hint_channels(Index.of(first.args[0]))
             body.insert(YieldOp(input_at(*map(Index.of, first.args))))
         with body.nested(channels, geometry.taps) as second:
+            hint_channels(Index.of(second.args[0]))
             body.insert(
                 YieldOp(filter_at(flatten(list(map(Index.of, second.args)), (channels, geometry.taps))))
             )

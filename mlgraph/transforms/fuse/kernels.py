@@ -35,7 +35,7 @@ from mlgraph.dialects.tensor import (
     SparseProductOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor.movement import DISTINCT, without_reshapes
 from mlgraph.dialects.types import Scalar, ScalarType, Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.body import Body
@@ -232,12 +232,12 @@ def _write_scatter(body: Body, op: ScatterOp) -> None:
     frame = prod(shape[:axis]), op.indices.type.size, prod(shape[axis + 1 :])
 
     def write(position: Index) -> None:
-        body.hint(idle_terms(op, 2, position))
+        body.hint([*idle_terms(op, 2, position), *conditions_at(body.group.first.extents, position)])
         update = body.element(op.updates, position)
         index = views.in_indexed(shape, axis, op.indices, position, body.index_of)
         body.store(update, body.output(op.value), index, None if op.kind.data == "set" else op.kind.data)
 
-    if frame[1] > 1 and are_distinct(op.indices, shape[axis]):
+    if frame[1] > 1 and (DISTINCT in op.attributes or are_distinct(op.indices, shape[axis])):
         write(*body.point(op.updates.type.size))
         return
     (row,) = body.point(frame[0] * frame[2])

@@ -19,6 +19,7 @@ from mlgraph.dialects.module import all_ops
 from mlgraph.dialects.tensor import Builder, CastOp, ConstantOp, MapOp, PadOp
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
 
@@ -41,7 +42,7 @@ def take_masks_from_results(module: ModuleOp, run: Run) -> None:
 
 def _readers_of(value: Value) -> Iterator[Operation]:
     for op in (use.operation for use in value.uses):
-        yield from _readers_of(op.value) if isinstance(op, View) else [op]
+        yield from _readers_of(op.results[0]) if isinstance(op, View) or is_padding_mask(op) else [op]
 
 
 def _is_relu(op: MapOp) -> bool:

@@ -182,9 +182,9 @@ class Roots:
         self.by_op[op].append(root)
         if op.results:
             self.by_value[op.value].append(root)
-        if isinstance(op, UpdateOp):
+        if isinstance(op, UpdateOp | ScatterOp):
             self._limit(root, self.reach.written_by(op))
-        elif op.results and kind not in ("piece", "check", "scatter"):
+        elif op.results and kind not in ("piece", "check"):
             self._limit(root, self.reach.of(op.value))
         self._read_idle_sizes(root, op)
         return Access(root, Index.of(root.position))

@@ -6,7 +6,7 @@ keeps to a hint exactly, the masks that test the same can go, and `assuming_hint
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from operator import mul
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import Op, arguments_of, nested_ops, ops_of
 from mlgraph.dialects.index import Index, Symbol, Variable, flatten, unflatten
 from mlgraph.dialects.kernel import ApplyOp, ConvertOp, EvaluateOp, InsideOp, is_hint
-from mlgraph.dialects.types import IndexType, Scalar
-from mlgraph.transforms.kernel.accesses import index_in_full, split_for
+from mlgraph.dialects.types import IndexType, Scalar, ScalarType
+from mlgraph.transforms.kernel.accesses import index_in_full, joined, split_for
 from mlgraph.transforms.kernel.builder import KernelBuilder, truth_of
 
 ASSUMED = Text("assumed")
@@ -103,11 +103,21 @@ def _varies(number: Count | int) -> bool:
 
 
 class _Limit(NamedTuple):
-    """Holds while `index < size * scale`."""
+    """Holds while `position < size * scale`."""
 
     hint: InsideOp
-    index: Index
+    position: Index
     scale: int
+
+
+def copy_of(builder: KernelBuilder, size: Scalar) -> Scalar:
+    """A hint's size, read or computed again where the builder stands."""
+    assert isinstance(size.owner, Op)
+    for operand in size.owner.inputs:
+        if isinstance(operand.type, ScalarType):
+            copy_of(builder, operand)
+    builder.copy(size.owner)
+    return builder.values[size]
 
 
 class Limits:
@@ -117,32 +127,36 @@ class Limits:
         self,
         builder: KernelBuilder,
         hints: Iterable[InsideOp],
-        variable: Variable,
+        point: Mapping[Variable, Index],
         dimensions: Sequence[Symbol],
     ) -> None:
+        """`point` gives the variables of the hints' block in terms of the dimensions."""
         self._builder, self._dimensions, self._limits = builder, dimensions, list[_Limit]()
-        position = flatten([Index.of(x) for x in dimensions], [x.type.size for x in dimensions])
+        at = builder.indices | dict(point)
         for hint in hints:
-            others = [each for each in hint.inputs[1:] if each is not variable]
-            if all(each in builder.indices for each in others):
-                at = builder.indices | {variable: position}
+            if all(each in at for each in hint.inputs[1:]):
                 index, scale = (hint.index.substitute(at) // hint.scale.data).undivided()
                 strides = [index.stride(each) for each in dimensions]
                 if any(strides) and all(each is not None and each >= 0 for each in strides):
                     self._limits.append(_Limit(hint, index, scale))
 
+    @staticmethod
+    def of(
+        builder: KernelBuilder, hints: Iterable[InsideOp], variable: Variable, dimensions: Sequence[Symbol]
+    ) -> Limits:
+        """For one variable, which is cut into the dimensions."""
+        return Limits(builder, hints, {variable: joined(dimensions)}, dimensions)
+
     def bound(self, dimension: Symbol) -> bool:
-        return any(each.index.mentions(dimension) for each in self._limits)
+        return any(each.position.mentions(dimension) for each in self._limits)
 
     def along(self, dimension: Symbol) -> Count:
         """How many steps are needed, at whichever point of the other dimensions needs most."""
         builder, steps = self._builder, Count(self._builder, dimension.type.size)
         for hint, index, scale in self._limits:
             if stride := index.stride(dimension):
-                assert isinstance(hint.size.owner, Op)
-                builder.copy(hint.size.owner)
                 start = index.substitute(dict.fromkeys(self._dimensions, Index()))
-                room = Count(builder, builder.values[hint.size], 2**62) * scale - Count.of(builder, start)
+                room = Count(builder, copy_of(builder, hint.size), 2**62) * scale - Count.of(builder, start)
                 steps = room.at_least(0).over(stride).at_most(steps)
                 if sum(map(index.mentions, self._dimensions)) == 1:
                     builder.kept_to.add(hint)
@@ -167,7 +181,7 @@ class Packed:
         """Of one index of a kernel, with any others that the hints mention known already."""
         hints = [each for each in hints if variable in each.inputs]
         dimensions = split_for(variable, [each.index for each in hints])
-        limits = Limits(builder, hints, variable, dimensions)
+        limits = Limits.of(builder, hints, variable, dimensions)
         return Packed(builder, dimensions, list(map(limits.along, dimensions)))
 
     def coordinates(self, number: Index) -> dict[Symbol, Index]:

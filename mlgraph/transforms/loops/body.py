@@ -6,19 +6,21 @@ branches around them carry the lists that they change.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, product
 from math import prod
 
 from xdsl.ir import Block
 
+from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.base import Op, add_argument, arguments_of, ops_of
-from mlgraph.dialects.buffer import DataOp
+from mlgraph.dialects.buffer import CopyOp, DataOp
 from mlgraph.dialects.elementwise import REDUCTIONS
-from mlgraph.dialects.index import Index, Symbol, unflatten
+from mlgraph.dialects.index import Index, Symbol, Variable, unflatten
 from mlgraph.dialects.kernel import (
     ConvertOp,
+    InsideOp,
     LiteralOp,
     LoadOp,
     LocalOp,
@@ -33,11 +35,12 @@ from mlgraph.dialects.kernel import (
 )
 from mlgraph.dialects.types import Buffer, BufferType, IndexType, Scalar
 from mlgraph.transforms.kernel.accesses import joined, split_dimension
-from mlgraph.transforms.kernel.builder import Carried
+from mlgraph.transforms.kernel.builder import Carried, KernelBuilder
 from mlgraph.transforms.kernel.combiners import Combiner, Totals, combiners_of
 from mlgraph.transforms.kernel.costs import steps_of
+from mlgraph.transforms.kernel.extents import Limits, hints_in
 from mlgraph.transforms.loops.layout import Layout, inner_loops, is_unrolled
-from mlgraph.transforms.loops.nest import Launch
+from mlgraph.transforms.loops.nest import Launch, trips
 from mlgraph.transforms.loops.values import NumberingBuilder
 
 
@@ -139,11 +142,46 @@ class Body(NumberingBuilder):
     def launch(self, launch: Launch) -> None:
         self._launch = launch
         dimensions = self._rows.dimensions_of(launch)
-        for position in self._points(dimensions, launch in self.layout.unrolled, not inner_loops(launch)):
+        point = launch.point_at(self._rows.in_whole(launch, self.row, joined(dimensions)))
+        limits = self._limits(launch.block, point, dimensions)
+        for position in self._points(
+            dimensions, launch in self.layout.unrolled, not inner_loops(launch), limits
+        ):
             self.indices.update(launch.point_at(self._rows.in_whole(launch, self.row, position)))
             self.copy_all(ops_of(launch.block))
 
-    def _points(self, dimensions: Sequence[Symbol], unrolls: bool, is_flat: bool) -> Iterator[Index]:
+    def _limits(self, block: Block, point: Mapping[Variable, Index], dimensions: Sequence[Symbol]) -> Limits:
+        """Those that are the same for all rows, which may run in step."""
+        at, row = self.indices | dict(point), arguments_of(self.entry)[-1]
+        hints = [x for x in hints_in(block) if not (x.index.substitute(at) // x.scale.data).mentions(row)]
+        return Limits(self, hints, point, dimensions)
+
+    def hint_rows(self) -> None:
+        """If every launch skips the same rows, so may the kernel. The first row keeps what they all share."""
+        found = [
+            self._row_hints(x)
+            for x, _ in trips(*self.layout.loop.body)
+            if x in self._rows.strides and not isinstance(x.op, CopyOp)
+        ]
+        for size, coordinate in found[0] if found else ():
+            if all((size, coordinate) in each for each in found):
+                b = KernelBuilder(self.entry)
+                count = b.apply("maximum", b.load(self.argument(size), Index()), b.literal(1, "i64"))
+                b.insert(InsideOp(count, *coordinate.undivided(), Text("padding")))
+
+    def _row_hints(self, launch: Launch) -> list[tuple[Buffer, Index]]:
+        dimensions, found = self._rows.dimensions_of(launch), []
+        point = launch.point_at(self._rows.in_whole(launch, self.row, joined(dimensions)))
+        for hint in hints_in(launch.block):
+            coordinate, load = hint.index.substitute(point) // hint.scale.data, hint.size.owner
+            is_of_rows = coordinate.terms and not any(map(coordinate.mentions, dimensions))
+            if is_of_rows and isinstance(load, LoadOp) and launch.buffers[load.buffer] not in self._written:
+                found.append((launch.buffers[load.buffer], coordinate))
+        return found
+
+    def _points(
+        self, dimensions: Sequence[Symbol], unrolls: bool, is_flat: bool, limits: Limits | None = None
+    ) -> Iterator[Index]:
         """Independent ones. A block's threads share them out, and so do a lone core's vector lanes."""
         sizes = [each.type.size for each in dimensions]
         if self.layout.worker == "block" and not unrolls:
@@ -151,10 +189,15 @@ class Body(NumberingBuilder):
                 yield joined(dimensions, list(map(self.named, unflatten(position, sizes), sizes)))
         else:
             mode = "vector" if self.layout.worker == "core" and is_flat else None
-            yield from self._nest(dimensions, unrolls, mode)
+            yield from self._nest(dimensions, unrolls, mode, limits=limits)
 
     def _nest(
-        self, dimensions: Sequence[Symbol], unrolls: bool, mode: str | None = None, carrying: Carried = ()
+        self,
+        dimensions: Sequence[Symbol],
+        unrolls: bool,
+        mode: str | None = None,
+        carrying: Carried = (),
+        limits: Limits | None = None,
     ) -> Iterator[Index]:
         if unrolls:
             for point in product(*(range(each.type.size) for each in dimensions)):
@@ -164,7 +207,12 @@ class Body(NumberingBuilder):
         with ExitStack() as loops:
             point_in_loops = [
                 loops.enter_context(
-                    self.loop(x.type.size, mode if x is dimensions[-1] else None, None, carrying)
+                    self.loop(
+                        x.type.size,
+                        mode if x is dimensions[-1] else None,
+                        limits.limit(x) if limits else None,
+                        carrying,
+                    )
                 )
                 for x in dimensions
             ]
@@ -209,7 +257,8 @@ class Body(NumberingBuilder):
 
     def _steps(self, op: ReductionOp | ProductOp, carrying: Carried) -> Iterator[Index]:
         dimensions = split_dimension(arguments_of(op.block)[0], op.block, self.indices)
-        return self._nest(dimensions, is_unrolled(op), carrying=carrying)
+        limits = self._limits(op.block, {arguments_of(op.block)[0]: joined(dimensions)}, dimensions)
+        return self._nest(dimensions, is_unrolled(op), carrying=carrying, limits=limits)
 
     def _reduction(self, op: ReductionOp) -> None:
         running = [self._start(each, steps_of(op)) for each in combiners_of(op)]
@@ -233,8 +282,10 @@ class Body(NumberingBuilder):
     def _shared_steps(self, op: ReductionOp, running: Sequence[tuple[Combiner, Totals]]) -> Iterator[Index]:
         """Each thread or lane takes some steps, and then their totals are combined."""
         steps, carrying, lanes = steps_of(op), [totals for _, totals in running], self.layout.step_sharers
+        whole = [Symbol(steps)]
+        needed = self._limits(op.block, {op.variable: joined(whole)}, whole).along(*whole)
         if not running:
-            yield from self._loop(steps, [], "vector", ())
+            yield from self._loop(steps, [] if needed.is_known else [needed.scalar], "vector", ())
             return
         identities = [totals[:] for totals in carrying]
         partials = [[self.local(each.type.dtype, lanes) for each in totals] for totals in carrying]
@@ -246,19 +297,22 @@ class Body(NumberingBuilder):
         if self.layout.worker == "block":
             with self.loop(lanes, "vector") as lane:
                 with self.loop(
-                    -(-steps // lanes), None, (Index(steps + lanes - 1) - lane) // lanes, carrying
+                    -(-steps // lanes), None, (needed.index() + (lanes - 1) - lane) // lanes, carrying
                 ) as trip:
                     yield self.named(trip * lanes + lane, steps)
                 keep(lane)
         else:
             with self.loop(lanes, "vector") as lane:
                 keep(lane)
-            for trips, width, first in (
+            for count, width, first in (
                 (steps // lanes, lanes, 0),
                 (1, steps % lanes, steps - steps % lanes),
             ):
-                if trips and width:
-                    with self.loop(trips) as trip, self.loop(width, "vector") as lane:
+                if count and width:
+                    with (
+                        self.loop(count, limit=needed.over(lanes).index()) as trip,
+                        self.loop(width, "vector") as lane,
+                    ):
                         for totals, arrays in zip(carrying, partials):
                             totals[:] = [self.load(each, lane) for each in arrays]
                         yield trip * lanes + lane + first

@@ -106,6 +106,7 @@ class Outliner:
     def _kernel(self, symbol: str) -> KernelOp:
         body, loop = self._body, self._layout.loop
         remove_unused(body.entry)
+        body.hint_rows()
         for buffer, argument in list(body.arguments.items()):
             if not argument.uses:
                 body.entry.erase_arg(body.entry.args[position_of(body.arguments.pop(buffer))])

@@ -47,7 +47,7 @@ from mlgraph.dialects.tensor import (
     TransposeOp,
     UpdateOp,
 )
-from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor.movement import DISTINCT, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
@@ -304,7 +304,11 @@ def _agree_on_repeats(rewriter: Rewriter, op: ScatterOp) -> Value | None:
     if op.type.device != "gpu" or op.kind.data != "set" or AGREED in op.attributes:
         return None
     shape = op.type.shape
-    if uniform_value(op.updates) is not None or are_distinct(indices, shape[axis]):
+    if (
+        uniform_value(op.updates) is not None
+        or DISTINCT in op.attributes
+        or are_distinct(indices, shape[axis])
+    ):
         return None
     _, last = last_repeats(rewriter, indices, shape[axis])
     updates = rewriter.reshape(op.updates, (*shape[:axis], indices.type.size, *shape[axis + 1 :]))

@@ -15,10 +15,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator
 from math import prod
 
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 
 from mlgraph.core.signature import VECTOR_PREFIX
-from mlgraph.dialects.base import Op, block_of, erase, nested_ops, replace
+from mlgraph.dialects.base import Op, block_of, erase, nested_ops, ops_of, replace
 from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.tensor import (
@@ -31,6 +31,7 @@ from mlgraph.dialects.tensor import (
     ConvolutionOp,
     FuncOp,
     GatherOp,
+    IfOp,
     MapOp,
     PadOp,
     ReduceOp,
@@ -40,11 +41,15 @@ from mlgraph.dialects.tensor import (
     SliceOp,
     TransposeOp,
     UpdateOp,
+    WhileOp,
     WindowOp,
+    YieldOp,
 )
-from mlgraph.dialects.tensor.movement import Sliced, View
+from mlgraph.dialects.tensor.control import Loop
+from mlgraph.dialects.tensor.movement import DISTINCT, Sliced, View
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.tensor.padding import Axes, Extent, Extents, axes_of, is_padding_mask, mask_of
+from mlgraph.dialects.tensor.traits import Forwarding
 from mlgraph.dialects.types import Value
 
 
@@ -53,29 +58,29 @@ class Reach:
 
     def __init__(self, function: FuncOp) -> None:
         self._padding: dict[Value, Extents] = {}  # from the forward walk
-        self._needed: dict[Value, Extents] = {}
+        self._needed: dict[Value, Extents] = {}  # a value that nothing reads has no entry
         self._written: dict[Op, Extents] = {}
-        self.exact: set[Value] = set()  # indices into an argument whose memory may end with its elements
-        self._vectors = {value for name, value in function.arguments if name.startswith(VECTOR_PREFIX)}
-        self.is_padded = any(
-            isinstance(op, MapOp) and op.fn.data in (IN_EXTENT, IS_NEEDED) for op in _ops_in(function)
-        )
+        self.exact: set[Value] = set()  # indices that are right everywhere, and so need no clamp
+        ops = _ops_in(function)
+        self.is_padded = any(isinstance(op, MapOp) and op.fn.data in (IN_EXTENT, IS_NEEDED) for op in ops)
         if not self.is_padded:
             return
-        for op in _ops_in(function):
+        for op in ops:
             _move_masks_behind(op)
         _remove_unused(function, ())
         ops = _ops_in(function)
         self._order: dict[object, int] = {op: number for number, op in enumerate(ops)}
+        vectors = {value for name, value in function.arguments if name.startswith(VECTOR_PREFIX)}
         for op in ops:
             if len(op.results) == 1 and op.value.type.size:
                 self._padding[op.value] = self._made_of_padding(op)
+            # The first has an argument's memory to stay inside, which may end with its elements.
+            if (isinstance(op, GatherOp) and _source_of(op.x) in vectors) or DISTINCT in op.attributes:
+                self._note_exact(op.inputs[1])
+        self._visit_backwards(function.block)
         for op in reversed(ops):
-            self._visit_backwards(op)
-        for op in _ops_in(function):
-            if (mask := mask_of(op)) and mask.is_hint:
-                replace(op, [op.inputs[1]])
-        _remove_unused(function, {extent.size for extents in self._needed.values() for extent in extents})
+            self._bypass(op)
+        _remove_unused(function, {each.size for extents in self._needed.values() for each in extents})
 
     def of(self, value: Value) -> Extents:
         return self._needed.get(value, ())
@@ -85,12 +90,10 @@ class Reach:
         if (mask := mask_of(op)) and number == 1:
             return _union(self.of(op.value), [mask.extent])
         axes = _axes_from(op, number)
-        if axes is None or (isinstance(op, GatherOp) and number == 1 and op.indices in self.exact):
-            return ()
-        return axes.inverse.moved(self.of(op.value))
+        return axes.inverse.moved(self.of(op.value)) if axes else ()
 
-    def written_by(self, op: UpdateOp) -> Extents:
-        """Of the part. To write padding is to write nothing."""
+    def written_by(self, op: UpdateOp | ScatterOp) -> Extents:
+        """Of what it stores. To store padding is to store nothing."""
         return self._written.get(op, ())
 
     def _made_of_padding(self, op: Op) -> Extents:
@@ -107,27 +110,64 @@ class Reach:
         flags = [own for own, each in zip(found, op.inputs) if each.type.dtype == "bool"]
         return _common([_union(*found), *(flags if isinstance(op, MapOp) else ())])
 
-    def _visit_backwards(self, op: Op) -> None:
-        if isinstance(op, GatherOp) and _source_of(op.x) in self._vectors:
-            self._note_exact(op.indices)
-        if len(op.results) != 1 or op.value in self.exact:
-            return
-        value, mask = op.value, mask_of(op)
-        padding, wanted = self._padding.get(value, ()), []
-        for use in list(value.uses):
-            user = use.operation
-            assert isinstance(user, Op)
-            needed = self.of_operand(user, use.index)
-            if mask and not mask.is_hint and mask.extent in needed:
-                user.operands[use.index] = op.inputs[1]
-            else:
-                wanted.append(needed)
-        if not wanted and mask:
-            erase(op)
-            return
-        self._needed[value] = tuple(x for x in _union(padding, _common(wanted)) if self._is_known(x.size, op))
-        if isinstance(op, UpdateOp):
-            self._written[op] = _union(self.of_operand(op, 1), self._padding.get(op.part, ()))
+    def _visit_backwards(self, block: Block) -> None:
+        for op in reversed(ops_of(block)):
+            for value in op.outputs:
+                self._gather_needs(value, op)
+            if isinstance(op, UpdateOp) or DISTINCT in op.attributes:
+                stored = op.inputs[1 if isinstance(op, UpdateOp) else 2]
+                self._written[op] = _union(
+                    self.of_operand(op, op.inputs.index(stored, 1)), self._padding.get(stored, ())
+                )
+            elif isinstance(op, Loop):
+                self._visit_loop(op)
+            elif isinstance(op, IfOp):
+                for side in op.blocks:
+                    self._visit_backwards(side)
+
+    def _visit_loop(self, op: Loop) -> None:
+        """The next iteration is first taken to need no more than the loop's readers, until that holds."""
+        for value in op.carried:
+            self._needed.pop(value, None)
+        while True:
+            before = [self._needed.get(each) for each in op.carried]
+            self._visit_backwards(op.block)
+            for value, earlier in zip(op.carried, before):
+                self._gather_needs(value, op)
+                if earlier is not None:
+                    self._needed[value] = _common([earlier, self.of(value)])
+            if before == [self._needed.get(each) for each in op.carried]:
+                return
+
+    def _gather_needs(self, value: Value, op: Op) -> None:
+        """`op` is where the value is made, at the latest."""
+        needs = [need for use in value.uses if (need := self._need_of(use.operation, use.index)) is not None]
+        if value in self.exact:
+            self._needed[value] = ()
+        elif needs:
+            extents = _union(self._padding.get(value, ()), _common(needs))
+            self._needed[value] = tuple(each for each in extents if self._is_known(each.size, op))
+
+    def _need_of(self, user: Operation, number: int) -> Extents | None:
+        """None if nothing is yet known to need what the user makes of its operand."""
+        assert isinstance(user, Op)
+        holder = user.parent_op() if isinstance(user, YieldOp) else user
+        if isinstance(holder, Loop | IfOp) and isinstance(user, Forwarding):
+            names = list(user.new_names(number))
+            if not names or (isinstance(holder, WhileOp) and names[0] is holder.carried[0]):
+                return ()
+            needs = [self._needed[each] for each in names if each in self._needed]
+            return _common(needs) if needs else None
+        if isinstance(user, Primitive) and user.value not in self._needed:
+            return None
+        return self.of_operand(user, number)
+
+    def _bypass(self, op: Op) -> None:
+        """Hand what lies behind a mask to each reader that would not see the mask."""
+        if (mask := mask_of(op)) and op.value not in self.exact:
+            for use in list(op.value.uses):
+                if mask.is_hint or mask.extent in (self._need_of(use.operation, use.index) or ()):
+                    use.operation.operands[use.index] = op.inputs[1]
 
     def _note_exact(self, value: Value) -> None:
         self.exact.add(value)
@@ -138,7 +178,7 @@ class Reach:
 
     def _is_known(self, size: Value, op: Op) -> bool:
         """Whether the size is found before the op, in its block or one around it."""
-        block: Block | None = block_of(size)
+        block = block_of(size)
         is_around = block is not None and block.find_ancestor_op_in_block(op) is not None
         return is_around and self._order.get(size.owner, -1) < self._order[op]
 

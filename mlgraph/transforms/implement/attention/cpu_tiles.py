@@ -71,16 +71,18 @@ class TileWriter(SweepWriter[Task]):
         frame, stops = (a.batches, a.queries, a.keys), [Count(task, a.queries), Count(task, a.keys)]
         with ExitStack() as guards:
             for axis in range(3) if self.sweep.skips_padding else ():
-                for size, stride, bound in Axes(frame, frame[axis : axis + 1], {axis: 0}).moved(a.extents):
-                    count = task.load(self._buffers[size], Index())
+                for extent in Axes(frame, frame[axis : axis + 1], {axis: 0}).moved(a.extents):
+                    size = task.load(self._buffers[extent.size], Index())
                     if axis == 0:
                         guards.enter_context(
-                            task.when(task.add(InsideOp(count, self.batch // stride % bound, 1)))
+                            task.when(task.add(InsideOp(size, extent.coordinate(self.batch), 1)))
                         )
-                    elif stride * bound == frame[axis]:
-                        stops[axis - 1] = (Count(task, count, bound).at_least(0) * stride).at_most(
-                            stops[axis - 1]
-                        )
+                    elif extent.stride * extent.bound == frame[axis]:
+                        stop = Count(task, size, extent.bound).at_least(0) * extent.stride
+                        stops[axis - 1] = stop.at_most(stops[axis - 1])
+                    else:
+                        continue
+                    self.kept_to.append((axis, extent))
             self._stops = [each.index() for each in stops]
             self.needed_blocks = [each.over(size).index() for each, size in zip(stops, self.tiling)]
             yield point

@@ -17,7 +17,7 @@ from mlgraph.dialects.tensor import Builder, CastOp, CompositeOp, ConstantOp, Fu
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import uniform_value
-from mlgraph.dialects.tensor.padding import Extents, is_padding_mask, mask_of
+from mlgraph.dialects.tensor.padding import Extent, Extents, is_padding_mask, mask_of, without_padding_masks
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
@@ -56,13 +56,15 @@ class Attention:
             and isinstance(op, MapOp)
             and uniform_value(op.inputs[2]) == -inf
         ):
-            size = without_reshapes(self.operand_of.get(mask.extent.size, mask.extent.size))
-            found.append(mask.extent._replace(size=size))
+            found.append(mask.extent._replace(size=self.size_behind(mask.extent)))
             value = op.inputs[1]
         is_whole = value.type.size == self.batches * self.queries * self.keys
         return tuple(
             each for each in found if is_whole and each.size.type.size == 1 and each.size in self.sources
         )
+
+    def size_behind(self, extent: Extent) -> Value:
+        return without_reshapes(self.operand_of.get(extent.size, extent.size))
 
     @property
     def q(self) -> Value:
@@ -132,13 +134,23 @@ class Attention:
         return flatten([batch, query, key], (self.batches, self.queries, self.keys))
 
 
+def _marks_source(mask: MapOp) -> bool:
+    """Whether it is the last hint before a stored tensor. That stays, so its kernel knows the extents."""
+    found = mask_of(mask)
+    return bool(found and found.is_hint) and not isinstance(
+        without_padding_masks(mask.value).owner, View | CastOp
+    )
+
+
 def _stored_behind(values: Iterable[Value], stored: Container[Value]) -> Iterable[Value]:
     for value in values:
         op = value.owner
         is_scaled = isinstance(op, MapOp) and op.fn.data == "multiply" and any(map(uniform_value, op.inputs))
         if value in stored:
             yield value
-        elif (mask := mask_of(op)) and isinstance(op, MapOp) and is_padding_mask(op):
+        elif (
+            (mask := mask_of(op)) and isinstance(op, MapOp) and is_padding_mask(op) and not _marks_source(op)
+        ):
             yield from _stored_behind([mask.extent.size, op.inputs[1]], stored)
         elif isinstance(op, Op) and (is_scaled or isinstance(op, View | CastOp)):
             yield from _stored_behind(op.inputs, stored)
@@ -200,6 +212,7 @@ class Elements:
     def __init__(self, builder: KernelBuilder, attention: Attention, buffers: Mapping[Value, Buffer]) -> None:
         self._builder, self._attention, self._buffers = builder, attention, buffers
         self._known: dict[tuple[Value, Index], Scalar] = {}
+        self.within: set[tuple[Value, Index]] = set()  # coordinates that are known to be below these sizes
         self._from_scores: set[Scalar] = set()
         self._on_scores: Callable[..., Scalar] = builder.apply
 
@@ -225,9 +238,12 @@ class Elements:
     def index_of(self, integers: Value, position: Index, size: int) -> Index:
         return self._builder.as_index(self.at(integers, position), size)
 
-    def _masked(self, size: Scalar, coordinate: Index, inside: Scalar, outside: Scalar) -> Scalar:
-        is_inside = self._builder.add(InsideOp(size, *coordinate.undivided()))
-        result = self._builder.apply("where", is_inside, inside, outside)
+    def _masked(self, op: Op, extent: Extent, index: Index) -> Scalar:
+        inside, coordinate = self.at(op.inputs[1], index), extent.coordinate(index)
+        if (self._attention.size_behind(extent), coordinate) in self.within:
+            return inside
+        is_inside = self._builder.add(InsideOp(self.at(extent.size, Index()), *coordinate.undivided()))
+        result = self._builder.apply("where", is_inside, inside, self.at(op.inputs[2], index))
         if inside in self._from_scores:
             self._from_scores.add(result)
         return result
@@ -248,8 +264,7 @@ class Elements:
             return builder.evaluate(index)
         assert isinstance(op, Op)
         if (mask := mask_of(op)) and is_padding_mask(op):
-            size, coordinate = self.at(mask.extent.size, Index()), mask.extent.coordinate(index)
-            return self._masked(size, coordinate, *(self.at(each, index) for each in op.inputs[1:]))
+            return self._masked(op, mask.extent, index)
         operands = [self.at(each, index) for each in op.inputs]
         if not isinstance(op, MapOp):
             return builder.convert(operands[0], value.type.dtype)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
 from mlgraph.core.elements import item_size
 from mlgraph.dialects.gpu import VECTOR_BYTES
-from mlgraph.dialects.index import Index, Symbol
+from mlgraph.dialects.index import Index, Symbol, unflatten
 from mlgraph.dialects.kernel import KernelOp
 from mlgraph.dialects.tensor.control import yielded
+from mlgraph.dialects.tensor.padding import Extent
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.masks import LiveBlocks
 from mlgraph.transforms.implement.attention.problem import (
@@ -74,6 +75,7 @@ class SweepWriter(Generic[B]):
     def __init__(self, builder: B, kernel: KernelOp, sweep: Sweep) -> None:
         self.builder, self.sweep, self.attention, self.tiling = builder, sweep, sweep.attention, sweep.tiling
         self.dtype = sweep.attention.dtype
+        self.kept_to: list[tuple[int, Extent]] = []  # along axes of the frame. Its loops never pass these
         buffers, sources = [builder.values[each] for each in kernel.buffers], sweep.sources
         self._buffers, self.results = dict(zip(sources, buffers)), buffers[len(sources) :]
 
@@ -89,9 +91,14 @@ class SweepWriter(Generic[B]):
         if matrix is None:
             return self.number(1)
         row, column = map(self.builder.named, (row, column), matrix.type.shape[-2:])
-        return Elements(self.builder, self.attention, self._buffers).of_matrix(
-            matrix, self.batch, row, column
-        )
+        is_of_keys = matrix in (self.attention.k, self.attention.v)
+        return self._elements({0: self.batch, 1 + is_of_keys: row}).of_matrix(matrix, self.batch, row, column)
+
+    def _elements(self, point: Mapping[int, Index]) -> Elements:
+        """At a point of the scores' frame, or at some of its coordinates."""
+        elements = Elements(self.builder, self.attention, self._buffers)
+        elements.within = {(x.size, x.coordinate(point[axis])) for axis, x in self.kept_to if axis in point}
+        return elements
 
     def rows_in_memory(self, matrix: Value, first: Index) -> tuple[Buffer, Index, int] | None:
         """Where a row starts, and the step to the next, if the rows are contiguous and evenly spaced."""
@@ -120,7 +127,8 @@ class SweepWriter(Generic[B]):
     def _evaluate(
         self, function: int, scores: Sequence[Scalar], at: Index, numbers: Sequence[int]
     ) -> list[Scalar]:
-        elements = Elements(self.builder, self.attention, self._buffers)
+        a = self.attention
+        elements = self._elements(dict(enumerate(unflatten(at, (a.batches, a.queries, a.keys)))))
         return elements.of_function(self.attention.functions[function], scores, at, numbers, self.on_scores)
 
     def on_scores(self, fn: str, *operands: Scalar) -> Scalar:

@@ -159,7 +159,7 @@ class _Reducer(Strip):
             else:
                 dimensions = split_dimension(reduction.variable, reduction.block, task.indices)
                 hints = [each for each in hints_in(reduction.block) if each.value not in self._varying]
-                stops = list(map(Limits(task, hints, reduction.variable, dimensions).limit, dimensions))
+                stops = list(map(Limits.of(task, hints, reduction.variable, dimensions).limit, dimensions))
                 steps = [
                     loops.enter_context(task.loop(x.type.size, limit=y)) for x, y in zip(dimensions, stops)
                 ]

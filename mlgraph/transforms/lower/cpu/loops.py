@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 from xdsl.ir import Block
 
@@ -50,22 +51,26 @@ LEAST_JAMMED_WORK = 1 << 22  # operations in a launch. Less is not worth the tim
 def lower_loop(kernel: KernelOp) -> None:
     task, (row,) = Task(kernel), kernel.domain
     rows, varying = row.type.size, _varying_with(row)
+    whole = [Symbol(rows)]
+    limits = task.limits(row, whole)
+    needed, is_bounded = partial(limits.limit, *whole), limits.bound(*whole)
     if rows == 1 or any(control in varying for op in nested_ops(kernel.block) for control in _counts_of(op)):
         (task.indices[row],) = task.numbered(rows)
-        task.copy_all(ops_of(kernel.block))
+        with task.loop(1, limit=needed() - task.indices[row] if is_bounded else None):
+            task.copy_all(ops_of(kernel.block))
         task.finish("loop")
         return
     width = _strip_width(kernel, varying)
     strip = Symbol(ceil_div(rows, width))
     share = ceil_div(strip.type.size, MOST_TASKS) if _has_votes(kernel) else 1
     (number,) = task.numbered(ceil_div(strip.type.size, share))
-    with task.share(number, share, [strip]) as coordinates:
+    with task.share(number, share, [strip], lambda _: limits.along(*whole).over(width)) as coordinates:
         first = coordinates[strip] * width
 
         def place(lane: Index) -> None:
             task.indices[row] = task.named(first + lane, rows)
 
-        limit = first * -1 + rows if rows % width else None
+        limit = needed() - first if rows % width or is_bounded else None
         _LoopStrip(task, width, limit, place, varying).write(ops_of(kernel.block))
     task.finish("loop in lanes")
     if kernel.work_varies or kernel.operations.data >= LEAST_JAMMED_WORK:

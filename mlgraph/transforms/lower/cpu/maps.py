@@ -71,14 +71,12 @@ def _points(dimensions: Sequence[Symbol]) -> int:
 
 
 @contextmanager
-def _vector_loop(task: Task, segment: range, start: Index, width: int, stop: Index) -> Iterator[Index]:
-    """Over the part of a segment that lies in a block, and before `stop`. Its bounds are the segment's."""
-    if stop.terms:
-        first = Count.of(task, start).at_least(segment.start) - segment.start
-        last = (Count.of(task, start) + width).at_most(Count.of(task, stop)).at_most(
-            segment.stop
-        ) - segment.start
-        with task.span(first.scalar, last.scalar, len(segment), "vector") as offset:
+def _vector_loop(task: Task, segment: range, start: Index, width: int, extent: Index) -> Iterator[Index]:
+    """Over the part of a segment that lies in a block, and within the extent. Its bounds are the segment's."""
+    if extent.terms:
+        low = Count.of(task, start).at_least(segment.start) - segment.start
+        high = (Count.of(task, start) + width).at_most(Count.of(task, extent)).at_most(segment.stop)
+        with task.span(low.scalar, (high - segment.start).scalar, len(segment), "vector") as offset:
             yield offset + segment.start
     elif not start.terms:
         with task.loop(len(segment), "vector") as offset:

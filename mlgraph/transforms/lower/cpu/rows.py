@@ -103,7 +103,7 @@ def _costly_epilogue(ops: Sequence[Op]) -> Sequence[Op]:
 
 def _reduction(task: Task, op: ReductionOp) -> None:
     *outer, inner = dimensions = split_dimension(op.variable, op.block, task.indices)
-    length, limits = inner.type.size, Limits(task, hints_in(op.block), op.variable, dimensions)
+    length, limits = inner.type.size, Limits.of(task, hints_in(op.block), op.variable, dimensions)
     # Several vectors of partial results, so that each addition need not wait for the last.
     lanes = 64 if length >= 512 and work_of(op.block) < 16 else 32 if length >= 64 else 16
     if length >= FLAG_LANES and needs_flag_lanes(op.block):

@@ -40,7 +40,7 @@ class Task(KernelBuilder):
 
     def limits(self, variable: Variable, dimensions: Sequence[Symbol]) -> Limits:
         """Of the kernel's point, or of one of its indices."""
-        return Limits(self, hints_in(self._kernel.block), variable, dimensions)
+        return Limits.of(self, hints_in(self._kernel.block), variable, dimensions)
 
     def numbered(self, *counts: int) -> list[Index]:
         """Make a task for each point of a grid, and return this one's coordinates."""

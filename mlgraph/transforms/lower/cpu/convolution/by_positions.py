@@ -26,7 +26,7 @@ class ByPositions(Schedule):
         filter_starts = self.table([self.height], lambda row: row * (pitch or patch.shifts.size))
         row_starts = None if patch.is_in_order else self._row_starts()
         with self.tasks(patch.lanes) as (top, origin):
-            with self.each_block(patch.shifts) as (step, terms):
+            with self.each_block(patch.shifts, sums) as (step, terms):
                 stager.fill(origin, terms)
                 filter_ = Rows(self._filter(top, terms, is_in_place=bool(pitch)), filter_starts)
                 outputs = self.outputs_from(top)

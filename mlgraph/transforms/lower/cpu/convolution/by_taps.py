@@ -43,7 +43,7 @@ class ByTaps(Schedule):
         filter_ = Rows(stager.local, self.table([self.height], lambda row: row * self.patch.width))
         sums = task.local(self.dtype, self.height * width)
         with self.tasks(self._results) as (top, origin):
-            with self.each_block(self.patch.lanes) as (step, terms):
+            with self.each_block(self.patch.lanes, sums) as (step, terms):
                 stager.fill(terms, self._at_output(top))
                 with self._each_pass(terms, origin) as (number, positions):
                     sizes = self.outputs_from(top), positions, self._depth(terms)
@@ -60,7 +60,7 @@ class ByTaps(Schedule):
         each_pass = ceil_div(patch.shifts.size, tile[0]) * tile[0] * pitch
         sums = task.local(self.dtype, self.tiling.passes * each_pass)
         with self.tasks(self._results) as (top, origin):
-            with self.each_block(patch.lanes) as (step, terms):
+            with self.each_block(patch.lanes, sums) as (step, terms):
                 with self._each_vector(top) as first:
                     stager.fill(terms, self._at_output(top + first))
                     target = Rows(task.address(transposed, first), pitch)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 
+from mlgraph.core.elements import Shape
 from mlgraph.dialects.base import arguments_of, ops_of
 from mlgraph.dialects.index import Index, Symbol, flatten, unflatten
-from mlgraph.dialects.kernel import ConvolveOp, Indexed, KernelOp
-from mlgraph.dialects.types import Buffer, Scalar
+from mlgraph.dialects.kernel import ConvolveOp, Indexed, InsideOp, KernelOp
+from mlgraph.dialects.types import Buffer, IndexValue, Scalar
 from mlgraph.transforms.kernel.accesses import index_in_full
 from mlgraph.transforms.kernel.extents import Count, Limits, hints_in
 from mlgraph.transforms.lower.cpu.convolution.patch import Blocks
@@ -29,7 +30,7 @@ class Schedule:
         self.image, self.group, self.output, self.position = kernel.domain
         self.geometry, self.dtype = self.op.geometry, self.op.value.type.dtype
         self.tiling, self.patch, self.height, self.lanes = tiling, tiling.patch, tiling.outputs, tiling.lanes
-        self.task = Task(kernel)
+        self.task, self._hints = Task(kernel), hints_in(kernel.block)
         self.routines = Routines(self.task, self.dtype, self.lanes)
 
     @contextmanager
@@ -40,29 +41,48 @@ class Schedule:
         work = geometry.groups * geometry.outputs * prod(results.shape) * (geometry.depth + self.lanes)
         share = ceil_div(prod(counts), task.count_for(work))
         (number,) = task.numbered(ceil_div(prod(counts), share))
-        dimensions, places = list(map(Symbol, counts)), list(map(Symbol, results.shape[1:]))
-        first = [Symbol(geometry.images)]
-        extents = [
-            *map(task.limits(self.image, first).along, first),
-            *map(task.limits(self.position, places).along, places),
+        dimensions = list(map(Symbol, counts))
+        hints, (height, *widths) = self._hints, results.extents
+        needed = [
+            *self._needed(hints, self.image, (geometry.images,), [height]),
+            Count(task, geometry.groups),
         ]
-        blocks_of = dict(zip([dimensions[0], *dimensions[2:-1]], map(Count.over, extents, results.extents)))
-        task.kept_to.clear()  # it computes whole blocks
-        with task.share(
-            number, share, dimensions, lambda x: blocks_of.get(x, Count(task, x.type.size))
-        ) as point:
+        needed += self._needed(hints, self.position, results.shape[1:], widths)
+        extents = dict(zip(dimensions, [*needed, Count(task, counts[-1])]))
+        with task.share(number, share, dimensions, extents.__getitem__) as point:
             image, task.indices[self.group], *blocks, part = point.values()
             task.copy_all(self._before)
             yield part * self.height, results.origin([image, *blocks])
 
+    def _needed(
+        self, hints: list[InsideOp], variable: IndexValue, shape: Shape, blocks: Sequence[int]
+    ) -> list[Count]:
+        """How many blocks along each axis hold more than padding. A block is computed whole."""
+        dimensions, kept_to = list(map(Symbol, shape)), set(self.task.kept_to)
+        limits = Limits.of(self.task, hints, variable, dimensions)
+        needed = [limits.along(each).over(size) for each, size in zip(dimensions, blocks)]
+        if prod(blocks) > 1:
+            self.task.kept_to = kept_to
+        return needed
+
     @contextmanager
-    def each_block(self, blocks: Blocks) -> Iterator[tuple[Index, list[Index]]]:
-        """Of the channels and their taps: its number and its origin. The first one clears the sums."""
-        task, channels = self.task, [Symbol(blocks.shape[0])]
-        limits = Limits(task, hints_in(self.op.block), arguments_of(self.op.block)[0], channels)
-        needed = limits.along(channels[0]).over(blocks.extents[0]).at_least(1).index()
-        task.kept_to.clear()
-        with task.loop(blocks.counts[0], limit=needed) as first, task.grid(blocks.counts[1:]) as others:
+    def each_block(self, blocks: Blocks, sums: Buffer) -> Iterator[tuple[Index, list[Index]]]:
+        """Of the channels and their taps: its number and its origin. The first one starts the sums."""
+        task = self.task
+        for block in self.op.blocks:
+            (needed,) = self._needed(
+                hints_in(block), arguments_of(block)[0], blocks.shape[:1], blocks.extents[:1]
+            )
+        if not needed.is_known:
+            with (
+                task.when(task.apply("equal", needed.scalar, task.literal(0, "i64"))),
+                task.loop(sums.type.size, "vector") as place,
+            ):
+                task.store(task.literal(0, self.dtype), sums, place)
+        with (
+            task.loop(blocks.counts[0], limit=needed.index()) as first,
+            task.grid(blocks.counts[1:]) as others,
+        ):
             point = [first, *others]
             yield flatten(point, blocks.counts), blocks.origin(point)
 
