@@ -15,7 +15,7 @@ from mlgraph.transforms.attention.matching import Formula, Match
 
 
 def mask_padding(match: Match) -> None:
-    """A logit of the padding becomes -inf, and its weights 0 whatever they are multiplied by."""
+    """A logit of the padding becomes -inf, and its weights 0, whatever they are shifted or multiplied by."""
     builder, scores = Builder.replacing(match.work[-1]), match.first.type
     inside = [_inside(builder, each, scores.shape) for each in match.extents]
 
@@ -29,7 +29,7 @@ def mask_padding(match: Match) -> None:
         return formula
 
     for op, own in match.readers.items():
-        weights = own.weights and (masked(own.weights, 0) if own.weights.op else own.weights)
+        weights = own.weights and masked(own.weights, 0)
         match.readers[op] = own._replace(logits=masked(own.logits, -math.inf), weights=weights)
 
 

@@ -44,8 +44,9 @@ from mlgraph.dialects.tensor import (
     WindowOp,
     YieldOp,
 )
-from mlgraph.dialects.tensor.builder import EXACT, is_exact, pin_of
+from mlgraph.dialects.tensor.builder import EXACT, pin_of
 from mlgraph.dialects.tensor.control import Loop, yielded
+from mlgraph.dialects.tensor.movement import DISTINCT
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.tensor.counters import lower_counter
@@ -304,8 +305,9 @@ class _Body:
             **op.properties,
         )
         copy.location = op.location
-        if is_exact(op):
-            copy.attributes[EXACT] = op.attributes[EXACT]
+        copy.attributes.update(
+            (name, op.attributes[name]) for name in (EXACT, DISTINCT) if name in op.attributes
+        )
         return copy
 
 

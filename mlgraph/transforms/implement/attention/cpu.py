@@ -28,6 +28,7 @@ from mlgraph.transforms.implement.attention.problem import (
     width_of,
 )
 from mlgraph.transforms.implement.attention.sweep import Sweep
+from mlgraph.transforms.kernel.extents import Count
 from mlgraph.transforms.lower.cpu.tasks import ceil_div
 
 WIDEST = 1024  # head
@@ -69,7 +70,9 @@ class _Forward(TileWriter):
     def write(self) -> None:
         strip = self._strip_length()
         with self.own_task(ceil_div(self.query_blocks, strip), self.tiling.key_parts) as (number, part):
-            self._write_strip(Span(number * strip, strip, self.query_blocks, self.needed_blocks[0]), part)
+            own = Span(number * strip, strip, self.query_blocks, self.needed_blocks[0])
+            with self.builder.loop(1, limit=own.left):
+                self._write_strip(own, part)
         self.finish()
 
     def _write_strip(self, own: Span, part: Index) -> None:
@@ -192,7 +195,10 @@ class _Forward(TileWriter):
     ) -> None:
         """A row's keys, into one vector. Those are then folded for many rows at once."""
         task = self.builder
-        if keys.total % keys.size or (keys.extent and keys.extent.terms):
+        if keys.varies:
+            self._fold_vectors(fn, task.address(line, start), keys, task.address(partials, row * self.lanes))
+            return
+        if keys.total % keys.size:
             with task.span(
                 task.at_most(keys.size, keys.left), task.literal(keys.size, "i64"), keys.size
             ) as j:
@@ -200,6 +206,19 @@ class _Forward(TileWriter):
         with task.loop(self.lanes, "vector") as lane:
             places = [start + lane + each for each in range(0, keys.size, self.lanes)]
             task.store(self.combined(fn, line, places), partials, row * self.lanes + lane)
+
+    def _fold_vectors(self, fn: str, line: Buffer, keys: Span, totals: Buffer) -> None:
+        """The same, for only as many vectors as a run-time size leaves."""
+        task, identity = self.builder, self.number(0 if fn == "add" else -math.inf)
+        count = Count.of(task, keys.left).at_most(keys.size)
+        with task.loop(self.lanes, "vector") as lane:
+            task.store(identity, totals, lane)
+        with task.loop(keys.size // self.lanes, limit=count.over(self.lanes).index()) as step:
+            left = task.convert((count - Count.of(task, step * self.lanes)).scalar, "i32")
+            with task.loop(self.lanes, "vector") as lane:
+                is_key = task.apply("less", task.convert(task.evaluate(lane), "i32"), left)
+                term = task.apply("where", is_key, task.load(line, step * self.lanes + lane), identity)
+                task.store(task.apply(fn, task.load(totals, lane), term), totals, lane)
 
     def _fold_lanes(self, fn: str, partials: Buffer, row: Index) -> Scalar:
         return self.combined(fn, partials, [row * self.lanes + lane for lane in range(self.lanes)])

@@ -50,6 +50,10 @@ class Span(NamedTuple):
     def left(self) -> Index:
         return (self.extent or Index(self.total)) - self.start
 
+    @property
+    def varies(self) -> bool:
+        return bool(self.extent and self.extent.terms)
+
     @staticmethod
     def whole(size: int) -> Span:
         return Span(Index(), size, size)
@@ -159,8 +163,9 @@ class TileWriter(SweepWriter[Task]):
         name = f"product_{self.dtype}_{tile_rows}x{vectors}x{lanes}"
         instance = f"MLG_PRODUCT({name}, {self.dtype}, {tile_rows}, {vectors}, {lanes})"
         a_strides = (1, a.pitch) if transposes else (a.pitch, 1)
-        is_short = columns and columns.extent and columns.extent.terms
-        needed = Count.of(task, columns.left).over(vectors * lanes).index() if columns and is_short else None
+        needed = (
+            Count.of(task, columns.left).over(vectors * lanes).index() if columns and columns.varies else None
+        )
         with task.loop(ceil_div(c.columns, vectors * lanes), limit=needed) as panel:
             first = panel * (vectors * lanes)
             arguments = [task.at_most(each.size, each.left) for each in (rows, depth)]

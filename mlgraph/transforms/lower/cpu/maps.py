@@ -72,7 +72,7 @@ def _points(dimensions: Sequence[Symbol]) -> int:
 
 @contextmanager
 def _vector_loop(task: Task, segment: range, start: Index, width: int, extent: Index) -> Iterator[Index]:
-    """Over the part of a segment that lies in a block, and within the extent. Its bounds are the segment's."""
+    """Over the part of a segment that lies in a block and within the extent, with the segment's bounds."""
     if extent.terms:
         low = Count.of(task, start).at_least(segment.start) - segment.start
         high = (Count.of(task, start) + width).at_most(Count.of(task, extent)).at_most(segment.stop)
