@@ -1,4 +1,4 @@
-"""Reads the masks with which `frontend/padding` marks what lies past a run-time size."""
+"""The masks of what lies past a run-time size, as passes read and make them. See `frontend/padding`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from mlgraph.core.elements import Shape
 from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.index import Index
+from mlgraph.dialects.tensor.builder import Builder
 from mlgraph.dialects.tensor.movement import BroadcastOp, ReshapeOp, TransposeOp
-from mlgraph.dialects.tensor.ops import IotaOp, MapOp, uniform_value
+from mlgraph.dialects.tensor.ops import ContractOp, IotaOp, MapOp, uniform_value
 from mlgraph.dialects.types import Value
 
 
@@ -43,6 +44,17 @@ class Axes(NamedTuple):
     target: Shape
     pairs: Mapping[int, int]
 
+    @staticmethod
+    def of_elements(count: int) -> Axes:
+        """Where each element keeps its position."""
+        return Axes((count,), (count,), {0: 0})
+
+    @staticmethod
+    def of_product(op: ContractOp, side: int) -> Axes:
+        """From one operand to the result: all its axes but the depth."""
+        shape = op.inputs[side].type.shape
+        return Axes(shape, op.type.shape, {n: n for n in range(len(shape)) if n != len(shape) - 1 - side})
+
     @property
     def inverse(self) -> Axes:
         return Axes(self.target, self.source, {new: old for old, new in self.pairs.items()})
@@ -66,10 +78,23 @@ def axes_of(op: ReshapeOp | TransposeOp | BroadcastOp) -> Axes:
     """From a view's operand to its result."""
     old, new = op.x.type.shape, op.type.shape
     if isinstance(op, ReshapeOp):
-        return Axes((op.type.size,), (op.type.size,), {0: 0})
+        return Axes.of_elements(op.type.size)
     if isinstance(op, TransposeOp):
         return Axes(old, new, {axis: number for number, axis in enumerate(op.order.data)})
     return Axes(old, new, {axis: axis for axis, size in enumerate(old) if size == new[axis]})
+
+
+def inside(builder: Builder, extent: Extent, like: Value, fn: str = IN_EXTENT) -> Value:
+    """The condition of a mask."""
+    size, stride, bound = extent
+    positions = builder.add(IotaOp(bound, size.type.device))
+    vector = builder.map(fn, positions, builder.broadcast(builder.reshape(size, ()), [bound]))
+    frame = like.type.size // (bound * stride), bound, stride
+    return builder.reshape(builder.broadcast(builder.reshape(vector, (bound, 1)), frame), like.type.shape)
+
+
+def masked(builder: Builder, x: Value, extent: Extent, fn: str = IN_EXTENT, fill: float = 0) -> Value:
+    return builder.map("where", inside(builder, extent, x, fn), x, builder.full(x.type, fill))
 
 
 def mask_of(op: object) -> Mask | None:

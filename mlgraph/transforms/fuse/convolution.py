@@ -75,9 +75,10 @@ def write_convolution(body: Body, op: ConvolutionOp) -> None:
             body.insert(YieldOp(input_at(*map(Index.of, first.args))))
         with body.nested(channels, geometry.taps) as second:
             hint_channels(Index.of(second.args[0]))
-            body.insert(
-                YieldOp(filter_at(flatten(list(map(Index.of, second.args)), (channels, geometry.taps))))
-            )
+            term = flatten(list(map(Index.of, second.args)), (channels, geometry.taps))
+            idle = idle_terms(op, 1, in_filter(term))  # the taps are a layer's positions, in that gradient
+            body.hint(each for each in idle if each.coordinate.mentions(second.args[1]))
+            body.insert(YieldOp(filter_at(term)))
         element = body.add(ConvolveOp(first, second, axes))
     elif outputs >= FEWEST_TILED:
         group, output, column = body.point(groups, outputs, images * geometry.positions)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from math import prod
 from typing import NamedTuple
 
 from mlgraph.dialects.base import Op
@@ -27,7 +28,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.tensor.padding import Extent, is_padding_mask, mask_of
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.kernel.views import in_source
+from mlgraph.transforms.kernel.views import Position, in_source
 
 
 class Condition(NamedTuple):
@@ -38,7 +39,15 @@ class Condition(NamedTuple):
 
 
 def conditions_at(extents: Iterable[Extent], position: Index) -> list[Condition]:
-    return [Condition(each.size, each.coordinate(position)) for each in extents]
+    return [Condition(each.size, _coordinate(each, position)) for each in extents]
+
+
+def _coordinate(extent: Extent, position: Index) -> Index:
+    if isinstance(position, Position):  # whose own coordinates need no division
+        for axis, size in enumerate(position.shape):
+            if (prod(position.shape[axis + 1 :]), size) == extent[1:]:
+                return position.point[axis]
+    return extent.coordinate(position)
 
 
 def shared(groups: Iterable[list[Condition]]) -> list[Condition]:

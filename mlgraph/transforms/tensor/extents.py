@@ -18,13 +18,12 @@ from math import prod
 from xdsl.ir import Block, Operation
 
 from mlgraph.core.signature import VECTOR_PREFIX
-from mlgraph.dialects.base import Op, block_of, erase, nested_ops, ops_of, replace
+from mlgraph.dialects.base import Op, block_of, erase, nested_ops, ops_of
 from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.kernel import Body
 from mlgraph.dialects.tensor import (
     ArgReduceOp,
     BroadcastOp,
-    Builder,
     CastOp,
     ConcatenateOp,
     ContractOp,
@@ -47,10 +46,11 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.control import Loop
 from mlgraph.dialects.tensor.movement import DISTINCT, Sliced, View
-from mlgraph.dialects.tensor.ops import Primitive, uniform_value
-from mlgraph.dialects.tensor.padding import Axes, Extent, Extents, axes_of, is_padding_mask, mask_of
+from mlgraph.dialects.tensor.ops import Primitive
+from mlgraph.dialects.tensor.padding import Axes, Extent, Extents, axes_of, mask_of
 from mlgraph.dialects.tensor.traits import Forwarding
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.tensor.late_masks import delay_masks
 
 
 class Reach:
@@ -66,7 +66,7 @@ class Reach:
         if not self.is_padded:
             return
         for op in ops:
-            _move_masks_behind(op)
+            delay_masks(op)
         _remove_unused(function, ())
         ops = _ops_in(function)
         self._order: dict[object, int] = {op: number for number, op in enumerate(ops)}
@@ -213,33 +213,17 @@ def _without(extents: Extents, cleared: Extent) -> Extents:
     return tuple(each for each in extents if each.stride >= high or each.stride * each.bound <= low)
 
 
-def _move_masks_behind(op: Op) -> None:
-    """A view that is stored would store the cleared padding too. Behind it, the mask joins its reader."""
-    if isinstance(op, ReshapeOp | TransposeOp) and is_padding_mask(choice := op.x.owner):
-        mask = mask_of(choice)
-        assert mask is not None and isinstance(choice, MapOp)
-        if axes_of(op).moved([mask.extent]):
-            builder = Builder.replacing(op)
-            condition, x = (builder.add(_viewed_alike(op, each)) for each in choice.inputs[:2])
-            fill = builder.full(op.type, uniform_value(choice.inputs[2]))
-            replace(op, [builder.map("where", condition, x, fill)])
-            assert isinstance(x.owner, Op)
-            _move_masks_behind(x.owner)
-
-
-def _viewed_alike(op: ReshapeOp | TransposeOp, x: Value) -> Op:
-    return ReshapeOp(x, op.type.shape) if isinstance(op, ReshapeOp) else TransposeOp(x, op.order.data)
-
-
 def _axes_from(op: Op, number: int, is_forward: bool = False) -> Axes | None:
     """The axes of an operand along which each element goes only to the same place of the result."""
     if len(op.results) != 1 or not op.value.type.size or not op.inputs[number].type.size:
         return None
     old, new = op.inputs[number].type.shape, op.value.type.shape
     if isinstance(op, MapOp | CastOp) or (isinstance(op, UpdateOp | ScatterOp) and number == 0):
-        return Axes((prod(old),), (prod(old),), {0: 0})
+        return Axes.of_elements(prod(old))
     if isinstance(op, ReshapeOp | TransposeOp | BroadcastOp):
         return axes_of(op)
+    if isinstance(op, ContractOp):
+        return Axes.of_product(op, number)
     pairs = _kept_axes(op, number, is_forward)
     return Axes(old, new, dict(pairs)) if pairs is not None else None
 
@@ -254,8 +238,6 @@ def _kept_axes(op: Op, number: int, is_forward: bool) -> Iterable[tuple[int, int
         return ((axis, n) for n, axis in enumerate(x for x in range(len(old)) if x not in op.axes.data))
     if isinstance(op, ArgReduceOp | WindowOp | ConcatenateOp | Scan):
         return all_but(op.axis.data, len(new) - len(old))
-    if isinstance(op, ContractOp):
-        return all_but(len(old) - 1 - number)
     if isinstance(op, ConvolutionOp):
         return [(0, number)] if number == 0 or op.groups.data == 1 else []
     if isinstance(op, GatherOp):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 from math import prod
+from operator import mul
 
 from mlgraph.core.elements import Shape
 from mlgraph.dialects.base import arguments_of, ops_of
@@ -68,22 +70,17 @@ class Schedule:
     @contextmanager
     def each_block(self, blocks: Blocks, sums: Buffer) -> Iterator[tuple[Index, list[Index]]]:
         """Of the channels and their taps: its number and its origin. The first one starts the sums."""
-        task = self.task
+        task, (depth, *taps) = self.task, blocks.extents
         for block in self.op.blocks:
-            (needed,) = self._needed(
-                hints_in(block), arguments_of(block)[0], blocks.shape[:1], blocks.extents[:1]
-            )
-        if not needed.is_known:
-            with (
-                task.when(task.apply("equal", needed.scalar, task.literal(0, "i64"))),
-                task.loop(sums.type.size, "vector") as place,
-            ):
+            needed = self._needed(hints_in(block), arguments_of(block)[0], blocks.shape[:1], [depth])
+        needed += self._needed(hints_in(block), arguments_of(block)[1], blocks.shape[1:], taps)
+        if not (total := reduce(mul, needed)).is_known:
+            is_idle = task.apply("equal", total.scalar, task.literal(0, "i64"))
+            with task.when(is_idle), task.loop(sums.type.size, "vector") as place:
                 task.store(task.literal(0, self.dtype), sums, place)
-        with (
-            task.loop(blocks.counts[0], limit=needed.index()) as first,
-            task.grid(blocks.counts[1:]) as others,
-        ):
-            point = [first, *others]
+        stops = [each.index() for each in needed]
+        with ExitStack() as loops:
+            point = [loops.enter_context(task.loop(x, limit=y)) for x, y in zip(blocks.counts, stops)]
             yield flatten(point, blocks.counts), blocks.origin(point)
 
     @contextmanager
