@@ -512,7 +512,8 @@ class SparseProductOp(Indexing):
         result = np.zeros(self.type.shape, dense.dtype)
         filled = np.diff(starts) > 0
         if filled.any():
-            result[filled] = np.add.reduceat(values[:, None] * dense[columns], starts[:-1][filled])
+            terms = values[: starts[-1], None] * dense[columns[: starts[-1]]]
+            result[filled] = np.add.reduceat(terms, starts[:-1][filled])
         return result
 
     def verify_(self) -> None:

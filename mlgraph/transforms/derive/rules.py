@@ -260,9 +260,9 @@ def pull_back_sparse_product(op: SparseProductOp, g: Value, adjoints: Adjoints) 
             gradient = adjoints.map("where", adjoints.broadcast(is_reached, dense.type.shape), gradient, 0)
         adjoints.accumulate(dense, gradient)
     if values in adjoints.active:
-        # A value's row is the number of rows that end at or before it.
+        # A value's row is the number of rows that end at or before it. Any padding counts as the last one's.
         count, row_count = values.type.size, op.type.shape[0]
-        ends = adjoints.slice_axis(starts, 0, 1, row_count)
+        ends = adjoints.slice_axis(starts, 0, 1, max(0, row_count - 1))
         marks = adjoints.full(TensorType.of("i64", (count + 1,)), 0)
         marks = adjoints.add(ScatterOp(marks, ends, adjoints.full(ends.type, 1), 0, "sum"))
         rows = adjoints.slice_axis(adjoints.scan(marks, "sum", 0), 0, 0, count)
