@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -30,6 +30,7 @@ from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import (
     ANY_COUNT,
     SIZE_PREFIX,
+    SPARSE_PARTS,
     VECTOR_PREFIX,
     ArgumentType,
     Dense,
@@ -39,12 +40,15 @@ from mlgraph.core.signature import (
     Signature,
     Sparse,
 )
-from mlgraph.core.sizes import bound_of, is_static
+from mlgraph.core.sizes import Size, bound_of, is_static
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
 from mlgraph.exec.executable import filled_up
 from mlgraph.exec.gpu.interface import Resident
 
 MOST_AXES = 16
+
+# The bounds for a sparse argument's count of stored values. Past the last, each is twice the one before.
+COUNT_BOUNDS = (2**16, 2**20, 2**24)
 
 
 class Arguments:
@@ -92,12 +96,26 @@ class Arguments:
     @property
     def counted_signature(self) -> Signature:
         """The signature with each sparse matrix's count of stored values."""
+        return self._with_counts(lambda _, type_: type_.stored)
 
+    def with_bounded_counts(self) -> Signature:
+        """The same, but each count is a run-time size, which `arrays` gives from now on."""
+
+        def bounded(name: str, type_: Sparse) -> int:
+            size, bound = f"len({name}.values)", _bound_for(type_)
+            self._sizes[size] = type_.stored
+            self._rooms |= {f"{name}.{part}": bound for part in SPARSE_PARTS}
+            return Size.given(size, bound)
+
+        return self._with_counts(bounded)
+
+    def _with_counts(self, count_of: Callable[[str, Sparse], int]) -> Signature:
         def counted(name: str, type_: ArgumentType) -> ArgumentType:
             if isinstance(type_, Items):
                 return Items(tuple(counted(f"{name}.{n}", item) for n, item in enumerate(type_.items)))
-            value = self._values.get(name)
-            return value.type if isinstance(value, CompressedMatrix) else type_
+            if isinstance(value := self._values.get(name), CompressedMatrix):
+                return value.type._replace(stored=count_of(name, value.type))
+            return type_
 
         return tuple((name, counted(name, type_)) for name, type_ in self.signature)
 
@@ -154,6 +172,14 @@ class Arguments:
         else:
             array = self._values[name] = as_array(value, what, dtype)
         return Dense(dtype_of(array.dtype) or "", array.shape)
+
+
+def _bound_for(matrix: Sparse) -> int:
+    """Generous, so that it seldom grows. Only duplicates can outnumber the places of the matrix."""
+    count, places = matrix.stored, prod(matrix.shape)
+    bound = next((each for each in COUNT_BOUNDS if count <= each), 1 << (count - 1).bit_length())
+    # A size that is at most 1 would broadcast.
+    return min(bound, max(places, 2)) if count <= places else bound
 
 
 def _as_vector(value: Array | Resident, room: int) -> Array | Resident:

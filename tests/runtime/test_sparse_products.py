@@ -61,11 +61,28 @@ def test_an_index_out_of_range_is_refused_before_anything_runs(form, index):
 def test_the_gradient_reaches_an_arguments_values(loads, device):
     model = loads("graph f(a, b) { return a.values, grad(sum(a @ b) + sum(b.T @ a.T), a.values) }")
     b = RNG.random((8, 3), np.float32)
-    for stored in (30, 5):
+    for stored in (30, 5, 0, 1):
         a = skewed(12, 8, stored).tocsr()
         values, slopes = model.f(mlgraph.to_device(a, device), b)
         assert_allclose(values, a.data)
-        assert_allclose(slopes, 2 * b.sum(1)[a.indices], rtol=1e-5)
+        assert_allclose(slopes, 2 * b.sum(1)[a.indices], rtol=1e-5, strict=True)
+    assert len(model._engine.runner._executables) == 1
+
+
+def test_the_bound_on_a_count_seldom_grows():
+    model = mlgraph.loads("graph f(a, b) { return grad(sum(a @ b), a.values) }", device="cpu")
+    b = RNG.random(400, np.float32)
+    for stored, compiles in [(9, 1), (2**16, 1), (2**16 + 1, 2), (150_000, 2), (70, 2)]:
+        a = scipy.sparse.random_array((400, 400), density=stored / 400**2, dtype=np.float32, rng=0).tocsr()
+        assert_allclose(model.f(a, b), b[a.indices], strict=True)
+        assert len(model._engine.runner._executables) == compiles
+
+
+def test_no_product_reads_the_padding_of_a_count(loads):
+    model = loads("graph f(a, b) { y = a[0] @ b; return y, grad(sum(y), a[0].values), mean(a[1].values) }")
+    a = scipy.sparse.csr_array(np.float32([[0, 2, 0], [0, 0, 3], [0, 0, 0]]))
+    y, slopes, mean = model.f([a, a[:1]], np.float32([np.inf, 1, 2]))
+    assert (y.tolist(), slopes.tolist(), mean) == ([2, 6, 0], [1, 2], 2)
 
 
 def test_matrices_from_files(loads, tmp_path, monkeypatch):

@@ -93,7 +93,9 @@ def _sparse_matmul(function: Function, left: Any, right: Any) -> Tensor:
             picked = (pick or values).value
         else:
             picked = function.add(GatherOp(values.value, pick.value, 0))
-        parts += starts.value, columns.value, function.cast(picked, dtype)
+        stored = function.cast(cut_to(function, picked, columns.shape), dtype)
+        # No row reaches the padding of a run-time count.
+        parts += starts.value, padded(function, columns.value), padded(function, stored)
 
     rank = len(dense.type.shape)
     inner = max(0, rank - 2) if on_left else rank - 1
