@@ -25,6 +25,7 @@ from mlgraph.dialects.tensor import CastOp, CumsumOp, ReduceOp
 from mlgraph.dialects.tensor.complex import NO_ORDER
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.library.scans import require_elements
+from mlgraph.frontend.library.shapes import positions_of
 from mlgraph.frontend.tensors import operators
 from mlgraph.frontend.tensors.conversion import (
     as_axes,
@@ -41,8 +42,7 @@ from mlgraph.frontend.tensors.conversion import (
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.products import einsum, matmul_as
 from mlgraph.frontend.tensors.promotion import is_weak, own_dtype
-from mlgraph.frontend.tensors.sizes import sizes_in
-from mlgraph.frontend.tensors.values import Builtin, ElementType, Tensor, is_number
+from mlgraph.frontend.tensors.values import Builtin, ElementType, Strength, Tensor, is_number
 
 
 def _elementwise(name: str) -> Builtin:
@@ -59,7 +59,11 @@ def _elementwise(name: str) -> Builtin:
     return Builtin(name if FUNCTIONS[name].public else f"_{name}", by_arity[FUNCTIONS[name].arity])
 
 
-def where(function: Function, condition: Any, x: Any, y: Any) -> Any:
+def where(function: Function, condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        return positions_of(function, condition)
+    if x is None or y is None:
+        raise CompileError("give both x and y, or neither")
     return operators.apply(function, "where", [condition, x, y])
 
 
@@ -109,8 +113,9 @@ def _reduce(
     keepdims = as_flag(keepdims, "keepdims")
     if axis is None and not keepdims and isinstance(x, tuple | range) and all(map(is_number, as_list(x))):
         return _reduce_numbers(function, kind, as_list(x))
-    if axis is None and not keepdims and isinstance(x, tuple) and sizes_in(x):
-        return reduce(lambda a, b: _combined(function, kind, a, b), x)
+    if axis is None and not keepdims and isinstance(x, tuple) and all(map(_is_like_number, x)):
+        start = {"sum": 0, "prod": 1}.get(kind, x[0])
+        return reduce(lambda a, b: _combined(function, kind, a, b), x, start)
     if is_number(x) and axis is None:
         return x
 
@@ -126,6 +131,13 @@ def _reduce(
         return function.reshape(result, kept) if keepdims else result
 
     return through(function, x, reduced)
+
+
+def _is_like_number(value: Any) -> bool:
+    """A number, or a scalar that would be one if every size were static and every loop unrolled."""
+    return is_number(value) or (
+        isinstance(value, Tensor) and not value.shape and value.strength is not Strength.STRONG
+    )
 
 
 def _combined(function: Function, kind: str, first: Any, second: Any) -> Any:
@@ -186,7 +198,7 @@ def _extremum(kind: str) -> Builtin:
     ) -> Any:  # fmt: skip
         if where is not None and initial is None:
             raise CompileError("with 'where' there may be no element, so give 'initial' too")
-        if numbers and not all(map(is_number, (x, *numbers))):
+        if numbers and not all(map(_is_like_number, (x, *numbers))):
             hint = f"use {kind}imum(x, y) to compare element by element, or {kind}(x, axis=...) to reduce"
             raise CompileError(f"{kind} takes one tensor, or numbers known at compile time", hint=hint)
         return _reduce_from(function, kind, (x, *numbers) if numbers else x, axis, keepdims, initial, where)

@@ -12,6 +12,10 @@ gradients, and returns a gradient for each float operand.
 
 `batched=True` promises that it cannot fail, and that it maps over any axis put in front of all its tensors.
 Then `vmap` keeps the name too.
+
+The faster implementations of a name need static sizes. So `at_bounds` is a graph that stands in for the
+decomposition if an operand has a run-time size. It pads the operands with something harmless, uses the
+composite on those, and cuts the results back. The backward graph still sees the true sizes.
 """
 
 from __future__ import annotations
@@ -24,6 +28,7 @@ from xdsl.dialects.builtin import UnitAttr
 
 from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
+from mlgraph.core.sizes import is_static
 from mlgraph.dialects.base import add_argument, nested_ops
 from mlgraph.dialects.tensor import CallLike, CompositeOp, FuncOp, TensorType
 from mlgraph.dialects.tensor.control import PLACELESS
@@ -44,7 +49,7 @@ def composite_builtin(apply: Apply) -> Builtin:
 
 def _composite(
     apply: Apply, function: Function, name: str, decomposition: Any, /, *tensors: Any,
-    backward: Any = None, batched: bool = False, **settings: Any,
+    backward: Any = None, at_bounds: Any = None, batched: bool = False, **settings: Any,
 ) -> Any:  # fmt: skip
     for key, value in settings.items():
         if not is_setting(value):
@@ -53,7 +58,8 @@ def _composite(
             )
     operands = [as_value(function, each) for each in tensors]
     outliner = _Outliner(apply, function, name, [each.type for each in operands], settings)
-    callee = outliner.decomposition(decomposition)
+    is_bounded = not all(is_static(each.type.shape) for each in operands)
+    callee = outliner.decomposition(at_bounds if at_bounds and is_bounded else decomposition)
     rule = outliner.rule(backward, callee) if backward else None
     settings |= {"batched": True} if batched else {}
     results = iter(function.insert(CompositeOp(name, callee.function, operands, settings, rule)))

@@ -156,6 +156,10 @@ def slice_axis(function: Function, x: Any, axis: Any, start: Any, stop: Any, ste
     return subscripted(function, x, [*before, slice(start, stop, step)])
 
 
+def positions_of(function: Function, a: Any) -> tuple[Tensor, ...]:
+    return tuple(map(Tensor, nonzero(function, function.cast(as_value(function, a), "bool"))))
+
+
 def to_bounds(function: Function, x: Any, fill: Any = 0, axes: Any = None) -> Tensor:
     """A run-time size becomes its bound, for work that needs a static one."""
     return through(
@@ -174,15 +178,18 @@ def counted(function: Function, count: Any, bound: Any) -> Any:
     )
 
 
+def sizes_of(function: Function, value: Any) -> tuple[Any, ...]:
+    return tuple(as_seen(function, each) for each in as_sizes(value, "a size or count"))
+
+
 BUILTINS = (
     Builtin("_to_bounds", to_bounds),
     Builtin("_from_bounds", from_bounds),
     Builtin("_counted", counted),
     Builtin("_bound", lambda function, size: bound_of(as_size(size))),
-    Builtin("_sizes", lambda function, value: tuple(as_seen(function, each) for each in as_sizes(value))),
-    Builtin(
-        "nonzero", lambda function, a: tuple(map(Tensor, nonzero(function, as_value(function, a, "bool"))))
-    ),
+    Builtin("_size", lambda function, value, what: as_seen(function, as_size(value, what))),
+    Builtin("_sizes", sizes_of),
+    Builtin("nonzero", positions_of),
     Builtin("reshape", reshape),
     Builtin("transpose", transpose),
     Builtin("broadcast_to", broadcast_to),
@@ -197,5 +204,5 @@ BUILTINS = (
     Builtin("_axis", lambda function, axis, rank: as_axis(axis, rank)),
     Builtin("_axes", lambda function, axes, rank: as_axes(axes, rank)),
     Builtin("_integer", lambda function, value, what: as_int(value, what)),
-    Builtin("_integers", lambda function, value: as_ints(value, "a size or count")),
+    Builtin("_integers", lambda function, value, what="a size or count": as_ints(value, what)),
 )
