@@ -59,7 +59,7 @@ def test_no_kernels_is_said():
 
 def test_a_graph_that_counts_stored_values_needs_a_matrix():
     assert "a type alone is not enough" in mlgraph("compile p.mlg stored --emit c").err
-    assert "f32[27]" in succeeds("compile p.mlg stored a=random --emit tensor")
+    assert "f32[81]" in succeeds("compile p.mlg stored a=random --emit tensor")
 
 
 def test_ptx():
