@@ -178,8 +178,7 @@ def _bound_for(matrix: Sparse) -> int:
     """Generous, so that it seldom grows. Only duplicates can outnumber the places of the matrix."""
     count, places = matrix.stored, prod(matrix.shape)
     bound = next((each for each in COUNT_BOUNDS if count <= each), 1 << (count - 1).bit_length())
-    # A size that is at most 1 would broadcast.
-    return min(bound, max(places, 2)) if count <= places else bound
+    return min(bound, places) if count <= places else bound
 
 
 def _as_vector(value: Array | Resident, room: int) -> Array | Resident:

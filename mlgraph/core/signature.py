@@ -80,7 +80,7 @@ Signature: TypeAlias = tuple[tuple[str, ArgumentType], ...]  # by parameter; def
 
 
 class CountNeededError(Exception):
-    """The graph reads `.values` of a sparse argument, so its signature must give the count, or a size for it."""
+    """The graph reads `.values` of a sparse argument, so its signature must give the count a size."""
 
 
 class Parameter(NamedTuple):

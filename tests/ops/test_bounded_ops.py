@@ -70,7 +70,7 @@ def rows_and_sizes():
 
 
 @pytest.mark.parametrize(("row", "size"), list(rows_and_sizes()))
-@pytest.mark.share(1 / 500, reference=1 / 30, emulator=0)
+@pytest.mark.share(1 / 600, reference=1 / 40, emulator=0)
 def test_rows_of_the_table(device, row, size):
     """Every axis of this size gets the run-time size `N`."""
     dtype, rng = row.types[-1], np.random.default_rng(0)
@@ -136,6 +136,8 @@ SMOOTH = [
     "rms_norm(x, [M, N])",
     "batch_norm(x, None, None, training=True)",
     "group_norm(x, 2)",
+    "conv1d(x[:, 1:], x[:, :-1], padding=1)",
+    "conv_transpose1d(x, sin(reshape(arange(18, dtype=f64), [3, 2, 3]))[:M], stride=2)",
     "max_pool2d(x, 3, 2, 1, ceil_mode=True)",
     "max_pool1d(x, 2, 3, dilation=2, ceil_mode=True)",
     "avg_pool2d(x, 3, 2, 1, True, False)",
@@ -171,11 +173,11 @@ OTHERS = [
 
 
 @pytest.mark.parametrize("expression", SMOOTH + OTHERS)
-@pytest.mark.share(1 / 70, reference=1 / 12, emulator=0)
-def test_three_run_time_sizes_at_once(device, expression):
+@pytest.mark.share(0, reference=1 / 30, cpu=1 / 100)
+def test_three_run_time_sizes_at_once(device, expression, run_all):
     text = program("x: f64[B, M, N]", expression, "x" if expression in SMOOTH else "")
     rng = np.random.default_rng(0)
-    calls = [[rng.normal(size=shape)] for shape in SIZES]
+    calls = [[rng.normal(size=shape)] for shape in (SIZES if run_all else SIZES[::3])]
     compare(IMPORT * ("dist." in expression) + text, device, BOUNDS, calls)
 
 

@@ -128,6 +128,8 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         return _apply_to_numbers(name, operands)
     if name in EXTREMA and (sizes := sizes_in(operands)):
         return as_seen(function, EXTREMA[name](*sizes))
+    if name == "abs" and (sizes := sizes_in(operands)):
+        return as_seen(function, EXTREMA["maximum"](sizes[0], -sizes[0]))
     if name in ("left_shift", "right_shift"):
         operands = [operands[0], _as_count(function, *operands)]
     row = FUNCTIONS[name]
