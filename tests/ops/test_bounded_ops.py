@@ -13,7 +13,7 @@ import mlgraph
 from mlgraph.core.elements import describe
 
 SLACK = 2  # between a size in the table and its bound
-NEEDS_STATIC_SIZES = r"squeeze\(x\)|concatenate\(x\)|rfft2|conv.*(same|groups|, 2\)$)"
+NEEDS_STATIC_SIZES = r"all_|squeeze\(x\)|concatenate\(x\)|rfft2|conv.*(same|groups|, 2\)$)"
 
 DERIVATIVES = """
     ref variables = [{}]
@@ -234,6 +234,7 @@ def test_a_composite_keeps_its_name(expression, name):
         ("arange(0, N, 0.5)", "an arange with a float"),
         ("concatenate(x.T)", "the number of rows"),
         ("max_pool1d(x, N)", "of a window"),
+        ("all_sum(x)", "the sizes of a tensor"),
         ("conv1d(x, x, padding='same')", "'same' padding"),
         ("conv1d(x.mT, ones([2, 2, 1]), groups=2)", "the number of channels"),
         ("sparse([[0, 0]], [1], [N, N]) @ x[0, 0]", "the shape of a sparse matrix"),
