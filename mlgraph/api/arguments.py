@@ -39,6 +39,7 @@ from mlgraph.core.signature import (
     Parameter,
     Signature,
     Sparse,
+    count_name,
 )
 from mlgraph.core.sizes import Size, bound_of, is_static
 from mlgraph.core.sparse import CompressedMatrix, is_scipy_sparse
@@ -102,7 +103,7 @@ class Arguments:
         """The same, but each count is a run-time size, which `arrays` gives from now on."""
 
         def bounded(name: str, type_: Sparse) -> int:
-            size, bound = f"len({name}.values)", _bound_for(type_)
+            size, bound = count_name(name), _bound_for(type_)
             self._sizes[size] = type_.stored
             self._rooms |= {f"{name}.{part}": bound for part in SPARSE_PARTS}
             return Size.given(size, bound)

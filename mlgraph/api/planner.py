@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from mlgraph.api.arguments import Arguments
@@ -67,11 +67,12 @@ class Planner:
                 return make(request)
             except CountNeededError:
                 self._counted.add(request)
-        try:
-            return make(Request(graph, arguments.with_bounded_counts()))
-        except CountNeededError:
-            message = f"{graph} reads the stored values of a sparse argument, so a type alone is not enough"
-            raise InputError(message, hint="give the matrix itself") from None
+        # A module that was built for one count takes no bound.
+        for signature in (arguments.with_bounded_counts(), arguments.counted_signature):
+            with suppress(CountNeededError):
+                return make(Request(graph, signature))
+        message = f"{graph} reads the stored values of a sparse argument, so a type alone is not enough"
+        raise InputError(message, hint="give the matrix itself")
 
     def plan(self, request: Request, target: str | None = None) -> Plan:
         """For the device in use, unless another target is named."""

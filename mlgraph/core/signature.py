@@ -54,6 +54,11 @@ class Sparse(NamedTuple):
         return Dense("i64" if name == "t_order" else "i32", (self.stored,))
 
 
+def count_name(matrix: str) -> str:
+    """That of the run-time size which says how many values a sparse argument stores."""
+    return f"len({matrix}.values)"
+
+
 class Known(NamedTuple):
     """An argument whose value is compiled in."""
 
