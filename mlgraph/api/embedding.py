@@ -14,12 +14,16 @@ from mlgraph.core.elements import complex_of
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.signature import (
     ANY_COUNT,
+    SIZE_PREFIX,
     SPARSE_PARTS,
+    VECTOR_PREFIX,
     CountNeededError,
     Outline,
     Parameter,
     Sparse,
+    count_name,
 )
+from mlgraph.core.sizes import Size, bound_of
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import (
     all_ops,
@@ -126,7 +130,7 @@ class ModuleSource(Source):
 
 def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
     """Parameters named `a.starts`, `a.columns` and so on are the arrays of one sparse argument, `a`."""
-    types: dict[str, TensorType] = {name: value.type for name, value in function.arguments}
+    types: dict[str, TensorType] = {x.removeprefix(VECTOR_PREFIX): y.type for x, y in function.arguments}
     found = {}
     for name in (each.removesuffix(".starts") for each in types):
         parts = {part: types[f"{name}.{part}"] for part in SPARSE_PARTS if f"{name}.{part}" in types}
@@ -134,14 +138,18 @@ def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
             shape = parts["starts"].size - 1, parts["t_starts"].size - 1
             matrix = Sparse(parts["values"].dtype, shape, parts["values"].size)
             if all(matrix.part(part) == (type_.dtype, type_.shape) for part, type_ in parts.items()):
-                found[name] = matrix
+                is_bound = SIZE_PREFIX + count_name(name) in types
+                count = Size.given(count_name(name), matrix.stored) if is_bound else matrix.stored
+                found[name] = matrix._replace(stored=count)
     return found
 
 
 def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
     matrices = _sparse_arguments(function)
     for name, value in function.arguments:
-        owner, _, part = name.rpartition(".")
+        if any(name == SIZE_PREFIX + count_name(each) for each in matrices):
+            continue
+        owner, _, part = name.removeprefix(VECTOR_PREFIX).rpartition(".")
         if function is entry_of(module) and is_complex_binding(module, "argument", name):
             yield Parameter(name, complex_of(value.type.dtype), value.type.shape[:-1])
         elif owner not in matrices or part not in SPARSE_PARTS:
@@ -155,7 +163,12 @@ def _check_counts(entry: FuncOp, arguments: Mapping[str, Any]) -> None:
         raise CompileError(f"the results of '{entry.symbol.data}' must have known sizes", place_of(entry))
     for name, matrix in _sparse_arguments(entry).items():
         given = arguments[name].stored
-        if matrix.stored != ANY_COUNT and given == ANY_COUNT:
+        if matrix.stored == ANY_COUNT:
+            continue
+        if isinstance(given, Size) and isinstance(matrix.stored, Size):
+            if bound_of(given) > bound_of(matrix.stored):
+                raise InputError(f"'{name}' must have at most {bound_of(matrix.stored)} stored values")
+        elif given == ANY_COUNT or isinstance(given, Size):
             raise CountNeededError
-        if matrix.stored not in (ANY_COUNT, given):
+        elif given != matrix.stored:
             raise InputError(f"'{name}' must have {matrix.stored} stored values, but it has {given}")

@@ -120,8 +120,14 @@ def test_sparse_arguments():
     np.testing.assert_array_equal(mlgraph.from_module(product, "reference").main(other, X), other @ X)
     model = mlgraph.from_module(emitted("graph main(a) { return sum(a.values) }", a), "reference")
     assert model.main(a) == X.sum()
+    assert model.main(other) == 9
+    with pytest.raises(mlgraph.InputError, match="must have at most 9 stored values"):
+        model.main(csr_array((np.ones(10, np.float32), [0] * 10, [0, 10, 10, 10]), (3, 3)))
+    text = str(product).replace("[?]", "[3]")
+    model = mlgraph.from_module(parse_module(text), "reference")
+    np.testing.assert_array_equal(model.main(a, X), a @ X)
     with pytest.raises(mlgraph.InputError, match="must have 3 stored values, but it has 9"):
-        model.main(other)
+        model.main(other, X)
 
 
 def test_mistaken_calls():
