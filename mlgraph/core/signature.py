@@ -54,6 +54,11 @@ class Sparse(NamedTuple):
         return Dense("i64" if name == "t_order" else "i32", (self.stored,))
 
 
+def count_name(matrix: str) -> str:
+    """That of the run-time size which says how many values a sparse argument stores."""
+    return f"len({matrix}.values)"
+
+
 class Known(NamedTuple):
     """An argument whose value is compiled in."""
 
@@ -80,7 +85,7 @@ Signature: TypeAlias = tuple[tuple[str, ArgumentType], ...]  # by parameter; def
 
 
 class CountNeededError(Exception):
-    """The graph reads `.values` of a sparse argument, so its signature must give the count."""
+    """The graph reads `.values` of a sparse argument, so its signature must give the count a size."""
 
 
 class Parameter(NamedTuple):
