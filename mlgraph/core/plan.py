@@ -177,6 +177,14 @@ class Remark(NamedTuple):
     place: Place | None = None
 
 
+class Bound(NamedTuple):
+    """The most that a run-time size can be."""
+
+    size: str
+    most: int
+    place: Place | None = None  # where the data gives the size. None if the arguments do
+
+
 class Plan(NamedTuple):
     functions: tuple[Function, ...]  # the entry is the last
     bindings: tuple[Binding, ...]
@@ -194,6 +202,7 @@ class Plan(NamedTuple):
     cuda: str
     remarks: tuple[Remark, ...] = ()
     pass_seconds: tuple[tuple[str, float], ...] = ()
+    bounds: tuple[Bound, ...] = ()
 
     @property
     def compiled_for_cpu(self) -> list[Kernel]:

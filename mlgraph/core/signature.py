@@ -3,7 +3,9 @@
 This is plain data, so a warm start can read it from the cache without loading the compiler.
 """
 
+import operator
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from mlgraph.core.elements import Shape, describe
@@ -28,6 +30,19 @@ SIZE_PREFIX, VECTOR_PREFIX = "size:", "vector:"
 Formula: TypeAlias = (
     "int | str | tuple[str, Formula, Formula]"  # a number, a size, or an operator and its sides
 )
+_OPERATORS = MappingProxyType(
+    {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
+)
+
+
+def value_of(formula: Formula, sizes: Mapping[str, int]) -> int | None:
+    """None if these sizes and plain arithmetic do not give it."""
+    if not isinstance(formula, tuple):
+        return formula if isinstance(formula, int) else sizes.get(formula)
+    symbol, left, right = formula[0], value_of(formula[1], sizes), value_of(formula[2], sizes)
+    if left is None or right is None or symbol not in _OPERATORS or (right == 0 and symbol in ("//", "%")):
+        return None
+    return _OPERATORS[symbol](left, right)  # type: ignore[no-any-return]
 
 
 class Dense(NamedTuple):
