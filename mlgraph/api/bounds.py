@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 
 from mlgraph.core.elements import Shape
 from mlgraph.core.errors import InputError, did_you_mean
-from mlgraph.core.signature import Formula, Outline, Parameter
+from mlgraph.core.signature import Outline, Parameter, value_of
 from mlgraph.core.sizes import Size
 
 Bounds = tuple[tuple[str, int], ...]
 
 MOST_ELEMENTS = 2**48
-_OPERATORS = MappingProxyType(
-    {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
-)
 
 
 def checked_bounds(bounds: object) -> Bounds:
@@ -50,23 +45,28 @@ def with_bounds(outline: Outline, bounds: Bounds) -> Outline:
     return outline._replace(graphs={name: bounded(graph) for name, graph in outline.graphs.items()})
 
 
+def bounds_of(graph: Sequence[Parameter]) -> dict[str, int]:
+    """Once `with_bounds` has given them to each parameter."""
+    return dict(graph[0].bounds) if graph else {}
+
+
 class Extents:
     """The value of each run-time size in one call."""
 
     def __init__(self, graph: str, parameters: Sequence[Parameter], shapes: Mapping[str, Shape]) -> None:
         """`shapes` has those of the typed arguments, which agree on each size."""
-        self._graph, self._bounds = graph, dict(parameters[0].bounds)
+        self._graph, self._bounds = graph, bounds_of(parameters)
         self.values: dict[str, int] = {}
         self._named: dict[str, int] = {}
         for each in parameters:
             for name, size in zip(each.shape, shapes.get(each.name, ())):
-                if isinstance(name, str) and name.isidentifier():
+                if isinstance(name, str) and (name.isidentifier() or name in self._bounds):
                     self._named[name] = self._size(name, size, each.name)
 
     def of_typed(self, parameter: Parameter, shape: Shape) -> Shape:
         sizes = list(shape)
         for axis, formula in enumerate(parameter.formulas):
-            if isinstance(size := self._evaluated(formula), Size):
+            if isinstance(size := value_of(formula, self._named), Size):
                 if (expected := size.at(self.values)) != shape[axis]:
                     raise InputError(
                         f"'{parameter.name}' of {self._graph} must be {parameter.describe_type()}, so its "
@@ -88,16 +88,3 @@ class Extents:
             )
         self.values[name] = size
         return Size.given(name, bound)
-
-    def _evaluated(self, formula: Formula) -> int | None:
-        if not isinstance(formula, tuple):
-            return formula if isinstance(formula, int) else self._named.get(formula)
-        symbol, left, right = formula[0], self._evaluated(formula[1]), self._evaluated(formula[2])
-        if (
-            left is None
-            or right is None
-            or symbol not in _OPERATORS
-            or (right == 0 and symbol in ("//", "%"))
-        ):
-            return None
-        return _OPERATORS[symbol](left, right)  # type: ignore[no-any-return]

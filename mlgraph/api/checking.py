@@ -14,12 +14,14 @@ from collections.abc import Iterator, Mapping
 from itertools import permutations
 from typing import NamedTuple
 
+from mlgraph.api.arguments import Arguments
+from mlgraph.api.bounds import bounds_of
 from mlgraph.api.engine import Engine
 from mlgraph.api.sizes import size_names, sized_type
 from mlgraph.api.source import Request
 from mlgraph.core.errors import AssertError, Error, LimitError, MissingError, ResultError
 from mlgraph.core.messages import Message, joined
-from mlgraph.core.signature import CountNeededError, Sparse
+from mlgraph.core.signature import CountNeededError, Dense, Sparse
 
 _UNIT = 24  # first guesses are its multiples, which most programs can split and pool
 _USUAL_SIZES = (28, 32, 64, 224)  # of images, whose errors seldom show the size that would fit
@@ -67,6 +69,10 @@ def _is_free_of_sizes(finding: Finding) -> bool:
 
 def _search(engine: Engine, graph: str, given: Sizes) -> Finding | None:
     parameters = [each for each in engine.source.outline.graphs[graph] if not each.optional]
+    given = bounds_of(parameters) | dict(given)  # one check serves every value of such a size
+
+    def check(types: Mapping[str, Dense | Sparse]) -> None:
+        engine.planner.check(Request(graph, Arguments(graph, parameters, (), types).signature))
 
     def attempt(guess: Sizes) -> Finding | None:
         try:
@@ -76,14 +82,14 @@ def _search(engine: Engine, graph: str, given: Sizes) -> Finding | None:
                     for each in parameters
                 }
                 try:
-                    engine.planner.check(Request(graph, tuple(types.items())))
+                    check(types)
                 except CountNeededError:
                     types |= {
                         name: each._replace(stored=_UNIT)
                         for name, each in types.items()
                         if isinstance(each, Sparse)
                     }
-                    engine.planner.check(Request(graph, tuple(types.items())))
+                    check(types)
         except Error as error:
             # A subgraph may return what only another graph can take, such as a sparse matrix.
             if graph in engine.source.outline.entry_points or not isinstance(error, ResultError):

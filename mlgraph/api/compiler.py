@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mlgraph.core.plan import Plan, Remark
 from mlgraph.dialects.attributes import Text
 from mlgraph.dialects.module import STAGES, Options, all_ops, print_module, stage_of, warnings_in
+from mlgraph.dialects.sizes import RunTimeSizes
 from mlgraph.dialects.tensor import CustomOp
 from mlgraph.dialects.verify import verify_module
 from mlgraph.transforms.base import Compilation
@@ -48,6 +49,7 @@ def to_plan(
     return plan._replace(
         remarks=tuple(dict.fromkeys([*context.remarks, *plan.remarks])),
         pass_seconds=(*context.pass_seconds, ("emit", time.perf_counter() - start)),
+        bounds=tuple(RunTimeSizes.of(module).bounds),
     )
 
 

@@ -14,8 +14,11 @@ from mlgraph.core.elements import complex_of
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.signature import (
     ANY_COUNT,
+    SIZE_PREFIX,
     SPARSE_PARTS,
+    VECTOR_PREFIX,
     CountNeededError,
+    Formula,
     Outline,
     Parameter,
     Sparse,
@@ -30,6 +33,7 @@ from mlgraph.dialects.module import (
     record_stage,
     stage_of,
 )
+from mlgraph.dialects.sizes import SIZES, RunTimeSizes
 from mlgraph.dialects.tensor import CallLike, FuncOp, StateOp, TensorType
 from mlgraph.dialects.tensor.complex import COMPLEX_BINDINGS, is_complex_binding
 from mlgraph.dialects.tensor.control import backward_of
@@ -54,6 +58,8 @@ def from_module(
         raise InputError(f"from_module takes a builtin.module, not a {type(module).__name__}", hint=hint)
     if "consts" in options:
         raise InputError("a module has no consts to set")
+    if options.get("bounds"):
+        raise InputError("a module's sizes and bounds are settled", hint="give the bounds when it is emitted")
     added = dict(check_added({} if passes is None else passes))
     with compiling():
         module = _copy(module)
@@ -94,7 +100,7 @@ class ModuleSource(Source):
         self.name, self.texts = "<module>", {}
         self._functions = functions_of(module)
         self._entry = entry_of(module)
-        self._attributes = {x: y for x, y in module.attributes.items() if x == COMPLEX_BINDINGS}
+        self._attributes = {x: y for x, y in module.attributes.items() if x in (COMPLEX_BINDINGS, SIZES)}
         self._states = {state.symbol.data: state for state in members(module, StateOp)}
         for state in self._states.values():
             if not (state.fill or state.file):  # only the caller can give it a value
@@ -140,14 +146,26 @@ def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
 
 def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
     matrices = _sparse_arguments(function)
+    sizes = RunTimeSizes.of(module) if function is entry_of(module) else RunTimeSizes((), {})
+    bounds = tuple((each.size, each.most) for each in sizes.bounds if each.place is None)
     for name, value in function.arguments:
         owner, _, part = name.rpartition(".")
-        if function is entry_of(module) and is_complex_binding(module, "argument", name):
+        is_complex = function is entry_of(module) and is_complex_binding(module, "argument", name)
+        if bounds and name.startswith(SIZE_PREFIX):
+            continue
+        if formulas := sizes.shapes.get(own := name.removeprefix(VECTOR_PREFIX)):
+            dtype = complex_of(value.type.dtype) if is_complex else value.type.dtype
+            yield Parameter(own, dtype, tuple(map(_spelt, formulas)), formulas=formulas, bounds=bounds)
+        elif is_complex:
             yield Parameter(name, complex_of(value.type.dtype), value.type.shape[:-1])
         elif owner not in matrices or part not in SPARSE_PARTS:
             yield Parameter(name, value.type.dtype, value.type.shape)
         elif part == SPARSE_PARTS[0]:
             yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)
+
+
+def _spelt(size: Formula) -> int | str:
+    return f"({_spelt(size[1])} {size[0]} {_spelt(size[2])})" if isinstance(size, tuple) else size
 
 
 def _check_counts(entry: FuncOp, arguments: Mapping[str, Any]) -> None:

@@ -38,7 +38,7 @@ class Engine:
             notices.warn(warning)
         self.store = _store_for(source, settings.seed, self.group.rank)
         self.planner = Planner(source, device, settings, notices)
-        self.runner = Runner(self.planner, device, settings, notices, cache, self.store)
+        self.runner = Runner(self.planner, device, settings, notices, cache, self.store, source.outline)
         _ENGINES.add(self)
 
     @contextmanager

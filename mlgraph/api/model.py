@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlgraph.api.arguments import Arguments, with_numbers_held
-from mlgraph.api.bounds import checked_bounds
+from mlgraph.api.bounds import bounds_of, checked_bounds
 from mlgraph.api.devices import Device
 from mlgraph.api.engine import Engine
 from mlgraph.api.planner import Settings
+from mlgraph.api.sizes import size_names
 from mlgraph.api.source import Request, Source, TextSource
 from mlgraph.api.state import State
 from mlgraph.api.suffixes import IMPORTED_SUFFIXES, STABLEHLO_SUFFIXES
 from mlgraph.core.errors import Error, InputError, did_you_mean
-from mlgraph.core.signature import Dense, Signature, Sparse
+from mlgraph.core.signature import Dense, Parameter, Signature, Sparse, value_of
 from mlgraph.core.target import PRECISIONS, TAPE_BYTES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import default_threads
@@ -129,10 +130,11 @@ class Graph:
             return engine.planner.text(request, stage)
 
         with engine.serving():
-            arguments = self._described(args, kwargs)
-            if stage == "stablehlo":
-                return stablehlo_text(engine, Request(self._name, arguments.counted_signature))
-            return engine.planner.for_call(self._name, arguments, text)
+            if stage != "stablehlo":
+                return engine.planner.for_call(self._name, self._described(args, kwargs), text)
+            static = [each._replace(bounds=()) for each in self._parameters]
+            arguments = self._described(args, kwargs, static)
+            return stablehlo_text(engine, Request(self._name, arguments.counted_signature))
 
     def __repr__(self) -> str:
         parameters = [each.name + f": {each.describe_type()}" * bool(each.dtype) for each in self._parameters]
@@ -143,20 +145,27 @@ class Graph:
         from mlgraph.report.report import Report
 
         source, device = self._engine.source, self._engine.device.kind
-        types = ", ".join(f"{name}: {type_}" for name, type_ in arguments.signature)
+        signature = arguments.static_signature if measurement else arguments.signature
+        types = ", ".join(f"{name}: {type_}" for name, type_ in signature)
         interpreted = device == "reference" or (self._engine.settings.check_nan and measurement is None)
         ranks = self._engine.group.size
         subject = Subject(self._name, types, device, source.name, source.texts, interpreted, ranks)
         return Report(plan, subject, measurement)
 
-    def _described(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
-        """Where nothing runs, a parameter whose type is fully known needs no value."""
-        known = {
-            each.name: (Sparse if each.sparse else Dense)(each.dtype, each.shape)  # type: ignore[arg-type]
-            for each in self._parameters[len(args) :]
-            if each.dtype and not each.optional and all(isinstance(size, int) for size in each.shape)
-        }
-        return Arguments(self._name, self._parameters, args, known | dict(kwargs))
+    def _described(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], parameters: Sequence[Parameter] = ()
+    ) -> Arguments:
+        """Where nothing runs, a parameter needs no value if its type is known, or known up to its bounds."""
+        parameters = parameters or self._parameters
+        lacking = [each for each in parameters[len(args) :] if each.name not in kwargs]
+        settled = size_names(each for each in parameters if each not in lacking)
+        sizes = {name: bound for name, bound in bounds_of(parameters).items() if name not in settled}
+        known = {}
+        for each in lacking:
+            shape = tuple(value_of(size, sizes) for size in each.formulas or each.shape)
+            if each.dtype and not each.optional and None not in shape:
+                known[each.name] = (Sparse if each.sparse else Dense)(each.dtype, shape)  # type: ignore[arg-type]
+        return Arguments(self._name, parameters, args, known | dict(kwargs))
 
     def _find_shortcut(self, signature: Signature, executable: Executable) -> None:
         key = signature, self._kept_on_device

@@ -16,7 +16,7 @@ from mlgraph.api.notices import Notices
 from mlgraph.api.planner import Planner, Settings
 from mlgraph.api.source import Request
 from mlgraph.core.elements import item_size
-from mlgraph.core.signature import StateDeclaration
+from mlgraph.core.signature import Outline, StateDeclaration
 from mlgraph.core.target import TENSOR_CORES
 from mlgraph.exec.executable import Executable, nested
 from mlgraph.exec.host import memory_bytes
@@ -39,7 +39,9 @@ class Runner:
         notices: Notices,
         cache: Cache,
         store: Store,
+        outline: Outline,
     ) -> None:
+        self._outline = outline
         self._planner, self._device, self._settings = planner, device, settings
         self._notices, self._cache, self.store = notices, cache, store
         self._executables: dict[Request, tuple[Executable, Sequence[StateDeclaration]]] = {}
@@ -85,7 +87,10 @@ class Runner:
     def rehearsal(self) -> Runner:
         """One with the same plans and a copy of the state: what runs on it changes nothing here."""
         settings = self._settings._replace(check_nan=False)
-        other = Runner(self._planner, self._device, settings, self._notices, self._cache, self.store.copy())
+        store = self.store.copy()
+        other = Runner(
+            self._planner, self._device, settings, self._notices, self._cache, store, self._outline
+        )
         other._slot_makers = dict(self._slot_makers)
         return other
 
@@ -118,7 +123,8 @@ class Runner:
             from mlgraph.exec.reference.interpreter import ReferenceExecutable
             from mlgraph.exec.reference.nans import NanFinder
 
-            module, kernel_sources, _ = self._planner.interpretable(request)
+            wanted = request._replace(for_nan_search=self._settings.check_nan)
+            module, kernel_sources, _ = self._planner.interpretable(wanted)
             kind = NanFinder if self._settings.check_nan else ReferenceExecutable
             interpreter = kind(module, kernel_sources, self.store, self._cache, group)
             self._declare(interpreter.states, request)
@@ -152,4 +158,5 @@ class Runner:
         if len(versions := [each.signature for each in calls]) == _MOST_QUIET_VERSIONS + 1:
             from mlgraph.api.recompiling import advice
 
-            self._notices.warn(advice(request.graph, versions))
+            parameters = self._outline.graphs[request.graph]
+            self._notices.warn(advice(request.graph, parameters, versions, self._settings.bounds))

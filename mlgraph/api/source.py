@@ -32,6 +32,7 @@ class Request(NamedTuple):
     signature: Signature = ()
     initialises: bool = False
     without: tuple[str, ...] = ()  # the states or slots whose starting values are not wanted
+    for_nan_search: bool = False
 
 
 class Source:
@@ -97,7 +98,7 @@ class TextSource(Source):
         if request.graph is None or request.initialises:
             call = (request.graph, request.signature) if request.graph else None
             return initialiser_module(self.program, call, frozenset(request.without))
-        return graph_module(self.program, request.graph, request.signature)
+        return graph_module(self.program, request.graph, request.signature, request.for_nan_search)
 
     def remembered(self, key: object, make: Callable[[], T]) -> T:
         entry = key_of(self._key, key)

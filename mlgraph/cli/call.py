@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.api.arguments import Arguments
+from mlgraph.api.bounds import bounds_of
 from mlgraph.api.model import Graph, engine_of
 from mlgraph.api.sizes import size_names, sized_type
 from mlgraph.cli.options import assignments, load_model
@@ -54,10 +55,14 @@ class Call:
         self._sizes = self._given_sizes({name: texts[name] for name in texts if name not in self._values})
         self._infer_sizes()
 
-    def types(self) -> dict[str, Any]:
-        """Arguments for a call that will not run: a type stands in for each value that was not given."""
+    def types(self, fills_bounds: bool = False) -> dict[str, Any]:
+        """Arguments for a call that will not run: a type stands in for each value that was not given.
+
+        With `fills_bounds`, a size that has a bound needs no value either.
+        """
+        sizes = (bounds_of(list(self._parameters.values())) if fills_bounds else {}) | self._sizes
         return {
-            name: self._described(each)
+            name: self._described(each, sizes)
             for name, each in self._parameters.items()
             if name in self._values or not each.optional
         }
@@ -167,7 +172,7 @@ class Call:
                         )
                     self._sizes.setdefault(size, length)
 
-    def _described(self, parameter: Parameter) -> Any:
+    def _described(self, parameter: Parameter, sizes: Mapping[str, int]) -> Any:
         value = self._values.get(parameter.name, Random())
         if not isinstance(value, Random):
             return value
@@ -179,7 +184,7 @@ class Call:
                 f"'{parameter.name}' of {self.name} has no declared type, so it needs a value or a type",
                 hint=f"write {parameter.name}=3, {parameter.name}=data.npy or {parameter.name}=f32[64,16]",
             )
-        type_ = sized_type(self.engine.source, self.name, parameter, self._sizes)
+        type_ = sized_type(self.engine.source, self.name, parameter, sizes)
         if isinstance(type_, Sparse) and parameter.name in self._values:  # the graph may need its count
             return self._drawn(parameter.name, type_)
         return type_

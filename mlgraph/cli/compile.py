@@ -21,6 +21,6 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output if arguments.job.is_first else None
     require_writable(output, [arguments.file])
     call = Call(arguments)
-    text = call.graph.emit(arguments.emit, **call.types())
+    text = call.graph.emit(arguments.emit, **call.types(fills_bounds=arguments.emit != "stablehlo"))
     require_writable(output, call.engine.source.files)
     write_text(text, output)

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.profile:
         report = call.graph.profile(**call.values(invents=True))
     else:
-        report = call.graph.explain(**call.types())
+        report = call.graph.explain(**call.types(fills_bounds=True))
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
     elif page is not None:

@@ -49,7 +49,7 @@ def print_results(results: Any) -> None:
 
 def require_fitting(path: str, structure: Any) -> None:
     """`structure` is how a graph's results nest."""
-    count = sum(isinstance(each, int) for _, each in leaves(structure))
+    count = sum(isinstance(each, int | dict) for _, each in leaves(structure))
     if count == 0:
         raise InputError(f"the graph returns no tensor to write to {path}", hint="--state saves the state")
     if count > 1 and path.lower().endswith(".npy"):

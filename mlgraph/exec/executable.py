@@ -12,6 +12,7 @@ from mlgraph.core.elements import Array
 from mlgraph.core.errors import RunError
 from mlgraph.core.plan import Check
 from mlgraph.core.signature import Dense
+from mlgraph.exec.memory import MAPPED_FROM, room_for_vector
 
 # Bytes of a result with run-time sizes. A larger one is a view of its vector, whose rest is never touched.
 LARGEST_COPIED = 1 << 16
@@ -46,7 +47,8 @@ def nested(structure: Any, results: Sequence[Any]) -> Any:
 
 def filled_up(array: Array, count: int) -> Array:
     """Its elements, and then zeros, as a vector of so many."""
-    vector = np.zeros(count, array.dtype)
+    make = room_for_vector if count * array.itemsize >= MAPPED_FROM else np.zeros
+    vector: Array = make((count,), array.dtype)
     vector[: array.size] = array.reshape(-1)
     return vector
 

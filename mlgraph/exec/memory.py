@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import sys
 from collections.abc import Iterable, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +17,10 @@ from mlgraph.core.messages import readable_bytes
 from mlgraph.core.plan import ALIGNMENT, Plan, Save
 
 HUGE_PAGES_FROM = 4 << 20  # bytes
+MAPPED_FROM = 32 << 20  # bytes. `malloc` maps so many anew each time, and reuses fewer
+_HUGE_PAGE = 2 << 20
+# Linux refuses a mapping that is larger than the memory, unless this says that it may stay mostly unused.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def aligned_empty(dtype: str, shape: Shape) -> Array:
@@ -23,6 +31,27 @@ def aligned_empty(dtype: str, shape: Shape) -> Array:
         raise DeviceError(f"there is not enough memory for {readable_bytes(size)} more") from None
     start = -raw.ctypes.data % alignment
     return raw[start : start + size].view(NUMPY_TYPES[dtype]).reshape(shape)
+
+
+def untouched(size: int, fills_from_start: bool = False) -> Array:
+    """Addresses alone, which read as zeros. The system finds memory for each page when it is first written.
+
+    Huge pages would make much of a little that is written here and there, but suit a long run from the start.
+    """
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    except (OSError, OverflowError):
+        raise DeviceError(f"there is not enough memory for {readable_bytes(size)} more") from None
+    with contextlib.suppress(AttributeError, OSError):  # where there are no huge pages
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+        if fills_from_start and size > _HUGE_PAGE:
+            pages.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def room_for_vector(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Zeros, of which only a first part may ever be written."""
+    return untouched(prod(shape) * dtype.itemsize, fills_from_start=True).view(dtype).reshape(shape)
 
 
 def aligned_copy(array: Array, dtype: str) -> Array:

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-import numpy as np
-
-from mlgraph.core.errors import DeviceError
-from mlgraph.core.messages import readable_bytes
-from mlgraph.exec.memory import aligned_empty
+from mlgraph.exec.memory import aligned_empty, untouched
 
 if TYPE_CHECKING:
     from mlgraph.exec.gpu.interface import Gpu, GpuArray
@@ -84,6 +79,7 @@ class Paused(ctypes.Structure):
 class Workspace:
     def __init__(self) -> None:
         self.on_host = Arena(_on_host)
+        self.for_bounds = Arena(_untouched)  # of plans with run-time sizes, which may use little of it
         self.spare = Arena(_untouched)  # for copies of states, should a log fill
         self.copies: dict[tuple[str, str], GpuArray] = {}  # the same for a GPU's plans, by state and device
         self.paused = Paused()
@@ -111,10 +107,6 @@ def _on_host(size: int) -> tuple[object, int]:
     return array, array.ctypes.data
 
 
-def _untouched(size: int) -> tuple[Any, int]:
-    """Addresses alone. The system finds memory for them if they are ever written."""
-    try:
-        pages = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-    except OSError:
-        raise DeviceError(f"there is not enough memory for {readable_bytes(size)} more") from None
+def _untouched(size: int) -> tuple[object, int]:
+    pages = untouched(size)
     return pages, pages.ctypes.data

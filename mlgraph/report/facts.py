@@ -76,6 +76,7 @@ def facts_of(plan: Plan, subject: Subject, measurement: Measurement | None) -> F
         "file": subject.file,
         "device": "reference" if subject.interpreted else subject.device,
         "ranks": max([subject.ranks, *(each["ranks"] for each in collectives)]),
+        "bounds": [{"size": each.size, "bound": each.most} | _located(each.place) for each in plan.bounds],
         "kernels": list(kernels.values()),
         "collectives": collectives,
         "launches": launches,
@@ -129,7 +130,7 @@ def _verdict(facts: Facts) -> str:
         counted(len(facts["kernels"]), "kernel"),
         counted(facts["launches"], "launch") + " (or as the data decides)" * (not facts["launches_exact"]),
         counted(transfers, "transfer") if transfers else "no transfers",
-        f"{readable_bytes(facts['arena_bytes'])} of temporaries",
+        f"{readable_bytes(facts['arena_bytes'])} of temporaries" + " at the bounds" * bool(facts["bounds"]),
     ]
     if facts["ranks"] > 1:
         times = sum(each["times"] for each in facts["collectives"])
@@ -331,7 +332,7 @@ def _profile(plan: Plan, measurement: Measurement, kernels: Mapping[int, Facts])
         per_nanosecond = kernel["launches"] / seconds / 1e9 if seconds else 0.0
         kernel["seconds"] = seconds
         for rate, work in (("gb_per_second", "bytes"), ("gflop_per_second", "operations")):
-            kernel[rate] = None if kernel["work_varies"] else kernel[work] * per_nanosecond
+            kernel[rate] = None if kernel["work_varies"] or plan.bounds else kernel[work] * per_nanosecond
     passes: dict[str, float] = defaultdict(float)
     for name, seconds in plan.pass_seconds:
         passes[name] += seconds

@@ -46,6 +46,7 @@ def topics(facts: Facts) -> list[Topic]:
     everything = [
         Topic("Warnings", _warnings(facts), brief_items=None, is_alarming=True),
         Topic("Time", _time(facts), brief_items=None),
+        Topic("Bounds", _bounds(facts), brief_items=4),
         Topic("Size", _size(facts)),
         Topic("Transfers", _copies(facts["transfers"], main), brief_items=4, is_alarming=True),
         Topic("Copies", _copies(facts["copies"], main)),
@@ -90,7 +91,7 @@ def _kernel_table(facts: Facts) -> Table:
     rows = []
     for each in sorted(facts["kernels"], key=cost, reverse=True):
         work = [readable_seconds(each["seconds"])] if timed else []
-        if each["work_varies"]:
+        if each["work_varies"] or (timed and facts["bounds"]):
             work += ["varies", "varies"]
         elif timed:
             work += [f"{each['gb_per_second']:.1f}", f"{each['gflop_per_second']:.1f}"]
@@ -168,6 +169,22 @@ def _time(facts: Facts) -> list[str]:
     if facts["device"] == "emulator":
         items.append("the emulator's times say nothing about a real GPU")
     return items
+
+
+def _bounds(facts: Facts) -> list[str]:
+    if not facts["bounds"]:
+        return []
+    given = [f"{each['size']} <= {each['bound']:,}" for each in facts["bounds"] if not each["line"]]
+    found = defaultdict(list)
+    for each in (each for each in facts["bounds"] if each["line"]):
+        found[each["size"].strip("?").partition(".")[0], each["bound"]].append(each)
+    return [
+        "sizes, bytes and operations are those at the bounds" + f": {', '.join(given)}" * bool(given),
+        *(
+            f"{_where(group, facts['file'])}a {kind} from the data <= {bound:,}"
+            for (kind, bound), group in found.items()
+        ),
+    ]
 
 
 def _size(facts: Facts) -> list[str]:

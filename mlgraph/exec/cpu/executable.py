@@ -8,21 +8,22 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mlgraph.core.collectives import collective_of
-from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex
+from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, as_pairs, is_complex, item_size
 from mlgraph.core.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Save, Step, While
 from mlgraph.core.signature import ANY_COUNT, SIZE_PREFIX, VECTOR_PREFIX, Dense
 from mlgraph.core.sizes import Size, is_static, roots_of
 from mlgraph.exec import interrupts
 from mlgraph.exec.cpu.native import Launchable, Native
-from mlgraph.exec.dlpack import Bfloat16Array, result_maker
+from mlgraph.exec.dlpack import Bfloat16Array, as_result, result_maker
 from mlgraph.exec.executable import Executable, failure, nested
 from mlgraph.exec.host import memory_bytes
-from mlgraph.exec.memory import aligned_copy, bytes_needed, out_of_memory
+from mlgraph.exec.memory import MAPPED_FROM, aligned_copy, bytes_needed, out_of_memory, room_for_vector
 from mlgraph.exec.ranks.group import AbandonedError, Group
 from mlgraph.exec.storage.store import Store
 from mlgraph.exec.workspace import Workspace
@@ -40,7 +41,7 @@ class CpuExecutable(Executable):
     def __init__(
         self, plan: Plan, store: Store, native: Native, workspace: Workspace, threads: int, group: Group
     ) -> None:
-        if bytes_needed(plan, "cpu") > memory_bytes():
+        if not plan.bounds and bytes_needed(plan, "cpu") > memory_bytes():
             raise out_of_memory(plan, "cpu", memory_bytes())
         self.plan, self.structure = plan, plan.structure
         self._native, self._workspace, self._threads = native, workspace, threads
@@ -76,7 +77,8 @@ class CpuExecutable(Executable):
             state = store.states[plan.bindings[number].name].on_host()
             self._undone += bases[number], state.nbytes, as_pairs(state).itemsize, spare_bytes
             spare_bytes += state.nbytes
-        self._kept.append(workspace.on_host.reserve(plan.arena_bytes["cpu"]))
+        self._arena = workspace.for_bounds if plan.bounds else workspace.on_host
+        self._kept.append(self._arena.reserve(plan.arena_bytes["cpu"]))
         if spare_bytes:
             self._kept.append(workspace.spare.reserve(spare_bytes))
         parameters = [(each.name, each.type) for each in plan.bindings if each.role == "argument"]
@@ -90,7 +92,7 @@ class CpuExecutable(Executable):
     def run(self, arguments: Mapping[str, Any], keep_on_device: bool = False) -> Sequence[Any]:
         for state in self._states:
             state.on_host()
-        self._workspace.on_host.provide()
+        self._arena.provide()
         if self._undone:
             self._workspace.spare.provide()
         results: Sequence[Array] = self._run(*[arguments[name] for name in self.inputs])
@@ -217,7 +219,9 @@ class CpuExecutable(Executable):
         results = [(base, each.type) for base, each in numbered if each.role == "result"]
         makers: list[int] = []
         for base, (dtype, shape) in results:
-            makers += base, self._object(result_maker(dtype)), self._object((shape, NUMPY_TYPES[dtype]))
+            is_roomy = self.plan.bounds and prod(shape) * item_size(dtype) >= MAPPED_FROM
+            make = _roomy_result if is_roomy else result_maker(dtype)
+            makers += base, self._object(make), self._object((shape, NUMPY_TYPES[dtype]))
         workspace, log = self._workspace, self.plan.undo.logs["cpu"]
         words = [self._code, self._starts[-1], self._threads, self._failure.ctypes.data, 0]
         words += [log.at, log.size, len(self.plan.undo.states), self._words(self._undone)]
@@ -227,7 +231,7 @@ class CpuExecutable(Executable):
         words += map(self._object, (np.ndarray, Bfloat16Array, "dtype"))
         words += map(self._object, (_failure_raiser(self.plan, self._failure), NotImplemented))
         words += map(self._object, (interrupts.postponed, interrupts.raise_postponed, interrupts.postpone))
-        words += map(ctypes.addressof, (workspace.on_host.lease, workspace.spare.lease, workspace.paused))
+        words += map(ctypes.addressof, (self._arena.lease, workspace.spare.lease, workspace.paused))
         return np.array(words, np.int64)
 
     def _function(self, entry: Array) -> Callable[..., Any]:
@@ -242,6 +246,10 @@ class _Address(int):
     """An address that keeps alive all that it leads to."""
 
     kept: object
+
+
+def _roomy_result(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    return as_result(room_for_vector(shape, dtype))
 
 
 def _failure_raiser(plan: Plan, record: Array) -> Callable[[], None]:

@@ -10,17 +10,21 @@ Labels pass between ranks with the elements. The rank that made a NaN raises the
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.core.elements import Array, has_floats
 from mlgraph.core.errors import Place, RunError
+from mlgraph.core.signature import SIZE_PREFIX, VECTOR_PREFIX, value_of
 from mlgraph.core.symbols import graph_of
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.locations import is_backward, place_of
+from mlgraph.dialects.sizes import RunTimeSizes
 from mlgraph.dialects.tensor import (
     ArgReduceOp,
     CallLike,
@@ -68,9 +72,10 @@ class _Charge(NamedTuple):
 
 
 class NanFinder(ReferenceExecutable):
-    def __init__(self, *program: Any) -> None:
-        super().__init__(*program)
-        self._derivatives = HiddenDerivativeFinder(*program)
+    def __init__(self, module: ModuleOp, *program: Any) -> None:
+        super().__init__(module, *program)
+        self._derivatives = HiddenDerivativeFinder(module, *program)
+        self._shapes = RunTimeSizes.of(module).shapes
 
     def outcome(self, arguments: Sequence[Any]) -> list[Array]:
         self._events: dict[int, _Event] = {}
@@ -80,10 +85,12 @@ class NanFinder(ReferenceExecutable):
         self._may_hide_derivatives = False
         self._received: list[Sequence[Array]] = []
         entry = self.entry
-        names = [f"the argument '{name}'" for name, _ in entry.arguments]
-        names += [f"the state '{name}'" for name in entry.read_states]
+        given = {name: array for (name, _), array in zip(entry.arguments, arguments)}
+        labelled = [self._argument(name, given) for name in given]
+        states = zip(entry.read_states, arguments[len(given) :])
+        labelled += [self._given(f"the state '{name}'", array) for name, array in states]
         try:
-            outcome = super().outcome([self._given(*each) for each in zip(names, arguments)])
+            outcome = super().outcome(labelled)
         except RunError as error:
             if self._swallowed:
                 error.hint = self._swallowing(*self._swallowed, with_place=True)
@@ -154,7 +161,14 @@ class NanFinder(ReferenceExecutable):
         yield
         self._context.pop()
 
-    def _given(self, name: str, array: Array | None) -> Array | None:
+    def _argument(self, name: str, given: Mapping[str, Any]) -> Array | None:
+        sizes = {x.removeprefix(SIZE_PREFIX): int(y) for x, y in given.items() if _is_size(x, y)}
+        own = name.removeprefix(VECTOR_PREFIX)
+        shape = [value_of(size, sizes) or 0 for size in self._shapes.get(own, ())]
+        return self._given(f"the argument '{own}'", given[name], shape)
+
+    def _given(self, name: str, array: Array | None, shape: Sequence[int] = ()) -> Array | None:
+        """With a shape, the array is a vector that starts with a tensor of that shape."""
         if array is None or not has_floats(array) or np.isfinite(array).all():
             return array
         labels = np.zeros(array.shape, np.float32)
@@ -163,7 +177,8 @@ class NanFinder(ReferenceExecutable):
             (_GIVEN_NAN, "a NaN", np.isnan(array)),
         ):
             if found.any():
-                text = f"{name} already held {word}{_at(_first(found))}"
+                true = found[: prod(shape)].reshape(*shape, *found.shape[1:]) if shape else found
+                text = f"{name} already held {word}{_at(_first(true))}"
                 labels[found] = self._record(kind, _Event(self._group.rank, text))
         return with_labels(array, labels)
 
@@ -238,6 +253,10 @@ class NanFinder(ReferenceExecutable):
         line = f" on line {place.line}" if place else ""
         text = event.text + f", on rank {event.rank}" * (self._group.size > 1)
         return f"{start}{text}; '{_name_of(op)}'{line} then turned it into an ordinary value"
+
+
+def _is_size(name: str, array: Array | None) -> bool:
+    return name.startswith(SIZE_PREFIX) and array is not None
 
 
 def _kind_of(label: int) -> int:

@@ -39,7 +39,9 @@ from mlgraph.frontend.tensors.precision import precision_warning
 from mlgraph.frontend.tensors.values import Cell, ElementType, Tensor, describe_value, from_outside, is_number
 
 
-def graph_module(program: Program, graph: str, signature: Signature) -> ModuleOp:
+def graph_module(
+    program: Program, graph: str, signature: Signature, for_nan_search: bool = False
+) -> ModuleOp:
     with program.quoting_errors():
         function, entry = _elaborate(program, graph, signature)
     module = _module(entry, function.reads, function.unit.functions)
@@ -48,7 +50,7 @@ def graph_module(program: Program, graph: str, signature: Signature) -> ModuleOp
     if warning and not program.precision_warning:  # one is enough
         record_warning(module, warning)
     with program.quoting_errors():
-        pad_to_bounds(module)
+        pad_to_bounds(module, for_nan_search)
     return module
 
 

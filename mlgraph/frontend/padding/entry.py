@@ -7,9 +7,11 @@ argument's memory may end behind those, so nothing reads it but one gather that 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
-from mlgraph.core.sizes import Size, is_static
+from mlgraph.core.signature import Formula
+from mlgraph.core.sizes import Atom, Size, is_static
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.tensor import GatherOp
 from mlgraph.dialects.types import Value
@@ -24,6 +26,22 @@ from mlgraph.frontend.padding.layouts import (
     static_tail,
 )
 from mlgraph.frontend.padding.padder import Padder
+
+
+def formula_for(size: int) -> Formula:
+    """Of a size in an argument's type, where the only derived atoms are quotients."""
+
+    def of_atom(atom: Atom) -> Formula:
+        return ("//", formula_for(atom.operands[0]), formula_for(atom.operands[1])) if atom.fn else atom.name
+
+    def chained(symbol: str, parts: Sequence[Formula]) -> Formula:
+        return reduce(lambda left, right: (symbol, left, right), parts)
+
+    if not isinstance(size, Size):
+        return size
+    if size.atom:
+        return of_atom(size.atom)
+    return chained("+", [chained("*", [*map(of_atom, x), *[n] * (n != 1 or not x)]) for x, n in size.terms])
 
 
 def received(b: Padder, argument: Value) -> Padded:

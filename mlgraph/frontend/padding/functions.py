@@ -13,7 +13,9 @@ from itertools import chain
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
+from mlgraph.core.elements import is_inexact
 from mlgraph.core.errors import CompileError
+from mlgraph.core.plan import Bound
 from mlgraph.core.signature import SIZE_PREFIX, VECTOR_PREFIX
 from mlgraph.core.sizes import Atom, Size, bound_of, is_static, roots_of, static_shape
 from mlgraph.dialects.attributes import Int, Text, Texts
@@ -21,6 +23,7 @@ from mlgraph.dialects.base import Op, add_argument, arguments_of, nested_ops, op
 from mlgraph.dialects.elementwise import IN_EXTENT
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
+from mlgraph.dialects.sizes import RunTimeSizes
 from mlgraph.dialects.tensor import (
     CallLike,
     CallOp,
@@ -35,6 +38,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.control import OWN_GRADIENT, Loop, backward_of, yielded
 from mlgraph.dialects.tensor.derivatives import Derivative
+from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.tensor.traits import is_variable
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.frontend.padding import entry, movement, primitives
@@ -46,17 +50,29 @@ _RULES = {**primitives.RULES, **movement.RULES}
 _INDEX = TensorType.of("i64")
 
 
-def pad_to_bounds(module: ModuleOp) -> None:
+def pad_to_bounds(module: ModuleOp, for_nan_search: bool = False) -> None:
     functions = functions_of(module)
     mentioned = {name: _mentioned_in(each.block) for name, each in functions.items()}
     if not any(mentioned.values()):
         return
     program, main = _Program(functions, mentioned), entry_of(module)
     program.has_derivatives = any(isinstance(op, Derivative) for op in all_ops(module))
+    program.for_nan_search = for_nan_search
+    _run_time_sizes(module).record_in(module)
     for name, function in functions.items():
         if function is not main:
             program.padded[name] = _Function(program).callee(function)
     keep_used_functions(module, _Function(program).entry(main), program.padded)
+
+
+def _run_time_sizes(module: ModuleOp) -> RunTimeSizes:
+    main = entry_of(module)
+    given = [Bound(atom.name, atom.high) for atom in _in_types(arguments_of(main.block))]
+    finders = [op for op in all_ops(module) if isinstance(op, NewSizeOp)]
+    found = [Bound(str(op.size.data), bound_of(op.size.data), place_of(op)) for op in finders]
+    shapes = {name: x.type.shape for name, x in main.arguments if not is_static(x.type.shape)}
+    formulas = {name: tuple(map(entry.formula_for, shape)) for name, shape in shapes.items()}
+    return RunTimeSizes([*given, *found], formulas)
 
 
 def _in_types(values: Iterable[Value]) -> list[Atom]:
@@ -80,7 +96,7 @@ class _Program:
 
     def __init__(self, functions: Mapping[str, FuncOp], mentioned: Mapping[str, list[Atom]]) -> None:
         self.padded: dict[str, FuncOp] = {}
-        self.has_derivatives = False
+        self.has_derivatives = self.for_nan_search = False
         self.gives: dict[str, list[Atom]] = {}
         self.found: dict[str, set[Atom]] = {}
         ops = {name: list(nested_ops(each.block)) for name, each in functions.items()}
@@ -184,10 +200,20 @@ class _Function(Padder):
             self._derivative(op)
         elif type(op) not in _RULES:
             static_shape(sizes, f"the sizes of a {op.name.partition('.')[2].replace('_', ' ')}")
-        elif (result := _RULES[type(op)](self, op)) is not None:
+        elif (result := self._by_rule(op)) is not None:
             if is_variable(op.value):  # which must not be another name for its operand
                 result = result._replace(value=self.add(ReshapeOp(result.value, result.value.type.shape)))
             self.padded[op.value] = result
+
+    def _by_rule(self, op: Op) -> Padded | None:
+        """The search for NaNs warns of each that becomes a bool or an integer, so it is shown no padding."""
+        is_test = self._program.for_nan_search and not any(is_inexact(x.type.dtype) for x in op.outputs)
+        tested = [x for x in op.inputs if is_test and is_inexact(x.type.dtype) and uniform_value(x) is None]
+        whole = {x: self.padded[x] for x in tested}
+        self.padded.update((x, self.trimmed(each)) for x, each in whole.items())
+        result = _RULES[type(op)](self, op)
+        self.padded.update(whole)
+        return result
 
     def _remade(
         self, op: Op, operands: Sequence[Value], types: Sequence[TensorType], blocks: Sequence[Block] = ()

@@ -20,7 +20,8 @@ a rule takes the one that both XLA and IREE get right.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -45,6 +46,7 @@ class Export:
     def __init__(self, module: ModuleOp, options: Options, added: Added | None = None) -> None:
         if (stage := stage_of(module)) not in ("tensor", "optimized", "placed"):
             raise CompileError(f"a module in the {stage} stage has kernels, which StableHLO cannot hold")
+        _require_static_results(module)
         parameters = arguments_of_call(module)
         if any(ANY_COUNT in each.shape for each in parameters.values()):
             raise CountNeededError
@@ -68,6 +70,22 @@ class Export:
         functions, name = Functions(), entry_of(self._module).symbol.data
         main = write_main(self._module, self._program, functions, self._parameters, constants)
         return "\n".join([f"module @{string(name)} {{", *main, *functions.lines, "}", ""])
+
+
+def _require_static_results(module: ModuleOp) -> None:
+    def vectors(item: Any, name: str) -> Iterator[str]:
+        if isinstance(item, dict):
+            yield name
+        for number, each in enumerate(item) if isinstance(item, list) else ():
+            yield from vectors(each, f"{name}.{number}")
+
+    entry = entry_of(module)
+    if names := list(vectors(entry.nesting, "result")):
+        raise CompileError(
+            f"StableHLO needs static shapes, but that of {', '.join(names)} is known only at run time",
+            place_of(entry),
+            "return a tensor of a fixed size, and beside it a mask or a count",
+        )
 
 
 def _reached_functions(module: ModuleOp) -> dict[str, FuncOp]:

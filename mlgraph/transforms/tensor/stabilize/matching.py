@@ -59,7 +59,7 @@ def bare(value: Value) -> Value:
 
 
 class Moved(NamedTuple):
-    """A value as the one that its elements are taken from, and the ops in between. Padding has no elements."""
+    """A value as the one that its elements are taken from, and the ops in between, masks included."""
 
     source: Value
     moves: tuple[Op, ...]
