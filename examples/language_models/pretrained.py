@@ -3,7 +3,6 @@
 import json
 import sys
 from itertools import takewhile
-from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -97,11 +96,7 @@ def generate(model, prompt, count, *settings):
     if not 0 < len(prompt) <= context - count + 1:
         raise ValueError(f"a context of {context} cannot add {count} tokens to a prompt of {len(prompt)}")
     *earlier, token = prompt
-    # Parts of one length compile once. No token sees the padding, since a step overwrites its own place.
-    chunk = gcd(context, 32)
-    padded = np.array(earlier + [0] * (-len(earlier) % chunk), np.int64)
-    for start in range(0, len(padded), chunk):
-        model.read(padded[start : start + chunk], start)
+    model.read(np.array(earlier, np.int64), 0)
     for position in range(len(earlier), len(earlier) + count):
         yield (token := int(model.step(token, position, *settings)))
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from types import SimpleNamespace
 
 import gpt2
@@ -98,6 +99,17 @@ def test_llama_gives_the_logits_of_a_text_in_parts(tmp_path, config, float_type,
     parts = [model.logits(PROMPT[start : start + 5], start) for start in (0, 5)]
     assert_allclose(np.concatenate(parts), llama_logits(config, weights, PROMPT[:10]), atol=tolerance)
     assert {each.itemsize for each in model.state.values()} == {4 if float_type == "f32" else 2}
+
+
+@pytest.mark.parametrize(("example", "settings"), [(llama, ()), (gpt2, (1.0, 1))])
+def test_prompts_of_every_length_share_one_compile(tmp_path, example, settings):
+    config, shapes = (TIED, llama_shapes(TIED)) if example is llama else (GPT2, gpt2_shapes())
+    weights, logits_of = publish(tmp_path, config, shapes), llama_logits if example is llama else gpt2_logits
+    model = example.load(tmp_path, "f32", device="reference", **{"context": 24} if example is llama else {})
+    with warnings.catch_warnings(action="error"):  # of a sixth compile
+        for length in (11, 1, 2, 3, 5, 7, 8, 9):
+            (token,) = pretrained.generate(model, PROMPT[:length], 1, *settings)
+            assert token == logits_of(config, weights, PROMPT[:length])[-1].argmax()
 
 
 def test_gpt2_samples_from_the_likeliest_tokens(tmp_path):
