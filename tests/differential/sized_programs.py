@@ -16,8 +16,7 @@ state total: REAL[3]
 graph wavy(v) { return sin(v + 0.7 * cumsum(ones_like(v), -1)) if v.ndim else sin(v) }
 graph whole(v) { return round(2 * tanh(stop_gradient(v)) + 0.137) }
 graph digest(vs) { return sum(stack([sum(sin(v)) for v in vs])) }
-graph counting(n) { return cumsum(ones([n], i64)) - 1 }
-graph places(v, a) { return reshape(counting(v.shape[a]), [v.shape[a]] + [1] * (v.ndim - 1 - a)) }
+graph places(v, a) { return reshape(arange(v.shape[a]), [v.shape[a]] + [1] * (v.ndim - 1 - a)) }
 graph mixed(v, a) { return tanh(v - sum(v * v, a, keepdims=True) / 9) + log(1.5 + cos(v)) }
 graph long(v, a) {
     graph twice(f) { return lambda u: f(f(u)) }
@@ -49,8 +48,8 @@ SMOOTH = [
     "x * n / 7 + x.size % 3", "exp(x - logsumexp(x, a, keepdims=True))", "broadcast_to(y, x.shape) + x",
     "reshape(cumsum(reshape(x, [-1])), x.shape) / 9", "reshape(reshape(x, x.shape[::-1]) * 2, x.shape)",
     "reshape(transpose(x), x.shape)", "dropout(x, 0.25)", "x + random_normal(x.shape)",
-    "x * random_uniform(x.shape[a:])", "x[:>(counting(n) * 2 + 1) % n]",
-    "x[:>-1 - counting(n)]", "mixed(x, a)", "long(long(long(x, a), a), a)",
+    "x * random_uniform(x.shape[a:])", "x[:>(arange(n) * 2 + 1) % n]",
+    "x[:>-1 - arange(n)]", "mixed(x, a)", "long(long(long(x, a), a), a)",
     "recompute(lambda v: mixed(v * y, a))(x)", "x if n > 2 else cos(x)", "x if n % 2 else mixed(x, a)",
     "custom_gradient(lambda v: mixed(v, a), lambda v, r, dr: dr * r - sum(dr * v, a, keepdims=True))(x)",
     "custom_gradient(lambda v, u: v * u, lambda v, u, r, dr: [dr / (1 + u * u), sum(dr * v)])(x, sum(y))",
@@ -58,9 +57,10 @@ SMOOTH = [
     "vmap(lambda r: grad(sum(sin(r)) ** 2 / 9, r), a, a)(x)", "vmap(lambda r: dropout(r, 0.5), a, a)(x)",
     "vmap(lambda r: vmap(sin)(r) if r.ndim else r, a, a)(x)",
     "real(cumsum(complex(x, x * y) * (1 + 2j), a))", "abs(sum(exp(1j * x), a, keepdims=True) + 0.1) * x / 9",
+    "roll(x, 2, a)", "flip(x, a) * reshape(linspace(0, 1, n), places(x, a).shape)",
     "r = x; r[:>1:] = 2 * x[:>:-1]", "r = x; r[:>::-2] = 0.5", "r = x; r[:>n // 2:] *= sum(y) / 9",
     "r = x; r[:>-2:] = cos(x[:>:2])", "r = x; r[:>1::2] = x[:>:-1:2]", "r = x; r[:>::-1] += x * y",
-    "r = x; r[:>counting(n) // 2] += x * y", "r = x; r[:>-1 - counting(n)] = x * y",
+    "r = x; r[:>arange(n) // 2] += x * y", "r = x; r[:>-1 - arange(n)] = x * y",
     "r = x; if n > 0 { r[:>n - 1] = x[:>0] * 3 }", "r = x; for i in range(3) { r = mixed(r, a) * y }",
     "r = x; for i in range(min(n, 5)) { r[:>i] = sin(r[:>i - 1] + x[:>i]) }",
     "r = x; i = 0; while i * i < n { r = tanh(r + x * i); i += 1 }",
@@ -75,7 +75,8 @@ JUMPING = [
     "cummax(wavy(x), a)",
     "x if sum(x) > 0.137 else mixed(x, a)", "early(x, a)", "x + cast(cumsum(cast(whole(x), i8), a), REAL)",
     "vmap(doubled, a, a)(x, ones([n])) if a == 0 else x", "x * random_int(0, 5, x.shape)",
-    "x + cast(cumsum(cast(whole(x), f16), a), REAL)",
+    "x + cast(cumsum(cast(whole(x), f16), a), REAL)", "x + cast(argsort(whole(x), a), REAL) / 9",
+    "sort(wavy(x), a)",
     "r = x; assert all(ones_like(x) > 0), 'padding was checked'",
     "r = x; r[x > 0.137] = 2 <=> r = where(x > 0.137, 2, x)",
     "r = x; r[x > 0.137] = log(x[x > 0.137]) <=> r = where(x > 0.137, log(maximum(x, 0.1)), x)",
@@ -109,6 +110,7 @@ RESIZINGS = [
     ("pad(x, [[1, 2] if i == a else [0, 0] for i in range(x.ndim)])", 2),
     ("reshape(stack([x, -x], a + 1), x.shape[:a] + [2 * n] + x.shape[a + 1:])", 2),
     ("reshape(stack([x, -x], a), x.shape[:a] + [2 * n] + x.shape[a + 1:])", 2),
+    ("repeat(x, 2, a)", 2), ("diff(x, 1, a)", 1),
     ("x[:>[0, -1, 0]] if n else zeros(x.shape[:a] + [3] + x.shape[a + 1:])", 3),
 ]  # fmt: skip
 # Results whose size the data gives, with the same in NumPy.

@@ -92,6 +92,23 @@ def test_infinities_keep_their_values(loads):
     assert (total.tolist(), single.tolist()) == ([-np.inf, np.inf], [-np.inf, 0])
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "log(sum(exp(z), 0))", "log(mean(exp(z)))", "log(softmax(z)[1:, ::-1])", "log(1 - sigmoid(z))",
+        "log(exp(z) * (1 / sum(exp(z), 0)))", "log(vmap(softmax)(z))", "log(softmax(reshape(z, [-1])))",
+        "log(ones_like(z)[1:] + exp(z[1:]))", "log(mean(exp(z)[z > 0]))",
+        "log(pad(ones_like(z), [[0, 1], [0, 0]]) + exp(pad(z / 99, [[0, 1], [0, 0]])))",
+    ],
+)  # fmt: skip
+def test_padding_hides_no_form(form):
+    text = f"graph main(z: f32[B, T]) {{ y = {form}; return y, grad(sum(y), z) }}"
+    static, bounded = (mlgraph.loads(text, "reference", bounds=x).main(Z) for x in ({}, {"B": 4, "T": 5}))
+    for actual, expected in zip(bounded, static):
+        assert np.isfinite(actual).all()
+        assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_it_can_be_disabled(loads):
     assert loads("graph main(z) { return log(1 + exp(z)) }", disable="stabilize").main(Z)[0, 1] == np.inf
 

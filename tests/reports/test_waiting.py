@@ -1,12 +1,14 @@
 import signal
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 from commands import Terminal
 
 import mlgraph
+from mlgraph.api.model import engine_of
 
 # A pass that lasts until the test has seen what it waits for.
 SLOW = """
@@ -35,7 +37,7 @@ def test_a_long_compilation_shows_its_progress():
     [
         (lambda n: n / 10, "give it a type: 'rate: f32'"),
         (lambda n: [n, 1], "give it a type: 'rate: i64[2]'"),
-        (lambda n: np.ones(n), "pad it to a few fixed sizes"),
+        (lambda n: np.ones(n), 'bounds={"rate.0": 8}'),
     ],
 )
 def test_one_warning_names_the_argument_that_keeps_changing(argument, remedy):
@@ -49,6 +51,29 @@ def test_one_warning_names_the_argument_that_keeps_changing(argument, remedy):
     )
     assert remedy in str(warning.message)
     assert warning.filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments", "bounds"),
+    [
+        ("x: f32[B, T], y: f32[B + 1]", lambda n: [np.ones([n, 3]), np.ones(n + 1)], {"B": 64}),
+        ("x: f32[B, T], y: f32[T]", lambda n: [np.ones([n, 70 - n]), np.ones(70 - n)], {"B": 64, "T": 64}),
+        ("x, y", lambda n: [np.ones([2, n]), np.ones(n)], {"x.1": 64, "y.0": 64}),
+        ("x, y", lambda n: [np.ones(2), [np.ones(n)]], {"y.0.0": 64}),
+    ],
+)
+def test_the_bounds_in_the_warning_leave_one_compile(parameters, arguments, bounds):
+    text, sizes = f"graph step({parameters}) {{ return sum(x) + sum(y[0]) }}", range(30, 50)
+    step = mlgraph.loads(text, "reference").step
+    with pytest.warns(UserWarning, match="bounds=") as caught:
+        expected = [step(*arguments(n)) for n in sizes]
+    pasted = eval(f"dict({str(caught[0].message).partition('load it with ')[2]})")
+    assert pasted == {"bounds": bounds}
+    model = mlgraph.loads(text, "reference", **pasted)
+    planner = engine_of(model).planner
+    with mock.patch.object(planner, "interpretable", wraps=planner.interpretable) as compile_:
+        assert [model.step(*arguments(n)) for n in sizes] == expected
+    assert compile_.call_count == 1
 
 
 def test_the_remedy_works():
