@@ -32,6 +32,19 @@ def test_every_collective_and_its_derivatives(on_ranks, device, count):
             assert_allclose(ours, theirs, 1e-12, strict=True)
 
 
+def test_each_rank_may_have_its_own_run_time_size(on_ranks, device):
+    text = "graph main(x: f64[B <= 4, 3]) { return x - all_sum(sum(x, 0)) / all_sum(B) }"
+    parts = [DRAWS[:3, 0], DRAWS[:0, 0]]
+    for found, x in zip(results(on_ranks, text, device, [[x] for x in parts]), parts):
+        assert_allclose(found, x - parts[0].mean(0), 1e-12, strict=True)
+
+
+def test_a_collective_refuses_a_run_time_size(on_ranks):
+    text = "graph main(x: f64[B <= 4]) { return all_sum(x) }"
+    for found in results(on_ranks, text, "reference", [[np.ones(2)]] * 2):
+        assert "the size B is known only at run time" in found
+
+
 def extremes(dtype):
     """A row for each of three ranks."""
     if is_complex(dtype):
