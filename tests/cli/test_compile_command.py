@@ -31,6 +31,16 @@ def test_every_stage_compiles_on_to_the_same_source(target, language):
         assert succeeds(f"opt p.mlir -t {language}") == source
 
 
+def test_a_size_with_a_bound_needs_no_value_where_nothing_runs():
+    source = succeeds("compile p.mlg --bound B=8 --device cpu --emit c")
+    assert source == succeeds("compile p.mlg B=3 --bound B=8 --device cpu --emit c")
+    for stage in IR_STAGES:
+        succeeds(f"compile p.mlg --bound B=8 --device cpu --emit {stage} -o p.mlir")
+        assert succeeds("opt p.mlir -t c") == source
+    assert "at the bounds: B <= 8" in succeeds("explain p.mlg --bound B=8")
+    assert "nothing gives B" in mlgraph("compile p.mlg --bound B=8 --emit stablehlo").err
+
+
 def test_a_language_that_the_device_lacks_comes_from_the_other_target():
     c, cuda = (
         succeeds(f"compile p.mlg B=8 {words}")

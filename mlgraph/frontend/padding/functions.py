@@ -25,10 +25,12 @@ from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.sizes import RunTimeSizes
 from mlgraph.dialects.tensor import (
+    Builder,
     CallLike,
     CallOp,
     CompositeOp,
     FuncOp,
+    GatherOp,
     IfOp,
     JacobianOp,
     JvpOp,
@@ -284,11 +286,20 @@ class _Function(Padder):
             layout: Layout = plain_layout(old.type.shape)
             is_mapped = len(layout) > len(parameter.type.shape)
             x = self.laid(old, (plain(rows), *layout[1:]) if is_mapped else layout)
-            operands.append(self.cleared(x, [0] * is_mapped).value)
+            value = self.cleared(x, [0] * is_mapped).value
+            if is_mapped and self._program.for_nan_search:  # a copy of the first row makes no NaN of its own
+                numbers = Padded(self.counting(bound_of(rows)), (plain(rows),))
+                value = self.add(GatherOp(value, self.cleared(numbers).value, 0))
+            operands.append(value)
         if isinstance(rows, Size):
             operands.insert(0, self.combined(IN_EXTENT, self.counting(bound_of(rows)), rows))
             callee = self._for_true_rows(callee)
-        for old, new in zip(op.outputs, self.insert(VmapOp(callee, operands, bound_of(rows)))):
+        mapped = VmapOp(callee, operands, bound_of(rows))
+        if isinstance(rows, Size) and self._program.for_nan_search:  # there may be no first row
+            results = _only_if(self, self.map("greater", self.size(rows), 0), mapped)
+        else:
+            results = self.insert(mapped)
+        for old, new in zip(op.outputs, results):
             self.padded[old] = self.spread(Padded(new, plain_layout(old.type.shape)))
 
     def _for_true_rows(self, callee: FuncOp) -> FuncOp:
@@ -296,11 +307,7 @@ class _Function(Padder):
         if name not in self._program.padded:
             body = self.inside(Block(arg_types=[TensorType.of("bool"), *callee.block.arg_types]))
             is_true, *arguments = arguments_of(body.block)
-            then, otherwise = body.inside(Block()), body.inside(Block())
-            results = then.insert(CallOp(callee, arguments))
-            then.insert(YieldOp(*results))
-            otherwise.insert(YieldOp(*(otherwise.full(each.type, 0) for each in results)))
-            body.insert(YieldOp(*body.insert(IfOp(is_true, then.block, otherwise.block))))
+            body.insert(YieldOp(*_only_if(body, is_true, CallOp(callee, arguments))))
             self._program.padded[name] = FuncOp(name, body.block)
         return self._program.padded[name]
 
@@ -314,6 +321,14 @@ class _Function(Padder):
         types = [each.type.shaped(padded_shape(layout)) for each, layout in zip(op.outputs, layouts)]
         results = self._remade(op, [x.value for x in (*targets, *tangents, *variables)], types)
         self.padded.update(zip(op.outputs, map(self.trimmed, map(Padded, results, layouts))))
+
+
+def _only_if(builder: Builder, condition: Value, op: Op) -> Sequence[Value]:
+    """The op's results, or else zeros."""
+    then, otherwise = builder.inside(Block()), builder.inside(Block())
+    then.insert(YieldOp(*then.insert(op)))
+    otherwise.insert(YieldOp(*(otherwise.full(each.type, 0) for each in op.outputs)))
+    return builder.insert(IfOp(condition, then.block, otherwise.block))
 
 
 def _padded_type(value: Value) -> TensorType:
