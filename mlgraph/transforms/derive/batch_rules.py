@@ -34,6 +34,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.movement import Sliced
 from mlgraph.dialects.tensor.ops import Indexing, Primitive
+from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.derive.rows import Rows
 from mlgraph.transforms.derive.varying import is_layer
@@ -166,6 +167,9 @@ def batch_sparse_product(op: SparseProductOp, rows: Rows) -> Value | None:
         product = rows.add(SparseProductOp(columns, [rows.copy_of(each) for each in parts]))
         return rows.move_axis(rows.reshape(product, (height, rows.count, width)), 1, 0)
     if not rows.varying.isdisjoint(parts[::3] + parts[1::3]) or rows.count * max(height, depth) >= 2**31:
+        return None
+
+    if is_padding_mask(parts[1].owner):  # the padding of a run-time count would join each last row
         return None
 
     def shifted(indices: Value, step: int) -> Value:

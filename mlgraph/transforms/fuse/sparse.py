@@ -18,6 +18,7 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.tensor import (
     SparseProductOp,
 )
+from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import BufferType, Scalar, ScalarType, TensorType, Value
 from mlgraph.transforms.base import insert_like
 from mlgraph.transforms.fuse.body import Body
@@ -107,7 +108,11 @@ def _mean_row(op: SparseProductOp) -> int:
     shortest and the longest uncut row, which is wrong by the smallest factor at worst.
     """
     stored, rows, depth = op.inputs[2].type.size, op.type.shape[0], op.dense.type.shape[0]
-    return -(-stored // rows) if stored >= 0 else isqrt(min(depth, LONG_ROW))
+    return (
+        -(-stored // rows)
+        if stored >= 0 and not is_padding_mask(op.inputs[2].owner)
+        else isqrt(min(depth, LONG_ROW))
+    )
 
 
 def _chunk_sums(op: SparseProductOp, group: Group, roots: Roots) -> Value | None:
