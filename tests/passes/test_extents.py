@@ -85,7 +85,7 @@ def test_a_small_call_leaves_most_of_the_arena_untouched(name):
         (normal(3, 21, 32), normal(32, 32) / 6),
     )
     model.main(*arguments)
-    arena = engine_of(model).device.workspace.on_host
+    arena = engine_of(model).device.workspace.for_bounds
     memory = np.ctypeslib.as_array((ctypes.c_uint8 * arena.size).from_address(arena.lease.address))
     memory[:] = POISON
     assert_allclose(model.main(*arguments), mlgraph.loads(text, "reference").main(*arguments), 2e-3, 2e-4)

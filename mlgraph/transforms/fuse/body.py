@@ -114,10 +114,9 @@ class Body(KernelBuilder):
     def _index_from_data(self, integers: Value, position: Index, size: int) -> Index:
         key = (integers, position, size)
         if key not in self._indices:
-            index, reach = self.element(integers, position), self.roots.reach
-            if reach.is_padded and integers not in reach.exact and size > 1:  # it may be padding itself
-                index = self.apply("maximum", index, self.literal(0, "i64"))
-                index = self.apply("minimum", index, self.literal(size - 1, "i64"))
+            index = self.element(integers, position)
+            for each in conditions_at(self.roots.reach.of(integers), position):  # beyond, it may be anything
+                index = self.apply("where", self.inside(each), index, self.literal(0, "i64"))
             self._indices[key] = self.as_index(index, size)
         return self._indices[key]
 

@@ -214,13 +214,12 @@ def _write_scan(body: Body, op: Scan) -> None:
     monoid = reduction_by(op.reduction, running)
     if is_sum:  # only -0.0 leaves the first element as it is
         monoid = monoid._replace(identities=(Elements.of(-0.0, running),))
-    step, extents = Symbol(frame[1]), body.group.first.extents
+    step, extents = Symbol(frame[1]), body.roots.reach.of_operand(op, 0)
     conditions = conditions_at(extents, _in_frame(frame, row, Index.of(step)))
     body.hint(each for each in conditions if not each.coordinate.mentions(step))
     with body.nested(frame[1]) as block:
         position = _in_frame(frame, row, Index.of(block.args[0]))
-        idle = shared([conditions_at(extents, position), idle_terms(op, 0, position)])
-        _hint_steps(body, block, idle)
+        _hint_steps(body, block, conditions_at(extents, position))
         term = body.convert(body.element(op.x, position), running)
         total = body.add(ScanStepOp([term], *region_of(monoid)))
         body.store(body.convert(total, dtype), body.output(op.value), position)

@@ -333,6 +333,8 @@ class Roots:
         def index_of(integers: Value, position: Index, size: int) -> Index:
             repeats = access.repeats if integers.type.size > 1 else access.root.size
             self._read(integers, Access(access.root, position, repeats))
+            for extent in self.reach.of(integers):
+                self._read_size(access.root, extent.size)
             return self._unknown(integers, position, size)
 
         return taking_apart(index_of)

@@ -18,7 +18,6 @@ from mlgraph.dialects.kernel import (
 from mlgraph.dialects.tensor import (
     SparseProductOp,
 )
-from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import BufferType, Scalar, ScalarType, TensorType, Value
 from mlgraph.transforms.base import insert_like
 from mlgraph.transforms.fuse.body import Body
@@ -41,7 +40,7 @@ def write_sparse_product(body: Body, op: SparseProductOp, splits_rows: bool) -> 
     column = position % width
     start, end = (body.element(op.inputs[1], position // width + side) for side in (0, 1))
     if chunk_sums is None:
-        total = _sparse_sum(body, op, start, end, column, _mean_row(op))
+        total = _sparse_sum(body, op, start, end, column, _mean_row(body, op))
     else:
         chunks = chunk_sums.type.shape[0]
         length, zero = _chunk_length(body, op, chunks), body.literal(0, "i64")
@@ -57,7 +56,9 @@ def write_sparse_product(body: Body, op: SparseProductOp, splits_rows: bool) -> 
             body.insert(YieldOp(body.load(body.input(chunk_sums), Index.of(block.args[0]) * width + column)))
         total = _sum(body, block, first, last, 0)  # most rows have none
         for limits in ((start, head_end), (tail_start, end)):
-            total = body.apply("add", total, _sparse_sum(body, op, *limits, column, -(-_mean_row(op) // 2)))
+            total = body.apply(
+                "add", total, _sparse_sum(body, op, *limits, column, -(-_mean_row(body, op) // 2))
+            )
     body.known[op.value] = total
     body.write_members(body.group.roots, position)
 
@@ -71,7 +72,7 @@ def _write_chunk_sums(body: Body, op: SparseProductOp, chunks: int) -> TensorTyp
     end = body.apply("add", start, length)
     arguments = [body.input(op.inputs[1]), body.literal(rows, "i64"), start, end]
     inside = body.add(RoutineOp("mlg_is_in_one_row", arguments, [ScalarType("bool")]))
-    expected = SHORTEST_CHUNK + rows * _mean_row(op) // chunks
+    expected = SHORTEST_CHUNK + rows * _mean_row(body, op) // chunks
     total = _sparse_sum(body, op, start, body.apply("where", inside, end, start), position % width, expected)
     type_ = op.type.shaped((chunks, width))
     body.store(total, add_argument(body.entry, BufferType.holding(type_), len(body.inputs)), position)
@@ -91,7 +92,7 @@ def _sparse_sum(
     depth, width = dense.type.shape
     with body.nested(values.type.size if values.type.size > 1 else MOST_STORED_VALUES) as block:
         entry = Index.of(block.args[0])
-        factor = body.element(dense, body.index_of(columns, entry, depth) * width + column)
+        factor = body.element(dense, body.as_index(body.element(columns, entry), depth) * width + column)
         body.insert(YieldOp(body.apply("multiply", body.element(values, entry), factor)))
     return _sum(body, block, start, end, expected)
 
@@ -101,7 +102,7 @@ def _sum(body: Body, block: Block, start: Scalar, end: Scalar, expected: int) ->
     return body.add(ReductionOp(block, *region, [start, end], expected=expected))
 
 
-def _mean_row(op: SparseProductOp) -> int:
+def _mean_row(body: Body, op: SparseProductOp) -> int:
     """The stored values in a row, on average.
 
     An argument is compiled once for any count. Its rows are then taken to have the geometric mean of the
@@ -110,7 +111,7 @@ def _mean_row(op: SparseProductOp) -> int:
     stored, rows, depth = op.inputs[2].type.size, op.type.shape[0], op.dense.type.shape[0]
     return (
         -(-stored // rows)
-        if stored >= 0 and not is_padding_mask(op.inputs[2].owner)
+        if stored >= 0 and not body.roots.reach.of(op.inputs[2])
         else isqrt(min(depth, LONG_ROW))
     )
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from operator import mul
+from types import MappingProxyType
 from typing import NamedTuple
 
 from xdsl.ir import Block
@@ -22,6 +23,7 @@ from mlgraph.transforms.kernel.accesses import index_in_full, joined, split_for
 from mlgraph.transforms.kernel.builder import KernelBuilder, truth_of
 
 ASSUMED = Text("assumed")
+_NEUTRAL = MappingProxyType({"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1})
 
 
 def hints_in(block: Block) -> list[InsideOp]:
@@ -64,6 +66,8 @@ class Count:
 
     def _with(self, fn: str, other: Count | int, known: int, most: int) -> Count:
         other = other if isinstance(other, Count) else Count(self._builder, other)
+        if other.is_known and other.most == _NEUTRAL.get(fn):
+            return self
         if self.is_known and other.is_known:
             return Count(self._builder, known)
         return Count(self._builder, self._builder.apply(fn, self.scalar, other.scalar), most)
@@ -83,9 +87,8 @@ class Count:
 
     def over(self, other: Count | int) -> Count:
         """Divided, and rounded up."""
-        quotient = (self + other - 1) // other
-        quotient.most = min(quotient.most, self.most)
-        return quotient
+        quotient = (self + (other - 1)) // other
+        return Count(self._builder, quotient._value, min(quotient.most, self.most))
 
     def at_most(self, other: Count | int) -> Count:
         return self._with("minimum", other, *[min(self.most, _most(other))] * 2)

@@ -17,6 +17,7 @@ from math import prod
 
 from xdsl.ir import Block, Operation
 
+from mlgraph.core.elements import is_integer
 from mlgraph.core.signature import VECTOR_PREFIX
 from mlgraph.dialects.base import Op, block_of, erase, nested_ops, ops_of
 from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
@@ -38,6 +39,7 @@ from mlgraph.dialects.tensor import (
     Scan,
     ScatterOp,
     SliceOp,
+    SparseProductOp,
     TransposeOp,
     UpdateOp,
     WhileOp,
@@ -60,7 +62,7 @@ class Reach:
         self._padding: dict[Value, Extents] = {}  # from the forward walk
         self._needed: dict[Value, Extents] = {}  # a value that nothing reads has no entry
         self._written: dict[Op, Extents] = {}
-        self.exact: set[Value] = set()  # indices that are right everywhere, and so need no clamp
+        self._exact: set[Value] = set()  # indices whose padding matters too
         ops = _ops_in(function)
         self.is_padded = any(isinstance(op, MapOp) and op.fn.data in (IN_EXTENT, IS_NEEDED) for op in ops)
         if not self.is_padded:
@@ -89,6 +91,10 @@ class Reach:
         """The part of an operand that the op reads, to compute its own needed part."""
         if (mask := mask_of(op)) and number == 1:
             return _union(self.of(op.value), [mask.extent])
+        if isinstance(op, SparseProductOp) and number and (mask := mask_of(op.inputs[number].owner)):
+            return (mask.extent,)  # no row reaches past the count
+        if isinstance(op, Scan):
+            return tuple(each for each in self.of(op.value) if not _has_gaps_along(each, op))
         axes = _axes_from(op, number)
         return axes.inverse.moved(self.of(op.value)) if axes else ()
 
@@ -142,7 +148,7 @@ class Reach:
     def _gather_needs(self, value: Value, op: Op) -> None:
         """`op` is where the value is made, at the latest."""
         needs = [need for use in value.uses if (need := self._need_of(use.operation, use.index)) is not None]
-        if value in self.exact:
+        if value in self._exact:
             self._needed[value] = ()
         elif needs:
             extents = _union(self._padding.get(value, ()), _common(needs))
@@ -163,14 +169,17 @@ class Reach:
         return self.of_operand(user, number)
 
     def _bypass(self, op: Op) -> None:
-        """Hand what lies behind a mask to each reader that would not see the mask."""
-        if (mask := mask_of(op)) and op.value not in self.exact:
+        """Hand what lies behind a mask to each reader that would not see the mask.
+
+        Integers keep theirs. A kernel may compute padding, and must not index with it.
+        """
+        if (mask := mask_of(op)) and (mask.is_hint or not is_integer(op.value.type.dtype)):
             for use in list(op.value.uses):
                 if mask.is_hint or mask.extent in (self._need_of(use.operation, use.index) or ()):
                     use.operation.operands[use.index] = op.inputs[1]
 
     def _note_exact(self, value: Value) -> None:
-        self.exact.add(value)
+        self._exact.add(value)
         if isinstance(op := value.owner, View):
             self._note_exact(op.source)
         elif isinstance(op, MapOp) and mask_of(op):
@@ -211,6 +220,13 @@ def _without(extents: Extents, cleared: Extent) -> Extents:
     """Another extent along the same axis, such as one from before a slice, goes too."""
     low, high = cleared.stride, cleared.stride * cleared.bound
     return tuple(each for each in extents if each.stride >= high or each.stride * each.bound <= low)
+
+
+def _has_gaps_along(extent: Extent, op: Scan) -> bool:
+    """Whether an element outside the extent may come before one inside it, along the scan's axis."""
+    inner, outer = (prod(op.type.shape[op.axis.data + n :]) for n in (1, 0))
+    period = extent.stride * extent.bound
+    return inner % period != 0 and period % outer != 0
 
 
 def _axes_from(op: Op, number: int, is_forward: bool = False) -> Axes | None:
