@@ -23,9 +23,9 @@ def _operands(function: Function, x: Any, weight: Any) -> tuple[Value, Value, st
     return first, second, dtype
 
 
-def _at_bounds(function: Function, x: Value, weight: Value, groups: int) -> tuple[Value, Value]:
+def _at_bounds(function: Function, x: Value, weight: Value, axis: int, groups: int) -> tuple[Value, Value]:
     """Padding of zeros changes no true element of the result, unless it comes between groups."""
-    if groups > 1 or x.type.shape[1] not in weight.type.shape[:2]:
+    if groups > 1 or x.type.shape[1] != weight.type.shape[axis]:  # that of the weight's inputs
         static_shape((x.type.shape[1], *weight.type.shape[:2]), "the number of channels")
     return padded(function, x), padded(function, weight)
 
@@ -39,7 +39,7 @@ def convolve(function: Function, x: Any, weight: Any, groups: int, sizes: Any, *
     """`sizes` are the result's, and `steps` the strides, the dilations and the padding in front."""
     x, weight, dtype = _operands(function, x, weight)
     shape = x.type.shape[0], weight.type.shape[0], *as_sizes(sizes)
-    x, weight = _at_bounds(function, x, weight, groups)
+    x, weight = _at_bounds(function, x, weight, 1, groups)
     axes = list(map(Axis, x.type.shape[2:], map(bound_of, shape[2:]), weight.type.shape[2:], *steps))
     op = ConvolutionOp(x, weight, axes, groups)
     _check_size(op.geometry)
@@ -52,7 +52,7 @@ def convolve_transposed(
     """The transpose of the convolution that takes an input of these sizes to the sizes of `x`."""
     x, weight, dtype = _operands(function, x, weight)
     shape = x.type.shape[0], weight.type.shape[1] * groups, *as_sizes(sizes)
-    x, weight = _at_bounds(function, x, weight, groups)
+    x, weight = _at_bounds(function, x, weight, 0, groups)
     (images, outputs, *positions), (_, channels, *taps) = x.type.shape, weight.type.shape
     axes = list(map(Axis, map(bound_of, shape[2:]), positions, taps, *steps))
     _check_size(geometry := Geometry(images, groups, channels, outputs // groups, axes))
