@@ -29,15 +29,16 @@ def time_distributed(call: Call) -> str:
         steps = call.let("steps", f"time_into_batch({x})")
         return f"time_out_of_batch({_applied(call, steps, mask and f'time_into_batch({mask})')}, {x})"
 
-    outputs, body = call.let("steps", "[]"), list[ast.stmt]()
-    step, step_mask = script.fresh("each_step"), mask and script.fresh("each_mask")
+    def at(step: object) -> Tensor:
+        return _applied(call, call.let("step", f"{x}[:, {step}]"), mask and f"{mask}[:, {step}]")
+
+    # The first step comes before the loop, since its result gives the shape of them all.
+    outputs = call.let("steps", f"repeat({at(0)}[:, None], {x}.shape[1], 1)")
+    counter, body = script.fresh("t"), list[ast.stmt]()
     with script.block(body):
-        script.write(f"{outputs} = {outputs} + [{_applied(call, step, step_mask)}]")
-    if mask:
-        script.compound(f"for {step}, {step_mask} in zip(unstack({x}, 1), unstack({mask}, 1))", body)
-    else:
-        script.compound(f"for {step} in unstack({x}, 1)", body)
-    return f"stack({outputs}, 1)"
+        script.write(f"{outputs}[:, {counter}] = {at(counter)}")
+    script.compound(f"for {counter} in range(1, {x}.shape[1])", body)
+    return outputs
 
 
 def _applied(call: Call, step: str, mask: str | None) -> Tensor:
