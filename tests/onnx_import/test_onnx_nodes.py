@@ -1,6 +1,7 @@
 """ONNX's own node tests: a sixth on `reference` (a third with `--all`), and fewer on the compiled devices."""
 
 import copy
+import re
 import warnings
 from collections import Counter
 
@@ -30,13 +31,14 @@ def arrays(values):
     ]
 
 
-def passes(case, device, model=None):
+def passes(case, device, model=None, **options):
     """False if the model is refused by name. Any other error, or a wrong result, fails the test."""
     inputs, expected = case.data_sets[0]
     try:
-        results = onnx_backend.prepare(model or case.model, device).run(arrays(inputs))
+        results = onnx_backend.prepare(model or case.model, device, **options).run(arrays(inputs))
     except mlgraph.CompileError as error:
-        assert "does not support" in error.message, case.name
+        needs_a_size = "bounds" in options and re.search(r"(?s), at node .*sizes with bounds", str(error))
+        assert "does not support" in error.message or needs_a_size, case.name
         return False
     try:
         Runner.assert_similar_outputs(arrays(expected), results, case.rtol, case.atol)
@@ -61,15 +63,29 @@ def test_every_rule_passes_a_case(cases):
     assert untested <= {"Erfc", "Loop", "SequenceAt", "SplitToSequence"}
 
 
+def with_symbolic_sizes(case):
+    """The model, and a bound for each of its sizes that leaves some padding."""
+    model, bounds = copy.deepcopy(case.model), {}
+    for type_ in (each.type.tensor_type for each in model.graph.input):
+        for dim in type_.shape.dim if type_.elem_type == onnx.TensorProto.FLOAT else ():
+            if (size := dim.dim_value) > 1:
+                dim.dim_param = f"n{size}"
+                bounds[dim.dim_param] = size + 2
+    return model, bounds
+
+
 def test_a_sample_passes_with_symbolic_sizes(cases, run_all):
     verdicts = Counter()
     for case in cases[1 :: 7 if run_all else 21]:
-        model = copy.deepcopy(case.model)
-        for type_ in (each.type.tensor_type for each in model.graph.input):
-            for dim in type_.shape.dim if type_.elem_type == onnx.TensorProto.FLOAT else ():
-                if dim.dim_value > 1:
-                    dim.dim_param = f"n{dim.dim_value}"
-        verdicts[passes(case, "reference", model)] += 1
+        verdicts[passes(case, "reference", with_symbolic_sizes(case)[0])] += 1
+    assert verdicts[True] >= 0.6 * verdicts.total()
+
+
+def test_a_sample_passes_with_bounded_sizes(cases, run_all):
+    verdicts = Counter()
+    for case in cases[2 :: 7 if run_all else 63]:
+        model, bounds = with_symbolic_sizes(case)
+        verdicts[passes(case, "reference", model, bounds=bounds)] += 1
     assert verdicts[True] >= 0.6 * verdicts.total()
 
 

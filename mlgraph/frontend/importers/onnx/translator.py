@@ -25,7 +25,7 @@ from mlgraph.frontend.importers.onnx.operators import FIRST_VERSIONS, RULES, TYP
 from mlgraph.frontend.importers.onnx.roles import declared_kinds, role_of
 from mlgraph.frontend.importers.onnx.scope import AfterRefusalError, Scope
 from mlgraph.frontend.importers.onnx.script import OnnxScript
-from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
+from mlgraph.frontend.importers.onnx.symbols import Size, Symbol, is_natural
 from mlgraph.frontend.importers.onnx.values import (
     SMALL,
     NotKnownError,
@@ -101,7 +101,10 @@ class Translator:
         if any(isinstance(each, Symbol) for each in elements.flat if elements.dtype == object):
             shortened = [self._shortened(name, each) for each in elements.flat]
             elements = np.array(shortened, object).reshape(elements.shape)
-            return Value(f"array({literal(elements)}, {dtype})", dtype, elements.shape, elements)
+            text = f"array({literal(elements)}, {dtype})"
+            if elements.ndim and not all(isinstance(each, int) or is_natural(each) for each in shortened):
+                text = f"tensor_of({shortened}, {list(elements.shape)}, {dtype})"
+            return Value(text, dtype, elements.shape, elements)
         elements = elements.astype(NUMPY_TYPES[dtype], copy=False)
         if not elements.size:
             text = f"zeros({list(elements.shape)}, {dtype})"

@@ -126,7 +126,7 @@ def logarithm(node: Node, x: Value) -> Result | list[Result]:
 RULES: Mapping[str, Rule] = {
     "ArgMax": _position("argmax"),
     "ArgMin": _position("argmin"),
-    "CumProd": in_f32(_running("running_product", 1)),
+    "CumProd": in_f32(_running("cumprod", 1)),
     "CumSum": _running("cumsum", 0),
     "Hardmax": _along_rows("hardmax"),
     "Log": logarithm,
