@@ -49,7 +49,8 @@ class TranslatedSource(TextSource):
                 origin = self._legend.origin_at(self._lines[place.line - 1], place.column - 1)
                 error.message += f" (in {origin})" if origin else ""
             bounded = sorted({name for each in self.outline.graphs["main"] for name, _ in each.bounds})
-            if bounded and "run-time" in error.message:  # the usual hints are for those who write the text
+            # The usual hints for these are meant for someone who writes the text.
+            if bounded and ("run-time" in error.message or "compile time" in error.message):
                 error.hint = (
                     f"the sizes with bounds ({', '.join(bounded)}) are known only at run time; "
                     "leave out a bound, and the model is compiled once for each value of that size"

@@ -84,6 +84,7 @@ def tokens(*shape):
     return np.random.default_rng(shape).integers(0, 9, shape)
 
 
+@pytest.mark.share(emulator=0)
 def test_an_encoder_needs_no_checks(served, device):
     graph = f"""g (int64[batch, length] ids, int64[batch, length] mask) => (float y) {{
         {size("ids", 0, "b")}  {size("ids", 1, "t")}  places = Slice(table, #[0], t1, #[1])
@@ -102,7 +103,7 @@ def test_an_encoder_needs_no_checks(served, device):
 def test_a_decoder_with_past_keys(served, total, checks):
     graph = f"""g (int64[batch, new] ids, float[batch, 2, past, 4] cache, float[batch, total] mask)
         => (float y, float present) {{
-        {size("ids", 1, "t")}  {size("cache", -2, "before")}  end = Add(before, t)  end1 = Unsqueeze(end, #[0])
+        {size("ids", 1, "t")}  {size("cache", -2, "before")}  end = Add(before, t)
         flat = Concat<axis = 0>(#[-1], t1)  viewed = Reshape(ids, flat)  words = Gather(embedding, viewed)
         places = Range(before, end, #1)  positions = Gather(embedding, places)  h = Add(words, positions)
         {heads("h", "q")}  present = Concat<axis = 2>(cache, q)  {size("present", 2, "all")}
@@ -131,6 +132,7 @@ def test_a_vision_transformer_needs_no_checks(served):
     assert served(model, {"batch": 4}, *([normal(n, 3, 4, 4)] for n in (1, 4, 2))) == []
 
 
+@pytest.mark.share(1 / 2)
 @pytest.mark.parametrize("bounds", [{"batch": 3}, {"batch": 3, "height": 12, "width": 12}])
 def test_a_residual_network(served, bounds):
     graph = """g (float[batch, 2, height, width] x) => (float y) {
@@ -143,6 +145,7 @@ def test_a_residual_network(served, bounds):
     assert "if" not in served(model, bounds, *([normal(*each)] for each in shapes))
 
 
+@pytest.mark.share(1 / 2)
 @pytest.mark.parametrize("operator, gates, starts", [("LSTM", 4, "h, h"), ("GRU", 3, "h")])
 def test_a_recurrent_layer(served, operator, gates, starts):
     graph = f"""g (float[batch, steps, 3] x) => (float y, float last) {{
@@ -154,6 +157,7 @@ def test_a_recurrent_layer(served, operator, gates, starts):
     assert "if" not in served(model, {"batch": 3, "steps": 7}, *([normal(*each, 3)] for each in SHAPES))
 
 
+@pytest.mark.share(1 / 2)
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -163,10 +167,12 @@ def test_a_recurrent_layer(served, operator, gates, starts):
         """always = Less(#0, #1)  last, y = Loop(n, always, start) <
            body = b (int64 i, bool c, float[M] h) => (bool more, float[M] new, float[M] out) {
                item = Gather(x, i)  new = Add(h, item)  out = Tanh(new)  more = Identity(c) }>""",
-        """long = Greater(n, #2)  y = If(long) <then_branch = a () => (float p) { p = Slice(x, #[1], #[-1]) },
-                                               else_branch = b () => (float q) { q = Neg(x) }>""",
-        """long = Greater(n, #2)  y = If(long) <then_branch = a () => (float p) { p = Expand(start, #[2, 1]) },
-                                               else_branch = b () => (float q) { q = Expand(start, #[3, 1]) }>""",
+        """long = Greater(n, #2)  y = If(long) <
+           then_branch = a () => (float p) { p = Slice(x, #[1], #[-1]) },
+           else_branch = b () => (float q) { q = Neg(x) }>""",
+        """long = Greater(n, #2)  y = If(long) <
+           then_branch = a () => (float p) { p = Expand(start, #[2, 1]) },
+           else_branch = b () => (float q) { q = Expand(start, #[3, 1]) }>""",
     ],
     ids=["scan", "loop", "if", "if with fixed sizes"],
 )
@@ -175,6 +181,7 @@ def test_control_flow(served, nodes):
     served(model_of(graph), {"N": 3, "M": 7}, *([normal(*each)] for each in SHAPES))
 
 
+@pytest.mark.share(1 / 3)
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -183,6 +190,8 @@ def test_control_flow(served, nodes):
         "a = Sub(n, #4)  b = Div(a, #2)  m = Add(b, #2)",
         "a = Sub(n, #4)  m = Abs(a)",
         "a = Min(n, #4)  m = Max(a, #2)",
+        "a = Concat<axis = 0>(n1, #[3])  m = ReduceMax<keepdims = 0>(a)",
+        "f = Cast<to = 1>(n)  r = Range(#0.5, f, #2.0)  m = Size(r)",
         "a = Neg(n)  m = Mod(a, #4)",
         "a = Less(n, #4)  b = Equal(n, #7)  c = Or(a, b)  d = Not(c)  m = Where(d, n, #2)",
         "a = GreaterOrEqual(n, #4)  b = Cast<to = 7>(a)  m = Add(n, b)",
@@ -194,12 +203,25 @@ def test_arithmetic_on_a_size_gives_a_size(served, nodes):
     assert "if" not in served(model_of(graph), {"N": 8}, *([normal(n)] for n in range(1, 9)))
 
 
+def test_an_expand_to_a_difference_of_sizes(served):
+    graph = f"""g (float[N] x) => (float y) {{ {size("x", 0, "n")}  less = Sub(n1, #[1])
+        rest = Slice(x, #[1], n1)  shape = Concat<axis = 0>(less, less)
+        {expanded("rest", "shape", "y")} }}"""
+    assert "if" not in served(model_of(graph), {"N": 5}, *([normal(n)] for n in (1, 2, 5)))
+
+
+def test_the_maximum_of_nothing_is_the_lowest_number(served):
+    model = parsed("g (float[N] x) => (float y) { y = ReduceMax(x) }")
+    assert served(model, {"N": 5}, *([normal(n)] for n in (0, 3))) == []
+
+
 def test_a_size_as_a_float_needs_no_branch(served):
     graph = f"""g (float[N] x) => (float y, int64 m) {{
         {size("x", 0, "n")}  f = Cast<to = 1>(n1)  r = Sqrt(f)  y = Div(x, r)  m = Cast<to = 7>(r) }}"""
     assert served(model_of(graph), {"N": 9}, *([normal(n)] for n in (0, 3, 9))) == []
 
 
+@pytest.mark.share(1 / 2)
 @pytest.mark.parametrize(
     "label, name",
     [("batch size", "batch size"), ("batch size", "batch_size"), ("len", "len"), ("", "x_size_0")],
@@ -245,6 +267,7 @@ def test_the_back_end_keeps_a_bound_where_an_input_decides_a_shape():
     assert len(prepared._bound) == 1
 
 
+@pytest.mark.share(1 / 3)
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -255,8 +278,8 @@ def test_the_back_end_keeps_a_bound_where_an_input_decides_a_shape():
         "y = Unique(x)",
         "u, i, y = Unique<axis = 0>(x)",
         "u, i, j, y = Unique<axis = 1>(x)",
-        "flat = Flatten<axis = 0>(x)  i = ArgMax<axis = 1, keepdims = 0>(flat)  y = Slice(x, i, #[9], #[0])",
-        "flat = Flatten<axis = 0>(x)  i = ArgMax<axis = 1, keepdims = 0>(flat)  y = Slice(x, i, #[-9], #[0], #[-2])",
+        "flat = Reshape(x, #[-1])  i = ArgMax(flat)  y = Slice(x, i, #[9], #[0])",
+        "flat = Reshape(x, #[-1])  i = ArgMax(flat)  y = Slice(x, i, #[-9], #[0], #[-2])",
         "first = Gather(x, #0)  i = ArgMax(first)  k = Add(i, #1)  y, at = TopK(x, k)",
         """first = Gather(x, #0)  i = ArgMax(first)  rest = Sub(#[3], i)  sizes = Concat<axis = 0>(i, rest)
            z, y = Split<axis = 1>(x, sizes)""",
@@ -275,6 +298,7 @@ def test_unique_may_keep_the_order_of_first_occurrences(load):
     assert [each.shape for each in main(np.zeros(0, int))] == [(0,)] * 4
 
 
+@pytest.mark.share(emulator=0)
 def test_the_best_boxes_are_selected(served, device):
     graph = """g (float[B, N, 4] boxes, float[B, 2, N] scores) => (int64 y) {
         y = NonMaxSuppression(boxes, scores, #[3], #[0.1], #[-0.5]) }"""

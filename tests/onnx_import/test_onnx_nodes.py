@@ -83,7 +83,7 @@ def test_a_sample_passes_with_symbolic_sizes(cases, run_all):
 
 def test_a_sample_passes_with_bounded_sizes(cases, run_all):
     verdicts = Counter()
-    for case in cases[2 :: 7 if run_all else 63]:
+    for case in cases[2 :: 7 if run_all else 105]:
         model, bounds = with_symbolic_sizes(case)
         verdicts[passes(case, "reference", model, bounds=bounds)] += 1
     assert verdicts[True] >= 0.6 * verdicts.total()

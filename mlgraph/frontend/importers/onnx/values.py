@@ -12,12 +12,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, Array, is_integer
+from mlgraph.core.elements import NUMPY_TYPES, REAL_DTYPES, Array, is_float
 from mlgraph.frontend.importers.onnx.narrow import NARROW_TYPES, Narrow, held
 from mlgraph.frontend.importers.onnx.symbols import Size, Symbol
 
 SMALL = 64  # the most elements that shape arithmetic makes or takes
-_REARRANGING = ("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze")
+_SHAPE_ARITHMETIC = (
+    *("Add", "Cast", "Div", "Max", "Min", "Mod", "Mul", "Neg", "Sub"),
+    *("Concat", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"),
+)
 
 ONNX_TYPES = MappingProxyType(
     {dtype: onnx.helper.np_dtype_to_tensor_dtype(NUMPY_TYPES[dtype]) for dtype in REAL_DTYPES}
@@ -77,11 +80,11 @@ class Value:
 
     @property
     def is_setting(self) -> bool:
-        """Whether it is an integer input or one of those that is only rearranged or cast."""
-        if not self.origin:
-            return bool(self.sources) and is_integer(self.dtype)
+        """Whether it would be known if some small inputs that are not floats were."""
+        if not (self.origin and self.sources):
+            return bool(self.sources) and not is_float(self.dtype)
         inputs = [each for each in self.origin.inputs if each and each.elements is None]
-        return self.origin.operator in _REARRANGING and all(each.is_setting for each in inputs)
+        return self.origin.operator in _SHAPE_ARITHMETIC and all(each.is_setting for each in inputs)
 
     @property
     def rank(self) -> int:

@@ -49,7 +49,7 @@ def if_(node: Node, condition: Value, *, then_branch: GraphProto, else_branch: G
     for output, (a, b) in enumerate(zip(*sides, strict=True)):
         sizes = list(zip(a.shape, b.shape))
         clashes.append([n for n, (x, y) in enumerate(sizes) if {type(x), type(y)} == {int} and x != y])
-        if condition.elements is None and a.rank != b.rank:
+        if condition.elements is None and (a.rank != b.rank or (clashes[-1] and condition.is_setting)):
             raise NotKnownError("If with branches of different ranks", condition.sources)
         if a.rank != b.rank:
             raise node.open_case(test, "branches of different ranks")

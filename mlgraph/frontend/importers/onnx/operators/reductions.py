@@ -10,8 +10,10 @@ import numpy as np
 from mlgraph.core.elements import integer_range, is_float
 from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
-from mlgraph.frontend.importers.onnx.symbols import Size
+from mlgraph.frontend.importers.onnx.symbols import Size, Symbol, larger, smaller
 from mlgraph.frontend.importers.onnx.values import Shaped, Value
+
+_OF_SYMBOLS: Mapping[str, Any] = {"max": np.frompyfunc(larger, 2, 1), "min": np.frompyfunc(smaller, 2, 1)}
 
 
 def lowest(dtype: str) -> Any:
@@ -43,20 +45,21 @@ def _reduction(function: str, inner: str = "{}", outer: str = "{}", fold: np.ufu
         if not chosen and not noop_with_empty_axes:
             chosen = list(range(x.rank))
         shape = [1 if n in chosen else size for n, size in enumerate(x.shape) if keepdims or n not in chosen]
-        empty = any(x.shape[n] == 0 for n in chosen)
-        if empty and function in ("max", "min"):
-            return Shaped(
-                call("full", shape, (lowest if function == "max" else _highest)(x.dtype), x.dtype), shape
-            )
-        foldable = x.numbers is not None or (function in ("sum", "prod") and len(chosen) == 1)
+        of_nothing = {"max": lowest(x.dtype), "min": _highest(x.dtype)}.get(function)
+        if of_nothing is not None and any(x.shape[n] == 0 for n in chosen):
+            return Shaped(call("full", shape, of_nothing, x.dtype), shape)
+        may_be_empty = any(isinstance(x.shape[n], Symbol) for n in chosen)
+        foldable = x.numbers is not None or (len(chosen) == 1 and x.dtype != "bool")
         if fold and foldable and x.elements is not None and not is_float(x.dtype):
-            return np.asarray(fold.reduce(x.elements, tuple(chosen), keepdims=bool(keepdims)))
+            combine = fold if x.numbers is not None else _OF_SYMBOLS.get(function, fold)
+            return np.asarray(combine.reduce(x.elements, tuple(chosen), keepdims=bool(keepdims)))
         exact = function in ("max", "min", "sum", "prod") and outer == "{}"
         text = call(
             function,
             inner.format(x if exact or is_float(x.dtype) else f"cast({x}, f64)"),
             axis=(chosen[0] if len(chosen) == 1 else chosen, list(range(x.rank)) if x.rank != 1 else 0),
             keepdims=(bool(keepdims), False),
+            initial=(of_nothing if may_be_empty else None, None),
         )
         return Shaped(text if function in ("max", "min") else _in_own_type(outer.format(text), x), shape)
 

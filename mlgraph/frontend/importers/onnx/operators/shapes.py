@@ -12,6 +12,7 @@ import numpy as np
 from mlgraph.core.elements import Array, is_float
 from mlgraph.frontend.importers.onnx.halves import in_f32
 from mlgraph.frontend.importers.onnx.node import Flag, Node, Result, Rule, axis_of, call
+from mlgraph.frontend.importers.onnx.ratios import ratio_after, ratio_of
 from mlgraph.frontend.importers.onnx.symbols import (
     Size,
     Symbol,
@@ -54,7 +55,9 @@ def range_(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: 
     ((first,), (last,), (step,)) = (node.known(each, "bounds") for each in (start, limit, delta))
     if is_float(node.dtype):
         if any(isinstance(each, Symbol) for each in (first, last, step)):
-            count: Size = Symbol(f"max(ceil(({last} - {first}) / {step}), 0)")
+            span = ratio_after("Sub", ratio_of(last), ratio_of(first))
+            exact = ratio_after("Ceil", ratio_after("Div", span, ratio_of(step)))
+            count = at_least_zero(exact[0] if exact else Symbol(f"ceil(({last} - {first}) / {step})", False))
         else:
             number = np.float32 if node.dtype == "f32" else np.float64
             count = max(int(np.ceil(float(number(last) - number(first)) / step)), 0)
@@ -206,15 +209,35 @@ def sequence_at(node: Node, x: Pieces, position: Value) -> Result:
     return _piece(x, axis, start, Symbol(f"min({x.lengths}, {total - start})"))
 
 
+def _before_minus_ones_became_ones(shape: Value) -> Value | None:
+    """The `s` of `Where(Equal(s, -1), 1, s)`, which PyTorch writes for its own `expand`."""
+
+    def is_all(value: Value | None, number: int) -> bool:
+        return value is not None and value.numbers is not None and bool((value.numbers == number).all())
+
+    if not (choice := shape.made_by("Where")):
+        return None
+    condition, ones, given = choice.inputs
+    test = condition.made_by("Equal") if condition else None
+    fits = test and test.inputs[0] is given and is_all(test.inputs[1], -1) and is_all(ones, 1)
+    return given if fits and given and given.shape == shape.shape else None
+
+
 def expand(node: Node, x: Value, shape: Value) -> Result:
     def broadcast(old: Size, new: Size) -> Size:
-        if old == 1 or new in (1, old):
-            return new if old == 1 else old
-        if isinstance(old, int) or isinstance(new, int):
+        if new in (1, old):
+            return old
+        if old == 1 and (isinstance(new, int) or new.natural):
+            return new
+        if (isinstance(old, int) and old != 1) or isinstance(new, int):
             return new if isinstance(new, int) else old
         return Symbol(f"expanded_size({new}, {old})")
 
     sizes = node.known(shape, "a shape")
+    if given := _before_minus_ones_became_ones(shape):
+        sizes = [
+            new if isinstance(new, int) else old for old, new in zip(node.known(given, "a shape"), sizes)
+        ]
     rank = max(len(sizes), x.rank)
     sizes = list(map(broadcast, [*[1] * (rank - x.rank), *x.shape], [1] * (rank - len(sizes)) + sizes))
     if x.elements is not None and _is_small(sizes):
