@@ -298,7 +298,7 @@ def test_unique_may_keep_the_order_of_first_occurrences(load):
     assert [each.shape for each in main(np.zeros(0, int))] == [(0,)] * 4
 
 
-@pytest.mark.share(emulator=0)
+@pytest.mark.share(cpu=0, emulator=0)
 def test_the_best_boxes_are_selected(served, device):
     graph = """g (float[B, N, 4] boxes, float[B, 2, N] scores) => (int64 y) {
         y = NonMaxSuppression(boxes, scores, #[3], #[0.1], #[-0.5]) }"""
