@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, item_size
+from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, item_size
 from mlgraph.core.plan import Binding, Buffer, Plan
 from mlgraph.exec.dlpack import result_maker
 from mlgraph.exec.gpu.interface import VECTOR_ALIGNMENT, Gpu, GpuArray, Resident, Span
@@ -88,6 +88,9 @@ class Buffers:
             (n, each) for n, each in enumerate(plan.bindings) if each.role == "argument" and n in self._read
         ]
         self._results = [(n, each) for n, each in enumerate(plan.bindings) if each.role == "result"]
+        # For each result with run-time sizes, its shape. A size in brackets is the place of another result.
+        self.true_shapes = dict(_vectors_in(plan.structure))
+        self._size_results = {x[0] for each in self.true_shapes.values() for x in each if isinstance(x, list)}
         self.inputs = [each.name for _, each in self._arguments]
         self._in_use: list[object] = []  # by the last call, whose work may still be queued
         self._is_uploading = False
@@ -131,7 +134,7 @@ class Buffers:
         self._in_use = []
         for number, binding in self._arguments:
             self._bind_argument(number, binding, arguments[binding.name])
-        results = [self._bind_result(number, binding, keep_on_device) for number, binding in self._results]
+        results = [self._bind_result(place, keep_on_device) for place in range(len(self._results))]
         self.bind_states()
         return results
 
@@ -143,27 +146,41 @@ class Buffers:
                 state.current = {binding.device}
 
     def deliver(self, results: list[Any], keep_on_device: bool) -> list[Any]:
+        """A result with run-time sizes comes after those sizes, and is only as long as they say."""
+        self._fetch({n: x for n, x in enumerate(results) if n not in self.true_shapes})
+        for place, shape in self.true_shapes.items():
+            count = prod(results[size[0]].item() if isinstance(size, list) else size for size in shape)
+            binding = self._results[place][1]
+            results[place] = (
+                results[place][:count]
+                if binding.device == "cpu"
+                else self._empty(binding.type.dtype, (count,), keep_on_device)
+            )
+        self._fetch({place: results[place] for place in self.true_shapes})
+        for place, (_, binding) in enumerate(self._results):
+            if keep_on_device and binding.device == "cpu" and place not in self._size_results:
+                results[place] = self._gpu.upload(results[place])
+        return results
+
+    def _fetch(self, results: Mapping[int, Any]) -> None:
+        """Fill the arrays for some results, by their places."""
         gpu, arriving = self._gpu, []
-        for (number, binding), result in zip(self._results, results):
+        for place, result in results.items():
+            number, binding = self._results[place]
             if binding.device == "cpu":
                 continue
-            address, size = self.addresses[number], self.sizes[number]
-            if not keep_on_device:
+            address, size = self.addresses[number], result.nbytes
+            if not gpu.owns(result):
                 arriving.append((result, staging := self._static_buffers[number].staging(result)))
                 gpu.copy(staging.ctypes.data, address, size)
             elif address != gpu.address(result):
                 gpu.copy(gpu.address(result), address, size)
         if arriving or self._must_wait:
             gpu.synchronize()
-            self._is_uploading, self._in_use = False, []
+            self._is_uploading, self._must_wait, self._in_use = False, False, []
         for result, staging in arriving:
             if staging is not result:
                 result[...] = staging
-        if keep_on_device:
-            return [
-                gpu.upload(x) if each.device == "cpu" else x for (_, each), x in zip(self._results, results)
-            ]
-        return results
 
     def fixed_address(self, number: int) -> int | None:
         """Where a result that stays on the GPU is made, unless that is in the caller's array."""
@@ -235,18 +252,31 @@ class Buffers:
         self._in_use.append(array)
         self.addresses[number], self.sizes[number] = address, size
 
-    def _bind_result(self, number: int, binding: Binding, keep_on_device: bool) -> Any:
-        (dtype, shape), size = binding.type, self.sizes[number]
-        if binding.device == "gpu" and keep_on_device:
-            result = self._gpu.empty(dtype, shape)
+    def _bind_result(self, place: int, keep_on_device: bool) -> Any:
+        """None for one that must wait for its sizes."""
+        number, binding = self._results[place]
+        if binding.device == "cpu":
+            result = self._empty(*binding.type, on_gpu=False)
+            address = result.ctypes.data
+        elif keep_on_device and place not in self.true_shapes and place not in self._size_results:
+            result = self._empty(*binding.type, on_gpu=True)
             address = self.fixed_address(number) or self._gpu.address(result)
         else:
-            result = result_maker(dtype)(shape, NUMPY_TYPES[dtype])
-            address = (
-                self._static_buffer(number, size).address if binding.device == "gpu" else result.ctypes.data
-            )
+            result = None if place in self.true_shapes else self._empty(*binding.type, on_gpu=False)
+            address = self._static_buffer(number, self.sizes[number]).address
         self.addresses[number] = address
         return result
+
+    def _empty(self, dtype: str, shape: Shape, on_gpu: bool) -> Any:
+        return self._gpu.empty(dtype, shape) if on_gpu else result_maker(dtype)(shape, NUMPY_TYPES[dtype])
+
+
+def _vectors_in(structure: Any) -> Iterator[tuple[int, list[Any]]]:
+    if isinstance(structure, dict):
+        yield structure["vector"], structure["shape"]
+    elif isinstance(structure, list):
+        for each in structure:
+            yield from _vectors_in(each)
 
 
 def _bytes_of(binding: Binding) -> int:

@@ -148,7 +148,7 @@ class GpuExecutable(Executable):
             return None
         if self._peers or any(each.device == "cpu" for each in self.plan.bindings):
             return None
-        if not all(is_static(each.shape) for _, each in parameters):
+        if self._buffers.true_shapes or not all(is_static(each.shape) for _, each in parameters):
             return None
         replay = partial(self._batches.replay, batch)
         return Shortcut(self.plan, parameters, self._store, self._gpu, self._buffers, self._workspace, replay)
