@@ -19,9 +19,12 @@ from typing import NamedTuple
 from mlgraph.dialects.gpu import ShuffleOp
 from mlgraph.dialects.index import Index, flatten, unflatten
 from mlgraph.dialects.kernel import KernelOp
+from mlgraph.dialects.tensor.padding import Axes
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.implement.attention.problem import Attention, Product, Tiling, Whole
 from mlgraph.transforms.implement.attention.sweep import Sweep, SweepWriter
+from mlgraph.transforms.kernel.extents import Count
+from mlgraph.transforms.lower.gpu.extents import any_of, may_be_inside
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div
 
 
@@ -47,6 +50,7 @@ class BlockWriter(SweepWriter[Thread], ABC):
     row_share: int  # the rows of a thread
     row_threads: int  # the threads of a row
     run = 1  # neighbouring columns that a thread stores at once
+    starts_with_last = False  # block of queries, which has most to do under a causal mask
 
     def __init__(self, kernel: KernelOp, sweep: Sweep, threads: int, row_parts: int | None = None) -> None:
         """A block of threads has one block of rows, unless those are dealt into parts."""
@@ -59,6 +63,26 @@ class BlockWriter(SweepWriter[Thread], ABC):
         counts = a.batches, row_parts or self.row_blocks, self.parts
         super().__init__(thread := Thread(kernel, math.prod(counts), threads), kernel, sweep)
         self.batch, self.block, self.part = thread.coordinates(thread.block_id, counts)
+        if self.starts_with_last and not sweep.owns_keys:
+            self.block = Index(self.row_blocks - 1) - self.block
+        self.column_blocks = ceil_div(self.streamed, self.columns)
+        self.needed_blocks = self._skip_padding() if sweep.skips_padding else Index(self.column_blocks)
+
+    def _skip_padding(self) -> Index:
+        """A block of threads leaves if its rows are padding. Gives how many blocks of columns the rest need."""
+        thread, a = self.builder, self.attention
+        frame, needed = (a.batches, a.queries, a.keys), Count(thread, self.streamed)
+        own = {0: self.batch, 1 + self.sweep.owns_keys: self.top + any_of(self.rows)}
+        for axis, length in enumerate(frame):
+            for extent in Axes(frame, (length,), {axis: 0}).moved(a.extents):
+                size = thread.load(self._buffers[extent.size], Index())
+                if axis in own:
+                    thread.leave_unless(may_be_inside(thread, size, extent.coordinate(own[axis])))
+                elif extent.stride * extent.bound == length:
+                    needed = (Count(thread, size, extent.bound).at_least(0) * extent.stride).at_most(needed)
+                if axis == 0:
+                    self.kept_to.append((axis, extent))
+        return needed.over(self.columns).index()
 
     @abstractmethod
     def row(self, i: Index) -> Index:
@@ -118,7 +142,7 @@ class BlockWriter(SweepWriter[Thread], ABC):
     @contextmanager
     def own_blocks(self) -> Iterator[tuple[Index, Scalar]]:
         """Loop over this part's blocks of columns: where each starts, and whether it is live."""
-        with self.blocks_of(self.part, self.parts, ceil_div(self.streamed, self.columns)) as block:
+        with self.blocks_of(self.part, self.parts, self.column_blocks, self.needed_blocks) as block:
             yield block * self.columns, self.is_live(*(self.block, block)[:: self.order])
 
     def _across_row(self, fn: str, x: Scalar) -> Scalar:

@@ -129,7 +129,7 @@ def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Tar
 
 
 class _Writer(BlockWriter):
-    row_threads, run = 4, 2
+    row_threads, run, starts_with_last = 4, 2, True
 
     def __init__(self, kernel: KernelOp, sweep: Sweep) -> None:
         self._sizes = sizes = _Sizes.of(sweep)
@@ -137,8 +137,6 @@ class _Writer(BlockWriter):
         thread, dtype = self.builder, sweep.attention.q.type.dtype
         self._warp = warp = Warp(thread, dtype if is_half(dtype) else "tf32")
         self.row_share = sizes.warp_rows // 8
-        if not sweep.owns_keys:  # under a causal mask the last queries have most to do, so they start first
-            self.block = Index(self.row_blocks - 1) - self.block
 
         held, self._streamed = _operands(sweep)
         lines = max(self.rows, 2 * self.columns)
@@ -196,13 +194,14 @@ class _Writer(BlockWriter):
 
         Its barrier shows that the one before has arrived, and that no warp still reads the half to be filled.
         """
-        thread, count = self.builder, ceil_div(self.streamed, self.columns)
+        thread, count, needed = self.builder, self.column_blocks, self.needed_blocks
         none, one = thread.literal(-1, "i32"), thread.literal(1, "i32")
         state = [none, one]  # the block that is on its way, and the half that it goes to
-        limit = (Index(count + 2 * self.parts - 1) - self.part) // self.parts
+        limit = (needed + (2 * self.parts - 1) - self.part) // self.parts
         with thread.loop(ceil_div(count, self.parts) + 1, limit=limit, carrying=[state]) as step:
             block = step * self.parts + self.part
-            is_real, is_due = self._are_within((block, count)), [thread.literal(True, "bool")]
+            is_real = self._are_within((needed - 1 - block if needed.terms else block, count))
+            is_due = [thread.literal(True, "bool")]
             with thread.when(is_real, [is_due]):
                 is_due[0] = self.is_live(*(self.block, block)[:: self.order])
             with thread.when(is_due[0], [state]):

@@ -15,7 +15,7 @@ from mlgraph.core.elements import item_size
 from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.gpu import VECTOR_BYTES
 from mlgraph.dialects.index import Index, Variable
-from mlgraph.dialects.kernel import Indexed, LoadOp, LocalOp, StoreOp, YieldOp
+from mlgraph.dialects.kernel import Indexed, LoadOp, LocalOp, StoreOp, YieldOp, is_hint
 from mlgraph.dialects.types import AnyValue, IndexType, Scalar
 from mlgraph.transforms.kernel.accesses import accesses
 from mlgraph.transforms.kernel.builder import KernelBuilder, writes_memory
@@ -61,7 +61,7 @@ class Lanes:
 
     def write(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            if not isinstance(op, YieldOp):
+            if not isinstance(op, YieldOp) and not is_hint(op):
                 self._write(op)
 
     def _write(self, op: Op) -> None:

@@ -16,6 +16,7 @@ from mlgraph.dialects.base import Op, nested_ops, ops_of
 from mlgraph.dialects.gpu import threads_for
 from mlgraph.dialects.kernel import KernelOp, LoadOp, LocalOp, LoopOp, StoreOp, YieldOp
 from mlgraph.dialects.types import Buffer
+from mlgraph.transforms.kernel.extents import Count
 from mlgraph.transforms.lower.gpu.maps import one_thread_each
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div
 
@@ -25,13 +26,15 @@ def lower_loop(kernel: KernelOp, target: Target) -> None:
     if steps := [op.variable.type.size for op in nested_ops(kernel.block) if _is_parallel(op)]:
         thread: Thread = _BlockThread(kernel, threads_for(max(steps)))
         thread.indices[row] = thread.block_id
+        thread.leave_unless(thread.needs(kernel.block, {}))
         thread.copy_all(ops_of(kernel.block))
         thread.finish("loop in blocks")
         return
     thread, number = one_thread_each(kernel, row.type.size, target)
     with thread.inside((number, row.type.size)):
         thread.indices[row] = thread.named(number, row.type.size)
-        thread.copy_all(ops_of(kernel.block))
+        with thread.provided(thread.needs(kernel.block, {})):
+            thread.copy_all(ops_of(kernel.block))
     thread.finish("loop")
 
 
@@ -91,7 +94,8 @@ class _BlockThread(Thread):
 
     def _share_out(self, loop: LoopOp) -> None:
         size = loop.variable.type.size
-        with self.loop(ceil_div(size, self.threads)) as trip:
+        needed = Count(self, self.values[loop.limits[-1]] if loop.limits else size, size)
+        with self.loop(ceil_div(size, self.threads), limit=needed.over(self.threads).index()) as trip:
             step = trip * self.threads + self.id
             with self.inside((step, size)):
                 self.indices[loop.variable] = self.named(step, size)

@@ -12,6 +12,7 @@ from mlgraph.dialects.gpu import BLOCK, WARP
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import KernelOp, LoadOp, ReductionOp, StoreOp
 from mlgraph.transforms.kernel.accesses import accesses, joined, split_dimension
+from mlgraph.transforms.lower.gpu.extents import any_of
 from mlgraph.transforms.lower.gpu.lanes import Lanes, vector_length
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div
 
@@ -31,11 +32,16 @@ def lower_map(kernel: KernelOp, target: Target) -> None:
     width = vector_length(kernel.block) if point.type.size >= target.busy_threads else 1
     vectors, rest = divmod(point.type.size, width)
     thread, number = one_thread_each(kernel, vectors + rest, target)
+
+    def write(start: Index, count: int) -> None:
+        with thread.provided(thread.needs(kernel.block, {point: start + any_of(count)})):
+            Lanes.along(thread, point, start, count).write(ops)
+
     with thread.inside((number, vectors)):
-        Lanes.along(thread, point, number * width, width).write(ops)
+        write(number * width, width)
     if rest:
         with thread.inside((number - vectors, rest)):
-            Lanes.along(thread, point, number + vectors * (width - 1), 1).write(ops)
+            write(number + vectors * (width - 1), 1)
     thread.finish("map")
 
 
@@ -50,9 +56,11 @@ def lower_scatter(kernel: KernelOp, reduction: ReductionOp, target: Target) -> N
     thread, number = one_thread_each(kernel, prod(shape), target)
     with thread.inside((number, prod(shape))):
         before, thread.indices[reduction.variable], after = thread.coordinates(number, shape)
-        lanes = Lanes.along(thread, point, before * inner + after, 1)
-        for op in ops_of(kernel.block):
-            lanes.write(ops_of(reduction.block) if op is reduction else [op])
+        row = before * inner + after
+        with thread.provided(thread.needs(reduction.block, {point: row})):
+            lanes = Lanes.along(thread, point, row, 1)
+            for op in ops_of(kernel.block):
+                lanes.write(ops_of(reduction.block) if op is reduction else [op])
     rounds = any(
         op.combine and op.combine.data in ("sum", "prod") and is_float(op.buffer.type.dtype) for op in stores
     )
@@ -92,6 +100,8 @@ def _lower_transpose(
         each: coordinate * step
         for each, coordinate, step in zip(dimensions, thread.coordinates(thread.block_id, counts), steps)
     }
+    square = {each: corner[each] + any_of(step) for each, step in zip(dimensions, steps)}
+    thread.leave_unless(thread.needs(kernel.block, {point: joined(dimensions).substitute(square)}))
     pitch = TILE + 1  # so that a column lies in 32 different banks
     tiles = {op: thread.shared(op.value.type.dtype, TILE * pitch) for op in loads}
     first_row, fast = thread.coordinates(thread.id, (BLOCK // TILE, TILE))

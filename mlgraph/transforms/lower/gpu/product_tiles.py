@@ -21,6 +21,7 @@ from mlgraph.dialects.index import Index
 from mlgraph.dialects.kernel import KernelOp, ProductOp, yielded
 from mlgraph.dialects.types import IndexValue, Scalar
 from mlgraph.transforms.kernel.accesses import accesses, index_in_full, joined, split_dimension
+from mlgraph.transforms.lower.gpu.extents import any_of
 from mlgraph.transforms.lower.gpu.lanes import Lanes
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div, power_of_two
 
@@ -47,24 +48,35 @@ class ProductThread(Thread):
         batch, self.row, self.column = kernel.domain
         self.indices[batch], row_part, column_part = self.coordinates(self.block_id, counts)
         self.top, self.first = row_part * tile[0], column_part * tile[1]
+        self._tile = {self.row: self.top + any_of(tile[0]), self.column: self.first + any_of(tile[1])}
+        self.leave_unless(self.needs(kernel.block, self._tile))
         ops = ops_of(kernel.block)
         self.copy_all(ops[: ops.index(product)])
         self._product, self._epilogue = product, ops[ops.index(product) + 1 :]
 
     @contextmanager
     def each_k_block(self, left: Operand, right: Operand) -> Iterator[Index]:
-        """Loop over the k-blocks. Gives the half of shared memory that holds the one to multiply."""
-        count = ceil_div(left.depth.type.size, left.k_block)
-        with self.loop(count + 1) as step:
-            with self.inside((step, count)):
+        """Loop over the k-blocks. Gives the half of shared memory that holds the one to multiply.
+
+        One that is all padding is neither fetched nor multiplied. Both operands have the same hints.
+        """
+        block, depth, k_block = left.block, left.depth, left.k_block
+        count, needed = ceil_div(depth.type.size, k_block), self.needed_steps(block, depth, self._tile)
+        last = [self.literal(False, "bool")]  # whether the k-block before was needed
+        with self.loop(count + 1, limit=(needed.over(k_block) + 1).index(), carrying=[last]) as step:
+            is_needed = self.needs(block, self._tile | {depth: step * k_block + any_of(k_block)})
+            was_needed = is_needed and last[0]
+            with self.inside((step, count)), self.provided(is_needed):
                 left.fetch(step)
                 right.fetch(step)
-            with self.inside((step - 1, count)):
+            with self.inside((step - 1, count)), self.provided(was_needed):
                 yield (step + 1) % 2
-            with self.inside((step, count)):
+            with self.inside((step, count)), self.provided(is_needed):
                 left.stage(step)
                 right.stage(step)
-            self.barrier()
+            with self.provided(is_needed and self.apply("or", is_needed, last[0])):
+                self.barrier()
+            last[0] = is_needed or last[0]
 
     def write_out(self, sums: Sequence[Scalar], row: Index, column: Index) -> None:
         """Write the epilogue of neighbouring sums, given where in the tile they start."""

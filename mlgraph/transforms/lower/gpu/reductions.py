@@ -16,11 +16,13 @@ from mlgraph.dialects.base import Op, ops_of, replace
 from mlgraph.dialects.gpu import WARP, ShuffleOp
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.kernel import KernelOp, LoadOp, LocalOp, ReductionOp, ScanStepOp, StoreOp
-from mlgraph.dialects.types import Buffer
+from mlgraph.dialects.types import Buffer, Scalar
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.kernel.accesses import accesses
 from mlgraph.transforms.kernel.builder import Carried, writes_memory
 from mlgraph.transforms.kernel.combiners import Combiner, Totals, combiners_of
+from mlgraph.transforms.kernel.extents import hints_in
+from mlgraph.transforms.lower.gpu.extents import any_of
 from mlgraph.transforms.lower.gpu.lanes import Lanes, lane_at
 from mlgraph.transforms.lower.gpu.thread import Thread, ceil_div, power_of_two
 from mlgraph.transforms.lower.gpu.thread_groups import LONGEST_RUN, ThreadGroup, thread_group_for
@@ -50,10 +52,18 @@ def _keep_repeated_loads(kernel: KernelOp, reductions: Sequence[ReductionOp], gr
             ):
                 index = op.index.substitute({reduction.variable: steps[reduction.variable.type.size]})
                 alike.setdefault((op.buffer, index), []).append((reduction, op))
+    hints = {
+        op: {
+            (x.size, x.index.substitute({op.variable: steps[op.variable.type.size]}), x.scale)
+            for x in hints_in(op.block)
+        }
+        for op in reductions
+    }
     room = min(KEPT_BYTES, KEPT_BLOCK_BYTES // (group.size * group.stride)) * group.size // group.points
     room -= sum(op.value.type.bytes for op in ops_of(kernel.block) if isinstance(op, LocalOp))
     for (reduction, first), *later in alike.values():
         dtype, length = first.value.type.dtype, reduction.variable.type.size
+        later = [each for each in later if hints[reduction] <= hints[each[0]]]  # a skipped step keeps nothing
         if not later or length * item_size(dtype) > room or length > LONGEST_RUN * group.size:
             continue
         room -= length * item_size(dtype)
@@ -72,6 +82,8 @@ class _Member:
         per_block = threads // group.size
         self._group, self._thread = group, Thread(kernel, ceil_div(vectors, per_block), threads)
         thread = self._thread
+        points = per_block * group.points
+        thread.leave_unless(thread.needs(kernel.block, {point: thread.block_id * points + any_of(points)}))
         cluster, self._member, neighbour = thread.coordinates(
             thread.id, (threads // span, group.size, group.stride)
         )
@@ -82,6 +94,8 @@ class _Member:
             last = thread.apply("minimum", thread.evaluate(number), thread.literal(vectors - 1, "i64"))
             number = thread.as_index(last, vectors)
         self._lanes = Lanes.along(thread, point, number * group.points, group.points)
+        self._points = {point: number * group.points + any_of(group.points)}
+        self._is_needed = thread.needs(kernel.block, self._points)
         self._exchanges: dict[tuple[str, int], Buffer] = {}  # in shared memory
 
     def write(self, ops: Sequence[Op]) -> None:
@@ -105,7 +119,7 @@ class _Member:
         thread.finish(group.schedule)
 
     def _write_once(self, ops: Sequence[Op]) -> None:
-        with self._thread.inside(self._has_point, (self._member, 1)):
+        with self._thread.inside(self._has_point, (self._member, 1)), self._thread.provided(self._is_needed):
             self._lanes.write(ops)
 
     def _reduction(self, reduction: ReductionOp, outer: Lanes) -> None:
@@ -126,7 +140,9 @@ class _Member:
         ]
         with (
             thread.inside(self._has_point, carrying=carried),
+            thread.provided(self._is_needed, carried),
             self._steps(reduction, outer, carried) as (step, trip),
+            thread.provided(self._needs_steps(reduction, step), carried),
         ):
             offsets = list(range(group.steps)) * len(outer)
             lanes = Lanes(
@@ -148,6 +164,10 @@ class _Member:
                 totals = self._combined(reduce(partial(combiner.combine, thread), own), combiner)
                 lane.values.update(zip(combiner.results, totals))
 
+    def _needs_steps(self, reduction: ReductionOp, first: Index) -> Scalar | None:
+        steps = {reduction.variable: first + any_of(self._group.steps)}
+        return self._thread.needs(reduction.block, self._points | steps)
+
     @contextmanager
     def _steps(self, reduction: ReductionOp, outer: Lanes, carried: Carried) -> Iterator[tuple[Index, Index]]:
         """Loop over this member's steps. Gives the step, and how many trips came before."""
@@ -156,7 +176,9 @@ class _Member:
             vectors = length // group.steps
             trips = ceil_div(vectors, group.size)
             mode = "unroll" if trips * group.steps <= LONGEST_RUN else None
-            with thread.loop(trips, mode, carrying=carried) as trip:
+            needed = thread.needed_steps(reduction.block, reduction.variable, self._points)
+            limit = None if mode else needed.over(group.size * group.steps).index()  # registers need constants
+            with thread.loop(trips, mode, limit, carried) as trip:
                 number = trip * group.size + self._member
                 with thread.inside((number, vectors), carrying=carried):
                     yield number * group.steps, trip
