@@ -28,6 +28,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.ops import half_behind, uniform_value
+from mlgraph.dialects.tensor.padding import is_padding_mask, without_padding_masks
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.elementwise import retyped
 from mlgraph.transforms.attention.layout import Laid
@@ -43,9 +44,9 @@ def half_of_weights(match: Match) -> str | None:
     Those are not normalised, so they fit the range of `f16` only if a row's largest exponential is 1, and
     nothing multiplies that by too much.
     """
-    x = match.second.inputs[not match.weights_are_left]
+    x = without_padding_masks(match.second.inputs[not match.weights_are_left])
     while not is_half(x.type.dtype) and isinstance(x.owner, CastOp | ReshapeOp | TransposeOp):
-        x = x.owner.x
+        x = without_padding_masks(x.owner.x)
     if x.type.dtype == "f16":
         weights, *summed = (match.readers[op].weights or Formula() for op in match.totals)
         if not match.is_shifted or any(each.op for each in summed) or _largest(weights) > LARGEST_F16:
@@ -124,4 +125,8 @@ def narrowest(builder: Builder, x: Value) -> Value:
     op = x.owner
     if isinstance(op, View) and (source := narrowest(builder, op.source)) is not op.source:
         return builder.add(retyped(op, [source, *op.inputs[1:]], source.type.dtype))
+    if isinstance(op, MapOp) and is_padding_mask(op) and uniform_value(op.inputs[2]) == 0:
+        source = narrowest(builder, op.inputs[1])
+        if source is not op.inputs[1]:
+            return builder.map("where", op.inputs[0], source, builder.full(source.type, 0))
     return half_behind(x) or x

@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mlgraph.core.elements import is_half
 from mlgraph.dialects.base import Op, clone, replace
 from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
-from mlgraph.dialects.tensor import BroadcastOp, Builder, ContractOp, MapOp, ReshapeOp, TransposeOp
+from mlgraph.dialects.tensor import BroadcastOp, Builder, CastOp, ContractOp, MapOp, ReshapeOp, TransposeOp
 from mlgraph.dialects.tensor.ops import uniform_value
 from mlgraph.dialects.tensor.padding import Axes, Mask, axes_of, mask_of, masked
 from mlgraph.dialects.types import Value
@@ -21,11 +22,18 @@ from mlgraph.dialects.types import Value
 def delay_masks(op: Op) -> None:
     if isinstance(op, ReshapeOp | TransposeOp | BroadcastOp):
         _move_behind(op, 0, axes_of(op), is_any_fill=True)
-    elif isinstance(op, MapOp) and op.fn.data == "chain":  # a gradient of 0 stays 0
-        _move_behind(op, 0, Axes.of_elements(op.type.size))
+    elif _keeps_zeros(op):
+        _move_behind(op, 0, Axes.of_elements(op.value.type.size))
     elif isinstance(op, ContractOp):
         _mask_both_sides(op)
         _move_behind(op, 0, Axes.of_product(op, 0))
+
+
+def _keeps_zeros(op: Op) -> bool:
+    """A gradient of 0 stays 0. So does the rounded copy of a product's operand, which is stored."""
+    if isinstance(op, CastOp):
+        return is_half(op.type.dtype)
+    return isinstance(op, MapOp) and op.fn.data == "chain"
 
 
 def _masks_on(value: Value) -> list[tuple[Mask, float, Value]]:
