@@ -11,7 +11,7 @@ from mlgraph.core.elements import is_float
 from mlgraph.dialects.attributes import Elements
 from mlgraph.dialects.base import position_of
 from mlgraph.dialects.elementwise import REDUCTIONS
-from mlgraph.dialects.index import Index, Symbol, flatten
+from mlgraph.dialects.index import Index, flatten
 from mlgraph.dialects.kernel import (
     EvaluateOp,
     FailOp,
@@ -36,6 +36,7 @@ from mlgraph.dialects.tensor import (
     UpdateOp,
 )
 from mlgraph.dialects.tensor.movement import DISTINCT, without_reshapes
+from mlgraph.dialects.tensor.padding import Axes, Extents
 from mlgraph.dialects.types import Scalar, ScalarType, Value
 from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.body import Body
@@ -127,9 +128,11 @@ def _write_rows(body: Body, frame: Frame) -> None:
 def _of_row(group: Group, root: Root, frame: Frame, row: Index) -> list[Condition]:
     if group.is_per_row(root):
         return conditions_at(root.extents, row)
-    step = Symbol(frame[1])
-    conditions = conditions_at(root.extents, _in_frame(frame, row, Index.of(step)))
-    return [each for each in conditions if not each.coordinate.mentions(step)]
+    return _at_all_steps(root.extents, frame, row)
+
+
+def _at_all_steps(extents: Extents, frame: Frame, row: Index) -> list[Condition]:
+    return conditions_at(Axes(frame, (frame[0], frame[2]), {0: 0, 2: 1}).moved(extents), row)
 
 
 def _hint_steps(body: Body, block: Block, conditions: Iterable[Condition]) -> None:
@@ -197,7 +200,11 @@ def _write_product(body: Body, op: ContractOp) -> None:
                 flatten([batch, row, step], (batches, rows, depth)),
                 flatten([batch, step, column], (batches, depth, columns)),
             )
-            _hint_steps(body, block, shared(idle_terms(op, side, x) for side, x in enumerate(places)))
+            idle = shared(idle_terms(op, side, x) for side, x in enumerate(places))
+            if op.type.device == "gpu":  # where a whole part of a split depth may be padding
+                body.hint(idle)
+            else:
+                _hint_steps(body, block, idle)
             body.insert(YieldOp(body.element(operand, places[number])))
         blocks.append(block)
     is_tf32 = rounding_of(op, body.roots.options) == "tf32"
@@ -214,9 +221,8 @@ def _write_scan(body: Body, op: Scan) -> None:
     monoid = reduction_by(op.reduction, running)
     if is_sum:  # only -0.0 leaves the first element as it is
         monoid = monoid._replace(identities=(Elements.of(-0.0, running),))
-    step, extents = Symbol(frame[1]), body.group.first.extents
-    conditions = conditions_at(extents, _in_frame(frame, row, Index.of(step)))
-    body.hint(each for each in conditions if not each.coordinate.mentions(step))
+    extents = body.group.first.extents
+    body.hint(_at_all_steps(extents, frame, row))
     with body.nested(frame[1]) as block:
         position = _in_frame(frame, row, Index.of(block.args[0]))
         idle = shared([conditions_at(extents, position), idle_terms(op, 0, position)])
