@@ -44,6 +44,7 @@ def _schedule_for(rewriter: Rewriter, attention: Attention) -> ModuleType:
     if attention.q.type.device != "gpu":
         return cpu
     if (format_ := tensor_cores.format_of(attention, rewriter.run.options)) is None:
+        attention.cut_stored_short(rewriter)
         return gpu
     attention.keep_in_vectors(rewriter, storage_of(format_))
     rewriter.note(TENSOR_CORES, attention.op)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from math import inf
 from typing import NamedTuple
 
 from mlgraph.core.elements import ELEMENTS, item_size
 from mlgraph.dialects.base import Op, arguments_of, ops_of
-from mlgraph.dialects.elementwise import MODERATE
+from mlgraph.dialects.elementwise import IS_NEEDED, MODERATE
 from mlgraph.dialects.gpu import VECTOR_BYTES, is_aligned
 from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.kernel import InsideOp, LiteralOp
@@ -17,7 +17,15 @@ from mlgraph.dialects.tensor import Builder, CastOp, CompositeOp, ConstantOp, Fu
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.movement import View, without_reshapes
 from mlgraph.dialects.tensor.ops import uniform_value
-from mlgraph.dialects.tensor.padding import Extent, Extents, is_padding_mask, mask_of, without_padding_masks
+from mlgraph.dialects.tensor.padding import (
+    Axes,
+    Extent,
+    Extents,
+    is_padding_mask,
+    mask_of,
+    masked,
+    without_padding_masks,
+)
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
@@ -109,22 +117,49 @@ class Attention:
     def keep_in_vectors(self, builder: Builder, dtype: str) -> None:
         """Have each matrix's rows lie in memory as aligned vectors of a type, if need be in a copy."""
         self._matrices = [builder.cast(each, dtype) for each in self._matrices]
-        for matrix in self._matrices:
+        for number, matrix in enumerate(self._matrices):
             (rows, width), length = matrix.type.shape[-2:], VECTOR_BYTES // item_size(dtype)
             batch, row, vector, element = map(Symbol, (self.batches, rows, width // length, length))
             point = Index.of(batch), Index.of(row), Index.of(vector) * length + Index.of(element)
-            whole, index = self.behind_views(matrix, point, (), lambda _, __, size: Index.of(Symbol(size)))
+            whole, index, zeros = self.behind_masks(matrix, point, (), lambda _, __, n: Index.of(Symbol(n)))
             lies_so = index.stride(element) == 1 and is_aligned(index - Index.of(element), length)
-            self._stored.add(whole if lies_so else matrix)
+            lies_so &= not any(coordinate.mentions(element) for _, coordinate in zeros)
+            self._stored.add(whole if lies_so and whole is not matrix else self._cut_short(builder, number))
+
+    def cut_stored_short(self, builder: Builder) -> None:
+        """For a schedule that reads the matrices as they are."""
+        for number, matrix in enumerate(self._matrices):
+            if matrix in self.sources:
+                self._stored.add(self._cut_short(builder, number))
+
+    def _cut_short(self, builder: Builder, number: int) -> Value:
+        """What to store of a matrix, so that its padding is not filled. The kernel reads that as 0."""
+        matrix, frame = self._matrices[number], (self.batches, self.queries, self.keys)
+        rows = 2 if number in (1, 2) else 1  # those of `k` and `v` are keys
+        extents = Axes(frame, (self.batches, *matrix.type.shape[-2:]), {0: 0, rows: 1}).moved(self.extents)
+        stored = reduce(lambda x, each: masked(builder, x, each, IS_NEEDED), extents, matrix)
+        self._matrices[number] = reduce(partial(masked, builder), extents, stored)
+        return stored
 
     def behind_views(
         self, matrix: Value, point: Sequence[Index], stored: Container[Value], index_of: views.IndexOf
     ) -> tuple[Value, Index]:
         """Where the element of a batch, a row and a column comes from."""
-        index = flatten(point, (self.batches, *matrix.type.shape[-2:]))
-        while matrix not in stored and isinstance(view := matrix.owner, View):
-            matrix, index = view.source, views.in_source(view, index, index_of)
-        return matrix, index
+        return _behind_views(
+            matrix, flatten(point, (self.batches, *matrix.type.shape[-2:])), stored, index_of
+        )
+
+    def behind_masks(
+        self, matrix: Value, point: Sequence[Index], stored: Container[Value], index_of: views.IndexOf
+    ) -> tuple[Value, Index, list[tuple[Value, Index]]]:
+        """The same, through masks too. The element is 0 unless each coordinate lies below its size."""
+        (matrix, index), zeros = self.behind_views(matrix, point, stored, index_of), []
+        while matrix not in stored and isinstance(op := matrix.owner, MapOp) and (mask := mask_of(op)):
+            if uniform_value(op.inputs[2]) != 0 or _marks_source(op, reads_casts=False):
+                break
+            zeros += [] if mask.is_hint else [(mask.extent.size, mask.extent.coordinate(index))]
+            matrix, index = _behind_views(op.inputs[1], index, stored, index_of)
+        return matrix, index, zeros
 
     def owned_and_streamed(self, owns_keys: bool) -> tuple[int, int]:
         """The lengths of the axis that a GPU's blocks share out, and of the one that each goes along."""
@@ -134,11 +169,21 @@ class Attention:
         return flatten([batch, query, key], (self.batches, self.queries, self.keys))
 
 
-def _marks_source(mask: MapOp) -> bool:
+def _behind_views(
+    value: Value, index: Index, stored: Container[Value], index_of: views.IndexOf
+) -> tuple[Value, Index]:
+    while value not in stored and isinstance(view := value.owner, View):
+        value, index = view.source, views.in_source(view, index, index_of)
+    return value, index
+
+
+def _marks_source(mask: MapOp, reads_casts: bool = True) -> bool:
     """Whether it is the last hint before a stored tensor. That stays, so its kernel knows the extents."""
-    found = mask_of(mask)
+    found, source = mask_of(mask), mask.value
+    while (inner := without_reshapes(without_padding_masks(source))) is not source:
+        source = inner
     return bool(found and found.is_hint) and not isinstance(
-        without_padding_masks(mask.value).owner, View | CastOp
+        source.owner, View | CastOp if reads_casts else View
     )
 
 

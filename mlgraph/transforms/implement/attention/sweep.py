@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from mlgraph.core.elements import item_size
 from mlgraph.dialects.gpu import VECTOR_BYTES
 from mlgraph.dialects.index import Index, Symbol, unflatten
-from mlgraph.dialects.kernel import KernelOp
+from mlgraph.dialects.kernel import InsideOp, KernelOp
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.padding import Extent
 from mlgraph.dialects.types import Buffer, Scalar, Value
@@ -109,12 +109,20 @@ class SweepWriter(Generic[B]):
             return None
         return self._buffers[matrix], index.substitute({row: first, column: Index()}), pitch
 
-    def vector_in_memory(self, matrix: Value, row: Index, number: Index) -> tuple[Buffer, Index]:
-        """Where one of a row's vectors starts, after `Attention.keep_in_vectors`."""
+    def vector_in_memory(
+        self, matrix: Value, row: Index, number: Index
+    ) -> tuple[Buffer, Index, list[Scalar]]:
+        """Where one of a row's vectors starts, after `Attention.keep_in_vectors`, and whether it is real."""
         (rows, width), length = matrix.type.shape[-2:], VECTOR_BYTES // item_size(matrix.type.dtype)
         row, number = self.builder.named(row, rows), self.builder.named(number, width // length)
-        matrix, index = self._behind_views(matrix, row, number * length)
-        return self._buffers[matrix], index
+        point, elements = (self.batch, row, number * length), self._elements({0: self.batch})
+        matrix, index, zeros = self.attention.behind_masks(matrix, point, self._buffers, elements.index_of)
+        tests = [
+            self.builder.add(InsideOp(elements.at(size, Index()), *coordinate.undivided()))
+            for size, coordinate in zeros
+            if (size, coordinate) not in elements.within
+        ]
+        return self._buffers[matrix], index, tests
 
     def _behind_views(self, matrix: Value, row: Index, column: Index) -> tuple[Value, Index]:
         index_of = Elements(self.builder, self.attention, self._buffers).index_of

@@ -156,7 +156,7 @@ class _Writer(BlockWriter):
         }
 
     def _start_copies(self, matrices: Sequence[Value], first: Index, count: int, line: Index) -> None:
-        """Of some rows, to shared memory from a line on. Beyond a matrix lie zeros."""
+        """Of some rows, to shared memory from a line on. Its padding, and all beyond a matrix, is 0."""
         thread = self.builder
         for matrix, shared in zip(matrices, self._shared):
             (rows, width), length = matrix.type.shape[-2:], VECTOR_BYTES // item_size(matrix.type.dtype)
@@ -165,7 +165,8 @@ class _Writer(BlockWriter):
                 i, j = thread.coordinates(number, (count, vectors))
                 is_real = self._are_within((first + i, rows), (j * length, width))
                 to = thread.add(AddressOp(shared.buffer, shared.at(line + i, j * length)))
-                thread.insert(CopyAsyncOp(to, is_real, *self.vector_in_memory(matrix, first + i, j)))
+                source, index, tests = self.vector_in_memory(matrix, first + i, j)
+                thread.insert(CopyAsyncOp(to, thread.all_of([is_real, *tests]) or is_real, source, index))
         thread.insert(CommitCopiesOp())
 
     def _finish_copies(self) -> None:
