@@ -69,7 +69,7 @@ class BlockWriter(SweepWriter[Thread], ABC):
         self.needed_blocks = self._skip_padding() if sweep.skips_padding else Index(self.column_blocks)
 
     def _skip_padding(self) -> Index:
-        """A block of threads leaves if its rows are padding. Gives how many blocks of columns the rest need."""
+        """A block of threads leaves if its rows are padding. Gives the number of blocks that must stream."""
         thread, a = self.builder, self.attention
         frame, needed = (a.batches, a.queries, a.keys), Count(thread, self.streamed)
         own = {0: self.batch, 1 + self.sweep.owns_keys: self.top + any_of(self.rows)}

@@ -15,7 +15,7 @@ from mlgraph.core.elements import item_size
 from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.gpu import VECTOR_BYTES
 from mlgraph.dialects.index import Index, Variable
-from mlgraph.dialects.kernel import Indexed, LoadOp, LocalOp, StoreOp, YieldOp, is_hint
+from mlgraph.dialects.kernel import Indexed, InsideOp, LoadOp, LocalOp, StoreOp, YieldOp, is_hint
 from mlgraph.dialects.types import AnyValue, IndexType, Scalar
 from mlgraph.transforms.kernel.accesses import accesses
 from mlgraph.transforms.kernel.builder import KernelBuilder, writes_memory
@@ -97,7 +97,7 @@ class Lanes:
 
         def operands(lane: KernelBuilder) -> object:
             return tuple(
-                each.index.substitute(lane.indices)
+                each.index.substitute(lane.indices) // (each.scale.data if isinstance(each, InsideOp) else 1)
                 if isinstance(each, Indexed)
                 else tuple(map(lane.values.get, each.inputs))
                 for each in ops

@@ -177,7 +177,9 @@ class _Member:
             trips = ceil_div(vectors, group.size)
             mode = "unroll" if trips * group.steps <= LONGEST_RUN else None
             needed = thread.needed_steps(reduction.block, reduction.variable, self._points)
-            limit = None if mode else needed.over(group.size * group.steps).index()  # registers need constants
+            limit = (
+                None if mode else needed.over(group.size * group.steps).index()
+            )  # registers need constants
             with thread.loop(trips, mode, limit, carried) as trip:
                 number = trip * group.size + self._member
                 with thread.inside((number, vectors), carrying=carried):

@@ -35,6 +35,7 @@ from mlgraph.dialects.kernel import (
     LiteralOp,
     LoadOp,
     ProductOp,
+    is_hint,
     work_in,
     yielded,
 )
@@ -99,7 +100,7 @@ def _yield_halves(block: Block, half: str) -> None:
 def lower_tensor_product(kernel: KernelOp, product: ProductOp, format_: str, options: Options) -> None:
     for block in product.blocks if is_half(format_) else ():
         _yield_halves(block, format_)
-        remove_unused(block)
+        remove_unused(block, keeps=is_hint)
     tile = tile_for(kernel, options.target, SIDES, STEP)
     rows, columns = (min(most, max(STEP, extent // 2)) for most, extent in zip(WARP_TILE, tile))
     warps = tile[0] // rows, tile[1] // columns
