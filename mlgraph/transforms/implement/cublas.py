@@ -1,20 +1,27 @@
 """Hands large products to cuBLAS, which reads slices and transposes of an operand where they lie.
 
 It reads halves as they are, behind the casts that widen them, and writes halves if nothing reads more.
+A product with run-time sizes stays ours, since the sizes of a call are fixed once it is in a graph.
 """
 
 from __future__ import annotations
 
 from math import prod
+from weakref import WeakKeyDictionary
 
 from mlgraph.core.elements import is_half, item_size
 from mlgraph.core.target import Target
+from mlgraph.dialects.base import nested_ops
 from mlgraph.dialects.gpu import VECTOR_BYTES
-from mlgraph.dialects.tensor import BroadcastOp, ContractOp, ReshapeOp, TransposeOp
+from mlgraph.dialects.index import Index, Symbol
+from mlgraph.dialects.tensor import BroadcastOp, ContractOp, FuncOp, ReshapeOp, TransposeOp
 from mlgraph.dialects.tensor.ops import half_behind
+from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.fuse.hints import idle_terms
 from mlgraph.transforms.implement.layouts import Layout, where_it_lies
 from mlgraph.transforms.kernel.scheduled import library_call
+from mlgraph.transforms.tensor.extents import Reach
 from mlgraph.transforms.tensor.precision import is_only_narrowed, rounding_of
 from mlgraph.transforms.tensor.rewriter import Rewriter
 
@@ -24,6 +31,8 @@ SHORTEST_SIDE = 128  # narrower products wait for memory, so fusion gains more t
 # Of a product that repays a padded copy. These two are estimates, from an H100's published rates.
 SHORTEST_PADDED_SIDE, LEAST_PADDED_OPERATIONS = 512, 1 << 32
 
+_IS_PADDED: WeakKeyDictionary[ContractOp, bool] = WeakKeyDictionary()  # one analysis serves a function
+
 
 def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
     options, operations = rewriter.run.options, 2 * prod(op.sizes)
@@ -31,6 +40,10 @@ def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
         return None
     least = LEAST_OPERATIONS[op.type.dtype] * options.target.busy_blocks
     if operations < least or min(op.sizes[1:]) < SHORTEST_SIDE:
+        return None
+    if _has_run_time_sizes(op):
+        why = "it has run-time sizes, and cuBLAS would take the time of their bounds"
+        rewriter.run.remark("unfused", "a large product, kept from cuBLAS", op, why)
         return None
     left, right = (_unwidened(rewriter, each) for each in op.inputs)
     dtype = left.type.dtype
@@ -45,6 +58,32 @@ def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
     for axis in range(len(op.type.shape))[-2:]:
         product = rewriter.slice_axis(product, axis, 0, op.type.shape[axis])
     return rewriter.cast(product, "f32")
+
+
+def _has_run_time_sizes(op: ContractOp) -> bool:
+    if op not in _IS_PADDED:
+        function = op.parent_op()
+        while not isinstance(function, FuncOp):
+            assert function is not None
+            function = function.parent_op()
+        products = _products_in(function)
+        _IS_PADDED.update(dict.fromkeys(products, False))
+        if any(map(is_padding_mask, nested_ops(function.block))):
+            copy = function.clone()  # since the analysis takes masks away
+            copies, reach = _products_in(copy), Reach(copy)
+            _IS_PADDED.update((x, _skips_padding(each, reach)) for x, each in zip(products, copies))
+    return _IS_PADDED[op]
+
+
+def _products_in(function: FuncOp) -> list[ContractOp]:
+    return [op for op in nested_ops(function.block) if isinstance(op, ContractOp)]
+
+
+def _skips_padding(op: ContractOp, reach: Reach) -> bool:
+    """Whether its own kernel would leave out some results, or some terms of their sums."""
+    if op.parent is None:  # made anew, with the masks of its rows behind it
+        return True
+    return bool(reach.of(op.value) or idle_terms(op, 0, Index.of(Symbol(op.left.type.size))))
 
 
 def _unwidened(rewriter: Rewriter, x: Value) -> Value:
