@@ -14,12 +14,17 @@ from mlgraph.core.elements import complex_of
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.signature import (
     ANY_COUNT,
+    SIZE_PREFIX,
     SPARSE_PARTS,
+    VECTOR_PREFIX,
     CountNeededError,
+    Formula,
     Outline,
     Parameter,
     Sparse,
+    count_name,
 )
+from mlgraph.core.sizes import Size, bound_of
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import (
     all_ops,
@@ -30,6 +35,7 @@ from mlgraph.dialects.module import (
     record_stage,
     stage_of,
 )
+from mlgraph.dialects.sizes import SIZES, RunTimeSizes
 from mlgraph.dialects.tensor import CallLike, FuncOp, StateOp, TensorType
 from mlgraph.dialects.tensor.complex import COMPLEX_BINDINGS, is_complex_binding
 from mlgraph.dialects.tensor.control import backward_of
@@ -54,6 +60,8 @@ def from_module(
         raise InputError(f"from_module takes a builtin.module, not a {type(module).__name__}", hint=hint)
     if "consts" in options:
         raise InputError("a module has no consts to set")
+    if options.get("bounds"):
+        raise InputError("a module's sizes and bounds are settled", hint="give the bounds when it is emitted")
     added = dict(check_added({} if passes is None else passes))
     with compiling():
         module = _copy(module)
@@ -94,7 +102,7 @@ class ModuleSource(Source):
         self.name, self.texts = "<module>", {}
         self._functions = functions_of(module)
         self._entry = entry_of(module)
-        self._attributes = {x: y for x, y in module.attributes.items() if x == COMPLEX_BINDINGS}
+        self._attributes = {x: y for x, y in module.attributes.items() if x in (COMPLEX_BINDINGS, SIZES)}
         self._states = {state.symbol.data: state for state in members(module, StateOp)}
         for state in self._states.values():
             if not (state.fill or state.file):  # only the caller can give it a value
@@ -126,7 +134,7 @@ class ModuleSource(Source):
 
 def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
     """Parameters named `a.starts`, `a.columns` and so on are the arrays of one sparse argument, `a`."""
-    types: dict[str, TensorType] = {name: value.type for name, value in function.arguments}
+    types: dict[str, TensorType] = {x.removeprefix(VECTOR_PREFIX): y.type for x, y in function.arguments}
     found = {}
     for name in (each.removesuffix(".starts") for each in types):
         parts = {part: types[f"{name}.{part}"] for part in SPARSE_PARTS if f"{name}.{part}" in types}
@@ -134,15 +142,28 @@ def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
             shape = parts["starts"].size - 1, parts["t_starts"].size - 1
             matrix = Sparse(parts["values"].dtype, shape, parts["values"].size)
             if all(matrix.part(part) == (type_.dtype, type_.shape) for part, type_ in parts.items()):
-                found[name] = matrix
+                is_bound = SIZE_PREFIX + count_name(name) in types
+                count = Size.given(count_name(name), matrix.stored) if is_bound else matrix.stored
+                found[name] = matrix._replace(stored=count)
     return found
 
 
 def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
     matrices = _sparse_arguments(function)
+    counts = {count_name(each) for each in matrices}
+    sizes = RunTimeSizes.of(module) if function is entry_of(module) else RunTimeSizes((), {})
+    bounds = tuple(
+        (each.size, each.most) for each in sizes.bounds if each.place is None and each.size not in counts
+    )
     for name, value in function.arguments:
-        owner, _, part = name.rpartition(".")
-        if function is entry_of(module) and is_complex_binding(module, "argument", name):
+        if name.startswith(SIZE_PREFIX) and (bounds or name.removeprefix(SIZE_PREFIX) in counts):
+            continue
+        owner, _, part = name.removeprefix(VECTOR_PREFIX).rpartition(".")
+        is_complex = function is entry_of(module) and is_complex_binding(module, "argument", name)
+        if owner not in matrices and (formulas := sizes.shapes.get(own := name.removeprefix(VECTOR_PREFIX))):
+            dtype = complex_of(value.type.dtype) if is_complex else value.type.dtype
+            yield Parameter(own, dtype, tuple(map(_spelt, formulas)), formulas=formulas, bounds=bounds)
+        elif is_complex:
             yield Parameter(name, complex_of(value.type.dtype), value.type.shape[:-1])
         elif owner not in matrices or part not in SPARSE_PARTS:
             yield Parameter(name, value.type.dtype, value.type.shape)
@@ -150,12 +171,21 @@ def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
             yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)
 
 
+def _spelt(size: Formula) -> int | str:
+    return f"({_spelt(size[1])} {size[0]} {_spelt(size[2])})" if isinstance(size, tuple) else size
+
+
 def _check_counts(entry: FuncOp, arguments: Mapping[str, Any]) -> None:
     if any(ANY_COUNT in value.type.shape for value in entry.returned):
         raise CompileError(f"the results of '{entry.symbol.data}' must have known sizes", place_of(entry))
     for name, matrix in _sparse_arguments(entry).items():
         given = arguments[name].stored
-        if matrix.stored != ANY_COUNT and given == ANY_COUNT:
+        if matrix.stored == ANY_COUNT:
+            continue
+        if isinstance(given, Size) and isinstance(matrix.stored, Size):
+            if bound_of(given) > bound_of(matrix.stored):
+                raise InputError(f"'{name}' must have at most {bound_of(matrix.stored)} stored values")
+        elif given == ANY_COUNT or isinstance(given, Size):
             raise CountNeededError
-        if matrix.stored not in (ANY_COUNT, given):
+        elif given != matrix.stored:
             raise InputError(f"'{name}' must have {matrix.stored} stored values, but it has {given}")

@@ -12,6 +12,7 @@ from mlgraph.dialects.elementwise import IN_EXTENT, REDUCTIONS
 from mlgraph.dialects.tensor import (
     BroadcastOp,
     ConcatenateOp,
+    EmptyOp,
     GatherOp,
     IotaOp,
     PadOp,
@@ -22,7 +23,7 @@ from mlgraph.dialects.tensor import (
     UpdateOp,
     WindowOp,
 )
-from mlgraph.dialects.tensor.movement import Sliced
+from mlgraph.dialects.tensor.movement import Sliced, resized
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.padding.layouts import (
     Padded,
@@ -189,9 +190,16 @@ def _scatter(b: Padder, op: ScatterOp) -> Padded:
     if is_static(op.indices.type.shape):
         return b.copy(op, [x.value, indices.value, updates.value], x.layout)
     # No update changes nothing, so those of the padding go to one more element.
-    wider, places = b.fitted(x.value, axis, room + 1), b.cleared(indices, fill=room).value
-    result = b.add(ScatterOp(wider, places, b.cleared(updates, own).value, axis, kind))
-    return Padded(b.fitted(result, axis, room), x.layout)
+    is_empty, places = isinstance(op.x.owner, EmptyOp), b.cleared(indices, fill=room).value
+    wider = (
+        b.add(EmptyOp(resized(x.value.type, axis, [room + 1])))
+        if is_empty
+        else b.fitted(x.value, axis, room + 1)
+    )
+    updates = b.cleared(updates, own) if b.has_gradient(updates) else b.trimmed(updates, own)
+    scatter = ScatterOp(wider, places, updates.value, axis, kind)
+    scatter.attributes.update(op.attributes)
+    return Padded(b.fitted(b.add(scatter), axis, room), x.layout)
 
 
 RULES: Mapping[type[Op], Rule] = MappingProxyType(

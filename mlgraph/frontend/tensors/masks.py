@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from xdsl.dialects.builtin import UnitAttr
+
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
 from mlgraph.core.sizes import bound_of
-from mlgraph.dialects.tensor import IotaOp, ScatterOp
+from mlgraph.dialects.tensor import EmptyOp, IotaOp, ScatterOp
+from mlgraph.dialects.tensor.movement import DISTINCT
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.tensors.conversion import as_value
 from mlgraph.frontend.tensors.function import Function
@@ -27,8 +30,10 @@ def nonzero(function: Function, mask: Value) -> list[Value]:
     count = new_size(function, "count", function.reduce(ones, "sum", [0]), room)
     # Each true element goes to its number among them. The false ones go to a first place, which is cut off.
     places = function.map("where", flags, function.scan(ones, "sum", 0), 0)
-    start = function.full(ones.type.shaped((room + 1,)), 0)
-    found = function.add(ScatterOp(start, places, function.add(IotaOp(flags.type.size)), 0, "max"))
+    start = function.add(EmptyOp(ones.type.shaped((room + 1,))))
+    scatter = ScatterOp(start, places, function.add(IotaOp(flags.type.size)), 0, "set")
+    scatter.attributes[DISTINCT] = UnitAttr()
+    found = function.add(scatter)
     rest, positions = cut_to(function, function.slice_axis(found, 0, 1, room), (count,)), []
     for size in shape[:0:-1]:
         divisor = function.broadcast(size_value(function, size), [count])

@@ -221,12 +221,11 @@ def _write_scan(body: Body, op: Scan) -> None:
     monoid = reduction_by(op.reduction, running)
     if is_sum:  # only -0.0 leaves the first element as it is
         monoid = monoid._replace(identities=(Elements.of(-0.0, running),))
-    extents = body.group.first.extents
+    extents = body.roots.reach.of_operand(op, 0)
     body.hint(_at_all_steps(extents, frame, row))
     with body.nested(frame[1]) as block:
         position = _in_frame(frame, row, Index.of(block.args[0]))
-        idle = shared([conditions_at(extents, position), idle_terms(op, 0, position)])
-        _hint_steps(body, block, idle)
+        _hint_steps(body, block, conditions_at(extents, position))
         term = body.convert(body.element(op.x, position), running)
         total = body.add(ScanStepOp([term], *region_of(monoid)))
         body.store(body.convert(total, dtype), body.output(op.value), position)

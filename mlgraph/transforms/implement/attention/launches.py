@@ -9,8 +9,10 @@ from xdsl.ir import Block
 
 from mlgraph.core.target import TENSOR_CORES, Target
 from mlgraph.dialects.attributes import Int
+from mlgraph.dialects.elementwise import IS_NEEDED
 from mlgraph.dialects.kernel import KernelOp, ScheduledOp
 from mlgraph.dialects.tensor import CompositeOp, EmptyOp, TensorType, Text
+from mlgraph.dialects.tensor.padding import Axes, masked
 from mlgraph.dialects.types import BufferType, Value
 from mlgraph.transforms.base import take_block
 from mlgraph.transforms.implement.attention import cpu, gpu, tensor_cores
@@ -79,6 +81,14 @@ def _in_parts(value: Value, parts: int) -> TensorType:
     return value.type.shaped((parts, *value.type.shape))
 
 
+def _with_hints(rewriter: Rewriter, a: Attention, result: Value) -> Value:
+    """A result for each query. Its rows of padding are left as they were."""
+    rows = Axes((a.batches, a.queries, a.keys), (a.batches, a.queries, result.type.shape[-1]), {0: 0, 1: 1})
+    for extent in rows.moved(a.extents):
+        result = masked(rewriter, result, extent, IS_NEEDED)
+    return result
+
+
 def attend(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
     if (attention := _read(rewriter, op)) is None:
         return None
@@ -87,6 +97,7 @@ def attend(rewriter: Rewriter, op: CompositeOp) -> Sequence[Value] | None:
     sweep, parts = sweep._replace(live=_live(rewriter, sweep)), sweep.tiling.key_parts
     types = [_in_parts(each, parts) for each in op.outputs]
     results = _launch(rewriter, sweep, schedule.write_forward, types, attention.depth + attention.width)
+    results = [_with_hints(rewriter, attention, each) for each in results]
     if parts == 1:
         return [rewriter.reshape(new, old.type.shape) for new, old in zip(results, op.outputs)]
     output, tops, *sums = results

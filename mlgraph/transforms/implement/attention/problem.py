@@ -13,10 +13,21 @@ from mlgraph.dialects.elementwise import IS_NEEDED, MODERATE
 from mlgraph.dialects.gpu import VECTOR_BYTES, is_aligned
 from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.kernel import InsideOp, LiteralOp
-from mlgraph.dialects.tensor import Builder, CastOp, CompositeOp, ConstantOp, FuncOp, GatherOp, IotaOp, MapOp
+from mlgraph.dialects.tensor import (
+    Builder,
+    CastOp,
+    CompositeOp,
+    ConstantOp,
+    FuncOp,
+    GatherOp,
+    IotaOp,
+    MapOp,
+    ScatterOp,
+    UpdateOp,
+)
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.movement import View, without_reshapes
-from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.tensor.padding import (
     Axes,
     Extent,
@@ -155,7 +166,7 @@ class Attention:
         """The same, through masks too. The element is 0 unless each coordinate lies below its size."""
         (matrix, index), zeros = self.behind_views(matrix, point, stored, index_of), []
         while matrix not in stored and isinstance(op := matrix.owner, MapOp) and (mask := mask_of(op)):
-            if uniform_value(op.inputs[2]) != 0 or _marks_source(op, reads_casts=False):
+            if uniform_value(op.inputs[2]) != 0 or _marks_source(op):
                 break
             zeros += [] if mask.is_hint else [(mask.extent.size, mask.extent.coordinate(index))]
             matrix, index = _behind_views(op.inputs[1], index, stored, index_of)
@@ -177,14 +188,13 @@ def _behind_views(
     return value, index
 
 
-def _marks_source(mask: MapOp, reads_casts: bool = True) -> bool:
-    """Whether it is the last hint before a stored tensor. That stays, so its kernel knows the extents."""
-    found, source = mask_of(mask), mask.value
-    while (inner := without_reshapes(without_padding_masks(source))) is not source:
-        source = inner
-    return bool(found and found.is_hint) and not isinstance(
-        source.owner, View | CastOp if reads_casts else View
-    )
+def _marks_source(mask: MapOp) -> bool:
+    """Whether it is among the last hints behind a computed tensor. They stay, so its kernel gets them."""
+    value = without_padding_masks(mask.value)
+    while isinstance(op := value.owner, View | CastOp):
+        value = op.inputs[0]
+    found, is_in_place = mask_of(mask), not isinstance(op, Primitive) or isinstance(op, UpdateOp | ScatterOp)
+    return bool(found and found.is_hint) and not (is_in_place or is_padding_mask(op))
 
 
 def _stored_behind(values: Iterable[Value], stored: Container[Value]) -> Iterable[Value]:
