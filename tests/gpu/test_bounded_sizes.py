@@ -65,6 +65,10 @@ PROGRAMS = {  # the parameters, the body, the bounds, and a schedule that it mus
         "attention",
     ),
 }
+SAMPLED = [  # the largest waits for `--all`
+    pytest.param(name, marks=pytest.mark.share(0 if name == "attention of halves" else 1 / 3))
+    for name in PROGRAMS
+]
 STEP = """
 state w = full([16, 16], 0.1)
 graph step(x: f32[B, T, 16]) {
@@ -136,8 +140,7 @@ def requests(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.share(1 / 3)
+@pytest.mark.parametrize("name", SAMPLED)
 def test_each_schedule_agrees_with_the_static_program(gpu, name):
     parameters, _, bounds, schedule = PROGRAMS[name]
     f, static = load(name, gpu), load(name, "reference")
@@ -149,8 +152,7 @@ def test_each_schedule_agrees_with_the_static_program(gpu, name):
     assert schedule in {kernel["kind"] for kernel in f.explain(*full).to_dict()["kernels"]}
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.share(1 / 3)
+@pytest.mark.parametrize("name", SAMPLED)
 def test_an_eighth_of_a_size_takes_under_a_quarter_of_the_work(work_of, name):
     parameters, _, bounds, _ = PROGRAMS[name]
     f = load(name, "emulator")
