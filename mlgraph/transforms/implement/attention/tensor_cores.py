@@ -129,7 +129,7 @@ def gradient_sweeps(attention: Attention, recipes: Sequence[Recipe], target: Tar
 
 
 class _Writer(BlockWriter):
-    row_threads, run = 4, 2
+    row_threads, run, starts_with_last = 4, 2, True
 
     def __init__(self, kernel: KernelOp, sweep: Sweep) -> None:
         self._sizes = sizes = _Sizes.of(sweep)
@@ -137,8 +137,6 @@ class _Writer(BlockWriter):
         thread, dtype = self.builder, sweep.attention.q.type.dtype
         self._warp = warp = Warp(thread, dtype if is_half(dtype) else "tf32")
         self.row_share = sizes.warp_rows // 8
-        if not sweep.owns_keys:  # under a causal mask the last queries have most to do, so they start first
-            self.block = Index(self.row_blocks - 1) - self.block
 
         held, self._streamed = _operands(sweep)
         lines = max(self.rows, 2 * self.columns)
@@ -158,7 +156,7 @@ class _Writer(BlockWriter):
         }
 
     def _start_copies(self, matrices: Sequence[Value], first: Index, count: int, line: Index) -> None:
-        """Of some rows, to shared memory from a line on. Beyond a matrix lie zeros."""
+        """Of some rows, to shared memory from a line on. Its padding, and all beyond a matrix, is 0."""
         thread = self.builder
         for matrix, shared in zip(matrices, self._shared):
             (rows, width), length = matrix.type.shape[-2:], VECTOR_BYTES // item_size(matrix.type.dtype)
@@ -167,7 +165,8 @@ class _Writer(BlockWriter):
                 i, j = thread.coordinates(number, (count, vectors))
                 is_real = self._are_within((first + i, rows), (j * length, width))
                 to = thread.add(AddressOp(shared.buffer, shared.at(line + i, j * length)))
-                thread.insert(CopyAsyncOp(to, is_real, *self.vector_in_memory(matrix, first + i, j)))
+                source, index, tests = self.vector_in_memory(matrix, first + i, j)
+                thread.insert(CopyAsyncOp(to, thread.all_of([is_real, *tests]) or is_real, source, index))
         thread.insert(CommitCopiesOp())
 
     def _finish_copies(self) -> None:
@@ -196,13 +195,14 @@ class _Writer(BlockWriter):
 
         Its barrier shows that the one before has arrived, and that no warp still reads the half to be filled.
         """
-        thread, count = self.builder, ceil_div(self.streamed, self.columns)
+        thread, count, needed = self.builder, self.column_blocks, self.needed_blocks
         none, one = thread.literal(-1, "i32"), thread.literal(1, "i32")
         state = [none, one]  # the block that is on its way, and the half that it goes to
-        limit = (Index(count + 2 * self.parts - 1) - self.part) // self.parts
+        limit = (needed + (2 * self.parts - 1) - self.part) // self.parts
         with thread.loop(ceil_div(count, self.parts) + 1, limit=limit, carrying=[state]) as step:
             block = step * self.parts + self.part
-            is_real, is_due = self._are_within((block, count)), [thread.literal(True, "bool")]
+            is_real = self._are_within((needed - 1 - block if needed.terms else block, count))
+            is_due = [thread.literal(True, "bool")]
             with thread.when(is_real, [is_due]):
                 is_due[0] = self.is_live(*(self.block, block)[:: self.order])
             with thread.when(is_due[0], [state]):
