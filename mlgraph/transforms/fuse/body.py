@@ -116,8 +116,8 @@ class Body(KernelBuilder):
         if key not in self._indices:
             index, reach = self.element(integers, position), self.roots.reach
             if reach.is_padded and integers not in reach.exact and size > 1:  # it may be padding itself
-                index = self.apply("maximum", index, self.literal(0, "i64"))
-                index = self.apply("minimum", index, self.literal(size - 1, "i64"))
+                index = self.apply("maximum", index, self.literal(0, integers.type.dtype))
+                index = self.apply("minimum", index, self.literal(size - 1, integers.type.dtype))
             self._indices[key] = self.as_index(index, size)
         return self._indices[key]
 
