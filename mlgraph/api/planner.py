@@ -68,7 +68,10 @@ class Planner:
             except CountNeededError:
                 self._counted.add(request)
         try:
-            return make(Request(graph, arguments.with_bounded_counts()))
+            is_fixed = self._source.has_fixed_counts
+            return make(
+                Request(graph, arguments.counted_signature if is_fixed else arguments.with_bounded_counts())
+            )
         except CountNeededError:
             message = f"{graph} reads the stored values of a sparse argument, so a type alone is not enough"
             raise InputError(message, hint="give the matrix itself") from None

@@ -40,6 +40,7 @@ class Source:
     outline: Outline
     texts: Mapping[str, str]  # of each file, for error messages
     disabled: tuple[str, ...] = ()  # the rewrites that would change what its programs mean
+    has_fixed_counts = False  # of its sparse arguments' stored values, so they cannot be run-time sizes
 
     @cached_property
     def versions(self) -> FileVersions:
