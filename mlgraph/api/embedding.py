@@ -23,6 +23,7 @@ from mlgraph.core.signature import (
     Parameter,
     Sparse,
 )
+from mlgraph.core.sizes import Size, bound_of
 from mlgraph.dialects.locations import place_of
 from mlgraph.dialects.module import (
     all_ops,
@@ -101,6 +102,7 @@ class ModuleSource(Source):
         self._functions = functions_of(module)
         self._entry = entry_of(module)
         self._attributes = {x: y for x, y in module.attributes.items() if x in (COMPLEX_BINDINGS, SIZES)}
+        self.has_fixed_counts = SIZES not in module.attributes
         self._states = {state.symbol.data: state for state in members(module, StateOp)}
         for state in self._states.values():
             if not (state.fill or state.file):  # only the caller can give it a value
@@ -132,7 +134,7 @@ class ModuleSource(Source):
 
 def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
     """Parameters named `a.starts`, `a.columns` and so on are the arrays of one sparse argument, `a`."""
-    types: dict[str, TensorType] = {name: value.type for name, value in function.arguments}
+    types: dict[str, TensorType] = {x.removeprefix(VECTOR_PREFIX): y.type for x, y in function.arguments}
     found = {}
     for name in (each.removesuffix(".starts") for each in types):
         parts = {part: types[f"{name}.{part}"] for part in SPARSE_PARTS if f"{name}.{part}" in types}
@@ -149,19 +151,21 @@ def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
     sizes = RunTimeSizes.of(module) if function is entry_of(module) else RunTimeSizes((), {})
     bounds = tuple((each.size, each.most) for each in sizes.bounds if each.place is None)
     for name, value in function.arguments:
-        owner, _, part = name.rpartition(".")
+        own = name.removeprefix(VECTOR_PREFIX)
+        owner, _, part = own.rpartition(".")
         is_complex = function is entry_of(module) and is_complex_binding(module, "argument", name)
         if bounds and name.startswith(SIZE_PREFIX):
             continue
-        if formulas := sizes.shapes.get(own := name.removeprefix(VECTOR_PREFIX)):
+        if owner in matrices and part in SPARSE_PARTS:
+            if part == SPARSE_PARTS[0]:
+                yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)
+        elif formulas := sizes.shapes.get(own):
             dtype = complex_of(value.type.dtype) if is_complex else value.type.dtype
             yield Parameter(own, dtype, tuple(map(_spelt, formulas)), formulas=formulas, bounds=bounds)
         elif is_complex:
             yield Parameter(name, complex_of(value.type.dtype), value.type.shape[:-1])
-        elif owner not in matrices or part not in SPARSE_PARTS:
+        else:
             yield Parameter(name, value.type.dtype, value.type.shape)
-        elif part == SPARSE_PARTS[0]:
-            yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)
 
 
 def _spelt(size: Formula) -> int | str:
@@ -175,5 +179,9 @@ def _check_counts(entry: FuncOp, arguments: Mapping[str, Any]) -> None:
         given = arguments[name].stored
         if matrix.stored != ANY_COUNT and given == ANY_COUNT:
             raise CountNeededError
-        if matrix.stored not in (ANY_COUNT, given):
+        if isinstance(given, Size) and matrix.stored not in (ANY_COUNT, room := bound_of(given)):
+            raise InputError(
+                f"the module has room for {matrix.stored} values of '{name}', and not for {room}"
+            )
+        if not isinstance(given, Size) and matrix.stored not in (ANY_COUNT, given):
             raise InputError(f"'{name}' must have {matrix.stored} stored values, but it has {given}")

@@ -10,6 +10,7 @@ from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 import mlgraph
+from mlgraph.core.signature import SPARSE_PARTS, Sparse
 from mlgraph.dialects import parse_module, print_module
 from mlgraph.dialects import tensor as t
 from mlgraph.transforms import STAGES, Advance
@@ -120,8 +121,17 @@ def test_sparse_arguments():
     np.testing.assert_array_equal(mlgraph.from_module(product, "reference").main(other, X), other @ X)
     model = mlgraph.from_module(emitted("graph main(a) { return sum(a.values) }", a), "reference")
     assert model.main(a) == X.sum()
+    assert model.main(other) == 9
+
+
+def test_a_sparse_argument_may_have_a_fixed_count():
+    parts = {f"a.{part}": t.TensorType.of(*Sparse("f32", (3, 3), 3).part(part)) for part in SPARSE_PARTS}
+    block = Block(arg_types=list(parts.values()))
+    block.add_op(t.YieldOp(block.args[SPARSE_PARTS.index("values")]))
+    model = mlgraph.from_module(ModuleOp([t.FuncOp("main", block, list(parts))]), "reference")
+    np.testing.assert_array_equal(model.main(csr_array(np.diag(X))), X)
     with pytest.raises(mlgraph.InputError, match="must have 3 stored values, but it has 9"):
-        model.main(other)
+        model.main(csr_array(np.ones((3, 3), np.float32)))
 
 
 def test_mistaken_calls():
