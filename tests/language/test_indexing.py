@@ -55,6 +55,7 @@ def test_repeats_and_run_time_bounds(device):
             "y = arange(9); return y[-i - 2:-i], y[-i:-i - 3:-1], y[-i - 8:-i - 7]": [[6, 7], [8, 7, 6], [0]],
             "y = zeros([5]); for k in range(1, 3) { y[-k - 2:-k] += k }; return y": [0, 2, 3, 1, 0],
             "return zeros([2, 0, 3])[i, :, 0].shape": [0],
+            "y = arange(9); return y[y > 6], y[:i], y[i:3 * i]": [[7, 8], [0], [1, 2]],
         },
         device,
     )
@@ -67,11 +68,8 @@ def test_repeats_and_run_time_bounds(device):
         "return x[0, 0]": "too many indices",
         "return x[..., ...]": "only once",
         "return x[::0]": "cannot be 0",
-        "return x[x > 1]": "depends on the data ... where",
         "return x[3 / 3]": "'//'",
         "return x[x[0]]": "cast(i, i64)",
-        "return x[:i]": "length of this slice ... x[i:i + n]",
-        "return x[i:2 * i]": "length of this slice",
         "return x[i:i + 4]": "longer than axis 0",
         "return eye(3)[[0, 1], [0, 1, 2]]": "do not broadcast",
     }
