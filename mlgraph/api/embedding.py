@@ -22,6 +22,7 @@ from mlgraph.core.signature import (
     Outline,
     Parameter,
     Sparse,
+    count_name,
 )
 from mlgraph.core.sizes import Size, bound_of
 from mlgraph.dialects.locations import place_of
@@ -102,7 +103,6 @@ class ModuleSource(Source):
         self._functions = functions_of(module)
         self._entry = entry_of(module)
         self._attributes = {x: y for x, y in module.attributes.items() if x in (COMPLEX_BINDINGS, SIZES)}
-        self.has_fixed_counts = SIZES not in module.attributes
         self._states = {state.symbol.data: state for state in members(module, StateOp)}
         for state in self._states.values():
             if not (state.fill or state.file):  # only the caller can give it a value
@@ -142,30 +142,33 @@ def _sparse_arguments(function: FuncOp) -> dict[str, Sparse]:
             shape = parts["starts"].size - 1, parts["t_starts"].size - 1
             matrix = Sparse(parts["values"].dtype, shape, parts["values"].size)
             if all(matrix.part(part) == (type_.dtype, type_.shape) for part, type_ in parts.items()):
-                found[name] = matrix
+                is_bound = SIZE_PREFIX + count_name(name) in types
+                count = Size.given(count_name(name), matrix.stored) if is_bound else matrix.stored
+                found[name] = matrix._replace(stored=count)
     return found
 
 
 def _parameters(function: FuncOp, module: ModuleOp) -> Iterator[Parameter]:
     matrices = _sparse_arguments(function)
+    counts = {count_name(each) for each in matrices}
     sizes = RunTimeSizes.of(module) if function is entry_of(module) else RunTimeSizes((), {})
-    bounds = tuple((each.size, each.most) for each in sizes.bounds if each.place is None)
+    bounds = tuple(
+        (each.size, each.most) for each in sizes.bounds if each.place is None and each.size not in counts
+    )
     for name, value in function.arguments:
-        own = name.removeprefix(VECTOR_PREFIX)
-        owner, _, part = own.rpartition(".")
-        is_complex = function is entry_of(module) and is_complex_binding(module, "argument", name)
-        if bounds and name.startswith(SIZE_PREFIX):
+        if name.startswith(SIZE_PREFIX) and (bounds or name.removeprefix(SIZE_PREFIX) in counts):
             continue
-        if owner in matrices and part in SPARSE_PARTS:
-            if part == SPARSE_PARTS[0]:
-                yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)
-        elif formulas := sizes.shapes.get(own):
+        owner, _, part = name.removeprefix(VECTOR_PREFIX).rpartition(".")
+        is_complex = function is entry_of(module) and is_complex_binding(module, "argument", name)
+        if owner not in matrices and (formulas := sizes.shapes.get(own := name.removeprefix(VECTOR_PREFIX))):
             dtype = complex_of(value.type.dtype) if is_complex else value.type.dtype
             yield Parameter(own, dtype, tuple(map(_spelt, formulas)), formulas=formulas, bounds=bounds)
         elif is_complex:
             yield Parameter(name, complex_of(value.type.dtype), value.type.shape[:-1])
-        else:
+        elif owner not in matrices or part not in SPARSE_PARTS:
             yield Parameter(name, value.type.dtype, value.type.shape)
+        elif part == SPARSE_PARTS[0]:
+            yield Parameter(owner, matrices[owner].dtype, matrices[owner].shape, sparse=True)
 
 
 def _spelt(size: Formula) -> int | str:
@@ -177,11 +180,12 @@ def _check_counts(entry: FuncOp, arguments: Mapping[str, Any]) -> None:
         raise CompileError(f"the results of '{entry.symbol.data}' must have known sizes", place_of(entry))
     for name, matrix in _sparse_arguments(entry).items():
         given = arguments[name].stored
-        if matrix.stored != ANY_COUNT and given == ANY_COUNT:
+        if matrix.stored == ANY_COUNT:
+            continue
+        if isinstance(given, Size) and isinstance(matrix.stored, Size):
+            if bound_of(given) > bound_of(matrix.stored):
+                raise InputError(f"'{name}' must have at most {bound_of(matrix.stored)} stored values")
+        elif given == ANY_COUNT or isinstance(given, Size):
             raise CountNeededError
-        if isinstance(given, Size) and matrix.stored not in (ANY_COUNT, room := bound_of(given)):
-            raise InputError(
-                f"the module has room for {matrix.stored} values of '{name}', and not for {room}"
-            )
-        if not isinstance(given, Size) and matrix.stored not in (ANY_COUNT, given):
+        elif given != matrix.stored:
             raise InputError(f"'{name}' must have {matrix.stored} stored values, but it has {given}")

@@ -13,10 +13,21 @@ from mlgraph.dialects.elementwise import MODERATE
 from mlgraph.dialects.gpu import VECTOR_BYTES, is_aligned
 from mlgraph.dialects.index import Index, Symbol, flatten
 from mlgraph.dialects.kernel import InsideOp, LiteralOp
-from mlgraph.dialects.tensor import Builder, CastOp, CompositeOp, ConstantOp, FuncOp, GatherOp, IotaOp, MapOp
+from mlgraph.dialects.tensor import (
+    Builder,
+    CastOp,
+    CompositeOp,
+    ConstantOp,
+    FuncOp,
+    GatherOp,
+    IotaOp,
+    MapOp,
+    ScatterOp,
+    UpdateOp,
+)
 from mlgraph.dialects.tensor.control import yielded
 from mlgraph.dialects.tensor.movement import View, without_reshapes
-from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.tensor.ops import Primitive, uniform_value
 from mlgraph.dialects.tensor.padding import Extent, Extents, is_padding_mask, mask_of, without_padding_masks
 from mlgraph.dialects.types import Buffer, Scalar, Value
 from mlgraph.transforms.kernel import views
@@ -135,11 +146,12 @@ class Attention:
 
 
 def _marks_source(mask: MapOp) -> bool:
-    """Whether it is the last hint before a stored tensor. That stays, so its kernel knows the extents."""
-    found = mask_of(mask)
-    return bool(found and found.is_hint) and not isinstance(
-        without_padding_masks(mask.value).owner, View | CastOp
-    )
+    """Whether it is among the last hints behind a computed tensor. They stay, so its kernel gets them."""
+    value = without_padding_masks(mask.value)
+    while isinstance(op := value.owner, View | CastOp):
+        value = op.inputs[0]
+    found, is_in_place = mask_of(mask), not isinstance(op, Primitive) or isinstance(op, UpdateOp | ScatterOp)
+    return bool(found and found.is_hint) and not (is_in_place or is_padding_mask(op))
 
 
 def _stored_behind(values: Iterable[Value], stored: Container[Value]) -> Iterable[Value]:
