@@ -18,7 +18,8 @@ from mlgraph.dialects.types import Value
 class Extent(NamedTuple):
     """The elements whose coordinate along one axis is below `size`, an i64. It holds under any reshape.
 
-    The axis is `bound` long, and a step along it is `stride` elements in row-major order.
+    The axis is `bound` long, and a step along it is `stride` elements in row-major order. A `bound` of 1
+    would not say which axis is meant, so such a mask is left an ordinary `where`.
     """
 
     size: Value
@@ -71,7 +72,7 @@ class Axes(NamedTuple):
                 if size == new_size or (size == step * bound and new_size % step == 0):
                     own = bound if size == new_size else new_size // step
                     found.append(Extent(count, step * prod(self.target[new + 1 :]), own))
-        return tuple(found)
+        return tuple(each for each in found if each.bound > 1)
 
 
 def axes_of(op: ReshapeOp | TransposeOp | BroadcastOp) -> Axes:
@@ -127,6 +128,6 @@ def _mask(condition: Value) -> Mask | None:
         count = view.source
     while isinstance(positions.owner, ReshapeOp):
         positions = positions.owner.x
-    if count.type.size != 1 or not isinstance(positions.owner, IotaOp):
+    if count.type.size != 1 or op.type.size == 1 or not isinstance(positions.owner, IotaOp):
         return None
     return Mask(Extent(count, 1, op.type.size), op.fn.data == IS_NEEDED)
