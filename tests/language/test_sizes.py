@@ -144,6 +144,15 @@ def test_a_subscript_whose_length_the_data_gives_is_numpys(item):
         assert_same(main(X, k), [eval(item, {"x": X, "k": k}), y])
 
 
+def test_an_axis_with_a_bound_of_one_may_be_empty(compiled_device):
+    parameters = "x: f32[B <= 1, 1, T <= 8]"
+    main = main_of(
+        "return sum(exp(x), [0, 2]), exp(x[:, 0, :3]).T @ exp(x[:, 0, :1])", parameters, compiled_device
+    )
+    for x in (X[:1, None], X[:0, None]):
+        assert_same(main(x), [np.exp(x).sum((0, 2)), np.exp(x[:, 0]).T @ np.exp(x[:, 0, :1])])
+
+
 def test_results_may_stay_on_the_device():
     main = main_of("return x[:, 1:] * 2, x[x > 0]", device="emulator")
     for x in (X, X[:0]):
