@@ -193,7 +193,9 @@ class _Drawing:
         self.variables.append(self.parameter(axes))
         if self.pick([0, 1]):  # zeros in the padding become NaNs and infinities
             self.define(
-                self.pick(["log(x * x) / 3", "tanh(1 / x)", "x / sqrt(x * x) + x"]), self.variables[0], axes
+                self.pick(["log(x * x) / 3", "tanh(1 / x)", "stop_gradient(x / abs(x)) + x"]),
+                self.variables[0],
+                axes,
             )
         steps = [self.same] * 5 + [self.reduction, self.resizing, self.rearrangement] * 2 + [self.product] * 3
         steps += [self.attention, self.window, self.meeting, self.lookup]
