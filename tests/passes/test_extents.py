@@ -90,3 +90,22 @@ def test_a_small_call_leaves_most_of_the_arena_untouched(name):
     memory[:] = POISON
     assert_allclose(model.main(*arguments), mlgraph.loads(text, "reference").main(*arguments), 2e-3, 2e-4)
     assert np.count_nonzero(memory != POISON) < arena.size / 16
+
+
+def test_a_loop_over_a_size_checks_no_index():
+    def text(stop):
+        source = f"graph f(x: f32[N <= 99]) {{ for t in range(1, {stop}) {{ x[t] += x[t - 1] }}; return x }}"
+        return mlgraph.loads(source, "reference").f.emit("tensor", normal(5))
+
+    assert "mlg_tensor.assert" not in text("N")
+    assert text("N + 1").count("mlg_tensor.assert") == 1
+
+
+@pytest.mark.parametrize("size", [1, 5000, 20_000])
+def test_long_reductions_are_cut_into_chunks_that_may_be_all_padding(loads, size):
+    text = "graph f(x: f32[N <= 100000]) { return argmax(x), argmin(x), max(x), sum(x), cumsum(x) }"
+    x = RNG.uniform(1, 2, size).astype("f")
+    for got, expected in zip(
+        loads(text).f(x), (x.argmax(), x.argmin(), x.max(), x.sum(), x.cumsum(dtype="d"))
+    ):
+        assert_allclose(got, expected, 1e-5)

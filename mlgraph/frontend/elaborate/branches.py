@@ -17,7 +17,7 @@ from mlgraph.dialects.types import Value
 from mlgraph.frontend.tensors.conversion import as_value
 from mlgraph.frontend.tensors.function import Function, Scope
 from mlgraph.frontend.tensors.promotion import common_dtype, form_of, is_weak
-from mlgraph.frontend.tensors.sizes import NewSizeOp, found_size, size_value
+from mlgraph.frontend.tensors.sizes import NewSizeOp, cut_to, found_size, size_value
 from mlgraph.frontend.tensors.values import (
     Cell,
     Closure,
@@ -171,7 +171,7 @@ class _Outputs:
                 for own, size in zip(each.shape, shape):
                     if own != size:
                         function.insert(NewSizeOp(size_value(function, own), size))
-                tensors.append(function.value_of(each).mapped(lambda x: function.broadcast(x, shape)))
+                tensors.append(function.value_of(each).mapped(lambda x: cut_to(function, x, shape)))
         return tensors
 
     def _from_one_side(self, leaf: Any, side: int) -> Any:

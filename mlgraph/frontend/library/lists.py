@@ -41,6 +41,8 @@ def range_(function: Function, start: Any, stop: Any = None, step: Any = 1) -> r
     def bound(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return as_int(value, "a bound of a range")
+        if value.stands_for is not None:
+            return value
         if value.shape or not is_integer(value.dtype):
             raise CompileError(
                 Message("a bound of a range must be an integer scalar, not {}", describe_value(value))

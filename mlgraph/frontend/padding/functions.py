@@ -169,7 +169,7 @@ class _Function(Padder):
             self.padded[each] = self.trimmed(Padded(value, plain_layout(each.type.shape)))
 
     def _passed(self, values: Iterable[Value]) -> list[Value]:
-        return [self.plainly(each).value for each in values]
+        return [self.trimmed(self.plainly(each)).value for each in values]
 
     def _body(self, block: Block) -> list[Value]:
         self._ops(block)

@@ -31,6 +31,7 @@ from mlgraph.dialects.tensor import (
 from mlgraph.dialects.tensor.complex import ComplexOp, PartOp
 from mlgraph.frontend.padding.layouts import Padded, plain, plain_layout
 from mlgraph.frontend.padding.padder import Padder, replaced
+from mlgraph.frontend.padding.ranges import is_in_range
 
 Rule = Callable[[Padder, Any], Padded | None]
 
@@ -101,6 +102,8 @@ def _check_index(b: Padder, op: CheckIndexOp) -> Padded:
     indices, size = b.padded[op.indices], op.size.data
     if not isinstance(size, Size) and size:
         return b.trimmed(b.copy(op, [b.cleared(indices).value], indices.layout))
+    if is_in_range(op.indices, size):
+        return indices
     x = indices.value
     holds = b.map("and", b.combined("greater_equal", x, op.low.data), b.combined("less", x, size))
     message = op.message.data.replace("index {}", "an index").replace(" {}", "")

@@ -48,6 +48,7 @@ from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.combiners import Monoid, first_extreme, reduction_by, region_of
+from mlgraph.transforms.kernel.extents import has_hints
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.decompose import frame_of
 from mlgraph.transforms.tensor.precision import rounding_of
@@ -184,7 +185,12 @@ def _write_reduction(body: Body, members: Sequence[Root], frame: Frame, row: Ind
         body.insert(YieldOp(*terms))
     results = body.insert(ReductionOp(block, *region_of(*monoids)))
     for op, number in zip(reductions, answers):
-        body.known[op.value] = body.convert(results[number], op.type.dtype)
+        total = body.convert(results[number], op.type.dtype)
+        if isinstance(op, ArgReduceOp) and has_hints(
+            block
+        ):  # with every step skipped, it has found no position
+            total = body.apply("minimum", total, body.literal(frame[1] - 1, "i64"))
+        body.known[op.value] = total
 
 
 def _write_product(body: Body, op: ContractOp) -> None:

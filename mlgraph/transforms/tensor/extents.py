@@ -27,6 +27,7 @@ from mlgraph.dialects.tensor import (
     BroadcastOp,
     CastOp,
     ConcatenateOp,
+    ConstantOp,
     ContractOp,
     ConvolutionOp,
     FuncOp,
@@ -52,6 +53,7 @@ from mlgraph.dialects.tensor.ops import Primitive
 from mlgraph.dialects.tensor.padding import Axes, Extent, Extents, axes_of, mask_of
 from mlgraph.dialects.tensor.traits import Forwarding
 from mlgraph.dialects.types import Value
+from mlgraph.transforms.base import move_before
 from mlgraph.transforms.tensor.late_masks import delay_masks
 
 
@@ -70,6 +72,8 @@ class Reach:
         for op in ops:
             delay_masks(op)
         _remove_unused(function, ())
+        for size in dict.fromkeys(mask.extent.size for op in _ops_in(function) if (mask := mask_of(op))):
+            _compute_early(size)
         ops = _ops_in(function)
         self._order: dict[object, int] = {op: number for number, op in enumerate(ops)}
         vectors = {value for name, value in function.arguments if name.startswith(VECTOR_PREFIX)}
@@ -200,6 +204,19 @@ def _remove_unused(function: FuncOp, kept: Container[Value]) -> None:
     for op in reversed(_ops_in(function)):
         if isinstance(op, Primitive) and not op.value.uses and op.value not in kept:
             erase(op)
+
+
+def _compute_early(size: Value) -> None:
+    """Arithmetic on sizes stands at its first mask, but what comes before that can use it too."""
+    op = size.owner
+    if isinstance(op, MapOp | ConstantOp) and size.type.size == 1 and op.parent:
+        for operand in op.inputs:
+            _compute_early(operand)
+        first: Operation = op
+        while first.prev_op and set(op.inputs).isdisjoint(first.prev_op.results):
+            first = first.prev_op
+        if first is not op:
+            move_before(op, first)
 
 
 def _source_of(value: Value) -> Value:
