@@ -153,6 +153,13 @@ def test_an_axis_with_a_bound_of_one_may_be_empty(compiled_device):
         assert_same(main(x), [np.exp(x).sum((0, 2)), np.exp(x[:, 0]).T @ np.exp(x[:, 0, :1])])
 
 
+def test_rows_of_padding_add_nothing_to_the_gradient_of_a_running_maximum(compiled_device):
+    body = "return [grad(sum(sin(cummax(sin(x), 1))), x)]"
+    bounded, static = main_of(body, device=compiled_device), main_of(body, "x")
+    for x in (np.tile(X[:3], (2, 1)), X[:2]):
+        assert_allclose(bounded(x), static(x), atol=1e-6)
+
+
 def test_results_may_stay_on_the_device():
     main = main_of("return x[:, 1:] * 2, x[x > 0]", device="emulator")
     for x in (X, X[:0]):

@@ -61,9 +61,10 @@ def _arg_reduce(b: Padder, op: ArgReduceOp) -> Padded:
 
 
 def _scan(b: Padder, op: Scan) -> Padded:
+    """The gradient of a running extremum is one scatter for all the rows, so it sums along every axis."""
     axis = op.axis.data
     x = b.cleared(b.plainly(op.x, [axis]), [axis], REDUCTIONS[op.reduction].identity(op.type.dtype))
-    return b.spread(b.copy(op, [x.value], x.layout), [axis])
+    return b.spread(b.copy(op, [x.value], x.layout), None if op.reduction in ("max", "min") else [axis])
 
 
 def sorting_last(dtype: str) -> Any:
