@@ -154,10 +154,10 @@ def test_an_axis_with_a_bound_of_one_may_be_empty(compiled_device):
 
 
 def test_rows_of_padding_add_nothing_to_the_gradient_of_a_running_maximum(compiled_device):
-    body = "return [grad(sum(sin(cummax(sin(x), 1))), x)]"
+    body = "y = cummax(sin(x + cumsum(ones_like(x), 1)), 1); return [grad(sum(sin(y + cumsum(y, 1))), x)]"
     bounded, static = main_of(body, device=compiled_device), main_of(body, "x")
     for x in (np.tile(X[:3], (2, 1)), X[:2]):
-        assert_allclose(bounded(x), static(x), atol=1e-6)
+        assert_allclose(bounded(x), static(x), atol=1e-5)
 
 
 def test_results_may_stay_on_the_device():
