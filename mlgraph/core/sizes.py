@@ -13,7 +13,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd, prod
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
@@ -181,9 +181,9 @@ def _sorted(atoms: Iterable[Atom]) -> Monomial:
 
 
 def _sum(terms: Iterable[tuple[Monomial, int]]) -> int:
-    totals: Counter[Monomial] = Counter()
+    totals: dict[Monomial, int] = {(): 0}
     for monomial, factor in terms:
-        totals[monomial] += factor
+        totals[monomial] = totals.get(monomial, 0) + factor
     kept = [term for term in totals.items() if term[1]]
     if not any(monomial for monomial, _ in kept):
         return totals[()]
@@ -250,6 +250,7 @@ def better_known(first: int, second: int) -> int:
     return min(first, second, key=lambda size: (isinstance(size, Size), bound_of(size)))
 
 
+@lru_cache(maxsize=1024)  # each layer of a network asks the same
 def exact_quotient(numerator: int, divisor: int) -> int | None:
     """By long division of the polynomials, if that leaves nothing."""
     (leading, scale), *_ = _terms_of(divisor)

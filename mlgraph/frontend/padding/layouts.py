@@ -28,8 +28,9 @@ def normal(factors: Iterable[int]) -> Factors:
     kept: list[int] = []
     for factor in factors:
         if isinstance(factor, Size):
-            kept.append(factor // content_of(factor))
-            factor = content_of(factor)
+            content = content_of(factor)
+            kept.append(factor if content == 1 else factor // content)
+            factor = content
         if kept and not isinstance(kept[-1], Size):
             kept[-1] *= factor
         elif factor != 1:
