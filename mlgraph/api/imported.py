@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import pickle
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mlgraph.api.source import Request, TextSource, _compiler_version
+from mlgraph.api.source import Request, TextSource, _compiler_version, compiling
 from mlgraph.api.suffixes import KERAS_SUFFIXES
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.exec.storage.cache import Cache, key_of
 from mlgraph.exec.storage.checkpoint import Checkpoint, write_checkpoint
+from mlgraph.exec.storage.file_versions import FileVersions
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from mlgraph.frontend.importers.formats import Legend, Reading
 
 KEPT_BYTES = 4 << 30  # of weights in the cache, beside those of the model being loaded
+USE_RESOLUTION = 3600  # seconds; to note each use would have every reader hash the weights again
 
 
 class TranslatedSource(TextSource):
@@ -58,7 +60,16 @@ class TranslatedSource(TextSource):
             raise
 
 
+class _Translation(NamedTuple):
+    text: str
+    legend: Legend
+    external: list[str]  # the files that hold the model's data
+    weights: Path
+
+
 class ImportedSource(TranslatedSource):
+    """A warm start finds the text and the weights again, and imports neither `onnx` nor `keras`."""
+
     def __init__(
         self, path: str | os.PathLike[str], consts: Mapping[str, Any], cache: Cache, ranks: int
     ) -> None:
@@ -68,8 +79,32 @@ class ImportedSource(TranslatedSource):
             folder = Path(self._scratch.name)
         else:
             folder = cache.directory / "weights"
-        super().__init__(path, *_translated(path, folder, cache), consts, cache, ranks)
+        content = content_of(path)
+        key = key_of("imported", os.path.abspath(path), content)
+        entry = key_of(key, _compiler_version())
+        kept = self._if_intact(cache.get(entry), folder, key)
+        translation = kept or _translated(path, content, folder, key)
+        super().__init__(path, translation.text, translation.legend, consts, cache, ranks)
+        if not kept:
+            cache.put(entry, pickle.dumps((translation, self.versions.digest(str(translation.weights)))))
         self.outline = self.outline._replace(graphs={"main": self.outline.graphs["main"]})
+
+    def _if_intact(self, stored: bytes | None, folder: Path, key: str) -> _Translation | None:
+        if stored is None:
+            return None
+        translation: _Translation
+        translation, digest = pickle.loads(stored)  # the cache has verified its entry
+        weights, versions = translation.weights, FileVersions()
+        if (
+            _weights_file(folder, key, translation.external) != weights
+            or versions.digest(str(weights)) != digest
+        ):
+            return None
+        self.versions = versions  # so that the weights are hashed once
+        with contextlib.suppress(OSError):
+            if time.time() - weights.stat().st_mtime > USE_RESOLUTION:
+                os.utime(weights)
+        return translation
 
 
 def content_of(path: str) -> bytes:
@@ -88,46 +123,25 @@ def read_model(path: str, content: bytes) -> Reading:
     return read(path, content)
 
 
-def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
+def write_weights(path: Path, arrays: Mapping[str, Array], durable: bool = True) -> None:
     if arrays:
-        write_checkpoint(path, Checkpoint(arrays))
+        write_checkpoint(path, Checkpoint(arrays), durable=durable)
 
 
-def _translated(path: str, folder: Path, cache: Cache) -> tuple[str, Legend]:
-    """A warm start finds the text and the weights again, and imports neither `onnx` nor `keras`."""
-    content = content_of(path)
-    key = key_of("imported", os.path.abspath(path), content)
-    entry = key_of(key, _compiler_version())
-    if (stored := cache.get(entry)) is not None:
-        text, legend, external, weights, digest = pickle.loads(stored)  # the cache has verified its entry
-        if _weights_file(folder, key, external) == weights and _digest(weights) == digest:
-            with contextlib.suppress(OSError):
-                os.utime(weights)
-            return text, legend
-
-    external, translate = read_model(path, content)
-    weights = _weights_file(folder, key, external)
-    translation = translate(str(weights))
+def _translated(path: str, content: bytes, folder: Path, key: str) -> _Translation:
+    with compiling():
+        external, translate = read_model(path, content)
+        weights = _weights_file(folder, key, external)
+        imported = translate(str(weights))
     with contextlib.suppress(OSError):  # writing into the folder reports it
         folder.mkdir(mode=0o700, exist_ok=True)
     _trim(folder)
-    write_weights(weights, translation.arrays)
-    cache.put(
-        entry, pickle.dumps((translation.text, translation.legend, external, weights, _digest(weights)))
-    )
-    return translation.text, translation.legend
+    write_weights(weights, imported.arrays, durable=False)  # their digest tells if a crash has cut them short
+    return _Translation(imported.text, imported.legend, external, weights)
 
 
 def _weights_file(folder: Path, key: str, external: list[str]) -> Path:
-    return folder / f"{key_of(key, *map(_digest, external))}.safetensors"
-
-
-def _digest(path: str | Path) -> str | None:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
+    return folder / f"{key_of(key, *map(FileVersions().digest, external))}.safetensors"
 
 
 def _trim(folder: Path) -> None:

@@ -21,7 +21,8 @@ def key_of(*parts: object) -> str:
     digest = hashlib.sha256()
     for part in parts:
         data = part if isinstance(part, bytes) else repr(part).encode(errors="surrogateescape")
-        digest.update(len(data).to_bytes(8) + data)
+        digest.update(len(data).to_bytes(8))
+        digest.update(data)
     return digest.hexdigest()[:40]
 
 

@@ -60,22 +60,27 @@ class OpenCheckpoint(NamedTuple):
 
 
 def write_checkpoint(
-    path: str | os.PathLike[str], checkpoint: Checkpoint, parts: Sequence[Part] = ()
+    path: str | os.PathLike[str], checkpoint: Checkpoint, parts: Sequence[Part] = (), durable: bool = True
 ) -> None:
     numbers = {_VERSION: 2 if parts else 1, _SEED: checkpoint.seed, _POSITION: checkpoint.position}
     metadata = {key: str(number) for key, number in numbers.items() if number is not None}
     tensors, notes = encode_parts(parts) if parts else ({}, {})
-    _write(path, {**checkpoint.arrays, **tensors}, metadata | notes)
+    _write(path, {**checkpoint.arrays, **tensors}, metadata | notes, durable)
 
 
 def write_weights(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
     _write(path, arrays, {"format": "pt"})  # many versions of transformers refuse a file without this
 
 
-def _write(path: str | os.PathLike[str], arrays: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+def _write(
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    durable: bool = True,
+) -> None:
     require_no_index(path)
     arrays = {_ESCAPED_METADATA if name == METADATA else name: x for name, x in arrays.items()}
-    with replacing(path) as file:
+    with replacing(path, durable) as file:
         write_tensors(file, arrays, metadata)
 
 

@@ -21,8 +21,11 @@ _IDLE_SECONDS = 3600  # after which another host's draft is stale: its lock may 
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Whatever stops this process, the path holds its old content or all that the block wrote."""
+def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[IO[bytes]]:
+    """Whatever stops this process, the path holds its old content or all that the block wrote.
+
+    If `durable`, that also holds when the machine stops.
+    """
     target = Path(os.path.realpath(path))
     prefix = f".{os.fsdecode(os.fsencode(target.name)[:100])}."
     _remove_stale_drafts(target.parent, prefix)
@@ -32,7 +35,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 os.chmod(file.name, target.stat().st_mode)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
             os.replace(file.name, target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
