@@ -34,10 +34,10 @@ from mlgraph.dialects.tensor.movement import View
 from mlgraph.dialects.tensor.padding import mask_of
 from mlgraph.dialects.types import Buffer, BufferType, IndexType, Scalar, Value
 from mlgraph.transforms.fuse.groups import Group
-from mlgraph.transforms.fuse.hints import Condition, conditions_at, shared
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.builder import KernelBuilder
+from mlgraph.transforms.kernel.hints import Condition, conditions_at, shared
 from mlgraph.transforms.tensor.affine import taking_apart
 
 

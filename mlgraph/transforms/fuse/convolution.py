@@ -16,9 +16,9 @@ from mlgraph.dialects.kernel import ConvolveOp, ProductOp, ReductionOp, WithinOp
 from mlgraph.dialects.tensor import ConvolutionOp
 from mlgraph.dialects.types import Scalar
 from mlgraph.transforms.fuse.body import Body
-from mlgraph.transforms.fuse.hints import idle_terms, shared
 from mlgraph.transforms.fuse.reordered import position_in
 from mlgraph.transforms.kernel.combiners import reduction_by, region_of
+from mlgraph.transforms.kernel.hints import idle_terms, shared
 from mlgraph.transforms.kernel.views import is_within
 from mlgraph.transforms.tensor.precision import rounding_of
 

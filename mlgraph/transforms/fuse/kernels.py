@@ -42,13 +42,13 @@ from mlgraph.transforms.base import Run
 from mlgraph.transforms.fuse.body import Body
 from mlgraph.transforms.fuse.convolution import write_convolution
 from mlgraph.transforms.fuse.groups import Frame, Group
-from mlgraph.transforms.fuse.hints import Condition, conditions_at, idle_terms, shared
 from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.roots import Root, Roots
 from mlgraph.transforms.fuse.sparse import write_sparse_product
 from mlgraph.transforms.kernel import views
 from mlgraph.transforms.kernel.combiners import Monoid, first_extreme, reduction_by, region_of
 from mlgraph.transforms.kernel.extents import has_hints
+from mlgraph.transforms.kernel.hints import Condition, conditions_at, idle_terms, shared
 from mlgraph.transforms.tensor.affine import are_distinct
 from mlgraph.transforms.tensor.decompose import frame_of
 from mlgraph.transforms.tensor.precision import rounding_of

@@ -57,10 +57,10 @@ from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
 from mlgraph.dialects.tensor.padding import Extents, is_padding_mask, mask_of
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
-from mlgraph.transforms.fuse.hints import idle_terms
 from mlgraph.transforms.fuse.reordered import convolution_of
 from mlgraph.transforms.fuse.windows import reads_windows, unrolled_taps
 from mlgraph.transforms.kernel import views
+from mlgraph.transforms.kernel.hints import idle_terms
 from mlgraph.transforms.tensor.affine import taking_apart
 from mlgraph.transforms.tensor.effects import overwritten_by
 from mlgraph.transforms.tensor.extents import Reach

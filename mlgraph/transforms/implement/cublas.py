@@ -7,19 +7,18 @@ A product with run-time sizes stays ours, since the sizes of a call are fixed on
 from __future__ import annotations
 
 from math import prod
-from weakref import WeakKeyDictionary
 
 from mlgraph.core.elements import is_half, item_size
 from mlgraph.core.target import Target
-from mlgraph.dialects.base import nested_ops
+from mlgraph.dialects.base import Op, nested_ops
 from mlgraph.dialects.gpu import VECTOR_BYTES
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.tensor import BroadcastOp, ContractOp, FuncOp, ReshapeOp, TransposeOp
 from mlgraph.dialects.tensor.ops import half_behind
 from mlgraph.dialects.tensor.padding import is_padding_mask
 from mlgraph.dialects.types import Value
-from mlgraph.transforms.fuse.hints import idle_terms
 from mlgraph.transforms.implement.layouts import Layout, where_it_lies
+from mlgraph.transforms.kernel.hints import idle_terms
 from mlgraph.transforms.kernel.scheduled import library_call
 from mlgraph.transforms.tensor.extents import Reach
 from mlgraph.transforms.tensor.precision import is_only_narrowed, rounding_of
@@ -31,8 +30,6 @@ SHORTEST_SIDE = 128  # narrower products wait for memory, so fusion gains more t
 # Of a product that repays a padded copy. These two are estimates, from an H100's published rates.
 SHORTEST_PADDED_SIDE, LEAST_PADDED_OPERATIONS = 512, 1 << 32
 
-_IS_PADDED: WeakKeyDictionary[ContractOp, bool] = WeakKeyDictionary()  # one analysis serves a function
-
 
 def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
     options, operations = rewriter.run.options, 2 * prod(op.sizes)
@@ -41,7 +38,7 @@ def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
     least = LEAST_OPERATIONS[op.type.dtype] * options.target.busy_blocks
     if operations < least or min(op.sizes[1:]) < SHORTEST_SIDE:
         return None
-    if _has_run_time_sizes(op):
+    if _has_run_time_sizes(op, rewriter.analyses[multiply_with_cublas]):
         why = "it has run-time sizes, and cuBLAS would take the time of their bounds"
         rewriter.run.remark("unfused", "a large product, kept from cuBLAS", op, why)
         return None
@@ -60,19 +57,20 @@ def multiply_with_cublas(rewriter: Rewriter, op: ContractOp) -> Value | None:
     return rewriter.cast(product, "f32")
 
 
-def _has_run_time_sizes(op: ContractOp) -> bool:
-    if op not in _IS_PADDED:
+def _has_run_time_sizes(op: ContractOp, known: dict[Op, bool]) -> bool:
+    """One analysis answers for all the products of a function."""
+    if op not in known:
         function = op.parent_op()
         while not isinstance(function, FuncOp):
             assert function is not None
             function = function.parent_op()
         products = _products_in(function)
-        _IS_PADDED.update(dict.fromkeys(products, False))
+        known.update(dict.fromkeys(products, False))
         if any(map(is_padding_mask, nested_ops(function.block))):
             copy = function.clone()  # since the analysis takes masks away
             copies, reach = _products_in(copy), Reach(copy)
-            _IS_PADDED.update((x, _skips_padding(each, reach)) for x, each in zip(products, copies))
-    return _IS_PADDED[op]
+            known.update((x, _skips_padding(each, reach)) for x, each in zip(products, copies))
+    return known[op]
 
 
 def _products_in(function: FuncOp) -> list[ContractOp]:

@@ -41,6 +41,7 @@ class Rewriter(Builder):
     def __init__(self, rules: Iterable[Rule], run: Run, shares: bool = True) -> None:
         super().__init__(Block())
         self.run = run
+        self.analyses: dict[object, dict[Op, Any]] = defaultdict(dict)  # by the rule that keeps them
         self._rules: dict[type[Op], list[Rule]] = defaultdict(list)
         for rule in rules:
             if rule.name is None or run.allows(rule.name):
