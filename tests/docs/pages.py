@@ -18,6 +18,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import mlgraph
+from mlgraph.api.bounds import bounds_of
 from mlgraph.api.model import engine_of
 from mlgraph.dialects import parse_module, verify_module
 
@@ -112,7 +113,10 @@ class Runner:
         if example.expected is not None and graphs.get("main") == ():
             return shown(model.main())
         for graph, parameters in graphs.items():
-            if all(each.dtype and not any(isinstance(n, str) for n in each.shape) for each in parameters):
+            unbounded = {n for x in parameters for n in x.shape if isinstance(n, str)} - set(
+                bounds_of(parameters)
+            )
+            if all(each.dtype for each in parameters) and not unbounded:
                 getattr(model, graph).emit("optimized")
         return shown(model.main()) if "error" in example.options and graphs.get("main") == () else ""
 
