@@ -92,8 +92,8 @@ class ImportedSource(TranslatedSource):
     def _if_intact(self, stored: bytes | None, folder: Path, key: str) -> _Translation | None:
         if stored is None:
             return None
-        translation: _Translation
-        translation, digest = pickle.loads(stored)  # the cache has verified its entry
+        entry: tuple[_Translation, str | None] = pickle.loads(stored)  # which the cache has verified
+        translation, digest = entry
         weights, versions = translation.weights, FileVersions()
         if (
             _weights_file(folder, key, translation.external) != weights
