@@ -22,9 +22,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mlgraph.core.elements import is_float
 from mlgraph.dialects.base import Op, replace
+from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.module import all_ops, entry_of, functions_of, keep_used_functions
 from mlgraph.dialects.tensor import Builder, ContractOp, GatherOp, IdentityOp, TensorType
 from mlgraph.dialects.tensor.derivatives import Derivative
+from mlgraph.dialects.tensor.padding import Extents
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.arguments import calls_among, recompute_arguments
 from mlgraph.transforms.attention.composites import Composites
@@ -32,7 +34,7 @@ from mlgraph.transforms.attention.diagonals import read_by_diagonals
 from mlgraph.transforms.attention.halves import half_of_weights, narrowest, widen
 from mlgraph.transforms.attention.matching import Match, Refusal, Scores, keys_after, match_attention, name_of
 from mlgraph.transforms.attention.operands import is_large, operands_of
-from mlgraph.transforms.attention.padding import as_padded, mask_padding
+from mlgraph.transforms.attention.padding import mask_padding, padding_of, with_masks
 from mlgraph.transforms.base import Pass, Run, move_before
 from mlgraph.transforms.tensor.dead_code import remove_dead_code
 from mlgraph.transforms.tensor.shifts import shift_for
@@ -63,19 +65,21 @@ class FindAttention(Pass):
             try:
                 match = match_attention(op, keys, has_derivatives)
                 _require_gain(match)
+                padding_of(match)  # which may refuse, before anything is changed
                 half = half_of_weights(match)
                 if widened := widen(match):
                     op, match = widened, match_attention(widened, keys, has_derivatives)
                 for shrink in (partial(recompute_arguments, calls=calls), read_by_diagonals):
                     if shrink(match.tensors, match.frame):
                         match = match_attention(op, keys, has_derivatives)
+                extents = padding_of(match)
             except Refusal as refusal:
                 run.remark("unfused", "attention", op, str(refusal))
             else:
                 run.remark("rewrite", "fuse-attention", op)
                 _remark_on_operands(match, run)
-                mask_padding(match)
-                _rewrite(match, Composites(match, functions, half), has_derivatives)
+                mask_padding(match, extents)
+                _rewrite(match, extents, Composites(match, functions, half), has_derivatives)
         if len(functions) > count:
             keep_used_functions(module, entry, functions)
             remove_dead_code(module)
@@ -107,16 +111,19 @@ def _remark_on_operands(match: Match, run: Run) -> None:
             run.remark("unfused", "attention's mask or bias", op, why)
 
 
-def _rewrite(match: Match, composites: Composites, has_derivatives: bool) -> None:
+def _rewrite(match: Match, extents: Extents, composites: Composites, has_derivatives: bool) -> None:
     """The composite stands where the last reader did. What needs the results of the others follows it."""
     *earlier, last = match.work
     builder = Builder.replacing(last)
     builder.location = match.first.location
     q, k, v = _operands(builder, match)
+    masked = partial(with_masks, builder, match, extents)
+    # A schedule leaves the gradients of padding unwritten, and a query with no weights has one of NaN.
+    clearing = [IN_EXTENT] if has_derivatives else []
+    q, k, v = masked(q, clearing), masked(k, clearing, of_keys=True), masked(v, clearing, of_keys=True)
     output, top, *sums = builder.insert(composites.attention(q, k, v, has_derivatives))
     top = builder.add(IdentityOp(top, "stop_gradient"))
-    output = as_padded(builder, match, output, clears=has_derivatives)
-    sums = [as_padded(builder, match, each, clears=False) for each in sums]
+    output, sums = masked(output, [*clearing, IS_NEEDED]), [masked(each, [IS_NEEDED]) for each in sums]
     for op in earlier:
         move_before(op, last)
 

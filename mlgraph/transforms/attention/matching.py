@@ -9,7 +9,7 @@ Such a tensor passes through up to three forms.
    read them, and so may one product.
 
 Any other reader would need the tensor whole. A cast between `f32` and a half type counts as nothing. Nor does
-the mask of a run-time size, since the composite gets its own for each.
+the mask of a run-time size, which `padding.py` accounts for.
 """
 
 from __future__ import annotations
@@ -33,9 +33,8 @@ from mlgraph.dialects.tensor import (
     TransposeOp,
 )
 from mlgraph.dialects.tensor.builder import pin_of
-from mlgraph.dialects.tensor.movement import without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, uniform_value
-from mlgraph.dialects.tensor.padding import Extent, is_padding_mask, mask_of, without_padding_masks
+from mlgraph.dialects.tensor.padding import is_padding_mask, without_padding_masks
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.attention.layout import Laid, Layout
 
@@ -87,8 +86,6 @@ class Match:
     frame: Shape
     readers: dict[ReduceOp | ContractOp, Scores] = field(default_factory=dict)  # in program order
     work: list[Op] = field(default_factory=list)  # all that depends on `first`, up to the last reader
-
-    extents: dict[Extent, None] = field(default_factory=dict)  # in the first product's own order
 
     def reductions(self, kind: str) -> list[ReduceOp]:
         return [op for op in self.readers if isinstance(op, ReduceOp) and op.kind.data == kind]
@@ -200,7 +197,6 @@ class _Walk:
         if pin_of(op) != pin_of(self._match.first):
             raise Refusal("its parts are pinned to different devices")
         if is_padding_mask(op) and op.inputs[1] in self._scores:
-            self._note_extent(op)
             self._scores[op.value] = self._scores[op.inputs[1]]
         elif isinstance(op, MapOp) and op.fn.data == "not_equal" and self._is_normalised(*op.inputs):
             self._nan_tests[op.value] = op.inputs[0]
@@ -225,12 +221,6 @@ class _Walk:
         else:
             raise _needed_by(op)
         self._waiting.update(use.operation for use in op.value.uses)
-
-    def _note_extent(self, op: Op) -> None:
-        """The product's own hints name every extent."""
-        mask, first = mask_of(op), self._match.first.value
-        if mask and without_reshapes(without_padding_masks(op.value)) is first:
-            self._match.extents[mask.extent] = None
 
     def _with_key_axis(self, value: Value) -> Scores:
         if (scores := self._scores[value]).layout.shape != value.type.shape:
@@ -304,7 +294,8 @@ class _Walk:
         assert other and scores.weights
         if other.value in self._results:
             return scores._replace(steps=(*steps, step))
-        if fn == "where" and (scores.shifts or steps) and not _is_random(other.value):
+        # Dropout leaves some of a long row, so its draws need not be made twice to find that out.
+        if fn == "where" and (scores.shifts or steps) and not comes_from("philox", other.value):
             steps = (*steps, step)
         operands = (scores.weights if x in self._scores else Laid(x, scores.layout) for x in op.inputs)
         return scores._replace(weights=Formula(op, tuple(operands)), steps=steps)
@@ -361,13 +352,12 @@ def _is_summed(value: Value) -> bool:
     return False
 
 
-def _is_random(value: Value, depth: int = 8) -> bool:
-    """Dropout leaves some of a long row, so its draws need not be made twice to find that out."""
+def comes_from(fn: str, value: Value, depth: int = 8) -> bool:
     op = value.owner
-    if isinstance(op, MapOp) and op.fn.data == "philox":
+    if isinstance(op, MapOp) and op.fn.data == fn:
         return True
     sources = op.inputs if isinstance(op, MapOp | CastOp | _Rearranging | BroadcastOp) and depth else ()
-    return any(_is_random(each, depth - 1) for each in sources)
+    return any(comes_from(fn, each, depth - 1) for each in sources)
 
 
 def _cancels(maximum: ReduceOp, match: Match) -> bool:

@@ -12,7 +12,10 @@ from math import prod
 from types import MappingProxyType
 
 from mlgraph.core.elements import is_half
-from mlgraph.dialects.tensor import Builder, ConcatenateOp, GatherOp, IotaOp, ReduceOp, Scan, ScatterOp
+from mlgraph.dialects.elementwise import REDUCTIONS
+from mlgraph.dialects.tensor import Builder, ConcatenateOp, GatherOp, IotaOp, MapOp, ReduceOp, Scan, ScatterOp
+from mlgraph.dialects.tensor.ops import uniform_value
+from mlgraph.dialects.tensor.padding import mask_of
 from mlgraph.dialects.types import Value
 
 
@@ -36,7 +39,11 @@ def extremum_gradient(builder: Builder, op: ReduceOp, g: Value) -> Value:
     """Tied elements share it evenly."""
     tied = attains(builder, op.x, _spread(builder, op, op.value))
     wide = builder.widened(g)
-    ties = builder.reduce(builder.cast(tied, wide.type.dtype), "sum", op.axes.data)
+    counted, x = builder.cast(tied, wide.type.dtype), op.x
+    identity = REDUCTIONS[op.kind.data].identity(x.type.dtype)
+    while isinstance(mask := x.owner, MapOp) and mask_of(mask) and uniform_value(mask.inputs[2]) == identity:
+        counted, x = builder.map("where", mask.inputs[0], counted, 0), mask.inputs[1]  # padding is no tie
+    ties = builder.reduce(counted, "sum", op.axes.data)
     share = builder.cast(builder.map("divide", wide, ties), g.type.dtype)
     return builder.map("where", tied, _spread(builder, op, share), 0)
 

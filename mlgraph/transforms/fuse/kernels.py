@@ -186,10 +186,9 @@ def _write_reduction(body: Body, members: Sequence[Root], frame: Frame, row: Ind
     results = body.insert(ReductionOp(block, *region_of(*monoids)))
     for op, number in zip(reductions, answers):
         total = body.convert(results[number], op.type.dtype)
-        if isinstance(op, ArgReduceOp) and has_hints(
-            block
-        ):  # with every step skipped, it has found no position
-            total = body.apply("minimum", total, body.literal(frame[1] - 1, "i64"))
+        if isinstance(op, ArgReduceOp) and has_hints(block):  # it may have skipped every step
+            is_found = body.apply("less", total, body.literal(frame[1], "i64"))
+            total = body.apply("where", is_found, total, body.literal(0, "i64"))
         body.known[op.value] = total
 
 
@@ -259,7 +258,10 @@ def _write_scatter(body: Body, op: ScatterOp) -> None:
 
 def _write_check(body: Body, op: CheckIndexOp | AssertOp) -> None:
     (position,) = body.point(op.inputs[0].type.size)
-    body.hint(idle_terms(op, 0, position))
+    idle = idle_terms(op, 0, position)
+    if isinstance(op, CheckIndexOp):  # whose result is stored, wherever that is needed
+        idle = shared([idle, conditions_at(body.roots.reach.of(op.value), position)])
+    body.hint(idle)
     x, zero = body.element(op.inputs[0], position), body.literal(0, "i64")
     if isinstance(op, AssertOp):
         failed, culprit = body.apply("xor", x, body.literal(True, "bool")), zero
