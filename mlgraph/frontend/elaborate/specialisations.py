@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from mlgraph.core.errors import CompileError, Place
-from mlgraph.core.sizes import is_static
+from mlgraph.core.sizes import Atom, roots_of
 from mlgraph.dialects.tensor import CallOp
 from mlgraph.dialects.types import Value
 from mlgraph.frontend.elaborate.namespace import Definition
@@ -130,7 +130,7 @@ def _specialise(caller: Function, body: Body, names: Locals, states: list[Cell])
             return function.argument(leaf)
         return stand_ins.get(leaf, leaf) if isinstance(leaf, Cell) else leaf
 
-    unit.specialisations[key], found_sizes = None, unit.found_sizes
+    unit.specialisations[key], found_before = None, len(unit.found_sizes)
     try:
         with function.placing_errors():
             result = body.run(function, {name: map_leaves(parameter, value) for name, value in names.items()})
@@ -144,14 +144,15 @@ def _specialise(caller: Function, body: Body, names: Locals, states: list[Cell])
     made = Specialisation(
         built, result, list(stand_ins.values()), function.reads, function.writes, function.exchanges
     )
-    if unit.found_sizes == found_sizes or not _has_sizes(result):  # or else each call finds its own
+    found = roots_of(unit.found_sizes[found_before:])
+    if not found or set(found).isdisjoint(_sizes_in(result)):  # or else each call finds its own
         unit.specialisations[key] = made
     return made
 
 
-def _has_sizes(value: Any) -> bool:
+def _sizes_in(value: Any) -> list[Atom]:
     tensors = (leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor))
-    return any(each.stands_for is not None or not is_static(each.shape) for each in tensors)
+    return roots_of(size for each in tensors for size in (*each.shape, each.stands_for) if size is not None)
 
 
 def _refuse_run_time_ranges(value: Any) -> None:

@@ -56,7 +56,7 @@ class Unit:
         self.unbuilt_rules: dict[str, Callable[[], None]] = {}
         self.slots: dict[tuple[Cell, str], Cell] = {}
         self.budget = Budget()
-        self.found_sizes = 0  # that depend on the data
+        self.found_sizes: list[int] = []  # those that the data gives
         self.merging, self.has_merged_paths = merging, False
         self.implicit_casts: set[Value] = set()  # these four are for `precision`
         self.explicit_casts: set[Value] = set()
