@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from mlgraph.core.elements import Shape
@@ -32,7 +33,9 @@ def with_bounds(outline: Outline, bounds: Bounds) -> Outline:
     untyped = {each.name for each in parameters if each.dtype is None}
     for name, _ in bounds:
         owner, *path = name.split(".")
-        if name not in sizes and not (owner in untyped and path and all(map(str.isdecimal, path))):
+        if name not in sizes and not (
+            owner in untyped and path and all(re.fullmatch("0|[1-9][0-9]*", x) for x in path)
+        ):
             known = f"its sizes are {', '.join(sorted(sizes))}" if sizes else "no parameter's type names one"
             hint = did_you_mean(name, sizes) or f"{known}, and 'x.0' is axis 0 of an untyped parameter x"
             raise InputError(f"the program has no size '{name}' to bound", hint=hint)

@@ -15,7 +15,7 @@ from mlgraph.api.bounds import Bounds
 from mlgraph.api.devices import Device
 from mlgraph.api.notices import Notices
 from mlgraph.api.source import Request, Source, compiling
-from mlgraph.core.errors import InputError
+from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.plan import Plan
 from mlgraph.core.signature import CountNeededError
 from mlgraph.report.waiting import Activity
@@ -67,10 +67,14 @@ class Planner:
                 return make(request)
             except CountNeededError:
                 self._counted.add(request)
-        # A module that was built for one count takes no bound.
-        for signature in (arguments.with_bounded_counts(), arguments.counted_signature):
-            with suppress(CountNeededError):
-                return make(Request(graph, signature))
+        bounded = Request(graph, arguments.with_bounded_counts())
+        if bounded not in self._counted:
+            try:
+                return make(bounded)
+            except (CountNeededError, CompileError):  # it needs the very number
+                self._counted.add(bounded)
+        with suppress(CountNeededError):
+            return make(Request(graph, arguments.counted_signature))
         message = f"{graph} reads the stored values of a sparse argument, so a type alone is not enough"
         raise InputError(message, hint="give the matrix itself")
 

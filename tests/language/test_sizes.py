@@ -1,5 +1,6 @@
 """Run-time sizes: how they are written, what they give, and how they are refused."""
 
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -70,6 +71,7 @@ def test_the_quick_way_in_checks_the_bound_and_that_sizes_agree():
         ("x: f32[B]", {"B": 0}, "the bound of B must be an integer from 1"),
         ("x: f32[B]", {"T": 4}, "no size 'T' to bound"),
         ("x: f32[B]", {"x.0": 4}, "no size 'x.0' to bound"),
+        ("x", {"x.00": 4}, "no size 'x.00' to bound"),
         ("x: f32[B]", [4], "'bounds' maps sizes to their largest values"),
     ],
 )
@@ -84,6 +86,7 @@ def test_a_bad_bound_is_refused(parameters, bounds, words):
         "return B + 1, B * B - B, B // 2, B % 3, -B, B / 2, B ** 2, B > 2, max(B, 2), x.size, len(x), x * B",
         "return zeros([2 * B + 1]), ones([B // 2, B % 3], i8), x[:B - 1], x[B // 2:], reshape(x, [3, -1])",
         "return array(x.shape), x.shape == [1, 3], B in [0, 4], cast(x, f16) * B, sum(x > 0, 0)",
+        "return (B + 1) ** -1, 2.0 * 2 ** -B, full([2], 100, u8) < 100 * B, full([2], 9, i8) + B",
         "return var(x, 0), attention(x.T, x.T, x.T), avg_pool1d(pad(x.T[None], 2), 3, 2, 1)",
     ],
 )
@@ -123,6 +126,8 @@ def test_what_no_size_can_do_is_a_compile_error(body, words):
         ("return x + ones([4, 3])", "B and 4"),
         ("return max(x[2:], axis=0)", "empty"),
         ("return reshape(x, [4, -1])", "reshape"),
+        ("return 12 // (len(x) - 2)", "division by zero"),
+        ("return ones([2], u8) + (len(x) - 3)", "the size B - 3 does not fit in u8"),
         ("return x[[True, False, True, True]]", "the mask"),
     ],
 )
@@ -158,6 +163,22 @@ def test_rows_of_padding_add_nothing_to_the_gradient_of_a_running_maximum(compil
     bounded, static = main_of(body, device=compiled_device), main_of(body, "x")
     for x in (np.tile(X[:3], (2, 1)), X[:2]):
         assert_allclose(bounded(x), static(x), atol=1e-5)
+
+
+def test_a_graph_that_keeps_its_found_sizes_to_itself_is_compiled_once():
+    text = """
+    graph damp(x) { return x / (1 + sum(x[x > 0])) }
+    graph positive(x) { return x[x > 0] }
+    graph main(x: f32[B <= 6, 3]) { return damp(damp(damp(x))), positive(x), positive(-x) }
+    """
+    main = mlgraph.loads(text, "reference").main
+    assert_same(main(X)[1:], [X[X > 0], -X[X < 0]])
+    assert len(re.findall(r'mlg_tensor.func.*"damp', main.emit("tensor"))) == 1
+
+
+def test_a_small_bound_does_not_excuse_a_tensor_that_cannot_fit():
+    with pytest.raises(mlgraph.DeviceError, match="of CPU memory"):
+        main_of("return cumsum(sin(arange(2 ** 42) * x[0, 0]))[:2], x[x > 0]", device="cpu")(X)
 
 
 def test_results_may_stay_on_the_device():

@@ -78,6 +78,13 @@ def test_the_bound_on_a_count_seldom_grows():
         assert len(model._engine.runner._executables) == compiles
 
 
+def test_a_graph_that_needs_the_very_count_gets_it():
+    model = mlgraph.loads("graph f(a) { return stack([2 * each for each in a.values]) }", device="reference")
+    for stored in (3, 5, 3):
+        a = skewed(12, 8, stored).tocsr()
+        assert_allclose(model.f(a), 2 * a.data)
+
+
 def test_no_product_reads_the_padding_of_a_count(loads):
     model = loads("graph f(a, b) { y = a[0] @ b; return y, grad(sum(y), a[0].values), mean(a[1].values) }")
     a = scipy.sparse.csr_array(np.float32([[0, 2, 0], [0, 0, 3], [0, 0, 0]]))

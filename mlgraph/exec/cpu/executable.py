@@ -41,7 +41,8 @@ class CpuExecutable(Executable):
     def __init__(
         self, plan: Plan, store: Store, native: Native, workspace: Workspace, threads: int, group: Group
     ) -> None:
-        if not plan.bounds and bytes_needed(plan, "cpu") > memory_bytes():
+        # What the bounds reserve takes no memory, so this is about the need with every run-time size at 1.
+        if bytes_needed(plan, "cpu") // prod(max(each.most, 1) for each in plan.bounds) > memory_bytes():
             raise out_of_memory(plan, "cpu", memory_bytes())
         self.plan, self.structure = plan, plan.structure
         self._native, self._workspace, self._threads = native, workspace, threads

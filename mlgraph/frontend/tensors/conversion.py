@@ -58,6 +58,10 @@ def as_value(function: Function, value: Any, dtype: str | None = None) -> Value:
     own = own_dtype(value, function.default_float)
     dtype = dtype or own
     if isinstance(value, Tensor):
+        if (size := value.stands_for) is not None and is_integer(dtype) and dtype != own:
+            message, (low, high) = f"the size {size} does not fit in {dtype}", integer_range(dtype)
+            if not all(may_hold(function, size, *end, message) for end in ((">=", low), ("<=", high))):
+                raise CompileError(message)
         if value.twin is not None and real_of(dtype if is_inexact(dtype) else own) != "f64":
             return function.cast(value.twin, dtype)
         widens = (real_of(value.dtype), real_of(dtype)) == ("f32", "f64")

@@ -23,6 +23,7 @@ from mlgraph.core.elements import (
 )
 from mlgraph.core.errors import CompileError, MissingError
 from mlgraph.core.messages import Message
+from mlgraph.core.sizes import interval_of
 from mlgraph.dialects.elementwise import FUNCTIONS
 from mlgraph.dialects.tensor import MapOp
 from mlgraph.dialects.tensor.complex import function_refusal
@@ -97,6 +98,8 @@ def binary(function: Function, symbol: str, left: Any, right: Any) -> Any:
         result = _python(symbol, left, right)
         function.budget.spend(len(result) / 256 if isinstance(result, tuple | str) else 0)
         return result
+    if symbol == "**" and (sizes := sizes_in((left, right))) and interval_of(sizes[1])[0] < 0:
+        left = binary(function, "*", left, 1.0)  # as for numbers, a negative power is a float
     if symbol == "+" and own_dtype(left) == own_dtype(right) == "bool":
         return apply(function, "or", [left, right])
     return apply(function, _BINARY[symbol][0], [left, right])
@@ -138,7 +141,8 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
     if row.predicate and not any(is_inexact(own_dtype(each)) for each in operands):
         if "u64" in map(exact_dtype, operands):
             return _compare_in_u64(function, name, operands)
-        if is_integer(dtype) and not all(holds(dtype, each) for each in operands if is_number(each)):
+        numbers = (size for each in operands if (size := size_in(each)) is not None)
+        if is_integer(dtype) and not all(holds(dtype, end) for size in numbers for end in interval_of(size)):
             dtype = "i64"
     if not (has_complex or row.accepts(dtype)):
         if row.domain != "float" and is_float(dtype):

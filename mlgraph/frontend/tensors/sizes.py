@@ -11,6 +11,7 @@ from typing import Any
 from xdsl.irdl import irdl_op_definition, prop_def, result_def
 
 from mlgraph.core.elements import Shape
+from mlgraph.core.errors import CompileError
 from mlgraph.core.sizes import Size, bound_of, decided, is_static, larger, smaller
 from mlgraph.dialects.attributes import Int
 from mlgraph.dialects.base import Op, operand_of
@@ -90,8 +91,8 @@ def new_size(function: Function, name: str, number: Value, bound: int) -> int:
 
 def found_size(function: Function, name: str, bound: int) -> int:
     """The same, but it has yet to be given its value."""
-    function.unit.found_sizes += 1
-    return Size.given(function.unit.fresh_name(f"?{name}"), bound)
+    function.unit.found_sizes.append(size := Size.given(function.unit.fresh_name(f"?{name}"), bound))
+    return size
 
 
 def compared(function: Function, left: int, symbol: str, right: int) -> bool | Value:
@@ -106,7 +107,9 @@ def on_sizes(function: Function, symbol: str, left: Any, right: Any) -> Any:
     The result is a size where it can be. A truth value is known at compile time if the bounds decide it.
     """
     if sizes := sizes_in((left, right)):
-        if symbol in _ARITHMETIC and not (symbol in ("//", "%") and sizes[1] == 0):
+        if symbol in ("//", "%") and not may_hold(function, sizes[1], "!=", 0, "division by zero"):
+            raise CompileError("division by zero")
+        if symbol in _ARITHMETIC:
             return as_seen(function, _ARITHMETIC[symbol](*sizes))
         if symbol == "**" and isinstance(right, int) and 0 <= right <= limits.RANK:
             return as_seen(function, sizes[0] ** right)
