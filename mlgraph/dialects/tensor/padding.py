@@ -11,7 +11,7 @@ from mlgraph.dialects.elementwise import IN_EXTENT, IS_NEEDED
 from mlgraph.dialects.index import Index
 from mlgraph.dialects.tensor.builder import Builder
 from mlgraph.dialects.tensor.movement import BroadcastOp, ReshapeOp, TransposeOp
-from mlgraph.dialects.tensor.ops import ContractOp, IotaOp, MapOp, uniform_value
+from mlgraph.dialects.tensor.ops import CastOp, ContractOp, IotaOp, MapOp, uniform_value
 from mlgraph.dialects.types import Value
 
 
@@ -113,6 +113,22 @@ def without_padding_masks(value: Value) -> Value:
     while is_padding_mask(op := value.owner) and isinstance(op, MapOp):
         value = op.inputs[1]
     return value
+
+
+def cleared_outside(value: Value, fill: object) -> Extents:
+    """The extents outside of which masks make the value that number."""
+    op = value.owner
+    if isinstance(op, ReshapeOp | TransposeOp | BroadcastOp):
+        return axes_of(op).moved(cleared_outside(op.x, fill))
+    if isinstance(op, CastOp) and fill == 0:
+        return cleared_outside(op.x, fill)
+    if not isinstance(op, MapOp):
+        return ()
+    if op.fn.data == "multiply" and fill == 0 and (first := cleared_outside(op.inputs[0], fill)):
+        return tuple(each for each in cleared_outside(op.inputs[1], fill) if each in first)
+    if (mask := mask_of(op)) and not mask.is_hint and uniform_value(op.inputs[2]) == fill:
+        return mask.extent, *cleared_outside(op.inputs[1], fill)
+    return ()
 
 
 def _mask(condition: Value) -> Mask | None:

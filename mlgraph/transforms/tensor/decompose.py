@@ -49,6 +49,7 @@ from mlgraph.dialects.tensor import (
 )
 from mlgraph.dialects.tensor.movement import DISTINCT, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, half_behind, uniform_value
+from mlgraph.dialects.tensor.padding import Axes, Extent, Extents, cleared_outside, masked
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Pass, Run
 from mlgraph.transforms.kernel.combiners import LONGEST_DOT
@@ -63,6 +64,7 @@ from mlgraph.transforms.tensor.write_through import WRITE_THROUGH
 
 AGREED = "mlg.agreed"  # on a scatter whose repeats of an index all store the same
 GPU_SCAN_LENGTH = 32  # elements that one thread scans in a row
+SHORTEST_ROW = 256  # of a stage of a reduction that is worth ending at a run-time size
 MOST_F32_REPEATS = 256  # additions to the average element of a scatter's result
 
 
@@ -195,21 +197,42 @@ def _split_product(rewriter: Rewriter, op: ContractOp) -> Value | None:
 def _split_reduction(rewriter: Rewriter, op: ReduceOp) -> Value | None:
     """The cuts depend on the shape alone, so the bits never depend on the number of threads."""
     shape, kind = op.x.type.shape, op.kind.data
+    identity = REDUCTIONS[kind].identity(op.type.dtype)
+    extents = cleared_outside(op.x, identity)
+
+    def in_two_stages(x: Value, last: Sequence[int], axes: Sequence[int], counts: Extents = ()) -> Value:
+        """Partial results that hold only padding are padding too."""
+        parts = rewriter.reduce(x, kind, last)
+        kept = [axis for axis in range(len(x.type.shape)) if axis not in last]
+        moved = Axes(x.type.shape, parts.type.shape, {axis: n for n, axis in enumerate(kept)}).moved
+        for extent in counts or moved(cleared_outside(x, identity)):
+            parts = masked(rewriter, parts, extent, fill=identity)
+        return rewriter.reshape(rewriter.reduce(parts, kind, axes), op.type.shape)
+
     axes = [axis for axis in op.axes.data if shape[axis] > 1]
     gaps = [n for n in range(1, len(axes)) if prod(shape[axes[n - 1] + 1 : axes[n]]) > 1]
     if gaps:
-        inner = rewriter.reduce(op.x, kind, axes[gaps[-1] :])
-        return rewriter.reshape(rewriter.reduce(inner, kind, axes[: gaps[-1]]), op.type.shape)
+        return in_two_stages(op.x, axes[gaps[-1] :], axes[: gaps[-1]])
     before, length, after = frame_of(shape, axes)
     if (chunk := _chunk_length(rewriter, op, before, length, after)) is None:
         return None
-    x = rewriter.reshape(op.x, (before, length, after))
+    periods = {each.stride * each.bound // after: each for each in extents if each.stride >= after}
+    if row := max(
+        (each for each in periods if SHORTEST_ROW <= each < length and length % each == 0), default=0
+    ):
+        return in_two_stages(rewriter.reshape(op.x, (before, length // row, row, after)), [2], [1])
+    x, outermost = rewriter.reshape(op.x, (before, length, after)), periods.get(length)
     if op.type.device == "gpu":  # where a guard costs less than another launch
         length = -(-length // chunk) * chunk
-        x = rewriter.pad_axis(x, 1, 0, length, fill=REDUCTIONS[kind].identity(op.type.dtype))
+        x = rewriter.pad_axis(x, 1, 0, length, fill=identity)
     count, rest = divmod(length, chunk)
     chunks = rewriter.reshape(rewriter.slice_axis(x, 1, 0, count * chunk), (before, count, chunk, after))
-    total = rewriter.reshape(rewriter.reduce(rewriter.reduce(chunks, kind, [2]), kind, [1]), op.type.shape)
+    counts: Extents = ()
+    if outermost and count >= SHORTEST_ROW:
+        filled = rewriter.map("multiply", outermost.size, outermost.stride // after)
+        needed = rewriter.map("floor_divide", rewriter.map("add", filled, chunk - 1), chunk)
+        counts = (Extent(rewriter.map("minimum", needed, count), after, count),)
+    total = in_two_stages(chunks, [2], [1], counts)
     if not rest:
         return total
     last = rewriter.reshape(
