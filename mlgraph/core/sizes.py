@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 from mlgraph.core.errors import CompileError
 
 MOST_SPLIT_ATOMS = 4  # minima and maxima in one size, each of which doubles the work of bounding it
+LONGEST_FORMULA = 30_000  # characters. Each level of a recursion may double it
 
 # What a derived atom does, under the name that the elementwise table has for it.
 _DERIVED: Mapping[str, Callable[[int, int], int]] = MappingProxyType(
@@ -83,6 +84,15 @@ class Size(_InShapes):
             cases = [interval_of(self + (each - _of_atom(atom)) * factor) for each in atom.operands]
             pick = max if (atom.fn == "maximum") == (factor > 0) else min
             low, high = max(low, pick(x[0] for x in cases)), min(high, pick(x[1] for x in cases))
+        quotients = [(x[0], factor) for x, factor in self.terms if len(x) == 1 and _divides_by_number(x[0])]
+        if 0 < len(quotients) <= MOST_SPLIT_ATOMS and len(self.terms) > 1:  # `2 * (N // 2)` is `N` or `N - 1`
+            (atom, factor), (numerator, divisor) = quotients[0], quotients[0][0].operands
+            least, most = interval_of((self - _of_atom(atom) * factor) * divisor + numerator * factor)
+            slack = -factor * (divisor - 1)
+            low, high = (
+                max(low, -(-(least + min(slack, 0)) // divisor)),
+                min(high, (most + max(slack, 0)) // divisor),
+            )
         return low, high
 
     def at(self, values: Mapping[str, int]) -> int:
@@ -170,6 +180,10 @@ class Size(_InShapes):
 
     def __repr__(self) -> str:
         return f"<{self} with {', '.join(f'{atom.name} <= {atom.high}' for atom in self.roots)}>"
+
+
+def _divides_by_number(atom: Atom) -> bool:
+    return atom.fn == "floor_divide" and not isinstance(atom.operands[1], Size)
 
 
 def _terms_of(size: int) -> Iterable[tuple[Monomial, int]]:
@@ -302,4 +316,10 @@ def _derived(fn: str, *facts: int) -> int:
     first, second, low, high = facts
     left, right = (f"({each})" if " " in str(each) else str(each) for each in (first, second))
     name = f"({left} // {right})" if fn == "floor_divide" else f"{fn[:3]}({first}, {second})"
+    if len(name) > LONGEST_FORMULA:
+        sizes = ", ".join(atom.name for atom in roots_of((first, second)))
+        raise RunTimeSizeError(
+            f"a size that comes from {sizes} has too long a formula",
+            hint="recursion cannot follow a run-time size: write a loop, or leave out the bound",
+        )
     return _of_atom(Atom(name, low, high, fn, (first, second)))

@@ -87,6 +87,8 @@ def test_a_bad_bound_is_refused(parameters, bounds, words):
         "return zeros([2 * B + 1]), ones([B // 2, B % 3], i8), x[:B - 1], x[B // 2:], reshape(x, [3, -1])",
         "return array(x.shape), x.shape == [1, 3], B in [0, 4], cast(x, f16) * B, sum(x > 0, 0)",
         "return (B + 1) ** -1, 2.0 * 2 ** -B, full([2], 100, u8) < 100 * B, full([2], 9, i8) + B",
+        "return (B > 0) + (B > 2), floor(B * 0.8), round(B / 8), x[:ceil(B / 3)], not B > 1, (B > 1) * x",
+        "if B % 2 == 1 { x = pad(x, [[0, 1], [0, 0]]) }; return x, x[B // 2:], zeros([B - B // 3, B % 4])",
         "return var(x, 0), attention(x.T, x.T, x.T), avg_pool1d(pad(x.T[None], 2), 3, 2, 1)",
     ],
 )
@@ -110,6 +112,8 @@ def test_a_parameter_may_have_a_size_in_terms_of_another():
         ("return [x[i] for i in range(B)]", "only a 'for' statement can go through it"),
         ("return split(x, B + 1)", r"the size B \+ 1 is known only at run time, but the number of parts"),
         ("return vmap(lambda r: r[r > 0])(x)", "the rows of vmap cannot give a tensor of the size"),
+        ("return zeros([ceil(B / 2)])", "it depends on the run-time size B"),
+        ("return x[nonzero(x)]", "a list of tensors is not an index"),
         ("return x[7]", "out of range"),
         ("return x + ones([7, 3])", r"f32\[B, 3\] and f32\[7, 3\]"),
     ],
@@ -126,6 +130,7 @@ def test_what_no_size_can_do_is_a_compile_error(body, words):
         ("return x + ones([4, 3])", "B and 4"),
         ("return max(x[2:], axis=0)", "empty"),
         ("return reshape(x, [4, -1])", "reshape"),
+        ("return x / 2 ** (80 - 10 * len(x) + 9 * (4 - len(x)))", "does not fit in i64"),
         ("return 12 // (len(x) - 2)", "division by zero"),
         ("return ones([2], u8) + (len(x) - 3)", "the size B - 3 does not fit in u8"),
         ("return x[[True, False, True, True]]", "the mask"),
@@ -174,6 +179,16 @@ def test_a_graph_that_keeps_its_found_sizes_to_itself_is_compiled_once():
     main = mlgraph.loads(text, "reference").main
     assert_same(main(X)[1:], [X[X > 0], -X[X < 0]])
     assert len(re.findall(r'mlg_tensor.func.*"damp', main.emit("tensor"))) == 1
+
+
+def test_a_recursion_on_halves_ends_or_is_refused():
+    text = """
+    graph total(y) { return sum(y) if len(y) <= 1 else total(y[len(y) // 2:]) + total(y[:len(y) // 2]) }
+    graph main(x: f32[N]) { return total(x) }
+    """
+    assert mlgraph.loads(text, "reference", bounds={"N": 3}).main(X[0]) == 2
+    with pytest.raises(mlgraph.CompileError, match="a size that comes from N has too long a formula"):
+        mlgraph.loads(text, "reference", bounds={"N": 1000}).main(X[0])
 
 
 def test_a_small_bound_does_not_excuse_a_tensor_that_cannot_fit():

@@ -31,6 +31,7 @@ def test_arithmetic_on_sizes_agrees_with_that_on_numbers():
         lambda b, t, low, high: t - low(t, 3),
         lambda b, t, low, high: high(t - b, 0) * 2 + (3 * t + 7) // 2 % 4,
         lambda b, t, low, high: -((1 - t) // 3) - low(b, t) + b * b,
+        lambda b, t, low, high: 3 * (t // 4) - 2 * ((b - t) // 3) - b + t % 5,
     ]
     for formula in formulas:
         size = formula(b, t, smaller, larger)
@@ -38,7 +39,7 @@ def test_arithmetic_on_sizes_agrees_with_that_on_numbers():
         assert {key: size.at(dict(zip("BT", key))) for key in values} == values
         low, high = interval_of(size)
         assert low <= min(values.values()) and max(values.values()) <= high
-    assert interval_of(t - smaller(t, 3)) == (0, 6)
+    assert [interval_of(x) for x in (t - smaller(t, 3), t - t // 2, t % 4)] == [(0, 6), (0, 5), (0, 3)]
     assert (exact_quotient(6 * b * t, 2 * t), exact_quotient(b * t + 1, t)) == (3 * b, None)
     with pytest.raises(mlgraph.CompileError, match="the size 2 \\* B is known only at run time"):
         range(2 * b)
@@ -109,3 +110,17 @@ def test_long_reductions_are_cut_into_chunks_that_may_be_all_padding(loads, size
         loads(text).f(x), (x.argmax(), x.argmin(), x.max(), x.sum(), x.cumsum(dtype="d"))
     ):
         assert_allclose(got, expected, 1e-5)
+
+
+def test_each_stage_of_a_reduction_stops_at_the_sizes(compiled_device):
+    text = """
+    graph f(x: f32[N <= 1000], y: f32[M <= 3000000], z: f32[A <= 300, 2, C <= 300]) {
+        return sum(abs(x[:, None] - x)), max(x[:, None] * x), y @ y, min(y), sum(z, [0, 2])[1]
+    }
+    """
+    f, x, z = mlgraph.loads(text, compiled_device).f, normal(37), normal(5, 2, 7)
+    for y in (normal(20_000), normal(3)):
+        wanted = abs(x[:, None] - x).sum(), np.outer(x, x).max(), y @ y, y.min(), z[:, 1].sum()
+        assert_allclose(f(x, y, z), wanted, 1e-5)
+    kernels = members(parse_module(f.emit("buffered", x, y, z)), KernelOp)
+    assert all(has_hints(each.block) for each in kernels if each.traffic.data > 1000)

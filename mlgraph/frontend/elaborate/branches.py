@@ -8,9 +8,10 @@ from typing import Any
 
 from xdsl.ir import Block
 
+from mlgraph.core.elements import Shape
 from mlgraph.core.errors import CompileError
 from mlgraph.core.messages import Message
-from mlgraph.core.sizes import bound_of, may_be_alike
+from mlgraph.core.sizes import bound_of, is_static
 from mlgraph.dialects.base import block_of
 from mlgraph.dialects.tensor import EmptyOp, IfOp, YieldOp
 from mlgraph.dialects.types import Value
@@ -101,6 +102,10 @@ def join(function: Function, condition: Value, scopes: Sequence[Scope], sides: S
     }
 
 
+def _differ_only_at_run_time(first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(a == b or not is_static((a, b)) for a, b in zip(first, second))
+
+
 @dataclass(frozen=True)
 class _Output:
     """Stands for a tensor until the branch that gives it is made."""
@@ -145,7 +150,7 @@ class _Outputs:
         tensors = [each for each in pair if isinstance(each, Tensor | Cell)]
         numeric = all(isinstance(each, Tensor | Cell) or _is_numeric(each) for each in pair)
         shapes = {each.shape for each in tensors if each.shape or not is_weak(each)}
-        if numeric and len(shapes) > 1 and may_be_alike(*shapes):
+        if numeric and len(shapes) > 1 and _differ_only_at_run_time(*shapes):
             return self._from_both_sides(*self._with_chosen_sizes(pair))
         if not numeric or len(shapes) > 1 or not (tensors or all(map(is_number, pair))):
             return None

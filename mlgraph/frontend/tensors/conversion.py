@@ -27,7 +27,7 @@ from mlgraph.frontend import limits
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.promotion import combine, form_of, is_weak, outranks, own_dtype
 from mlgraph.frontend.tensors.run_time_hints import hint_for
-from mlgraph.frontend.tensors.sizes import may_hold, size_in
+from mlgraph.frontend.tensors.sizes import may_hold, size_in, sizes_behind
 from mlgraph.frontend.tensors.values import (
     Builtin,
     Cell,
@@ -207,6 +207,11 @@ def as_int(value: Any, what: str) -> int:
         return int(value)
     if isinstance(value, Tensor) and value.stands_for is not None:
         value.stands_for.refuse(what)
+    if isinstance(value, Tensor) and (sizes := sizes_behind(value.value)):
+        raise CompileError(
+            f"{what} must be known at compile time, but it depends on the run-time size {sizes[0]}",
+            hint="only +, -, *, //, %, min and max of sizes give a size: ceil(N / 2) is (N + 1) // 2",
+        )
     if isinstance(value, Tensor | Cell):
         message = Message(
             "{} must be known at compile time, but it is a run-time {}", what, describe_value(value)

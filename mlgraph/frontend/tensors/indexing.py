@@ -42,6 +42,9 @@ class Selection:
 
     def __init__(self, function: Function, x: Value, items: Sequence[Any]) -> None:
         self._function, self._x = function, x
+        if any(isinstance(item, tuple) and _are_tensors(item) for item in items):
+            hint = "write 'i, j = nonzero(mask)' and x[i, j], or x[mask]; for one axis, use stack(...)"
+            raise CompileError("a list of tensors is not an index", hint=hint)
         items = with_masks_as_indices(function, x, items)
         self._starts, self._steps = [0] * len(x.type.shape), [1] * len(x.type.shape)
         self._sizes = list(x.type.shape)
@@ -193,6 +196,10 @@ class Selection:
             )
             self._starts[axis] = 0 if step > 0 else span
             self._offsets[axis] = function.add(CheckIndexOp(lowest, 0, size - span, message))
+
+
+def _are_tensors(items: Sequence[Any]) -> bool:
+    return bool(items) and all(isinstance(each, Tensor) and each.shape for each in items)
 
 
 def _as_end(end: Any) -> Any:

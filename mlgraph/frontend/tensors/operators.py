@@ -40,7 +40,7 @@ from mlgraph.frontend.tensors.conversion import (
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.products import matmul
 from mlgraph.frontend.tensors.promotion import combine, common_dtype, is_weak, own_dtype, strength_of
-from mlgraph.frontend.tensors.sizes import EXTREMA, as_seen, on_sizes, size_in, sizes_in
+from mlgraph.frontend.tensors.sizes import EXTREMA, as_seen, on_sizes, size_in, sizes_behind, sizes_in
 from mlgraph.frontend.tensors.values import (
     SparseMatrix,
     Strength,
@@ -100,7 +100,11 @@ def binary(function: Function, symbol: str, left: Any, right: Any) -> Any:
         return result
     if symbol == "**" and (sizes := sizes_in((left, right))) and interval_of(sizes[1])[0] < 0:
         left = binary(function, "*", left, 1.0)  # as for numbers, a negative power is a float
-    if symbol == "+" and own_dtype(left) == own_dtype(right) == "bool":
+    if (
+        symbol == "+"
+        and own_dtype(left) == own_dtype(right) == "bool"
+        and not (is_weak(left) and is_weak(right))
+    ):
         return apply(function, "or", [left, right])
     return apply(function, _BINARY[symbol][0], [left, right])
 
@@ -133,6 +137,8 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
         return as_seen(function, EXTREMA[name](*sizes))
     if name == "abs" and (sizes := sizes_in(operands)):
         return as_seen(function, EXTREMA["maximum"](sizes[0], -sizes[0]))
+    if name in ("floor", "ceil", "round") and _is_float_of_sizes(operands[0]):  # as for a number, an integer
+        return Tensor(function.cast(function.map(name, operands[0].value), "i64"), Strength.WEAK)
     if name in ("left_shift", "right_shift"):
         operands = [operands[0], _as_count(function, *operands)]
     row = FUNCTIONS[name]
@@ -159,6 +165,10 @@ def apply(function: Function, name: str, operands: Sequence[Any]) -> Any:
     if row.predicate and is_weak(result):  # floats were compared, and perhaps their twins too
         return Tensor(result.values[-1] if real_of(dtype) == "f32" else result.value, Strength.INDEX)
     return result
+
+
+def _is_float_of_sizes(x: Any) -> bool:
+    return isinstance(x, Tensor) and is_weak(x) and is_float(x.dtype) and bool(sizes_behind(x.value))
 
 
 def _as_count(function: Function, shifted: Any, count: Any) -> Any:

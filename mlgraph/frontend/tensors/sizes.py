@@ -12,12 +12,13 @@ from xdsl.irdl import irdl_op_definition, prop_def, result_def
 
 from mlgraph.core.elements import Shape
 from mlgraph.core.errors import CompileError
-from mlgraph.core.sizes import Size, bound_of, decided, is_static, larger, smaller
+from mlgraph.core.sizes import Size, bound_of, decided, interval_of, is_static, larger, smaller
 from mlgraph.dialects.attributes import Int
 from mlgraph.dialects.base import Op, operand_of
-from mlgraph.dialects.tensor import AssertOp, PadOp, SliceOp
+from mlgraph.dialects.tensor import AssertOp, CastOp, ConstantOp, MapOp, PadOp, SliceOp
 from mlgraph.dialects.types import TensorType, Value
 from mlgraph.frontend import limits
+from mlgraph.frontend.tensors.differences import computed_from
 from mlgraph.frontend.tensors.function import Function
 from mlgraph.frontend.tensors.values import Strength, Tensor, leaves_of
 
@@ -109,6 +110,8 @@ def on_sizes(function: Function, symbol: str, left: Any, right: Any) -> Any:
     if sizes := sizes_in((left, right)):
         if symbol in ("//", "%") and not may_hold(function, sizes[1], "!=", 0, "division by zero"):
             raise CompileError("division by zero")
+        if symbol == "*" or (symbol == "**" and interval_of(sizes[1])[0] >= 0):
+            _require_no_overflow(function, symbol, *sizes)
         if symbol in _ARITHMETIC:
             return as_seen(function, _ARITHMETIC[symbol](*sizes))
         if symbol == "**" and isinstance(right, int) and 0 <= right <= limits.RANK:
@@ -123,7 +126,24 @@ def on_sizes(function: Function, symbol: str, left: Any, right: Any) -> Any:
             outcome = not outcome if isinstance(outcome, bool) else function.map("xor", outcome, True)
     else:
         return None
-    return outcome if isinstance(outcome, bool | None) else Tensor(outcome, Strength.INDEX)
+    return outcome if isinstance(outcome, bool | None) else Tensor(outcome, Strength.WEAK)
+
+
+def _require_no_overflow(function: Function, symbol: str, left: int, right: int) -> None:
+    """The static program has exact integers here."""
+    most, other = (max(map(abs, interval_of(each))) for each in (left, right))
+    if (most * other if symbol == "*" else most ** min(other, 64)) >= 2**63:
+        operands = (function.cast(size_value(function, each), "f64") for each in (left, right))
+        rough = function.map("abs", function.map("multiply" if symbol == "*" else "power", *operands))
+        message = f"({left}) {symbol} ({right}) does not fit in i64: make one side a float"
+        function.insert(AssertOp(function.map("less", rough, 2.0**63), message))
+
+
+def sizes_behind(value: Value) -> list[int]:
+    """If it is arithmetic on run-time sizes and numbers alone, and so a number in the static program."""
+    ops = [each.owner for each in computed_from(value)]
+    is_number = all(isinstance(op, SizeOp | ConstantOp | MapOp | CastOp) for op in ops)
+    return [op.size.data for op in ops if is_number and isinstance(op, SizeOp)]
 
 
 def _are_known_but_for_sizes(values: tuple[Any, Any]) -> bool:
