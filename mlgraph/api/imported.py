@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import pickle
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -63,8 +65,8 @@ class TranslatedSource(TextSource):
 class _Translation(NamedTuple):
     text: str
     legend: Legend
-    external: list[str]  # the files that hold the model's data
-    weights: Path
+    weights: str
+    digests: dict[str, str | None]  # of the model, the files that hold its data, and the weights
 
 
 class ImportedSource(TranslatedSource):
@@ -79,31 +81,33 @@ class ImportedSource(TranslatedSource):
             folder = Path(self._scratch.name)
         else:
             folder = cache.directory / "weights"
-        content = content_of(path)
-        key = key_of("imported", os.path.abspath(path), content)
-        entry = key_of(key, _compiler_version())
-        kept = self._if_intact(cache.get(entry), folder, key)
-        translation = kept or _translated(path, content, folder, key)
-        super().__init__(path, translation.text, translation.legend, consts, cache, ranks)
+        entry = key_of("imported", os.path.abspath(path), str(folder), _compiler_version())
+        kept = self._if_unchanged(cache.get(entry))
+        text, legend, weights, digests = kept or _translated(path, folder)
+        super().__init__(path, text, legend, consts, cache, ranks)
         if not kept:
-            cache.put(entry, pickle.dumps((translation, self.versions.digest(str(translation.weights)))))
+            digests[weights] = self.versions.digest(weights)
+            cache.put(entry, pickle.dumps(_Translation(text, legend, weights, digests)))
         self.outline = self.outline._replace(graphs={"main": self.outline.graphs["main"]})
 
-    def _if_intact(self, stored: bytes | None, folder: Path, key: str) -> _Translation | None:
+    def _if_unchanged(self, stored: bytes | None) -> _Translation | None:
         if stored is None:
             return None
-        entry: tuple[_Translation, str | None] = pickle.loads(stored)  # which the cache has verified
-        translation, digest = entry
-        weights, versions = translation.weights, FileVersions()
-        if (
-            _weights_file(folder, key, translation.external) != weights
-            or versions.digest(str(weights)) != digest
-        ):
+        translation: _Translation = pickle.loads(stored)  # the cache has verified its entry
+        versions = FileVersions()
+        # The weights are as large as the model, and hashing lets other threads run.
+        weights = threading.Thread(target=versions.digest, args=[translation.weights])
+        weights.start()
+        found = {
+            each: FileVersions().digest(each) for each in translation.digests if each != translation.weights
+        }
+        weights.join()
+        if found | {translation.weights: versions.digest(translation.weights)} != translation.digests:
             return None
         self.versions = versions  # so that the weights are hashed once
         with contextlib.suppress(OSError):
-            if time.time() - weights.stat().st_mtime > USE_RESOLUTION:
-                os.utime(weights)
+            if time.time() - os.path.getmtime(translation.weights) > USE_RESOLUTION:
+                os.utime(translation.weights)
         return translation
 
 
@@ -128,20 +132,19 @@ def write_weights(path: Path, arrays: Mapping[str, Array], durable: bool = True)
         write_checkpoint(path, Checkpoint(arrays), durable=durable)
 
 
-def _translated(path: str, content: bytes, folder: Path, key: str) -> _Translation:
+def _translated(path: str, folder: Path) -> _Translation:
+    content = content_of(path)
     with compiling():
         external, translate = read_model(path, content)
-        weights = _weights_file(folder, key, external)
+        digests = {each: FileVersions().digest(each) for each in external}
+        digests[os.path.abspath(path)] = hashlib.sha256(content).hexdigest()
+        weights = folder / f"{key_of(digests)}.safetensors"
         imported = translate(str(weights))
     with contextlib.suppress(OSError):  # writing into the folder reports it
         folder.mkdir(mode=0o700, exist_ok=True)
     _trim(folder)
     write_weights(weights, imported.arrays, durable=False)  # their digest tells if a crash has cut them short
-    return _Translation(imported.text, imported.legend, external, weights)
-
-
-def _weights_file(folder: Path, key: str, external: list[str]) -> Path:
-    return folder / f"{key_of(key, *map(FileVersions().digest, external))}.safetensors"
+    return _Translation(imported.text, imported.legend, str(weights), digests)
 
 
 def _trim(folder: Path) -> None:
