@@ -69,6 +69,13 @@ def test_a_softmax_reads_its_argument_in_place_and_needs_no_mask():
     assert "mlg_kernel.inside" not in lowered and "mlg_buffer.temporary" not in lowered
 
 
+def test_rows_of_a_run_time_length_go_straight_to_their_places_in_the_result(compiled_device):
+    step = mlgraph.load(WORKLOADS / "softmax.mlg", compiled_device, bounds={"Classes": 512}).step
+    for x in (normal(64, 512), normal(64, 77)):
+        assert_allclose(step(x), 2 * np.exp(x) / np.exp(x).sum(1, keepdims=True), 1e-5)
+    assert len(members(parse_module(step.emit("buffered", x)), KernelOp)) == 1
+
+
 PROGRAMS = {
     "layers": "h = tanh(reshape(x, [B * T, 32]) @ w); return grad(sum(softmax(h @ w, 0) ** 2), w)",
     "attention": "return grad(sum(attention(x @ w, x, x, causal=True) ** 2), w)",

@@ -28,6 +28,7 @@ from mlgraph.dialects.tensor import (
     IotaOp,
     MapOp,
     PadOp,
+    ScatterOp,
     UpdateOp,
 )
 from mlgraph.dialects.tensor.movement import View
@@ -181,6 +182,9 @@ class Body(KernelBuilder):
             elif isinstance(op, UpdateOp):
                 scalar = self.element(op.part, position)
                 stores.append((scalar, value, views.in_whole(op, position, self.index_of)))
+            elif isinstance(op, ScatterOp):
+                index = views.in_indexed(op.type.shape, op.axis.data, op.indices, position, self.index_of)
+                stores.append((self.element(op.updates, position), value, index))
             elif isinstance(op, ConcatenateOp) and root.piece:
                 scalar = self.element(root.piece[0], position)
                 stores.append((scalar, value, views.in_concatenation(op, *root.piece, position)))

@@ -7,7 +7,7 @@ group with loops like its own, or else starts a new one. It may join only if all
 2. It reads another member only at its own position, or its own row, so no point waits for another.
 3. Both run on one device over the same points, and reduce along the same axes if they reduce.
 4. It has no schedule of its own, as a product, a scan, a scatter or a check has. Only a product takes
-   followers, which become its epilogue.
+   followers, which become its epilogue. But a scatter to distinct places may follow a reduction.
 
 A root that will overwrite memory also waits for that memory's readers, which spares a copy.
 """
@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from mlgraph.dialects.base import Op
 from mlgraph.dialects.index import Index, Symbol
 from mlgraph.dialects.tensor import ArgReduceOp, ReduceOp, ScatterOp, UpdateOp
-from mlgraph.dialects.tensor.movement import without_reshapes
+from mlgraph.dialects.tensor.movement import DISTINCT, without_reshapes
 from mlgraph.dialects.tensor.ops import Primitive, TransferOp
 from mlgraph.dialects.types import Value
 from mlgraph.transforms.base import Run
@@ -152,7 +152,7 @@ class _Grouper:
             if self._made_in.get(value) != group.order:
                 continue
             producer = self._roots.by_value[value][0]
-            if producer.kind == "piece":
+            if producer.kind in ("piece", "scatter"):
                 return "it reads a tensor that is assembled from pieces"
             expected = position
             if frame and group.is_per_row(producer) and root.size == group.size:
@@ -174,12 +174,9 @@ class _Grouper:
 
 def _mismatch(group: Group, root: Root) -> str:
     head = group.first
-    if head.kind in ("scan", "scatter", "check") or root.kind in (
-        "scan",
-        "scatter",
-        "check",
-        "product",
-        "sparse",
+    ends_rows = DISTINCT in root.op.attributes and group.frame and root.size == group.size
+    if head.kind in ("scan", "scatter", "check") or not (
+        root.kind in ("map", "piece", "reduce") or ends_rows
     ):
         alone = root.kind if root.kind not in ("map", "piece", "reduce") else head.kind
         return f"a {'sparse product' if alone == 'sparse' else alone} needs a schedule of its own"
