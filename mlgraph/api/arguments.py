@@ -25,6 +25,7 @@ from mlgraph.core.elements import (
     is_float,
     is_inexact,
     is_integer,
+    rounded_to,
 )
 from mlgraph.core.errors import InputError, did_you_mean
 from mlgraph.core.signature import (
@@ -237,8 +238,7 @@ def as_array(value: Any, what: str, dtype: str | None = None, exact: bool = Fals
         require_real(array, dtype, what)
         if array.size and not is_inexact(dtype):
             _require_fit(array, dtype, what)
-        with np.errstate(over="ignore"):
-            array = array.astype(NUMPY_TYPES[dtype], order="C")
+        array = rounded_to(array, dtype)
     return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
 
 

@@ -221,6 +221,17 @@ def widened(array: Array) -> Array:
     return array.astype(np.float32) if dtype_of(array.dtype) in _HALVES else array
 
 
+def rounded_to(array: Array, dtype: str) -> Array:
+    """`astype`, with one rounding of an `f64`. Before 0.7, `ml_dtypes` goes through the nearest `f32`."""
+    with np.errstate(over="ignore"):
+        if dtype == "bf16" and array.dtype == np.float64:
+            exact, array = array, np.array(array, np.float32)
+            bits = array.view(np.uint32)
+            # Of the two neighbours, the odd one: it is no tie between halves.
+            bits[...] = bits - (np.abs(array) > np.abs(exact)) | (array != exact)
+        return array.astype(NUMPY_TYPES[dtype], order="C")
+
+
 def describe(dtype: str, shape: Sequence[object]) -> str:
     """A type as users write it."""
     return f"{dtype}[{', '.join(map(str, shape))}]" if shape else dtype
@@ -231,7 +242,7 @@ def convert(values: Array, dtype: str) -> Array:
     values, target = widened(values), NUMPY_TYPES[dtype]
     with np.errstate(all="ignore"):
         if values.dtype.kind != "f" or not is_integer(dtype):
-            return values.astype(target)
+            return rounded_to(values, dtype) if dtype == "bf16" else values.astype(target)
         low, high = integer_range(dtype)
         too_high, too_low = values >= float(high + 1), values <= float(low)
         inside = np.where(too_high | too_low | np.isnan(values), 0, values).astype(target)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, is_complex
+from mlgraph.core.elements import Array, is_complex, rounded_to
 from mlgraph.core.errors import InputError
 from mlgraph.core.signature import Sparse
 
@@ -36,11 +36,11 @@ class CompressedMatrix:
         self.type = Sparse(dtype, tuple(map(int, matrix.shape)), stored)
         self.starts: Array = rows.indptr.astype(np.int64)
         self.columns: Array = rows.indices[:stored].astype(np.int32)
-        self.values: Array = rows.data[:stored].astype(NUMPY_TYPES[dtype])
+        self.values: Array = rounded_to(rows.data[:stored], dtype)
 
     def converted(self, dtype: str) -> CompressedMatrix:
         other = copy.copy(self)
-        other.type, other.values = self.type._replace(dtype=dtype), self.values.astype(NUMPY_TYPES[dtype])
+        other.type, other.values = self.type._replace(dtype=dtype), rounded_to(self.values, dtype)
         vars(other).pop("t_values", None)
         return other
 

@@ -9,7 +9,16 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from mlgraph.core.elements import NUMPY_TYPES, Array, as_pairs, is_complex, is_float, is_half, is_inexact
+from mlgraph.core.elements import (
+    NUMPY_TYPES,
+    Array,
+    as_pairs,
+    is_complex,
+    is_float,
+    is_half,
+    is_inexact,
+    rounded_to,
+)
 from mlgraph.dialects.types import ScalarType, Short
 
 
@@ -90,7 +99,8 @@ class Elements(Short[tuple[str, bytes]]):
     @staticmethod
     def of(values: object, dtype: str) -> Elements:
         with np.errstate(over="ignore", invalid="ignore"):
-            array = np.asarray(np.asarray(values, float) if is_half(dtype) else values, NUMPY_TYPES[dtype])
+            values = rounded_to(np.asarray(values, float), dtype) if is_half(dtype) else values
+            array = np.asarray(values, NUMPY_TYPES[dtype])
         if is_inexact(dtype) and (array != array).any():
             array = as_pairs(np.asarray(array, order="C"))
             array = np.where(array != array, array.dtype.type(np.nan), array)  # text keeps no payload

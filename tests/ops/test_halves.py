@@ -47,9 +47,21 @@ def test_every_half_widens_exactly_and_every_tie_rounds_to_even(name, device):
     assert_same(widened, wide)
     assert_same(back, every)
     assert_same(rounded, near.astype(kind))
-    assert_same(from_f64, nearer.astype(kind))
+    sides = near[[0, 2]].astype(kind)  # what lies beside a tie rounds alike, however near it is
+    assert_same(from_f64, sides)
     assert_array_equal(bits, every.view(np.uint16))
     assert_array_equal(neighbours.astype("f"), np.nextafter(every, every[::-1]).astype("f"))
+
+
+def test_a_number_beside_a_tie_is_rounded_once_however_it_arrives(name, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    low, step = (2**40, 2**33) if name == "bf16" else (2**12, 4)
+    np.save("x.npy", x := low + step / 2 + np.array([1, -1]) * low / 2**40)
+    text = f"""graph main(x: HALF[2], y: f64[2]) {{
+        return x, cast(y, HALF), array({x.tolist()}, HALF), load("x.npy", dtype=HALF), -cast(-y, HALF)
+    }}"""
+    results = run(text, name, device, x, x)
+    assert [each.astype("d").tolist() for each in results] == [[low + step, low]] * 5
 
 
 def test_a_fused_chain_rounds_after_each_operation(name, device):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlgraph.core.conversion import as_supported
-from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, dtype_of, is_float
+from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, dtype_of, is_float, rounded_to
 from mlgraph.core.errors import Error, InputError, did_you_mean
 from mlgraph.core.signature import Dense
 from mlgraph.exec.storage.rank_parts import first_names
@@ -65,16 +65,20 @@ def float_tensor_type(path: str, key: str) -> Dense | None:
 
 def read_into(array: Array, path: str, key: str) -> None:
     """Fill a contiguous array. Weights, which are the largest files, take no memory on the way."""
+
+    def converted(part: Array) -> Array:
+        return rounded_to(part, "bf16") if dtype_of(array.dtype) == "bf16" != dtype_of(part.dtype) else part
+
     if path.lower().endswith(".safetensors"):
         with closing(TensorFile(path)) as archive:
             name = _chosen_tensor(archive, key)
             require_shape(archive.shape(name), array.shape, path)
-            archive.read_into(name, array)
+            archive.read_into(name, array, converted)
     else:
         content = read_array(path, key, exact=True)
         require_shape(content.shape, array.shape, path)
         with np.errstate(over="ignore"):
-            array[...] = content
+            array[...] = converted(content)
 
 
 def require_shape(found: Shape, declared: Shape, path: str) -> None:
