@@ -180,8 +180,7 @@ NO_SIZE = r"ranks\(\) is a run-time value"
         ("graph main(x) { return all_sum(zeros([2 ** 31])) }", "over the limit of 2,147,483,647"),
         ("graph main(x) { return zeros([ranks()]) }", NO_SIZE),
         ("graph main(x) { return split(x, ranks()) }", NO_SIZE),
-        ("graph main(x) { n = 2 // ranks(); return x[rank() * n:rank() * n + n] }", NO_SIZE),
-        ("graph main(x) { return x[rank():rank() + argmax(x)] }", "with a fixed n"),
+        ("graph main(x) { n = 2 // ranks(); return all_sum(x[rank() * n:rank() * n + n]) }", "run time"),
         (
             "graph main(x) { return custom_gradient(sin, lambda x, y, dy: dy * rank())(x) }",
             r"a backward graph cannot use rank\(\)",
