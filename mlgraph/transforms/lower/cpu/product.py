@@ -80,7 +80,8 @@ class _Product:
         across = min(panels, 4) if self.copies_left or not self.copies_right else 1
         tasks = min(tasks, 8) if self.copies_left or self.copies_right else tasks
         shortest = 96 if self.copies_right and tasks > 2 else 4 * self.tile_rows
-        tallest = self.tallest // (2 if self.copies_left else 1)
+        # A copy that closes gaps is cheap, next to copying the right operand for twice as many blocks.
+        tallest = self.tallest // (2 if self.copies_left and not self.hints else 1)
         parts = max(ceil_div(rows, tallest), min(ceil_div(tasks, ceil_div(panels, across)), rows // shortest))
         while across > 1 and parts * ceil_div(panels, across) < tasks:
             across = ceil_div(across, 2)

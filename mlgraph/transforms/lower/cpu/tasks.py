@@ -15,13 +15,11 @@ from mlgraph.dialects.kernel import AddressOp, KernelOp
 from mlgraph.dialects.types import Buffer, IndexType, Scalar
 from mlgraph.transforms.base import take_block
 from mlgraph.transforms.kernel.builder import KernelBuilder, remove_unused
-from mlgraph.transforms.kernel.extents import Count, Limits, Packed, assumed_in, hints_in
+from mlgraph.transforms.kernel.extents import Count, Limits, Packed, assumed_in, has_hints, hints_in
 
 GRAIN = 120_000  # cheap operations in a task: a few microseconds, against about one to hand it over
 MOST_TASKS = 512
-MOST_BOUNDED_TASKS = (
-    64  # with run-time sizes, since each costs a little even if a call leaves it nothing to do
-)
+MOST_BOUNDED_TASKS = 64  # with run-time sizes: each costs a little, even if a call leaves it nothing to do
 
 
 class LooseLoops(Exception):
@@ -33,7 +31,7 @@ class Task(KernelBuilder):
         super().__init__(Block(arg_types=[buffer.type for buffer in kernel.buffers]))
         self.values.update(zip(kernel.buffers, self.block.args))
         self._kernel, self._entry = kernel, self.block
-        self._is_bounded = bool(hints_in(kernel.block))
+        self._is_bounded = has_hints(kernel.block)
 
     def count_for(self, work: int) -> int:
         return min(task_count(work), MOST_BOUNDED_TASKS if self._is_bounded else MOST_TASKS)
