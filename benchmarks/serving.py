@@ -10,6 +10,8 @@ Needs onnxruntime, and huggingface_hub unless --model names the file.
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import statistics
@@ -107,6 +109,8 @@ def race(arguments):
         from huggingface_hub import hf_hub_download
 
         model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    # As pip does for the peer. In a checkout with no bytecode, every start would compile its Python.
+    compileall.compile_dir(Path(importlib.util.find_spec("mlgraph").origin).parent, quiet=1)
     shapes = np.array([each["input_ids"].shape for each in requests(arguments.sentences, arguments.tokens)])
     (fewest, shortest), (most, longest) = shapes.min(0), shapes.max(0)
     print(
