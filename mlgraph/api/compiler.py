@@ -70,7 +70,8 @@ def to_interpretable(module: ModuleOp, options: Options) -> Interpretable:
             name = f"{kernel.symbol.data}_0"  # as in a plan, so that errors can tell which kernel it is
             kernel.properties["symbol"] = Text(name)
             prelude, (function,) = c_source([kernel])
-            sources[op] = f"{prelude}{function}void kernel(void **b, i64 task) {{ {name}(b, task); }}\n"
+            entry = f"void kernel(void **b, i64 task) {{ {name}(b, task); }}\n"
+            sources[op] = "\n".join((*prelude, function + entry))
     return Interpretable(module, sources, tuple(dict.fromkeys(context.remarks)))
 
 

@@ -197,9 +197,10 @@ class Plan(NamedTuple):
     undo: Undo
     arena_bytes: Mapping[str, int]
     live_peak_bytes: Mapping[str, int]
-    c_prelude: str
+    c_prelude: tuple[str, ...]  # in parts, which the plans of one export may share
     c_kernels: tuple[str, ...]  # apart, so that they can be compiled on every core
-    cuda: str
+    cuda_prelude: tuple[str, ...]
+    cuda_kernels: Mapping[str, str]  # by name
     remarks: tuple[Remark, ...] = ()
     pass_seconds: tuple[tuple[str, float], ...] = ()
     bounds: tuple[Bound, ...] = ()
@@ -211,7 +212,11 @@ class Plan(NamedTuple):
 
     @property
     def c(self) -> str:
-        return "\n".join((self.c_prelude, *self.c_kernels))
+        return "\n".join((*self.c_prelude, *self.c_kernels))
+
+    @property
+    def cuda(self) -> str:
+        return "\n".join((*self.cuda_prelude, *self.cuda_kernels.values()))
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

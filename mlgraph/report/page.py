@@ -110,11 +110,7 @@ def _code_of_kernels(plan: Plan) -> dict[str, str]:
         if call := kernel.library_call:
             arguments = ", ".join(f"{key}={value}" for key, value in call.arguments.items())
             code[kernel.name] = f"// {call.library}: {call.function}({arguments})"
-    names = {each.name for each in plan.kernels if each.device == "gpu"}
-    for function in re.split(r'^(?=extern "C" __global__)', plan.cuda, flags=re.MULTILINE)[1:]:
-        declared = (word for word in re.findall(r"\w+(?=\()", function) if word in names)
-        code.setdefault(next(declared, ""), function.rstrip())
-    return code
+    return code | {name: text.rstrip() for name, text in plan.cuda_kernels.items()}
 
 
 def _topics(facts: Facts) -> Iterator[str]:

@@ -63,7 +63,8 @@ def test_a_warp_multiplies_in_each_format_and_layout(gpu):
     ]
     a, b, c = operands = np.random.default_rng(0).integers(-2, 3, (3, SIDE, SIDE)).astype(np.float32)
     with device.session():
-        module = device.load(cuda_source(written), kernels)
+        prelude, functions = cuda_source(written)
+        module = device.load("\n".join((*prelude, *functions.values())), kernels)
         for (format_, is_transposed), kernel in zip(cases, kernels):
             bits, dtype = (np.float32, "f32") if format_ == "tf32" else (np.uint16, "u16")
             arrays = [device.upload(each.astype(FORMATS[format_]).view(bits)) for each in operands]

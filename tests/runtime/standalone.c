@@ -16,6 +16,7 @@ enum { I_AT = 0, LOG_AT = 64, RECORD_BYTES = 64, LOG_BYTES = 20 * RECORD_BYTES, 
 
 static float x[LENGTH], table[ROWS][COLUMNS], spare[ROWS][COLUMNS];
 static i64 arena[(LOG_AT + LOG_BYTES) / 8], failure;
+static MlgPool pool;
 
 static void advance(void **buffers, i64 task) {
     float *values = buffers[0];
@@ -54,13 +55,13 @@ static int poll(void *host, MlgUndo *undo) {
 int main(int argc, char **argv) {
     i64 threads = atoll(argv[1]), count = atoll(argv[2]), limit = atoll(argv[3]), polls = atoll(argv[4]);
     const i64 code[] = {
-        MLG_REPEAT, 60, COUNT, 0,
+        MLG_REPEAT, 61, -1, COUNT, 0,
             MLG_LAUNCH, 8, 0, (i64)advance, TASKS, 1, X, 0,
             MLG_SAVE, 24, TABLE, 0, 1, sizeof table[0], ROWS_AT, RECORD_BYTES,
                 MLG_LAUNCH, 14, 1, (i64)save_row, 1, 4, MLG_FRAME, I_AT, TABLE, 0, MLG_RECORD, 0, MLG_RECORD, ROWS_AT,
                 MLG_END, 2,
             MLG_LAUNCH, 10, 2, (i64)update_row, COLUMNS, 2, MLG_FRAME, I_AT, TABLE, 0,
-            MLG_LAUNCH, 12, 3, (i64)check_and_count, 1, 3, MLG_FRAME, I_AT, LIMIT, 0, MLG_ABSOLUTE, (i64)&failure,
+            MLG_LAUNCH, 12, 3, (i64)check_and_count, 1, 3, MLG_FRAME, I_AT, LIMIT, 0, MLG_FIXED, (i64)&failure,
             MLG_END, 2,
         MLG_COMMIT, 2,
         MLG_END, 2,
@@ -69,9 +70,9 @@ int main(int argc, char **argv) {
         for (int column = 0; column < COLUMNS; column++) table[row][column] = row * COLUMNS + column;
 
     MlgState state = {(char *)table, sizeof table, sizeof(float), 0};
-    MlgSchedule schedule = {code, 0, threads, &failure, 0, LOG_AT, LOG_BYTES, 1, &state};
+    MlgSchedule schedule = {code, 0, &pool, threads, &failure, 0, LOG_BYTES, 1, &state};
     char *bases[] = {0, (char *)arena, 0, (char *)&count, (char *)&limit, (char *)x, (char *)table};
-    MlgStatus status = mlg_run(&schedule, bases, (char *)spare, polls ? poll : 0, &polls);
+    MlgStatus status = mlg_run(&schedule, bases, (char *)arena + LOG_AT, (char *)spare, polls ? poll : 0, &polls);
 
     printf("%s\n", (const char *[]){"done", "committed", "failed", "interrupted"}[status]);
     for (int n = 0; n < LENGTH; n++) printf("%.9g ", x[n]);

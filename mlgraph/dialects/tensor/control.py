@@ -111,6 +111,7 @@ class FuncOp(Op):
     3. Its arguments are tensors. `parameters` and `reads` name them all, each name once on a device.
     4. `structure` is nested lists of `null`, strings, numbers of results, and tensors with run-time sizes.
        `{"vector": 0, "shape": [[1], 3]}` is the start of result 0, as rows of 3, and result 1 says how many.
+       It may also list each axis's `"formulas"`, as text, and `"bounds"`, for the header of an export.
     """
 
     name = "mlg_tensor.func"

@@ -1,13 +1,12 @@
 """Runs a plan on the CPU, in one native call.
 
-The steps become the words that runtime.h describes, and the signature an `Entry` of binding.c.
+The steps become words, and the signature an `Entry` of binding.c.
 """
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from enum import IntEnum
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +14,12 @@ import numpy as np
 
 from mlgraph.core.collectives import collective_of
 from mlgraph.core.elements import NUMPY_TYPES, Array, Shape, as_pairs, is_complex, item_size
-from mlgraph.core.plan import Branch, Buffer, Call, Copy, Launch, Plan, Repeat, Save, Step, While
+from mlgraph.core.plan import Copy, Launch, Plan
 from mlgraph.core.signature import ANY_COUNT, SIZE_PREFIX, VECTOR_PREFIX, Dense
 from mlgraph.core.sizes import Size, is_static, roots_of
 from mlgraph.exec import interrupts
-from mlgraph.exec.cpu.native import Launchable, Native
+from mlgraph.exec.cpu.native import Native
+from mlgraph.exec.cpu.words import PARAMETERS, Code, Launchable, Links, Word
 from mlgraph.exec.dlpack import Bfloat16Array, as_result, result_maker
 from mlgraph.exec.executable import Executable, failure, nested
 from mlgraph.exec.host import memory_bytes
@@ -31,10 +31,8 @@ from mlgraph.exec.workspace import Workspace
 if TYPE_CHECKING:
     from mlgraph.exec.cpu.collectives import Peers
 
-_Kind = IntEnum("_Kind", "END LAUNCH COPY REPEAT WHILE BRANCH CALL SAVE COMMIT", start=0)
-_ABSOLUTE, _FRAME, _RECORD, _PARAMETERS = range(4)
 _MOST_AXES, _FIRST_SIZE = 16, -2
-_TIMERS = 4  # the word of an entry that points to them
+_TIMERS = 5  # the word of an entry that points to them
 
 
 class CpuExecutable(Executable):
@@ -48,9 +46,7 @@ class CpuExecutable(Executable):
         self._native, self._workspace, self._threads = native, workspace, threads
         self._kept: list[object] = [native, workspace]  # what native code points to
         self._failure = np.zeros(2, np.int64)
-        self._constants = [
-            self._address(aligned_copy(np.frombuffer(each, np.uint8), "u8")) for each in plan.constants
-        ]
+        constants = [self._address(aligned_copy(np.frombuffer(x, np.uint8), "u8")) for x in plan.constants]
         self._kernels = native.kernels(plan, threads)
         self._peers: Peers | None = None
         if group.size > 1:
@@ -58,20 +54,15 @@ class CpuExecutable(Executable):
 
             self._peers = Peers(group, native.toolchain)
             self._kept.append(self._peers)
-        self.timed_steps: list[Launch | Copy] = []
-        self._starts: list[int] = []
-        code: list[int] = []
-        for function in plan.functions:
-            self._starts.append(len(code))
-            commits = function is plan.functions[-1] and (plan.written_states or self._peers)
-            code += self._encode(function.steps, plan.undo.steps if commits else None)
-        self._code = self._words(code)
+        links = Links(constants, self._failure.ctypes.data, self._launchable)
+        code = Code(plan, links, commits=bool(plan.written_states or self._peers))
+        self.timed_steps, self._code, self._start = code.timed_steps, self._words(code.words), code.starts[-1]
         self._states = [store.states[each.name] for each in plan.bindings if each.role == "state"]
         bases = [
             store.states[each.name].on_host().ctypes.data if each.role == "state" else 0
             for each in plan.bindings
         ]
-        self._bases = [0] * _PARAMETERS + bases
+        self._bases = [0] * PARAMETERS + bases
         self._undone: list[int] = []  # an `MlgState` for each that is written before the commit
         spare_bytes = 0
         for number in plan.undo.states:
@@ -136,68 +127,12 @@ class CpuExecutable(Executable):
         self._kept.append(array)
         return int(array.ctypes.data)
 
-    def _words(self, words: Sequence[int]) -> int:
+    def _words(self, words: Sequence[Word]) -> int:
         return self._address(np.array(words, np.int64))
 
     def _object(self, value: object) -> int:
         self._kept.append(value)
         return id(value)
-
-    def _buffer(self, buffer: Buffer) -> list[int]:
-        if buffer.space in ("arena", "record"):
-            return [_FRAME if buffer.space == "arena" else _RECORD, buffer.at]
-        if buffer.space == "parameter":
-            return [_PARAMETERS + buffer.at, 0]
-        return [
-            _ABSOLUTE,
-            self._constants[buffer.at] if buffer.space == "constant" else self._failure.ctypes.data,
-        ]
-
-    def _encode(self, steps: Sequence[Step], commit: int | None = None) -> list[int]:
-        encoded = [*map(self._encode_step, steps), (_Kind.END, [])]
-        if commit is not None:
-            encoded.insert(commit, (_Kind.COMMIT, []))
-        return [word for kind, words in encoded for word in (kind, 2 + len(words), *words)]
-
-    def _encode_step(self, step: Step) -> tuple[int, list[int]]:
-        def buffers(items: Sequence[Buffer]) -> list[int]:
-            return [word for each in items for word in self._buffer(each)]
-
-        if isinstance(step, Launch | Copy):
-            self.timed_steps.append(step)
-            timer = len(self.timed_steps) - 1
-            if isinstance(step, Copy):
-                tasks = 1 + (step.source.size >> 17)
-                return _Kind.COPY, [timer, step.source.size, tasks, 2, *buffers(step[:2])]
-            address, tasks, leading = self._launchable(step, timer)
-            words = [*(word for each in leading for word in (_ABSOLUTE, each)), *buffers(step.buffers)]
-            return _Kind.LAUNCH, [timer, address, tasks, len(words) // 2, *words]
-        if isinstance(step, Repeat):
-            count = (
-                [_ABSOLUTE, self._words([step.times])]
-                if isinstance(step.times, int)
-                else self._buffer(step.times)
-            )
-            return _Kind.REPEAT, count + self._encode(step.body)
-        if isinstance(step, While):
-            return _Kind.WHILE, [*self._buffer(step.condition), step.condition.size, *self._encode(step.body)]
-        if isinstance(step, Branch):
-            then = self._encode(step.then)
-            return _Kind.BRANCH, [
-                *self._buffer(step.condition),
-                len(then),
-                *then,
-                *self._encode(step.otherwise),
-            ]
-        if isinstance(step, Save):
-            return _Kind.SAVE, [
-                *self._buffer(step.state),
-                *(step.record or [0] * 4),
-                *self._encode(step.body),
-            ]
-        assert isinstance(step, Call)
-        bases = [_ABSOLUTE, 0, _FRAME, step.frame["cpu"], _ABSOLUTE, 0, *buffers(step.buffers)]
-        return _Kind.CALL, [self._starts[step.function], len(bases) // 2, *bases]
 
     def _launchable(self, step: Launch, timer: int) -> Launchable:
         kernel = self.plan.kernels[step.kernel]
@@ -207,7 +142,7 @@ class CpuExecutable(Executable):
         return self._kernels[kernel.name]
 
     def _describe_entry(self, parameters: Sequence[tuple[str, Dense]], unwraps: bool) -> Array:
-        numbered = list(enumerate(self.plan.bindings, _PARAMETERS))
+        numbered = list(enumerate(self.plan.bindings, PARAMETERS))
         bases = {each.name: base for base, each in numbered if each.role == "argument"}
         unread, atoms = len(self._bases), roots_of(size for _, each in parameters for size in each.shape)
         sizes = [word for atom in atoms for word in (bases.get(SIZE_PREFIX + atom.name, unread), atom.high)]
@@ -224,9 +159,9 @@ class CpuExecutable(Executable):
             make = _roomy_result if is_roomy else result_maker(dtype)
             makers += base, self._object(make), self._object((shape, NUMPY_TYPES[dtype]))
         workspace, log = self._workspace, self.plan.undo.logs["cpu"]
-        words = [self._code, self._starts[-1], self._threads, self._failure.ctypes.data, 0]
-        words += [log.at, log.size, len(self.plan.undo.states), self._words(self._undone)]
-        words.append(self._peers.address if self._peers else 0)
+        words = [self._code, self._start, self._native.pool, self._threads, self._failure.ctypes.data, 0]
+        words += [log.size, len(self.plan.undo.states), self._words(self._undone)]
+        words += [self._peers.address if self._peers else 0, log.at]
         words += [len(self._bases), self._words(self._bases), len(parameters), self._words(arguments)]
         words += [len(atoms), self._words(sizes), len(results), self._words(makers), unwraps]
         words += map(self._object, (np.ndarray, Bfloat16Array, "dtype"))

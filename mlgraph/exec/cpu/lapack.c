@@ -3,7 +3,12 @@
    The library's own threads would fight ours, and their number would change the bits. So it is held to one, and
    the work is cut up here, by shape alone: a batch into shares, and a large matrix into blocks of columns. The
    routines of all four element types take the same pointers, so elements are just bytes here. */
+#ifndef MLG_API
+#define MLG_API
+#endif
+
 typedef long long i64;
+struct MlgPool;
 typedef void Kernel(void **buffers, i64 task);
 
 typedef struct {
@@ -18,7 +23,8 @@ typedef struct {
     void (*gemm)(char *, char *, int *, int *, int *, void *, void *, int *, void *, int *, void *, void *, int *);
     int (*get_threads)(void); /* null if the library is of an unknown make */
     void (*set_threads)(int);
-    void (*run_tasks)(Kernel *, void **, i64 tasks, i64 threads);
+    void (*run_tasks)(struct MlgPool *, Kernel *, void **, i64 tasks, i64 threads);
+    struct MlgPool *pool;
     void *one, *minus_one;
     i64 size, threads;
     i64 batch, m, n, parts, shares, share_bytes, work, real_work, vectors;
@@ -61,8 +67,8 @@ static void one_potrf(Call *call, void **buffers, i64 number, char *workspace) {
         call->potrf("U", INT(at_most(n - k, BLOCK)), AT(a, k, k), INT(n), status);
         if (*status) return;
         void *step[] = {call, a, (void *)k};
-        call->run_tasks(divide_block_row, step, blocks_in(n - k) - 1, call->threads);
-        call->run_tasks(update_upper_block, step, blocks_in(n - k) - 1, call->threads);
+        call->run_tasks(call->pool, divide_block_row, step, blocks_in(n - k) - 1, call->threads);
+        call->run_tasks(call->pool, update_upper_block, step, blocks_in(n - k) - 1, call->threads);
     }
 }
 
@@ -97,9 +103,9 @@ static void one_getrf(Call *call, void **buffers, i64 number, char *workspace) {
     factor_panel(call, a, 0, step[3]);
     for (i64 k = 0; k + BLOCK < n; k += BLOCK) {
         step[2] = (void *)k;
-        call->run_tasks(eliminate_block, step, blocks_in(n - k) - 1, call->threads);
+        call->run_tasks(call->pool, eliminate_block, step, blocks_in(n - k) - 1, call->threads);
     }
-    call->run_tasks(exchange_later_rows, step, blocks_in(n) - 1, call->threads);
+    call->run_tasks(call->pool, exchange_later_rows, step, blocks_in(n) - 1, call->threads);
 }
 
 static void divide_block_of_rows(void **step, i64 task) {
@@ -116,7 +122,7 @@ static void divide_block_of_rows(void **step, i64 task) {
 static void one_trsm(Call *call, void **buffers, i64 number, char *workspace) {
     char *a = (char *)buffers[0] + (call->offset + number * call->stride) * call->size;
     void *step[] = {call, a, copied(buffers[2], buffers[1], number, call->m * call->n * call->size)};
-    call->run_tasks(divide_block_of_rows, step, blocks_in(call->m), call->threads);
+    call->run_tasks(call->pool, divide_block_of_rows, step, blocks_in(call->m), call->threads);
 }
 
 static void one_geqrf(Call *call, void **buffers, i64 number, char *workspace) {
@@ -182,9 +188,10 @@ static void run_batch(Routine *routine, void **buffers, int tensors) {
     Call *call = buffers[0];
     void *batch[] = {call, (void *)routine, buffers + 1, call->share_bytes ? buffers[1 + tensors] : 0};
     if (call->get_threads) count_caller(call, 1);
-    call->run_tasks(run_share, batch, call->shares, call->threads);
+    call->run_tasks(call->pool, run_share, batch, call->shares, call->threads);
     if (call->get_threads) count_caller(call, -1);
 }
 
-#define KERNEL(NAME, TENSORS) void mlg_##NAME(void **buffers, i64 task) { run_batch(one_##NAME, buffers, TENSORS); }
+#define KERNEL(NAME, TENSORS) \
+    MLG_API void mlg_##NAME(void **buffers, i64 task) { run_batch(one_##NAME, buffers, TENSORS); }
 KERNEL(potrf, 3) KERNEL(getrf, 4) KERNEL(trsm, 3) KERNEL(geqrf, 5) KERNEL(syevd, 4) KERNEL(gesdd, 6)

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from mlgraph.core.collectives import collective_of
 from mlgraph.core.plan import Plan
@@ -15,6 +15,7 @@ from mlgraph.core.symbols import LINK_PRAGMA
 from mlgraph.exec.cpu.loader import address_of
 from mlgraph.exec.cpu.runtime import runtime_source
 from mlgraph.exec.cpu.toolchain import Build, Toolchain
+from mlgraph.exec.cpu.words import Launchable
 from mlgraph.exec.diagnostics import titles_of, user_lines
 from mlgraph.exec.host import core_count, processor
 from mlgraph.exec.storage.cache import Cache
@@ -25,12 +26,12 @@ if TYPE_CHECKING:
 _RUNTIME_FLAGS = ("-O1", "-pthread")
 _RUNTIME_GCC_FLAGS = ("-fno-tree-pta", "-fno-tree-dominator-opts")  # an eighth of its build, for no gain
 # No fast-math and no silent FMA: a value that is computed twice must have the same bits both times.
-_KERNEL_FLAGS = (
+KERNEL_FLAGS = (
     "-O2", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv",
     "-fno-asynchronous-unwind-tables", "-Werror=implicit-function-declaration", "-lm",
     "-fno-tree-slp-vectorize",  # it pairs up a loop's carries, and the shuffles slow each iteration
 )  # fmt: skip
-_GCC_FLAGS = (
+GCC_FLAGS = (
     "-fno-tree-loop-distribute-patterns",
     "-fno-tree-sink",
     "-fno-thread-jumps",
@@ -39,12 +40,6 @@ _GCC_FLAGS = (
     "-fno-gcse",
 )
 SMALLEST_UNIT = 3000  # characters of kernels that are worth a compiler of their own
-
-
-class Launchable(NamedTuple):
-    address: int
-    tasks: int
-    leading: tuple[int, ...] = ()  # addresses that it takes before the launch's buffers
 
 
 class Native:
@@ -61,6 +56,11 @@ class Native:
     def runtime(self) -> ctypes.CDLL:
         return self._runtime.load(self.toolchain)
 
+    @property
+    def pool(self) -> int:
+        """The address of the process's pool of threads."""
+        return address_of(self.runtime.mlg_pool)
+
     def kernels(self, plan: Plan, threads: int) -> dict[str, Launchable]:
         """Each CPU kernel but the collectives, good while this object lives. Groups compile together."""
         compiled = plan.compiled_for_cpu
@@ -69,9 +69,9 @@ class Native:
         )
         builds = []
         for unit in units:
-            source = "\n".join([plan.c_prelude, *(plan.c_kernels[number] for number in unit)])
+            source = "\n".join([*plan.c_prelude, *(plan.c_kernels[number] for number in unit)])
             lines = user_lines(source, titles_of(plan.kernels))
-            builds.append(self.toolchain.start(source, _kernel_flags(), lines, _GCC_FLAGS))
+            builds.append(self.toolchain.start(source, _kernel_flags(), lines, GCC_FLAGS))
         found = self._library_calls(plan, threads)
         for unit, build in zip(units, builds):
             library = build.load()
@@ -86,7 +86,8 @@ class Native:
             if kernel.device == "cpu" and (call := kernel.library_call) and not collective_of(kernel):
                 from mlgraph.exec.cpu.lapack import Lapack
 
-                self._lapack = self._lapack or Lapack(self.toolchain, address_of(self.runtime.mlg_launch))
+                launch = address_of(self.runtime.mlg_launch)
+                self._lapack = self._lapack or Lapack(self.toolchain, launch, self.pool)
                 address, description = self._lapack.kernel(call, threads)
                 found[kernel.name] = Launchable(address, 1, (description,))
         return found
@@ -94,8 +95,8 @@ class Native:
 
 def _kernel_flags() -> list[str]:
     if os.uname().machine in ("x86_64", "amd64"):
-        return [*_KERNEL_FLAGS, "-march=native", f"-mprefer-vector-width={8 * processor().vector_bytes}"]
-    return [*_KERNEL_FLAGS, "-mcpu=native"]
+        return [*KERNEL_FLAGS, "-march=native", f"-mprefer-vector-width={8 * processor().vector_bytes}"]
+    return [*KERNEL_FLAGS, "-mcpu=native"]
 
 
 class _Runtime:

@@ -33,7 +33,7 @@ from mlgraph.exec.workspace import Workspace
 
 CHECK_EVERY = 64  # iterations of a loop
 
-_HostLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_HostLaunch = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
 
 
 class GpuExecutable(Executable):
@@ -56,7 +56,7 @@ class GpuExecutable(Executable):
         replays = any(not isinstance(each, Batch) or len(each.works) > 1 for each in items)
         if any(each.device == "cpu" for each in plan.kernels):
             self._host_kernels = native().kernels(plan, threads)
-            self._host_launch = _HostLaunch(("mlg_launch", native().runtime))
+            self._host_launch = partial(_HostLaunch(("mlg_launch", native().runtime)), native().pool)
         with self._session():
             self._buffers = Buffers(plan, items, store, gpu, workspace, replays)
             self._batches = Batches(plan, gpu, self._buffers)

@@ -13,7 +13,7 @@ from typing import Any
 from xdsl.dialects.builtin import UnitAttr
 
 from mlgraph.core.signature import Formula
-from mlgraph.core.sizes import Atom, Size, is_static
+from mlgraph.core.sizes import Atom, Size, bound_of, is_static
 from mlgraph.dialects.base import add_argument
 from mlgraph.dialects.tensor import EmptyOp, GatherOp, ScatterOp
 from mlgraph.dialects.tensor.movement import DISTINCT
@@ -74,7 +74,8 @@ def returned(b: Padder, results: Sequence[Value], structure: Any) -> tuple[list[
             return list(map(nesting, item))
         if type(item) is not int or is_static(shape := results[item].type.shape):
             return item
-        return {"vector": item, "shape": list(map(described, shape))}
+        formulas, bounds = [str(size) for size in shape], [bound_of(size) for size in shape]
+        return {"vector": item, "shape": list(map(described, shape)), "formulas": formulas, "bounds": bounds}
 
     values = [b.padded[x].value if is_static(x.type.shape) else _as_vector(b, b.padded[x]) for x in results]
     structure = nesting(structure)

@@ -35,13 +35,13 @@ class _CWriter(Writer):
         return "\n".join(self.lines) + "\n"
 
 
-def c_source(kernels: Sequence[KernelOp]) -> tuple[str, tuple[str, ...]]:
-    """The prelude, and the text of each kernel. Any of the kernels compile together with the prelude."""
+def c_source(kernels: Sequence[KernelOp]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The prelude's parts, and the text of each kernel. Any of the kernels compile with the prelude."""
     if not kernels:
-        return "", ()
+        return (), ()
     writers = [_CWriter(kernel) for kernel in kernels]
     functions = tuple(writer.function() for writer in writers)
     custom = any(kernel.custom_name for kernel in kernels)
     includes = [f"#include <{header}>" for header in _FOR_CUSTOM_KERNELS if custom]
     instances = dict.fromkeys(instance for writer in writers for instance in writer.instances)
-    return "\n".join([*includes, *map(prelude_file, _PRELUDE), *instances, ""]), functions
+    return (*includes, *map(prelude_file, _PRELUDE), *instances, ""), functions

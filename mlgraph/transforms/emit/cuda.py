@@ -197,13 +197,16 @@ def _magnitude(index: Index) -> int:
     return max(total, widest)
 
 
-def cuda_source(kernels: Sequence[KernelOp]) -> str:
-    """One module. Custom kernels come last, since their `#line` lasts to the end of the text."""
+def cuda_source(kernels: Sequence[KernelOp]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The prelude's parts, and the text of each kernel by its name. Together they are one module.
+
+    Custom kernels come last, since their `#line` lasts to the end of the text.
+    """
     compiled = [kernel for kernel in kernels if kernel.threads]
     if not compiled:
-        return ""
+        return (), {}
     compiled.sort(key=lambda kernel: isinstance(kernel.block.first_op, VerbatimOp))
     writers = [_CudaWriter(kernel) for kernel in compiled]
-    functions = [writer.function() for writer in writers]
+    functions = {writer.kernel.symbol.data: writer.function() for writer in writers}
     instances = dict.fromkeys(instance for writer in writers for instance in writer.instances)
-    return "\n".join([*map(prelude_file, _PRELUDE), *instances, *functions])
+    return (*map(prelude_file, _PRELUDE), *instances), functions

@@ -44,6 +44,7 @@ def plan_of(module: ModuleOp) -> plan.Plan:
     writer = _StepWriter(kernels, procedures)
     entry: Any = procedures[-1]
     c_prelude, c_kernels = c_source([x for x in kernels if x.device.data == "cpu" and not _library_call(x)])
+    cuda_prelude, cuda_kernels = cuda_source([each for each in kernels if each.device.data == "gpu"])
     functions = tuple(map(writer.function, procedures))
     undo = _undo(entry)
     return plan.Plan(
@@ -62,7 +63,8 @@ def plan_of(module: ModuleOp) -> plan.Plan:
         live_peak_bytes={x: peak + undo.logs[x].size for x, peak in zip(DEVICES, entry.peak.data)},
         c_prelude=c_prelude,
         c_kernels=c_kernels,
-        cuda=cuda_source([each for each in kernels if each.device.data == "gpu"]),
+        cuda_prelude=cuda_prelude,
+        cuda_kernels=cuda_kernels,
     )
 
 

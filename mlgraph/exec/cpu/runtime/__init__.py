@@ -21,10 +21,11 @@ def collectives_source() -> str:
     return _joined(("platform.h", "platform.c", "runtime.h", "collectives.c"))
 
 
+def text_of(name: str, folder: str = os.path.dirname(__file__)) -> str:
+    """A file without its `#include`s of the others, to stand after them in one text."""
+    with open(os.path.join(folder, name), encoding="utf-8") as file:
+        return "".join("\n" if line.startswith('#include "') else line for line in file)
+
+
 def _joined(files: tuple[str, ...]) -> str:
-    lines = ["#define MLG_API static\n"]
-    for name in files:
-        lines.append(f'#line 1 "{name}"\n')
-        with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
-            lines += ["\n" if line.startswith('#include "') else line for line in file]
-    return "".join(lines)
+    return "".join(["#define MLG_API static\n", *(f'#line 1 "{name}"\n{text_of(name)}' for name in files)])

@@ -56,6 +56,21 @@ void PyErr_Fetch(Object **, Object **, Object **);
 void PyErr_NormalizeException(Object **, Object **, Object **);
 int PyException_SetTraceback(Object *, Object *);
 
+/* ---- The pool ---- */
+
+MlgPool mlg_pool; /* all of a process's models share its threads */
+
+static void forget_workers(void) { __builtin_memset(&mlg_pool, 0, sizeof mlg_pool); }
+
+__attribute__((constructor)) static void let_pool_survive_forks(void) { mlg_on_fork(forget_workers); }
+
+/* From any float mode, for a host that walks a plan itself, as the GPU's runtime does. */
+void mlg_launch(MlgPool *pool, MlgKernel *kernel, void **buffers, i64 tasks, i64 threads) {
+    unsigned mode = mlg_enter_float_mode();
+    mlg_run_tasks(pool, kernel, buffers, tasks, threads);
+    mlg_restore_float_mode(mode);
+}
+
 /* ---- What Python fills in ---- */
 
 enum { MOST_AXES = 16, ANY_COUNT = -1, FIRST_SIZE = -2 };
@@ -88,6 +103,7 @@ typedef struct {
 
 typedef struct {
     MlgSchedule schedule;
+    i64 log_at; /* in the arena */
     i64 base_count;
     char **bases; /* those of the states; a call adds the others */
     i64 argument_count;
@@ -223,7 +239,7 @@ static int succeeds(const Entry *entry, char **bases) {
     Lease arena = take(entry->arena), spare = entry->schedule.state_count ? take(entry->spare) : (Lease){0, 0};
     bases[MLG_FRAME] = arena.address;
     Host host = {entry->paused, PyEval_SaveThread()};
-    MlgStatus status = mlg_run(&entry->schedule, bases, spare.address, handlers_raise, &host);
+    MlgStatus status = mlg_run(&entry->schedule, bases, arena.address + entry->log_at, spare.address, handlers_raise, &host);
     PyEval_RestoreThread(host.thread_state);
     give_back(entry->arena, arena);
     if (spare.owner) give_back(entry->spare, spare);

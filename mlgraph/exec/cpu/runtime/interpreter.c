@@ -3,7 +3,7 @@
    Bodies and callees are recursive calls, so all its state is on the stack, and runs may nest or overlap. It leaves
    early for three reasons, and rewinds the states for each:
 
-   1. A check has failed. Kernels do not stop, so the failure word is read after each.
+   1. A check has failed. Kernels do not stop, so the failure word is read before each step.
    2. The host says so, when it is polled. That is every 50 ms, and once more at the commit unless the run has been
       short, since that is the last chance. Even the clock is read only after some effort, counted in tasks and
       iterations, so a small step never reads it.
@@ -47,7 +47,9 @@ static int is_any_set(const char *flags, i64 count) {
     return count && (*flags || __builtin_memcmp(flags, flags + 1, count - 1));
 }
 
-#define BUFFER(words) (bases[(words)[0]] + (words)[1])
+/* In integers, since a base may be address 0. */
+#define BUFFER(words) ((char *)((i64)bases[(words)[0]] + (words)[1]))
+#define FETCHED(words, bytes) mlg_fetch(schedule->pool, BUFFER(words), bytes)
 
 /* Moves the collectives on. That is their time, and not the last kernel's. */
 static int have_ranks_split(const MlgSchedule *schedule) {
@@ -65,19 +67,25 @@ static MlgStatus launch_or_copy(Run *run, i64 kind, const i64 *word, char **base
     void *buffers[count + 1];
     for (i64 n = 0; n < count; n++) buffers[n] = BUFFER(word + 4 + 2 * n);
     i64 start = schedule->timers ? mlg_nanoseconds() : 0;
-    if (kind == MLG_COPY) mlg_copy(buffers[1], buffers[0], word[1], schedule->threads);
-    else if (tasks == 1) ((MlgKernel *)word[1])(buffers, 0); /* so that a small step does without the pool */
-    else mlg_run_tasks((MlgKernel *)word[1], buffers, tasks, schedule->threads);
+    if (kind == MLG_COPY) mlg_copy(schedule->pool, BUFFER(word + 6), BUFFER(word + 4), word[1], schedule->threads);
+    else mlg_run_tasks(schedule->pool, (MlgKernel *)word[1], buffers, tasks, schedule->threads);
     if (schedule->timers) {
         schedule->timers[2 * timer] += mlg_nanoseconds() - start;
         schedule->timers[2 * timer + 1]++;
     }
-    return *schedule->failure || (schedule->peers && have_ranks_split(schedule)) ? MLG_FAILED : MLG_DONE;
+    return !*schedule->failure && schedule->peers && have_ranks_split(schedule) ? MLG_FAILED : MLG_DONE;
+}
+
+static int has_failed(Run *run) {
+    mlg_fetch(run->schedule.pool, 0, 0);
+    return *run->schedule.failure != 0;
 }
 
 static MlgStatus execute(Run *run, const i64 *step, char **bases) {
+    const MlgSchedule *schedule = &run->schedule;
     MlgStatus status = MLG_DONE;
     for (; status == MLG_DONE; step += step[1]) {
+        if (*schedule->failure) return MLG_FAILED;
         const i64 *word = step + 2; /* after the step's kind and length */
         switch (step[0]) {
         case MLG_END:
@@ -86,33 +94,36 @@ static MlgStatus execute(Run *run, const i64 *step, char **bases) {
         case MLG_COPY:
             status = launch_or_copy(run, step[0], word, bases);
             break;
-        case MLG_REPEAT:
-            for (i64 left = *(i64 *)BUFFER(word); left > 0 && status == MLG_DONE; left--)
-                status = is_interrupted(run, 1) ? MLG_INTERRUPTED : execute(run, word + 2, bases);
+        case MLG_REPEAT: {
+            i64 left = word[0] < 0 ? *(const i64 *)FETCHED(word + 1, sizeof left) : word[0];
+            for (; left > 0 && status == MLG_DONE; left--)
+                status = is_interrupted(run, 1) ? MLG_INTERRUPTED : execute(run, word + 3, bases);
             break;
+        }
         case MLG_WHILE:
-            while (status == MLG_DONE && is_any_set(BUFFER(word), word[2]))
+            while (status == MLG_DONE && is_any_set(FETCHED(word, word[2]), word[2]))
                 status = is_interrupted(run, 1) ? MLG_INTERRUPTED : execute(run, word + 3, bases);
             break;
         case MLG_BRANCH:
-            status = execute(run, word + 3 + (*BUFFER(word) ? 0 : word[2]), bases);
+            status = execute(run, word + 3 + (*FETCHED(word, 1) ? 0 : word[2]), bases);
             break;
         case MLG_CALL: {
             char *callees_bases[word[1]];
             for (i64 n = 0; n < word[1]; n++) callees_bases[n] = BUFFER(word + 2 + 2 * n);
-            status = execute(run, run->schedule.code + word[0], callees_bases);
+            status = execute(run, schedule->code + word[0], callees_bases);
             break;
         }
         case MLG_SAVE: {
             const MlgRecordLayout *layout = (const MlgRecordLayout *)(word + 2);
-            bases[MLG_RECORD] = mlg_new_record(&run->undo, BUFFER(word), layout, run->schedule.threads);
+            bases[MLG_RECORD] = mlg_new_record(&run->undo, BUFFER(word), layout, schedule->pool, schedule->threads);
             if (bases[MLG_RECORD]) status = execute(run, word + 6, bases);
             bases[MLG_RECORD] = 0;
             break;
         }
         case MLG_COMMIT:
+            if (has_failed(run)) return MLG_FAILED;
             if (run->last_poll && host_says_stop(run, LAST_POLL_NANOSECONDS)) return MLG_INTERRUPTED;
-            if (run->schedule.peers && run->schedule.peers->commit(run->schedule.peers)) return MLG_FAILED;
+            if (schedule->peers && schedule->peers->commit(schedule->peers)) return MLG_FAILED;
             run->is_committed = 1;
             run->undo.state_count = 0;
         }
@@ -120,15 +131,15 @@ static MlgStatus execute(Run *run, const i64 *step, char **bases) {
     return status;
 }
 
-MlgStatus mlg_run(const MlgSchedule *schedule, char **bases, char *spare, MlgPoll *poll, void *host) {
-    char is_copied[schedule->state_count + 1], *log = bases[MLG_FRAME] + schedule->log_at;
+MlgStatus mlg_run(const MlgSchedule *schedule, char **bases, char *log, char *spare, MlgPoll *poll, void *host) {
+    char is_copied[schedule->state_count + 1];
     for (i64 n = 0; n < schedule->state_count; n++) is_copied[n] = 0;
     MlgUndo undo = {schedule->states, schedule->state_count, is_copied, spare,
                     log, log, log + schedule->log_size, 0, schedule->peers};
     Run run = {*schedule, undo, poll, host, mlg_enter_float_mode(), 0, 0, 0, 0};
     MlgStatus status = execute(&run, schedule->code + schedule->start, bases);
-    if (run.is_alarmed) status = MLG_FAILED;
-    if (status != MLG_DONE) mlg_rewind(&run.undo);
+    if (has_failed(&run) || run.is_alarmed) status = MLG_FAILED;
+    if (status != MLG_DONE && *schedule->failure >= 0) mlg_rewind(&run.undo);
     mlg_restore_float_mode(run.hosts_float_mode);
     return status == MLG_DONE && run.is_committed ? MLG_COMMITTED : status;
 }

@@ -2,7 +2,7 @@
 
    That is a clock, threads, a way for them to sleep, and the floating-point mode. No other file of the runtime
    includes a system header, so a port to another system replaces platform.c and nothing else. Atomics and memcpy
-   are the compiler's builtins, which GCC and Clang have everywhere. */
+   are the compiler's builtins, which GCC and Clang have everywhere. With MLG_NO_THREADS it needs no system at all. */
 #ifndef MLG_PLATFORM_H
 #define MLG_PLATFORM_H
 
@@ -20,18 +20,24 @@ typedef long long i64;
 
 MLG_API i64 mlg_nanoseconds(void); /* never goes back */
 
-/* The thread is never joined, and takes no signal: those are for the host's own threads. It may fail to start. */
-MLG_API void mlg_start_thread(void *(*function)(void *), void *argument);
-/* A forked child has only the thread that forked. Each forgets the sleepers, and then calls this function. */
+/* Some threads, and a place for them to sleep. Null if the system has none to give, and each may fail to start.
+   They take no signal: those are for the host's own threads. To join is to wait for them all, and free the rest. */
+typedef struct MlgThreads MlgThreads;
+MLG_API MlgThreads *mlg_new_threads(void);
+MLG_API void mlg_start_thread(MlgThreads *threads, void *(*function)(void *), void *argument);
+MLG_API void mlg_join_threads(MlgThreads *threads);
+enum { MLG_MOST_THREADS = 256 };
+
+/* A forked child has only the thread that forked, and first calls this function. */
 MLG_API void mlg_on_fork(void (*in_child)(void));
 
 /* Four ways to wait, from the lightest: within the core, for another thread's turn, for a moment, and asleep. */
 MLG_API void mlg_pause(void);
 MLG_API void mlg_yield(void);
 MLG_API void mlg_nap(void);
-MLG_API void mlg_sleep_while(i64 *word, i64 value);
+MLG_API void mlg_sleep_while(MlgThreads *threads, i64 *word, i64 value);
 /* To be called after such a word has changed. It costs one load if nobody sleeps. */
-MLG_API void mlg_wake_sleepers(void);
+MLG_API void mlg_wake_sleepers(MlgThreads *threads);
 
 /* Puts this thread in the mode that kernels are written for, and returns the mode that it had. On x86-64 that
    rounds to nearest, traps nothing, and flushes subnormal results to zero, since some processors take a hundred

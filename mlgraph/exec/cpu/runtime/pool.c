@@ -1,4 +1,4 @@
-/* The thread pool: one for the process, which runs one kernel at a time by work stealing.
+/* A pool of threads, which runs one kernel at a time by work stealing.
 
    A launch is a round. The caller deals the tasks into one range for each thread and counts the round up, which the
    workers watch for. Each thread takes from the front of its own range, so that it meets the data that it last
@@ -11,103 +11,104 @@
    worker that is late, or never started, costs nothing. A caller that finds the pool in use runs its tasks alone. */
 #include "runtime.h"
 
-enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 200000, COPY_CHUNK = 1 << 17 };
+enum { SPIN_NANOSECONDS = 200000, COPY_CHUNK = 1 << 17 };
 
 #define RANGE(next, end) ((next) | (end) << 32)
 #define NEXT_OF(range) ((range) & 0xFFFFFFFF)
 #define END_OF(range) ((range) >> 32)
 
-/* What different threads write is 128 bytes apart: processors fetch cache lines in pairs. */
-static struct {
-    _Alignas(128) i64 round;
-    MlgKernel *kernel;
-    void **buffers;
-    i64 threads;
-    _Alignas(128) i64 unfinished;
-    _Alignas(128) i64 in_use;
-    i64 workers;
-    struct {
-        _Alignas(128) i64 range;
-    } shares[MOST_THREADS];
-} pool;
-
 /* A task that has been claimed holds its round open, so the kernel is read only after the claim. */
-static void take_tasks(i64 self) {
-    i64 done = 0, threads = MLG_LOAD(pool.threads);
+static void take_tasks(MlgPool *pool, i64 self) {
+    i64 done = 0, threads = MLG_LOAD(pool->threads);
     if (self >= threads) return;
     for (i64 distance = 0; distance < threads; distance++) {
-        i64 *share = &pool.shares[(self + distance) % threads].range;
+        i64 *share = &pool->shares[(self + distance) % threads].range;
         for (i64 range = MLG_LOAD(*share); NEXT_OF(range) < END_OF(range);) {
             i64 rest = distance ? range - RANGE(0, 1LL) : range + 1;
             if (!MLG_COMPARE_AND_SWAP(*share, range, rest)) continue;
-            pool.kernel(pool.buffers, distance ? END_OF(range) - 1 : NEXT_OF(range));
+            pool->kernel(pool->buffers, distance ? END_OF(range) - 1 : NEXT_OF(range));
             done++;
             range = MLG_LOAD(*share);
         }
     }
-    if (done) MLG_ADD(pool.unfinished, -done);
+    if (done) MLG_ADD(pool->unfinished, -done);
 }
 
 /* Kernels follow each other within microseconds, so a worker spins for a while before it sleeps. */
-static void wait_for_round_after(i64 seen) {
+static void wait_for_round_after(MlgPool *pool, i64 seen) {
     i64 deadline = 0;
-    for (int spins = 1; MLG_LOAD(pool.round) == seen; spins++) {
+    for (int spins = 1; MLG_LOAD(pool->round) == seen; spins++) {
         mlg_pause();
         if (spins % 256) continue;
         if (!deadline) deadline = mlg_nanoseconds() + SPIN_NANOSECONDS;
         if (mlg_nanoseconds() < deadline) mlg_yield();
-        else mlg_sleep_while(&pool.round, seen);
+        else mlg_sleep_while(pool->workers, &pool->round, seen);
     }
 }
 
-static void *worker(void *self) {
+static void start_round(MlgPool *pool) {
+    MLG_ADD(pool->round, 1);
+    if (pool->workers) mlg_wake_sleepers(pool->workers);
+}
+
+static void *worker(void *argument) {
+    struct MlgShare *share = argument;
+    MlgPool *pool = share->pool;
     mlg_enter_float_mode();
     for (i64 seen = 0;;) {
-        wait_for_round_after(seen);
-        seen = MLG_LOAD(pool.round);
-        take_tasks((i64)self);
+        wait_for_round_after(pool, seen);
+        seen = MLG_LOAD(pool->round);
+        if (MLG_LOAD(pool->is_closed)) return 0;
+        take_tasks(pool, share - pool->shares);
     }
-    return 0;
 }
 
-static void forget_workers(void) {
-    pool.workers = pool.in_use = pool.unfinished = 0;
-    __builtin_memset(pool.shares, 0, sizeof pool.shares);
+/* One that cannot be started is not asked for again. */
+void mlg_hire(MlgPool *pool, i64 threads) {
+    while (pool->hired < threads - 1 && pool->hired < MLG_MOST_THREADS - 1) {
+        if (!pool->hired) pool->workers = mlg_new_threads();
+        struct MlgShare *share = &pool->shares[++pool->hired];
+        share->pool = pool;
+        if (pool->workers) mlg_start_thread(pool->workers, worker, share);
+    }
 }
 
-__attribute__((constructor)) static void let_pool_survive_forks(void) { mlg_on_fork(forget_workers); }
+void mlg_dismiss(MlgPool *pool) {
+    MLG_ADD(pool->is_closed, 1);
+    start_round(pool);
+    if (pool->workers) mlg_join_threads(pool->workers);
+}
 
-void mlg_run_tasks(MlgKernel *kernel, void **buffers, i64 tasks, i64 threads) {
+static void share_tasks(MlgPool *pool, MlgKernel *kernel, void **buffers, i64 tasks, i64 threads) {
     i64 idle = 0;
     if (threads > tasks) threads = tasks;
-    if (threads > MOST_THREADS) threads = MOST_THREADS;
-    if (threads < 2 || !MLG_COMPARE_AND_SWAP(pool.in_use, idle, 1)) {
+    if (threads > MLG_MOST_THREADS) threads = MLG_MOST_THREADS;
+    if (threads < 2 || !MLG_COMPARE_AND_SWAP(pool->in_use, idle, 1)) {
         for (i64 task = 0; task < tasks; task++) kernel(buffers, task);
         return;
     }
-    while (pool.workers < threads - 1) mlg_start_thread(worker, (void *)++pool.workers);
-    pool.kernel = kernel;
-    pool.buffers = buffers;
-    __atomic_store_n(&pool.threads, threads, __ATOMIC_RELAXED);
-    __atomic_store_n(&pool.unfinished, tasks, __ATOMIC_RELAXED);
+    mlg_hire(pool, threads);
+    pool->kernel = kernel;
+    pool->buffers = buffers;
+    __atomic_store_n(&pool->threads, threads, __ATOMIC_RELAXED);
+    __atomic_store_n(&pool->unfinished, tasks, __ATOMIC_RELAXED);
     for (i64 n = 0; n < threads; n++) {
         i64 range = RANGE(tasks * n / threads, tasks * (n + 1) / threads);
-        __atomic_store_n(&pool.shares[n].range, range, __ATOMIC_RELEASE);
+        __atomic_store_n(&pool->shares[n].range, range, __ATOMIC_RELEASE);
     }
-    MLG_ADD(pool.round, 1);
-    mlg_wake_sleepers();
-    take_tasks(0);
-    for (int spins = 1; MLG_LOAD(pool.unfinished); spins++) {
+    start_round(pool);
+    take_tasks(pool, 0);
+    for (int spins = 1; MLG_LOAD(pool->unfinished); spins++) {
         mlg_pause();
         if (spins % 1024 == 0) mlg_yield();
     }
-    __atomic_store_n(&pool.in_use, 0, __ATOMIC_RELEASE);
+    __atomic_store_n(&pool->in_use, 0, __ATOMIC_RELEASE);
 }
 
-void mlg_launch(MlgKernel *kernel, void **buffers, i64 tasks, i64 threads) {
-    unsigned mode = mlg_enter_float_mode();
-    mlg_run_tasks(kernel, buffers, tasks, threads);
-    mlg_restore_float_mode(mode);
+/* Short enough to be inlined, so that a small step does without the pool. */
+void mlg_run_tasks(MlgPool *pool, MlgKernel *kernel, void **buffers, i64 tasks, i64 threads) {
+    if (tasks == 1) kernel(buffers, 0);
+    else share_tasks(pool, kernel, buffers, tasks, threads);
 }
 
 static void copy_chunk(void **buffers, i64 task) {
@@ -115,8 +116,10 @@ static void copy_chunk(void **buffers, i64 task) {
     __builtin_memcpy((char *)buffers[1] + start, (char *)buffers[0] + start, left < COPY_CHUNK ? left : COPY_CHUNK);
 }
 
-void mlg_copy(char *target, char *source, i64 bytes, i64 threads) {
-    void *buffers[] = {source, target, (void *)bytes};
+void mlg_copy(MlgPool *pool, char *target, const char *source, i64 bytes, i64 threads) {
+    void *buffers[] = {(void *)source, target, (void *)bytes};
     if (bytes <= COPY_CHUNK) __builtin_memcpy(target, source, bytes);
-    else mlg_run_tasks(copy_chunk, buffers, (bytes + COPY_CHUNK - 1) / COPY_CHUNK, threads);
+    else share_tasks(pool, copy_chunk, buffers, (bytes + COPY_CHUNK - 1) / COPY_CHUNK, threads);
 }
+
+const char *mlg_fetch(MlgPool *pool, const char *buffer, i64 bytes) { return buffer; }

@@ -16,19 +16,19 @@ typedef struct {
     const MlgState *state;
 } Tag;
 
-char *mlg_new_record(MlgUndo *undo, char *buffer, const MlgRecordLayout *layout, i64 threads) {
+char *mlg_new_record(MlgUndo *undo, char *buffer, const MlgRecordLayout *layout, MlgPool *pool, i64 threads) {
     i64 n = 0;
     while (n < undo->state_count && undo->states[n].data != buffer) n++;
     if (n == undo->state_count || undo->is_copied[n]) return 0;
     const MlgState *state = &undo->states[n];
     if (!layout->size || layout->size > undo->limit - undo->end) {
-        mlg_copy(undo->spare + state->spare_at, buffer, state->bytes, threads);
+        mlg_copy(pool, undo->spare + state->spare_at, buffer, state->bytes, threads);
         undo->is_copied[n] = 1;
         return 0;
     }
-    Tag *first = (Tag *)undo->end;
+    Tag tag = {layout, state}, *first = (Tag *)undo->end;
     undo->end += layout->size;
-    *first = ((Tag *)undo->end)[-1] = (Tag){layout, state};
+    *first = ((Tag *)undo->end)[-1] = tag;
     return (char *)(first + 1);
 }
 
