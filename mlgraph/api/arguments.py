@@ -104,7 +104,7 @@ class Arguments:
         """The same, but each count is a run-time size, which `arrays` gives from now on."""
 
         def bounded(name: str, type_: Sparse) -> int:
-            size, bound = count_name(name), _bound_for(type_)
+            size, bound = count_name(name), count_bound(type_)
             self._sizes[size] = type_.stored
             self._rooms |= {f"{name}.{part}": bound for part in SPARSE_PARTS}
             return Size.given(size, bound)
@@ -176,7 +176,7 @@ class Arguments:
         return Dense(dtype_of(array.dtype) or "", array.shape)
 
 
-def _bound_for(matrix: Sparse) -> int:
+def count_bound(matrix: Sparse) -> int:
     """Generous, so that it seldom grows. Only duplicates can outnumber the places of the matrix."""
     count, places = matrix.stored, prod(matrix.shape)
     bound = next((each for each in COUNT_BOUNDS if count <= each), 1 << (count - 1).bit_length())

@@ -125,7 +125,7 @@ class Graph:
                 # Where the device's own plan has nothing in this language, the other target's is meant.
                 plan = engine.planner.plan(request) if engine.device.target == "gpu" else None
                 if plan is None or not has_kernels_in(plan, stage):
-                    plan = engine.planner.plan(request, TARGETS[stage])
+                    plan = engine.planner.plan(request, engine.device.describe(TARGETS[stage]))
                 return source_text(plan, stage)
             return engine.planner.text(request, stage)
 

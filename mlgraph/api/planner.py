@@ -18,6 +18,7 @@ from mlgraph.api.source import Request, Source, compiling
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.plan import Plan
 from mlgraph.core.signature import CountNeededError
+from mlgraph.core.target import Target
 from mlgraph.report.waiting import Activity
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Planner:
     def __init__(self, source: Source, device: Device, settings: Settings, notices: Notices) -> None:
         self._source, self._device, self._settings, self._notices = source, device, settings, notices
         self.activity = Activity(is_quiet=device.group.rank > 0)
-        self._plans: dict[tuple[Request, str], Plan] = {}
+        self._plans: dict[tuple[Request, Target], Plan] = {}
         self._counted: set[Request] = set()  # calls that need their sparse arguments' counts
 
     @property
@@ -78,11 +79,11 @@ class Planner:
         message = f"{graph} reads the stored values of a sparse argument, so a type alone is not enough"
         raise InputError(message, hint="give the matrix itself")
 
-    def plan(self, request: Request, target: str | None = None) -> Plan:
-        """For the device in use, unless another target is named."""
-        target, settings = target or self._device.target, self._settings
+    def plan(self, request: Request, target: Target | None = None) -> Plan:
+        """For the device in use, unless another target is given."""
+        target, settings = target or self._device.describe(), self._settings
         if (request, target) not in self._plans:
-            key = request, self._device.describe(target), *settings.for_compiler
+            key = request, target, *settings.for_compiler
             with self.waiting_for(request):
                 if settings.passes:  # the cache cannot tell whether their code has changed
                     with compiling():
@@ -131,7 +132,7 @@ class Planner:
     def waiting_for(self, request: Request) -> AbstractContextManager[None]:
         return self.activity.compiling(request.graph or "the starting values")
 
-    def _compile(self, request: Request, target: str) -> Plan:
+    def _compile(self, request: Request, target: Target) -> Plan:
         from mlgraph.api.compiler import to_plan
 
         self.activity.enter("reading the program")
@@ -148,7 +149,7 @@ class Planner:
         run_added(module, self._settings.passes)
         return module
 
-    def _options(self, target: str | None = None) -> Options:
+    def _options(self, target: Target | None = None) -> Options:
         from mlgraph.dialects.module import Options
 
-        return Options(self._device.describe(target), *self._settings.for_compiler)
+        return Options(target or self._device.describe(), *self._settings.for_compiler)

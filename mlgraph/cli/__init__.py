@@ -51,6 +51,11 @@ COMMANDS = MappingProxyType(
             "Print one stage of a graph: its IR, C, CUDA or PTX.",
             ("model.mlg train B=64 --emit fused", "model.mlg train B=64 --emit cuda -o train.cu"),
         ),
+        "export": Command(
+            "export",
+            "Write graphs and their state as a C library that needs no Python.",
+            ("fit.mlg step predict B=8 -o out", "net.onnx --bound batch=64 --vector-width native -o out"),
+        ),
         "opt": Command(
             "opt",
             "Run passes on IR.",

@@ -11,8 +11,9 @@ import numpy as np
 
 from mlgraph.api.arguments import Arguments
 from mlgraph.api.bounds import bounds_of
-from mlgraph.api.model import Graph, engine_of
+from mlgraph.api.model import Graph, Model, engine_of
 from mlgraph.api.sizes import size_names, sized_type
+from mlgraph.api.source import Source
 from mlgraph.cli.options import assignments, load_model
 from mlgraph.cli.values import Random, parse_value, random_values
 from mlgraph.core.errors import InputError, did_you_mean
@@ -37,14 +38,37 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def chosen_graph(source: Source, named: str | None) -> str:
+    file, outline = source.name, source.outline
+    if not outline.graphs:
+        raise InputError(f"{file} has no graph", hint="write one: graph main() { return 1 }")
+    if named is None and "main" in outline.graphs:
+        return "main"
+    if named is None:
+        choices = outline.entry_points or tuple(outline.graphs)
+        if len(choices) > 1:
+            hint = f"name one after the file: {', '.join(choices)}"
+            raise InputError(f"{file} has several graphs, and none is called main", hint=hint)
+        return choices[0]
+    if named not in outline.graphs:
+        hint = did_you_mean(named, outline.graphs) or (
+            f"its graphs are {', '.join(outline.graphs)}; an argument is written NAME=VALUE"
+        )
+        raise InputError(f"{file} has no graph '{named}'", hint=hint)
+    return named
+
+
+def call_of(arguments: argparse.Namespace, check_nan: bool = False) -> Call:
+    words = list(arguments.words)
+    named = words.pop(0) if words and "=" not in words[0] else None
+    texts = assignments(words, "NAME=VALUE")
+    model = load_model(arguments.file, arguments, check_nan)
+    return Call(model, chosen_graph(engine_of(model).source, named), texts)
+
+
 class Call:
-    def __init__(self, arguments: argparse.Namespace, check_nan: bool = False) -> None:
-        words = list(arguments.words)
-        named = words.pop(0) if words and "=" not in words[0] else None
-        texts = assignments(words, "NAME=VALUE")
-        self.model = load_model(arguments.file, arguments, check_nan)
-        self.engine = engine_of(self.model)
-        self.name = self._chosen(named)
+    def __init__(self, model: Model, graph: str, texts: Mapping[str, str]) -> None:
+        self.model, self.engine, self.name = model, engine_of(model), graph
         self.graph = Graph(self.engine, self.name)
         self._parameters = {each.name: each for each in self.engine.source.outline.graphs[self.name]}
         self._values = {
@@ -116,25 +140,6 @@ class Call:
         return {
             name: Resident(self.engine.device.gpu.upload(arrays[name])) for name in names if name in arrays
         }
-
-    def _chosen(self, named: str | None) -> str:
-        file, outline = self.engine.source.name, self.engine.source.outline
-        if not outline.graphs:
-            raise InputError(f"{file} has no graph", hint="write one: graph main() { return 1 }")
-        if named is None and "main" in outline.graphs:
-            return "main"
-        if named is None:
-            choices = outline.entry_points or tuple(outline.graphs)
-            if len(choices) > 1:
-                hint = f"name one after the file: {', '.join(choices)}"
-                raise InputError(f"{file} has several graphs, and none is called main", hint=hint)
-            return choices[0]
-        if named not in outline.graphs:
-            hint = did_you_mean(named, outline.graphs) or (
-                f"its graphs are {', '.join(outline.graphs)}; an argument is written NAME=VALUE"
-            )
-            raise InputError(f"{file} has no graph '{named}'", hint=hint)
-        return named
 
     def _given_sizes(self, texts: Mapping[str, str]) -> dict[str, int]:
         in_types = [each.shape for each in self._values.values() if isinstance(each, Random)]

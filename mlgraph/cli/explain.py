@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 
-from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.call import add_call_arguments, call_of
 from mlgraph.cli.options import add_shared_options
 from mlgraph.cli.output import require_writable, write_text
 from mlgraph.report.terminal import notice
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     page = arguments.html if arguments.job.is_first else None
     require_writable(page, [arguments.file])
-    call = Call(arguments)
+    call = call_of(arguments)
     if arguments.profile:
         report = call.graph.profile(**call.values(invents=True))
     else:

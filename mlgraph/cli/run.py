@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from mlgraph.cli import UsageError
-from mlgraph.cli.call import Call, add_call_arguments
+from mlgraph.cli.call import Call, add_call_arguments, call_of
 from mlgraph.cli.job import Job
 from mlgraph.cli.launcher import launch
 from mlgraph.cli.options import add_shared_options, assignments, at_least
@@ -120,7 +120,7 @@ def _work(
     """Everything that reads or writes a file. Gives the last step's results, and the profile."""
     job, checkpoint = arguments.job, arguments.state
     output = arguments.output if job.is_first else None
-    call = Call(arguments, arguments.check_nan)
+    call = call_of(arguments, arguments.check_nan)
     values = call.values()
     if checkpoint is not None and _exists(job, checkpoint):
         _resume(call, checkpoint)

@@ -9,7 +9,9 @@
 #endif
 #define MLG_UNROLL _Pragma("GCC unroll 16")
 #define MLG_ROLLED _Pragma("GCC unroll 1")
+#ifndef MLG_VECTOR
 #define MLG_VECTOR _Pragma("omp simd")
+#endif
 #define MLG_ALIGNED __attribute__((aligned(64)))
 #define MLG_INF __builtin_inff()
 #define MLG_NAN __builtin_nanf("")

@@ -1,0 +1,25 @@
+#if !defined(__GNUC__) || __SIZEOF_POINTER__ != 8 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "this file needs gcc or clang, and a 64-bit little-endian processor"
+#endif
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "build this file without -ffast-math or -Ofast: its functions and checks rely on exact arithmetic"
+#endif
+
+#ifndef _DEFAULT_SOURCE
+#define _DEFAULT_SOURCE /* POSIX, even under -std=c11 */
+#endif
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Not every kernel needs all that is defined for it, nor every export all of the runtime. */
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
+#pragma GCC diagnostic ignored "-Wunused-local-typedefs"
+#ifdef __NVCC__
+#pragma nv_diag_suppress 177, 550
+#endif
