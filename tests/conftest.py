@@ -22,6 +22,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all", action="store_true", help="every case and every row of the op table, not a sample"
     )
+    parser.addoption(
+        "--twins", metavar="BUILD", help="answer each call through an export: see standalone/twins.py"
+    )
 
 
 def pytest_configure():
@@ -81,6 +84,17 @@ def interruptible():
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.fixture(autouse=True)
+def answer_through_exports(pytestconfig):
+    if not (build := pytestconfig.getoption("twins")):
+        yield
+        return
+    from standalone.twins import twinned
+
+    with twinned(build):
+        yield
 
 
 @pytest.fixture

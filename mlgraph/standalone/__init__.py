@@ -6,12 +6,9 @@ The kernels are the plans' own, and the `cpu` device's interpreter runs them. Th
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
 
 from mlgraph.core.elements import Array
 from mlgraph.core.target import Target
-from mlgraph.standalone.building import build_command
 from mlgraph.standalone.header import header_text
 from mlgraph.standalone.interface import Compiled, Interface
 from mlgraph.standalone.layout import Layout

@@ -27,20 +27,30 @@ def build_command(interface: Interface, source: str) -> str:
     libraries = [name if "/" in name else f"-l{name}" for name in own if name != "m"]
     if any(kernel.library_call for plan in plans for kernel in plan.kernels):
         libraries.append("-lopenblas")
-    return shlex.join(["cc", "-O2", *flags, "main.c", source, *libraries, "-lm", "-pthread"])
+    return shlex.join(
+        [
+            "cc",
+            "-O2",
+            *flags,
+            "-fopenmp-simd",
+            "-DMLG_OPENMP_SIMD",
+            "main.c",
+            source,
+            *libraries,
+            "-lm",
+            "-pthread",
+        ]
+    )
 
 
 def compiler_settings(target: Target) -> Iterator[str]:
-    """Lines of C. No pragma turns on `omp simd`, so loops are marked in each compiler's own words."""
+    """Lines of C, to stand before the kernels."""
     flags = [x for x in (*KERNEL_FLAGS, *GCC_FLAGS) if x.startswith("-f") and x not in _NOT_FOR_PRAGMAS]
-    options = [*(each.removeprefix("-f") for each in flags), "tree-loop-vectorize", "vect-cost-model=dynamic"]
+    options = ["O2", *(each.removeprefix("-f") for each in flags)]
     yield "#ifdef __clang__"
     yield "#pragma clang fp contract(off)"
-    yield '#pragma clang diagnostic ignored "-Wpass-failed"'
-    yield '#define MLG_VECTOR _Pragma("clang loop vectorize(assume_safety)")'
     yield "#else"
     yield wrapped("#pragma GCC optimize(", map(string, options), ")").replace("\n", " \\\n")
-    yield '#define MLG_VECTOR _Pragma("GCC ivdep")'
     yield "#endif"
     for width, level, macro in _WIDE_VECTORS:
         if width == target.vector_bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mlgraph.core.plan import Kernel, Launch, LibraryCall, Plan, walk
@@ -16,18 +16,20 @@ from mlgraph.standalone.spelling import wrapped
 OWN_LINES = "#line OWN"  # stands for the directive that ends a `#line` of a kernel's own
 
 
-def kernel_definitions(plans: Sequence[Plan], device: str) -> Iterator[str]:
-    """They come before the runtime, so that a custom body meets none of its names."""
-    yield from dict.fromkeys(
+def preludes_of(plans: Sequence[Plan], device: str) -> Iterable[str]:
+    return dict.fromkeys(
         x for plan in plans for x in (plan.cuda_prelude if device == "gpu" else plan.c_prelude)
     )
+
+
+def kernel_definitions(plans: Sequence[Plan], device: str, are_custom: bool) -> Iterator[str]:
+    """They come before the runtime, so that a custom body meets none of its names."""
     for graph, plan in enumerate(plans):
-        for name, text in (plan.cuda_kernels if device == "gpu" else c_kernels_of(plan)).items():
-            yield _made_static(text, name, _symbol(graph, name))
-
-
-def c_kernels_of(plan: Plan) -> dict[str, str]:
-    return dict(zip((each.name for each in plan.compiled_for_cpu), plan.c_kernels))
+        in_c = dict(zip((each.name for each in plan.compiled_for_cpu), plan.c_kernels))
+        texts = plan.cuda_kernels if device == "gpu" else in_c
+        for kernel in plan.kernels:
+            if kernel.name in texts and bool(kernel.custom_name) == are_custom:
+                yield _made_static(texts[kernel.name], kernel.name, _symbol(graph, kernel.name))
 
 
 def launch_definitions(plans: Sequence[Plan], device: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mlgraph.standalone.building import compiler_settings
 from mlgraph.standalone.header import MARK
 from mlgraph.standalone.interface import Interface
-from mlgraph.standalone.kernels import OWN_LINES, kernel_definitions, launch_definitions
+from mlgraph.standalone.kernels import OWN_LINES, kernel_definitions, launch_definitions, preludes_of
 from mlgraph.standalone.layout import Layout
 from mlgraph.standalone.runtime import own_text, runtime_parts
 from mlgraph.standalone.spelling import comment, string
@@ -19,9 +19,12 @@ def source_text(interface: Interface, weights: Weights, layout: Layout) -> str:
         comment(f"{MARK} {interface.name}.h says how to build and call it.") + "\n",
         own_text("start.h"),
         f'#include "{interface.name}.h"\n',
-        *(compiler_settings(interface.target) if device == "cpu" else ()),
+        *([*compiler_settings(interface.target), own_text("vector_loops.h")] if device == "cpu" else ()),
         _heading("The kernels"),
-        *kernel_definitions(plans, device),
+        *preludes_of(plans, device),
+        *kernel_definitions(plans, device, are_custom=False),
+        *["MLG_END_OF_VECTOR_LOOPS\n"] * (device == "cpu"),
+        *kernel_definitions(plans, device, are_custom=True),
         _heading("The runtime"),
         *table_sizes(interface),
         *runtime_parts(device),

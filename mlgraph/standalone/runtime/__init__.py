@@ -1,6 +1,6 @@
 """The C that an export adds to the `cpu` device's runtime. tables.py writes what it reads.
 
-start.h                  stands before the kernels, and sets what the `cpu` device sets with flags
+start.h, vector_loops.h  stand before the kernels
 library.h                the tables that describe an export, and a model
 stream.cuh               takes the place of the pool of threads on a GPU
 on_cpu.c, on_gpu.cuh     a model's memory and workers

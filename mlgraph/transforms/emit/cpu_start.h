@@ -15,7 +15,7 @@
 #define MLG_ALIGNED __attribute__((aligned(64)))
 #define MLG_INF __builtin_inff()
 #define MLG_NAN __builtin_nanf("")
-#define MLG_LIBM1(name) double name(double); float name##f(float);
+#define MLG_LIBM1(name) __attribute__((const)) double name(double); __attribute__((const)) float name##f(float);
 #define MLG_LIBM2(name) double name(double, double); float name##f(float, float);
 MLG_LIBM1(fabs) MLG_LIBM1(floor) MLG_LIBM1(ceil) MLG_LIBM1(rint) MLG_LIBM1(sqrt)
 MLG_LIBM2(fmod) MLG_LIBM2(copysign)
