@@ -14,7 +14,7 @@ import numpy as np
 
 from mlgraph.api.arguments import Arguments
 from mlgraph.api.engine import Engine
-from mlgraph.api.exporting import Wanted, cpu_target, export
+from mlgraph.api.exporting import Wanted, cpu_target, export_for_cpu
 from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.core.signature import SIZE_PREFIX, SPARSE_PARTS
 from mlgraph.standalone import Library
@@ -27,7 +27,7 @@ NAME = "net"
 def for_this_processor(engine: Engine, graph: str, arguments: Mapping[str, Any]) -> Library:
     """With LAPACK if the `cpu` device has it."""
     target = cpu_target("native", lapack=bool(engine.device.describe().has_lapack))
-    return export(engine, NAME, [Wanted(graph, arguments)], target)
+    return export_for_cpu(engine, NAME, [Wanted(graph, arguments)], target)
 
 
 def write(library: Library, folder: Path) -> None:

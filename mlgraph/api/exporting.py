@@ -11,9 +11,9 @@ from mlgraph.api import proof
 from mlgraph.api.arguments import Arguments, count_bound
 from mlgraph.api.devices import Device, has_nvidia_driver
 from mlgraph.api.engine import Engine
+from mlgraph.api.planner import Planner
 from mlgraph.api.source import Request
 from mlgraph.core.errors import CompileError, InputError
-from mlgraph.core.plan import Plan
 from mlgraph.core.signature import (
     ANY_COUNT,
     ArgumentType,
@@ -57,35 +57,38 @@ def cpu_target(vector_width: str = VECTOR_WIDTHS[0], lapack: bool = False) -> Ta
     return Target("cpu", vector_bytes, 32 if vector_bytes == 64 else 16, has_lapack=int(lapack))
 
 
+def export_for_cpu(engine: Engine, name: str, wanted: Sequence[Wanted], target: Target) -> Library:
+    with engine.serving():
+        return _library(engine, name, [_compiled(engine, engine.planner, x, target) for x in wanted], target)
+
+
 def export_for_gpu(engine: Engine, name: str, wanted: Sequence[Wanted], device_name: str) -> Library:
     """For this machine's card, or else the default one. Tensor cores need a card that has proved them."""
     device = Device(device_name, Cache())
-    target = Target(
-        "gpu", **{x: getattr(device.describe(), x) for x in ("gpu_architecture", "multiprocessors")}
-    )
-    for library in _GPU_LIBRARIES:
-        engine.planner.disable(library)
+    card = device.describe()
+    target = Target("gpu", gpu_architecture=card.gpu_architecture, multiprocessors=card.multiprocessors)
+
+    def compiled_without(*rewrites: str) -> list[Compiled]:
+        planner = engine.planner.without(*_GPU_LIBRARIES, *rewrites)
+        return [_compiled(engine, planner, each, target) for each in wanted]
+
     with engine.serving():
-        if device.kind == "gpu" and not (
-            has_nvidia_driver()
-            and all(proof.can_run(_compiled(engine, x, target).plan, device) for x in wanted)
-        ):
-            engine.planner.disable(TENSOR_CORES)
-    return export(engine, name, wanted, target)
+        graphs = compiled_without() if device.kind == "emulator" or has_nvidia_driver() else []
+        if not (graphs and all(proof.can_run(each.plan, device) for each in graphs)):
+            graphs = compiled_without(TENSOR_CORES)
+        return _library(engine, name, graphs, target)
 
 
-def export(engine: Engine, name: str, wanted: Sequence[Wanted], target: Target) -> Library:
-    with engine.serving():
-        graphs = [_compiled(engine, each, target) for each in wanted]
-        for each in graphs:
-            engine.runner.declare(each.plan.states, Request(each.graph, each.signature))
-        names = [x.name for each in graphs for x in each.plan.bindings if x.role == "state"]
-        engine.runner.initialise(names)
-        states = {each: engine.store.states[each].on_host() for each in names}
-        return Library(name, engine.source.name, graphs, states, target)
+def _library(engine: Engine, name: str, graphs: Sequence[Compiled], target: Target) -> Library:
+    for each in graphs:
+        engine.runner.declare(each.plan.states, Request(each.graph, each.signature))
+    names = [x.name for each in graphs for x in each.plan.bindings if x.role == "state"]
+    engine.runner.initialise(names)
+    states = {each: engine.store.states[each].on_host() for each in names}
+    return Library(name, engine.source.name, graphs, states, target)
 
 
-def _compiled(engine: Engine, wanted: Wanted, target: Target) -> Compiled:
+def _compiled(engine: Engine, planner: Planner, wanted: Wanted, target: Target) -> Compiled:
     """With the most general counts of stored values that serve, as `Planner.for_call` has for a call."""
     graph = wanted.graph
     parameters = [
@@ -103,8 +106,7 @@ def _compiled(engine: Engine, wanted: Wanted, target: Target) -> Compiled:
 
     def with_counts(count_of: Callable[[str], int], capacities: Mapping[str, int]) -> Compiled:
         signature: Signature = tuple((x, _counted(x, type_, count_of)) for x, type_ in arguments.signature)
-        plan: Plan = engine.planner.plan(Request(graph, signature), target)
-        return Compiled(graph, signature, plan, capacities)
+        return Compiled(graph, signature, planner.plan(Request(graph, signature), target), capacities)
 
     with suppress(CountNeededError):
         return with_counts(lambda _: ANY_COUNT, most)

@@ -99,6 +99,13 @@ class Planner:
         self._settings = self._settings._replace(disabled=tuple(sorted({*self._settings.disabled, name})))
         self._plans.clear()
 
+    def without(self, *names: str) -> Planner:
+        """Another, whose plans also leave out these rewrites."""
+        other = Planner(self._source, self._device, self._settings, self._notices)
+        for name in names:
+            other.disable(name)
+        return other
+
     def interpretable(self, request: Request) -> Interpretable:
         """What the reference device runs."""
         from mlgraph.api.compiler import to_interpretable

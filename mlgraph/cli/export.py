@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from mlgraph.api.exporting import VECTOR_WIDTHS, Wanted, cpu_target, export, export_for_gpu
+from mlgraph.api.exporting import VECTOR_WIDTHS, Wanted, cpu_target, export_for_cpu, export_for_gpu
 from mlgraph.api.model import Model, engine_of
 from mlgraph.api.sizes import size_names
 from mlgraph.cli import UsageError
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     engine = engine_of(model)
     if device == "cpu":
         target = cpu_target(arguments.vector_width or VECTOR_WIDTHS[0], arguments.lapack)
-        library = export(engine, name, wanted, target)
+        library = export_for_cpu(engine, name, wanted, target)
     else:
         library = export_for_gpu(engine, name, wanted, device)
     paths = _write(library, arguments.output, [arguments.file, arguments.state, *engine.source.files])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.plan import Call, Copy, Launch, Plan, walk
 from mlgraph.core.target import Target
-from mlgraph.exec.diagnostics import titles_of, user_lines
+from mlgraph.exec.diagnostics import linked_libraries, titles_of, user_lines
 from mlgraph.standalone.interface import Compiled
 from mlgraph.standalone.runtime import runtime_parts
 
@@ -16,6 +17,7 @@ OWN_NAMES = ("model", "create", "destroy", "error", "state", "save")
 # Those whose `create`, `destroy` or `error` the C library or CUDA has, and our own.
 _TAKEN_PREFIXES = r"(?i:mlg)(_.*)?|timer|pthread(_.*)?|thrd|tss|mtx|cnd|sem|aio|epoll|memfd|program"
 _STATIC_VARIABLE = r"\b(static(?! +(inline|const|constexpr|__shared__)\b)|__managed__)\b"
+_DECLARATION = r"\b(?!return\b|else\b)\w+[ *]+(\w+) *\([\w *,]*\) *;"
 
 
 def require_name(name: str) -> None:
@@ -38,6 +40,26 @@ def require_exportable(name: str, graphs: Sequence[Compiled], target: Target) ->
         _require_no_static_variables(plan, target.device)
         if target.device == "gpu":
             _require_all_on_gpu(graph, plan)
+    _require_one_meaning_for_each_function([each.plan for each in graphs])
+
+
+def _require_one_meaning_for_each_function(plans: Sequence[Plan]) -> None:
+    """The `cpu` device loads each kernel with its own libraries. A linker takes the first that has a name."""
+    owners: dict[str, tuple[str, set[str]]] = {}
+    for plan in plans:
+        for kernel, grouped in groupby(user_lines(plan.c, titles_of(plan.kernels)), lambda x: x.kernel):
+            lines = list(grouped)
+            libraries = set(linked_libraries(lines))
+            for _, place, text in lines if libraries else ():
+                for function in re.findall(_DECLARATION, text):
+                    other, its_libraries = owners.setdefault(function, (kernel, libraries))
+                    if libraries.isdisjoint(its_libraries):
+                        raise CompileError(
+                            f"cannot export the kernels {other} and {kernel} together: "
+                            f"each takes '{function}' from a library of its own",
+                            place,
+                            hint="rename one of the two functions",
+                        )
 
 
 def _require_no_static_variables(plan: Plan, device: str) -> None:

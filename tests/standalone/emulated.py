@@ -11,11 +11,11 @@ from mlgraph.exec.storage.cache import Cache
 
 
 def scheduler():
-    """The path of the emulator's own part, as an object file."""
-    path = Cache().directory / "fibers.o"
+    """The path of the emulator's own part, as a library."""
+    path = Cache().directory / "fibers.so"
     if not path.exists():
-        draft = path.with_suffix(f".{os.getpid()}.o")
-        command = ["cc", "-c", "-fPIC", "-xc", "-", *SCHEDULER_FLAGS, "-o", draft]
+        draft = path.with_suffix(f".{os.getpid()}.so")
+        command = ["cc", "-shared", "-fPIC", "-xc", "-", *SCHEDULER_FLAGS, "-o", draft]
         subprocess.run(command, input=scheduler_source().encode(), check=True)
         draft.replace(path)
     return path

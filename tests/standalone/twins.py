@@ -18,13 +18,13 @@ from standalone.emulated import build_for_gpu
 
 import mlgraph
 from mlgraph.api.arguments import Arguments
-from mlgraph.api.exporting import Wanted, cpu_target, export, export_for_gpu
+from mlgraph.api.exporting import Wanted, cpu_target, export_for_cpu, export_for_gpu
 from mlgraph.api.model import Graph
 from mlgraph.cli.output import leaves
 from mlgraph.core.elements import NUMPY_TYPES
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from c_library import NAME, CModel, build, write
+with mock.patch.object(sys, "path", [*sys.path, str(Path(__file__).parents[2] / "benchmarks")]):
+    from c_library import NAME, CModel, build, write
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 PLAIN = ("-fno-openmp-simd", "-UMLG_OPENMP_SIMD")  # as in `cc -O2 fit.c`
@@ -81,7 +81,7 @@ def _twinned_call(graph, usual, args, kwargs, how, folder):
         wanted = [Wanted(name, dict(zip((each.name for each in graph._parameters), args)) | kwargs)]
         if engine.device.kind == "cpu":
             has_lapack = how.is_exact and engine.device.describe().has_lapack
-            library = export(engine, NAME, wanted, cpu_target(how.vector_width, has_lapack))
+            library = export_for_cpu(engine, NAME, wanted, cpu_target(how.vector_width, has_lapack))
         else:
             library = export_for_gpu(engine, NAME, wanted, engine.device.kind)
     except mlgraph.Error as error:

@@ -20,6 +20,14 @@
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 #pragma GCC diagnostic ignored "-Wunused-local-typedefs"
+/* One formula serves all element types and joins its conditions with `&`. A program may compare a number with itself. */
+#pragma GCC diagnostic ignored "-Wparentheses"
+#pragma GCC diagnostic ignored "-Wsign-compare"
+#pragma GCC diagnostic ignored "-Wtautological-compare"
+#pragma GCC diagnostic ignored "-Wtype-limits"
+#ifndef __clang__ /* it finds fault with copies of a routine that it has made for cases that never come */
+#pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
+#endif
 #ifdef __NVCC__
-#pragma nv_diag_suppress 177, 550
+#pragma nv_diag_suppress 177, 186, 550
 #endif

@@ -1,8 +1,8 @@
 /* What the Fourier transforms of both float types share. */
 #ifdef __clang__
-#define MLG_SHUFFLE(lane, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define MLG_FFT_SHUFFLE(lane, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define MLG_SHUFFLE(lane, a, b, ...) __builtin_shuffle(a, b, (lane __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
+#define MLG_FFT_SHUFFLE(lane, a, b, ...) __builtin_shuffle(a, b, (lane __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
 #endif
 
 /* A tensor [any, count, step, 2] as lines of `count` pairs. A real one is [any, count, 2, step]. */
