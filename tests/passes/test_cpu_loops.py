@@ -102,6 +102,17 @@ def test_a_truth_value_as_an_index_reads_element_1_and_not_the_last(dtype):
     assert np.array(ours).tolist() == np.array(right).tolist()
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_so_it_does_in_a_scalar_loop_that_gcc_vectorises(dtype):
+    text = """graph f(x, table) {
+        total = table[0]
+        for i in range(len(x)) { total += table[cast(x[i] > 0, i64)] }
+        return total
+    }"""
+    x, table = np.resize([2, 0, -3, 1], 1024).astype(dtype), np.arange(10, 26).astype(dtype)
+    assert mlgraph.loads(text, device="cpu").f(x, table[1:]) == 11 + 512 * (11 + 12)
+
+
 @pytest.mark.parametrize(("axis", "schedule"), [(0, "lanes"), (1, "rows")])
 def test_vectors_run_along_every_other_element_sooner_than_a_long_stride(axis, schedule):
     graph = mlgraph.loads(f"graph f(z) {{ return sum(z.real, {axis}) }}", "cpu").f

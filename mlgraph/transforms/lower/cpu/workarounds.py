@@ -4,7 +4,7 @@
    takes it a minute to compile. It does so for any stride that is a power of two. Once it cannot see that
    the two are neighbours, it loads each lane on its own.
 2. If gcc 12 finds that a gathered index is a truth value, as in `table[x > 0]`, it takes the vector's mask
-   for the index, and reads `table[-1]`.
+   for the index, and reads `table[-1]`. That holds too for a loop that gcc vectorises unasked.
 """
 
 from __future__ import annotations
@@ -14,22 +14,35 @@ from itertools import pairwise
 
 from xdsl.ir import Block
 
-from mlgraph.dialects.attributes import Elements
-from mlgraph.dialects.base import Op, nested_ops, replace
+from mlgraph.dialects.attributes import Elements, Text
+from mlgraph.dialects.base import Op, nested_ops, ops_of, replace
 from mlgraph.dialects.index import Index
-from mlgraph.dialects.kernel import ApplyOp, ConvertOp, LiteralOp, LoadOp, LoopOp, RoutineOp
+from mlgraph.dialects.kernel import ApplyOp, ConvertOp, LiteralOp, LoadOp, LoopOp, RoutineOp, WhileOp
 from mlgraph.dialects.types import AnyValue, Buffer, IndexType, Scalar, ScalarType
 from mlgraph.transforms.base import insert_like
 from mlgraph.transforms.kernel.accesses import index_in_full
 
 WIDEST_INTERLEAVED = 16  # elements. gcc 12 takes 0.1 s over a stride of 128, and 1.3 s over one of 512.
+LONGEST_WRITTEN_OUT = 16
 
 
 def work_around_gcc(block: Block) -> None:
-    for loop in nested_ops(block):
-        if isinstance(loop, LoopOp) and loop.mode and loop.mode.data == "vector":
-            _separate_strided_loads(loop)
-            _hide_truth_values(loop)
+    for op in ops_of(block):
+        if isinstance(op, LoopOp) and op.mode == Text("vector"):
+            _separate_strided_loads(op)
+            _hide_truth_values(op)
+        elif isinstance(op, LoopOp) and not any(map(_stays_a_loop, nested_ops(op.block))):
+            _hide_truth_values(op)
+        else:
+            for inner in op.blocks:
+                work_around_gcc(inner)
+
+
+def _stays_a_loop(op: Op) -> bool:
+    """gcc may write a short one out, and then vectorise the loop around it."""
+    if isinstance(op, LoopOp):
+        return op.mode == Text("vector") or op.variable.type.size > LONGEST_WRITTEN_OUT
+    return isinstance(op, WhileOp)
 
 
 def _separate_strided_loads(loop: LoopOp) -> None:
