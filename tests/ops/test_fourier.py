@@ -150,3 +150,9 @@ def test_a_loop_saves_nothing_that_the_rules_do_not_read():
         return grad(sum(y), x)
     }"""
     assert "saves 51.2 kB for 100" in str(mlgraph.loads(text, device="cpu").f.explain(reals(64)))
+
+
+def test_a_transform_and_a_convolution_compile_together():
+    x, w = reals(2, 8, 32, 32, dtype=np.float32), reals(8, 8, 3, 3, dtype=np.float32)
+    text = "graph f(x, w) { return conv2d(irfft(rfft(x)), w, stride=2), conv2d(x, w, stride=2) }"
+    np.testing.assert_allclose(*mlgraph.loads(text, "cpu").f(x, w), atol=1e-4)
