@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-all lint test-gpu test-spills test-mlir test-models test-install spec bench
+.PHONY: run test test-all lint test-gpu test-spills test-mlir test-models test-install test-arm spec bench
 
 run: .venv/has-runtime
 	$(BIN)/mlgraph run examples/policy.mlg --steps 200
@@ -33,6 +33,10 @@ test-models: .venv/has-dev .venv/has-models
 
 test-install: .venv/has-dev
 	$(BIN)/pytest -q -m slow tests/embedding/test_packaging.py
+
+# Needs clang, and Debian's gcc-aarch64-linux-gnu and qemu-user or their like.
+test-arm: .venv/has-dev
+	$(BIN)/pytest -q -m slow -k qemu tests/standalone
 
 spec: .venv/has-dev
 	$(BIN)/python tools/write_spec.py

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import shlex
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,10 @@ from mlgraph.standalone.interface import Function, Matrix
 NAME = "net"
 
 
-def for_this_processor(engine: Engine, graph: str, arguments: Mapping[str, Any]) -> Library:
+def for_this_processor(engine: Engine, wanted: Wanted) -> Library:
     """With LAPACK if the `cpu` device has it."""
     target = cpu_target("native", lapack=bool(engine.device.describe().has_lapack))
-    return export_for_cpu(engine, NAME, [Wanted(graph, arguments)], target)
+    return export_for_cpu(engine, NAME, [wanted], target)
 
 
 def write(library: Library, folder: Path) -> None:
@@ -72,7 +72,7 @@ class CModel:
         return ctypes.string_at(address, size.value)
 
     def room_for_results(self) -> list[np.ndarray]:
-        return [np.empty(x.most_elements, NUMPY_TYPES[x.dtype]) for x in self.function.results]
+        return [np.empty(x.room, NUMPY_TYPES[x.dtype]) for x in self.function.results]
 
     def call(
         self, arguments: Arguments, results: Sequence[np.ndarray], repeats_matrices: bool = False

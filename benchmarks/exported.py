@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """Each example and benchmark, exported for this processor, against the `cpu` device.
 
-python exported.py [NAME ...] [--seconds 4]
+python exported.py [NAME ...] [--seconds 4] [--padded-results]
 
-Results and states must have the same bits after each of two calls. Then the two take turns in one process, and
-the figure is the median over the rounds of the device's time over the library's. Programs whose inputs or text
-come from a peer's race need the `bench` extra.
+Results and states must have the same bits after each of two calls. Then the two take turns in one process,
+and the figure is the median over the rounds of the device's time over the library's. Programs whose inputs or
+text come from a peer's race need the `bench` extra.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from models import WORKLOADS
 
 import mlgraph
 from mlgraph.api.arguments import Arguments
+from mlgraph.api.exporting import Wanted
 from mlgraph.api.model import Model, engine_of
 from mlgraph.cli.output import leaves
 
@@ -92,9 +94,12 @@ def own_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     yield from ((name, partial(workload, name)) for name in WORKLOADS)
     batch = rng.standard_normal((8, 3, 224, 224), "f"), rng.integers(0, 10, 8)
     yield "resnet", partial(from_file, HERE / "resnet.mlg", "step", *batch)
-    for name, case in sizes.CASES.items():
-        path, arguments = HERE / f"{case.program}.mlg", sizes.arguments_of(case, sizes.BOUND // 8)
-        yield f"sizes/{name}", partial(from_file, path, "step", *arguments, bounds={case.size: sizes.BOUND})
+    for (name, case), size in product(sizes.CASES.items(), (sizes.BOUND, sizes.BOUND // 8)):
+        path, arguments = HERE / f"{case.program}.mlg", sizes.arguments_of(case, size)
+        yield (
+            f"sizes/{name}:{size}",
+            partial(from_file, path, "step", *arguments, bounds={case.size: sizes.BOUND}),
+        )
 
 
 def peers_cases(folder: Path) -> Iterator[tuple[str, Callable[[], Case]]]:
@@ -126,12 +131,13 @@ def seconds(call: Callable[[], Any]) -> float:
     return spent / calls
 
 
-def race(case: Case, folder: Path, duration: float) -> tuple[bool, float, float]:
+def race(case: Case, folder: Path, options: argparse.Namespace) -> tuple[bool, float, float]:
     """Whether the bits agree, the device's time, and its ratio to the library's."""
     model, graph, values = case
     engine = engine_of(model)
     parameters = engine.source.outline.graphs[graph]
-    library = for_this_processor(engine, graph, {x.name: value for x, value in zip(parameters, values)})
+    named = {each.name: value for each, value in zip(parameters, values)}
+    library = for_this_processor(engine, Wanted(graph, named, pads_results=options.padded_results))
     write(library, folder)
     exported = CModel(library.interface.functions[0], build(library, folder), engine.settings.threads)
     arguments, results = Arguments(graph, parameters, values, {}), exported.room_for_results()
@@ -143,7 +149,7 @@ def race(case: Case, folder: Path, duration: float) -> tuple[bool, float, float]
         agree &= all(own[: x.size].tobytes() == x.tobytes() for own, x in zip(results, expected, strict=True))
         written = exported.function.plan.written_states
         agree &= all(exported.state(x) == engine.store.states[x].on_host().tobytes() for x in written)
-    rounds, deadline = [], time.perf_counter() + duration
+    rounds, deadline = [], time.perf_counter() + options.seconds
     while time.perf_counter() < deadline or len(rounds) < 5:
         rounds.append((seconds(on_device), seconds(in_c)))
     exported.close()
@@ -156,6 +162,7 @@ def main() -> None:
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="or the start of one, such as examples/")
     parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--padded-results", action="store_true")
     options = parser.parse_args()
     wanted = tuple(options.names) or ("",)
     with tempfile.TemporaryDirectory() as scratch:
@@ -164,7 +171,7 @@ def main() -> None:
             cases |= peers_cases(Path(scratch))
         print("| program | same bits | ms | speed |\n|---|---|--:|--:|")
         for name in (name for name in cases if name.startswith(wanted)):
-            agree, own, ratio = race(cases[name](), Path(tempfile.mkdtemp(dir=scratch)), options.seconds)
+            agree, own, ratio = race(cases[name](), Path(tempfile.mkdtemp(dir=scratch)), options)
             print(f"| `{name}` | {'yes' if agree else 'NO'} | {1e3 * own:.3g} | {ratio:.2f} |", flush=True)
 
 

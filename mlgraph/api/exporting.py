@@ -47,6 +47,7 @@ class Wanted(NamedTuple):
     arguments: Mapping[str, Any]
     fixed_sizes: Sequence[str] = ()  # which have the arguments' values, even if they have bounds
     capacities: Mapping[str, int] = {}  # the most values that each sparse argument may store
+    pads_results: bool = False  # the caller leaves room for their bounds
 
 
 def cpu_target(vector_width: str = VECTOR_WIDTHS[0], lapack: bool = False) -> Target:
@@ -106,7 +107,8 @@ def _compiled(engine: Engine, planner: Planner, wanted: Wanted, target: Target) 
 
     def with_counts(count_of: Callable[[str], int], capacities: Mapping[str, int]) -> Compiled:
         signature: Signature = tuple((x, _counted(x, type_, count_of)) for x, type_ in arguments.signature)
-        return Compiled(graph, signature, planner.plan(Request(graph, signature), target), capacities)
+        plan = planner.plan(Request(graph, signature), target)
+        return Compiled(graph, signature, plan, capacities, wanted.pads_results)
 
     with suppress(CountNeededError):
         return with_counts(lambda _: ANY_COUNT, most)

@@ -49,6 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in bits, or all that this processor has (default: 128, which runs on any x86-64 or Arm)",
     )
     add("--lapack", action="store_true", help="hand large factorisations to a LAPACK that you link")
+    add(
+        "--padded-results",
+        action="store_true",
+        help="you leave room for the bounds of a result with run-time sizes, which spares a copy of it",
+    )
     add_shared_options(parser)
 
 
@@ -59,13 +64,13 @@ def run(arguments: argparse.Namespace) -> None:
             "--mpi: a library runs in one process" if arguments.mpi else "the reference device: it is Python"
         )
         raise UsageError(f"there is no export for {what}")
-    if device != "cpu" and (arguments.lapack or arguments.vector_width):
-        raise UsageError("--lapack and --vector-width are for the CPU")
+    if device != "cpu" and (arguments.lapack or arguments.vector_width or arguments.padded_results):
+        raise UsageError("--lapack, --vector-width and --padded-results are for the CPU")
     name = identifier(Path(arguments.file).stem) if arguments.name is None else arguments.name
     require_name(name)
     arguments.device = "cpu"  # which computes the starting values
     model = load_model(arguments.file, arguments)
-    wanted = _wanted(model, arguments.words)
+    wanted = [x._replace(pads_results=arguments.padded_results) for x in _wanted(model, arguments.words)]
     if arguments.state is not None:
         _load_state(model, arguments.state)
     engine = engine_of(model)
@@ -76,6 +81,9 @@ def run(arguments: argparse.Namespace) -> None:
         library = export_for_gpu(engine, name, wanted, device)
     paths = _write(library, arguments.output, [arguments.file, arguments.state, *engine.source.files])
     notice(f"wrote {', '.join(paths[:-1])} and {paths[-1]}")
+    remarks = (remark for each in library.interface.functions for remark in each.plan.remarks)
+    if not arguments.lapack and any("LAPACK" in each.subject for each in remarks):
+        notice("its factorisations are large, and would be faster with --lapack")
     notice(f"to build it: {build_command(library.interface, paths[1])}")
 
 

@@ -109,14 +109,15 @@ def _graph_declarations(prefix: str, function: Function, macros: Names) -> Itera
     yield from (macro(each.name, "max", each.most) for each in function.sizes)
     for tensor in function.tensors:
         if tensor.shape or is_complex(tensor.dtype):
-            count = tensor.most_elements << is_complex(tensor.dtype)
+            count = tensor.room << is_complex(tensor.dtype)
             yield macro(tensor.name, "max_length" if tensor.is_bounded else "length", count)
     yield ""
 
 
 def _tensor_row(tensor: Tensor) -> tuple[str, str, str]:
-    remark = "is not read" if tensor.binding is None else _coding(tensor.dtype)
-    return tensor.name, _type_text(tensor.dtype, tensor.shape), remark
+    remarks = ["is not read"] if tensor.binding is None else [_coding(tensor.dtype)]
+    remarks += ["needs room for its MAX_LENGTH, whatever the sizes"] * bool(tensor.padded_length)
+    return tensor.name, _type_text(tensor.dtype, tensor.shape), "; ".join(filter(None, remarks))
 
 
 def _matrix_rows(matrix: Matrix) -> list[tuple[str, str, str]]:

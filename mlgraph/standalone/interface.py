@@ -30,6 +30,7 @@ class Compiled(NamedTuple):
     signature: Signature
     plan: Plan
     capacities: Mapping[str, int]  # the most values that each sparse argument may store
+    pads_results: bool  # the caller leaves room for all that the plan may write to one with run-time sizes
 
 
 class RunTimeSize(NamedTuple):
@@ -45,9 +46,13 @@ class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int | RunTimeSize, ...]  # an argument's may hold a `Size`, and a result's a `RunTimeSize`
     binding: int | None
+    padded_length: int = 0  # of a result that the caller has room for
 
     @property
-    def most_elements(self) -> int:
+    def room(self) -> int:
+        """The most elements that the caller's memory needs."""
+        if self.padded_length:
+            return self.padded_length
         return prod(each.most if isinstance(each, RunTimeSize) else bound_of(each) for each in self.shape)
 
     @property
@@ -75,6 +80,7 @@ def c_type(dtype: str) -> str:
 class Function:
     def __init__(self, prefix: str, compiled: Compiled) -> None:
         self.graph, self.plan, self.symbol = compiled.graph, compiled.plan, f"{prefix}_{compiled.graph}"
+        self._pads_results = compiled.pads_results
         self._names = Names(["model", f"{prefix}_model"])
         numbered = list(enumerate(self.plan.bindings))
         self._read = {x.name.removeprefix(VECTOR_PREFIX): n for n, x in numbered if x.role == "argument"}
@@ -140,7 +146,8 @@ class Function:
             if isinstance(structure, dict):
                 facts = zip(structure["shape"], structure["formulas"], structure["bounds"])
                 axes = [self._result_size(*x, *rest) if isinstance(x, list) else x for x, *rest in facts]
-            yield Tensor(name, title, dtype, tuple(axes), binding)
+            is_padded = self._pads_results and isinstance(structure, dict)
+            yield Tensor(name, title, dtype, tuple(axes), binding, prod(shape) * is_padded)
 
     def _result_size(self, result: int, formula: str, bound: int) -> RunTimeSize:
         """The caller is told one that the data gives, and can work out the others."""

@@ -55,12 +55,12 @@ class Rooms:
         written_at_risk = _used_while_it_may_fail(plan)
         for tensor in function.tensors:
             is_result = tensor in function.results
-            is_size = any(each.binding == tensor.binding for each in function.result_sizes)
-            is_staged = device == "gpu" or (
-                tensor.is_bounded or is_size or tensor.binding in written_at_risk
-                if is_result
-                else _is_read_whole(tensor)
-            )
+            if is_result:
+                is_size = any(each.binding == tensor.binding for each in function.result_sizes)
+                may_overflow = tensor.is_bounded and not tensor.padded_length
+                is_staged = device == "gpu" or is_size or may_overflow or tensor.binding in written_at_risk
+            else:
+                is_staged = device == "gpu" or _is_read_whole(tensor)
             self.staged.append(is_staged)
             if tensor.binding is not None:
                 needs_room = is_staged or is_result or tensor.is_bounded

@@ -32,7 +32,7 @@ def require_exportable(name: str, graphs: Sequence[Compiled], target: Target) ->
     require_name(name)
     code = re.sub(r"/\*.*?\*/", "", "".join(runtime_parts(target.device)), flags=re.DOTALL)
     taken = {*re.findall(r"\w+", code), *(f"{name}_{each}" for each in OWN_NAMES)}
-    for graph, _, plan, _ in graphs:
+    for graph, plan in ((each.graph, each.plan) for each in graphs):
         if f"{name}_{graph}" in taken:
             hint = "give the graph another name" + ", or the library with --name" * (graph not in OWN_NAMES)
             message = f"cannot export the graph {graph}: the library has its own {name}_{graph}"

@@ -125,8 +125,15 @@ class _GraphTables:
 
     def _tensors(self) -> list[Sequence[object]]:
         return [
-            (string(each.title), 0 if each.binding is None else PARAMETERS + each.binding, int(is_staged))
-            for each, is_staged in zip(self._function.tensors, self._rooms.staged)
+            (string(x.title), 0, 0, 0)
+            if x.binding is None
+            else (
+                string(x.title),
+                PARAMETERS + x.binding,
+                bytes_of(self._plan.bindings[x.binding]),
+                int(staged),
+            )
+            for x, staged in zip(self._function.tensors, self._rooms.staged)
         ]
 
     def _matrices(self) -> list[Sequence[object]]:
@@ -187,5 +194,5 @@ def _bytes_formula(tensor: Tensor, function: Function) -> str:
         )
 
     if not tensor.is_bounded:
-        return str(tensor.most_elements * item_size(tensor.dtype))
+        return str(tensor.room * item_size(tensor.dtype))
     return reduce("mlg_times({}, {})".format, map(spelt, tensor.shape), str(item_size(tensor.dtype)))

@@ -42,7 +42,8 @@ def build_for_gpu(
         translation_unit(cuda).replace(text_of("fibers.h"), text_of("fibers.h") + fake, 1)
         + f"static const FakeKernel fake_kernels[] = {{{''.join(rows)}}};\n"
         + "static const FakeKernel *fake_kernel(const void *function) {\n"
-        + "    for (auto &each : fake_kernels) if (each.function == function) return &each;\n    abort();\n}\n"
+        + "    for (auto &each : fake_kernels) if (each.function == function) return &each;\n"
+        + "    abort();\n}\n"
     )
     command = ["c++", *KERNEL_FLAGS, "-march=native", "-fPIC", emulated, scheduler(), *words]
     subprocess.run([*command, "-pthread"], check=True)

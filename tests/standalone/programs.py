@@ -24,7 +24,8 @@ _START = r"""
 #include <stdlib.h>
 #include <string.h>
 #define OK(call) do { if (call) { printf("line %d failed\n", __LINE__); exit(1); } } while (0)
-#define SHOW(x, count) do { for (int i_ = 0; i_ < (count); i_++) printf("%.9g ", (double)(x)[i_]); puts(""); } while (0)
+#define SHOW(x, count) \
+    do { for (int i_ = 0; i_ < (count); i_++) printf("%.9g ", (double)(x)[i_]); puts(""); } while (0)
 """
 
 
@@ -34,7 +35,7 @@ def export(text, words="", device="cpu", name="fit"):
 
 
 def write_main(body, names=("fit",), before="", creates=True):
-    """The body has `model`, if it `creates` one and the first export is `fit`. It must be good as C and as C++."""
+    """The body is both C and C++. It has `model`, if it `creates` one and the first export is `fit`."""
     includes = "".join(f'#include "out/{name}.h"\n' for name in names)
     if creates and names[0] == "fit":
         create = 'fit_model *model = fit_create("out/fit.bin", 2);\nOK(!model);'

@@ -17,7 +17,7 @@ import mlgraph
 
 ROOT = Path(__file__).parents[2]
 
-# Products, a convolution, a sort, a transform, a solve, halves, draws, loops, a branch, a check and an optimiser.
+# Products, a convolution, a sort, a transform, a solve, halves, draws, loops, a branch, a check and Adam.
 SAMPLE = """state w = random_normal([48, 48]) / 7
 state taps = random_normal([4, 1, 3, 3]) / 3
 graph main(x: f32[B <= 200, 48], rounds: i64) {
@@ -37,7 +37,8 @@ static void *train(void *losses) {
     float *x = (float *)malloc(150 * 48 * sizeof *x);
     for (int i = 0; i < 150 * 48; i++) x[i] = i % 7 - 3;
     fit_model *model = fit_create("out/fit.bin", 2);
-    for (int64_t rounds = 3; rounds >= 0; rounds--) OK(fit_main(model, 150, x, &rounds, (float *)losses + rounds) != !rounds);
+    for (int64_t rounds = 3; rounds >= 0; rounds--)
+        OK(fit_main(model, 150, x, &rounds, (float *)losses + rounds) != !rounds);
     fit_destroy(model);
     free(x);
     return 0;
@@ -99,7 +100,9 @@ def test_its_symbols_are_prefixed_or_static_and_nothing_is_global_state():
     symbols = symbols_of("fit.o")
     public = {name for name, (letter, _) in symbols.items() if letter.isupper() and letter != "U"}
     assert public == {f"fit_{x}" for x in ("create", "destroy", "error", "state", "save", "step", "predict")}
-    written = {x: section for x, (_, section) in symbols.items() if re.match(r"\.t?(bss|data)(?!\.rel\.ro)", section)}
+    written = {
+        x: section for x, (_, section) in symbols.items() if re.match(r"\.t?(bss|data)(?!\.rel\.ro)", section)
+    }
     assert written == {"mlg_create_error": ".tbss"}  # each thread's own
 
 
@@ -110,7 +113,9 @@ def test_without_threads_it_needs_only_standard_c():
     shell("cc", "-O2", "-c", "-DMLG_NO_THREADS", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "out/fit.c")
     needed = {name for name, (letter, _) in symbols_of("fit.o").items() if letter == "U" and name[0] != "_"}
     standard = r"mem(cpy|cmp|set|move)|str(cmp|error)|v?snprintf|aligned_alloc|calloc|free|rename|remove"
-    assert {x for x in needed if not re.fullmatch(f"{standard}|f(open|close|read|write|getc|flush|error)", x)} == set()
+    assert {
+        x for x in needed if not re.fullmatch(f"{standard}|f(open|close|read|write|getc|flush|error)", x)
+    } == set()
 
 
 def test_no_call_allocates_or_starts_a_thread_and_a_forked_child_can_go_on():
@@ -203,7 +208,9 @@ def test_nvcc_builds_two_exports_into_one_program():
     command = re.search(r"nvcc .* main.c", Path("out/fit.h").read_text())[0].split()
     strict = "--Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"
     shell(*command, *strict, "out/fit.cu", "out/small.cu")
-    public = {x for x, (letter, _) in symbols_of("a.out").items() if letter == "T" and re.search("mlg|fit", x)}
+    public = {
+        x for x, (letter, _) in symbols_of("a.out").items() if letter == "T" and re.search("mlg|fit", x)
+    }
     assert public == {f"fit_{each}" for each in ("create", "destroy", "error", "state", "save", "main")}
 
 

@@ -1,5 +1,6 @@
 """What a C program gets from an export, on the CPU and on a GPU."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ def in_own_folder(tmp_path, monkeypatch):
 def test_graphs_share_a_state_and_a_failed_call_changes_nothing(compiled_device):
     export(FIT, "step predict B=2 predict.B=1", compiled_device)
     body = r"""
-        float x[FIT_STEP_X_LENGTH] = {1, 0, 0, 1}, y[] = {2, 4}, bad[] = {NAN, 4}, both[] = {1, 1}, loss, guess;
+        float x[FIT_STEP_X_LENGTH] = {1, 0, 0, 1}, y[] = {2, 4}, bad[] = {NAN, 4};
+        float both[] = {1, 1}, loss, guess;
         size_t bytes;
         float *w = (float *)fit_state(model, "w", &bytes);
         OK(fit_step(model, x, y, NULL) || fit_step(model, x, y, &loss));
@@ -115,13 +117,27 @@ def test_run_time_sizes_come_first_and_those_of_the_data_come_back(compiled_devi
     ]
 
 
+def test_a_padded_result_is_written_in_place():
+    export("graph main(x: f32[3, T <= 4]) { return -x }", "--padded-results")
+    body = r"""
+        float x[] = {1, 2, 3, 4, 5, 6}, *y = (float *)malloc(FIT_MAIN_RESULT_MAX_LENGTH * sizeof *y);
+        OK(fit_main(model, 2, x, y));
+        SHOW(y, 6);
+        OK(fit_main(model, 1, y + 2, y));
+        SHOW(y, 3);
+        free(y);"""
+    assert run(body, flags=["-fsanitize=address"]) == ["-1 -2 -3 -4 -5 -6", "3 4 5"]
+    assert re.search(r'{"result", \d+, \d+, 0}', Path("out/fit.c").read_text())  # it is not staged
+
+
 @pytest.mark.parametrize("reads_values", [False, True])
 def test_a_sparse_argument_is_checked_transposed_and_kept(compiled_device, reads_values):
     last = "sum(a.values)" if reads_values else "0.0"
     text = f"graph main(a: sparse f32[3, 4], x: f32[4]) {{ return grad(sum((a @ x) ** 2), x) + {last} }}"
     export(text, "a.stored=5", compiled_device)
     body = r"""
-        int64_t starts[] = {0, 3, 3, 5}, none[] = {0, 0, 0, 0}, falling[] = {0, 3, 2, 5}, many[] = {0, 3, 3, 6};
+        int64_t starts[] = {0, 3, 3, 5}, none[] = {0, 0, 0, 0};
+        int64_t falling[] = {0, 3, 2, 5}, many[] = {0, 3, 3, 6};
         int32_t columns[] = {3, 0, 3, 1, 0}, outside[] = {3, 0, 4, 1, 0};
         float values[] = {1, 2, 3, 4, 5}, others[] = {5, 4, 3, 2, 1}, x[] = {1, -1, 2, 3}, y[4];
         #define CALL(...) if (fit_main(model, __VA_ARGS__, x, y)) puts(fit_error(model)); else SHOW(y, 4)
@@ -140,7 +156,12 @@ def test_a_sparse_argument_is_checked_transposed_and_kept(compiled_device, reads
         return (2 * a.T @ (a @ [1, -1, 2, 3]) + reads_values * sum(values)).tolist()
 
     rising = [1, 2, 3, 4, 5]
-    assert [numbers(lines[n]) for n in (1, 5, 6, 7)] == [right(rising), right(rising), right(rising[::-1]), [0] * 4]
+    assert [numbers(lines[n]) for n in (1, 5, 6, 7)] == [
+        right(rising),
+        right(rising),
+        right(rising[::-1]),
+        [0] * 4,
+    ]
     assert [lines[n] for n in (0, 2, 3, 4)] == [
         "the starts of 'a' of main are null, and no call has given them",
         "row 1 of 'a' of main ends before it starts",
@@ -163,7 +184,7 @@ def test_a_result_may_overlap_an_argument_or_lie_in_a_state(compiled_device):
 
 
 def test_each_kind_of_element_and_of_parameter():
-    text = """graph main(flag: bool, half: f16, z: c128[1], unused: u8[2], scale, x, mode="a", rate: f32 = 2) {
+    text = """graph main(flag: bool, half: f16, z: c128[1], idle: u8[2], scale, x, mode="a", rate: f32 = 2) {
         return [~flag, [half * 2, z * z]], mode, None, cast(x * scale * rate, u16)
     }"""
     export(text, "scale=3 x=i8[2] mode=b")

@@ -1,7 +1,7 @@
 """Makes each call of a model a second time, through an export of it, and hands the caller that one's answer.
 
-So any test or tester judges exports. `pytest --twins BUILD` does it for every test. Builds marked exact must give
-the device's own bits.
+So any test or tester judges exports. `pytest --twins BUILD` does it for every test. A build that is exact
+must give the device's own bits.
 """
 
 import shutil
@@ -135,7 +135,7 @@ def _repeat(twin, engine, arguments, expected, is_exact):
     """Leaves the twin's results in `expected`, and its states in the engine."""
     function, has_failed = twin.function, isinstance(expected, Exception)
     arrays = [] if has_failed else [x for _, x in leaves(expected) if isinstance(x, np.ndarray)]
-    sizes = [each.most_elements * NUMPY_TYPES[each.dtype].itemsize for each in function.results]
+    sizes = [each.room * NUMPY_TYPES[each.dtype].itemsize for each in function.results]
     sizes[: len(arrays)] = [each.nbytes for each in arrays]
     rooms = [np.full(size + GUARD_BYTES, GUARD, np.uint8) for size in sizes]
     before = {name: twin.state(name) for name in function.plan.written_states}
@@ -170,7 +170,7 @@ def _take(array, data, is_exact):
 
 
 class _Separate:
-    """Arguments whose arrays each have an allocation of their own, so that a sanitizer sees a read past one."""
+    """Arguments that each have an allocation of their own, so that a sanitizer sees a read past one."""
 
     def __init__(self, arguments):
         self._arguments, self._kept = arguments, []

@@ -33,7 +33,7 @@ typedef struct {
 /* A dense argument or result. Its base is 0 if no kernel reads it, and leads to its room unless a call says more. */
 typedef struct {
     const char *name;
-    i64 base;
+    i64 base, most_bytes;
     int is_staged; /* it always goes through its room */
 } MlgTensor;
 

@@ -106,10 +106,10 @@ static int needs_its_room(const MlgModel *model, MlgCall call, i64 result) {
     const MlgGraph *graph = call.graph;
     const void *target = call.tensors[result];
     if (graph->tensors[result].is_staged || !target) return 1;
-    i64 bytes = graph->bytes_of(result, call.sizes);
+    i64 bytes = graph->tensors[result].most_bytes;
     for (i64 n = 0; n < result; n++) {
-        int is_in_use = n < graph->argument_count || !graph->tensors[n].is_staged;
-        if (is_in_use && overlap(target, bytes, call.tensors[n], graph->bytes_of(n, call.sizes))) return 1;
+        i64 used = n < graph->argument_count ? graph->bytes_of(n, call.sizes) : graph->tensors[n].most_bytes;
+        if (!graph->tensors[n].is_staged && overlap(target, bytes, call.tensors[n], used)) return 1;
     }
     return is_in_a_state(model, target, bytes);
 }

@@ -217,7 +217,9 @@ def _preamble(dtype: str, lanes: int) -> list[str]:
     macros = {"REAL": dtype, "LANES": lanes, "LARGEST_RADIX": LARGEST_RADIX}
     macros["NAMED(name)"] = f"mlg_fft_{dtype}_##name"
     for name, picks in shuffles.items():
-        macros[f"{name}(a, b)"] = f"MLG_FFT_SHUFFLE(i{8 * item_size(dtype)}, a, b, {', '.join(map(str, picks))})"
+        macros[f"{name}(a, b)"] = (
+            f"MLG_FFT_SHUFFLE(i{8 * item_size(dtype)}, a, b, {', '.join(map(str, picks))})"
+        )
     layout, routines = (
         Path(__file__).with_name(name).read_text(encoding="utf-8")
         for name in ("fourier_layout.h", "fourier.h")
