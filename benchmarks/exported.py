@@ -5,7 +5,7 @@ python exported.py [NAME ...] [--seconds 4] [--padded-results]
 
 Results and states must have the same bits after each of two calls. Then the two take turns in one process,
 and the figure is the median over the rounds of the device's time over the library's. Programs whose inputs or
-text come from a peer's race need the `bench` extra.
+text come from a peer's race need the `bench` extra, and the published models the `models` extra.
 """
 
 from __future__ import annotations
@@ -122,6 +122,28 @@ def peers_cases(folder: Path) -> Iterator[tuple[str, Callable[[], Case]]]:
     yield from ((f"from_jax/{each.__name__}", partial(from_jax, each, folder)) for each in programs.PROGRAMS)
 
 
+def published_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
+    sys.path.append(str(HERE.parent / "examples/language_models"))
+    import gpt2
+    import llama
+    import pretrained
+    from huggingface_hub import hf_hub_download
+
+    def language_model(module: Any, graph: str, *arguments: Any) -> Case:
+        return module.load(pretrained.folder_of(module.MODEL), device="cpu"), graph, list(arguments)
+
+    def minilm() -> Case:
+        path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        bounds = {"batch_size": 16, "sequence_length": 512}
+        return from_file(path, "main", tokens, np.ones_like(tokens), np.zeros_like(tokens), bounds=bounds)
+
+    tokens = np.random.default_rng(0).integers(1000, 30000, (4, 65))
+    yield "published/gpt2:train", partial(language_model, gpt2, "train", tokens, 1e-4)
+    yield "published/gpt2:step", partial(language_model, gpt2, "step", 464, 100, 0.8, 40)
+    yield "published/llama:step", partial(language_model, llama, "step", 464, 100)
+    yield "published/minilm", minilm
+
+
 def seconds(call: Callable[[], Any]) -> float:
     call()  # by whose end the other's threads are asleep
     calls, start = 0, time.perf_counter()
@@ -169,6 +191,8 @@ def main() -> None:
         cases = dict(own_cases())
         if not options.names or any(each.startswith(("loops", "from_jax")) for each in wanted):
             cases |= peers_cases(Path(scratch))
+        if not options.names or any(each.startswith("published") for each in wanted):
+            cases |= published_cases()
         print("| program | same bits | ms | speed |\n|---|---|--:|--:|")
         for name in (name for name in cases if name.startswith(wanted)):
             agree, own, ratio = race(cases[name](), Path(tempfile.mkdtemp(dir=scratch)), options)
