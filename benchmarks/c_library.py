@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 
 from mlgraph.api.arguments import Arguments
-from mlgraph.api.engine import Engine
-from mlgraph.api.exporting import Wanted, cpu_target, export_for_cpu
 from mlgraph.core.elements import NUMPY_TYPES
 from mlgraph.core.signature import SIZE_PREFIX, SPARSE_PARTS
 from mlgraph.standalone import Library
@@ -22,12 +20,7 @@ from mlgraph.standalone.building import build_command
 from mlgraph.standalone.interface import Function, Matrix
 
 NAME = "net"
-
-
-def for_this_processor(engine: Engine, wanted: Wanted) -> Library:
-    """With LAPACK if the `cpu` device has it."""
-    target = cpu_target("native", lapack=bool(engine.device.describe().has_lapack))
-    return export_for_cpu(engine, NAME, [wanted], target)
+PLAIN = ("-fno-openmp-simd", "-UMLG_OPENMP_SIMD")  # which undo the header's flags, as in `cc -O2 fit.c`
 
 
 def write(library: Library, folder: Path) -> None:

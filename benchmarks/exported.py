@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Each example and benchmark, exported for this processor, against the `cpu` device.
 
-python exported.py [NAME ...] [--seconds 4] [--padded-results]
+python exported.py [NAME ...] [--seconds 4] [--padded-results] [--vector-width native] [--plain]
 
 Results and states must have the same bits after each of two calls. Then the two take turns in one process,
 and the figure is the median over the rounds of the device's time over the library's. Programs whose inputs or
@@ -23,12 +23,12 @@ from typing import Any
 
 import numpy as np
 import sizes
-from c_library import CModel, build, for_this_processor, write
+from c_library import NAME, PLAIN, CModel, build, write
 from models import WORKLOADS
 
 import mlgraph
 from mlgraph.api.arguments import Arguments
-from mlgraph.api.exporting import Wanted
+from mlgraph.api.exporting import Wanted, cpu_target, export_for_cpu
 from mlgraph.api.model import Model, engine_of
 from mlgraph.cli.output import leaves
 
@@ -159,9 +159,12 @@ def race(case: Case, folder: Path, options: argparse.Namespace) -> tuple[bool, f
     engine = engine_of(model)
     parameters = engine.source.outline.graphs[graph]
     named = {each.name: value for each, value in zip(parameters, values)}
-    library = for_this_processor(engine, Wanted(graph, named, pads_results=options.padded_results))
+    target = cpu_target(options.vector_width, lapack=bool(engine.device.describe().has_lapack))
+    wanted = Wanted(graph, named, pads_results=options.padded_results)
+    library = export_for_cpu(engine, NAME, [wanted], target)
     write(library, folder)
-    exported = CModel(library.interface.functions[0], build(library, folder), engine.settings.threads)
+    built = build(library, folder, PLAIN if options.plain else ())
+    exported = CModel(library.interface.functions[0], built, engine.settings.threads)
     arguments, results = Arguments(graph, parameters, values, {}), exported.room_for_results()
     on_device, agree = partial(getattr(model, graph), *values), True
     for is_repeat in (False, True):
@@ -185,6 +188,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="or the start of one, such as examples/")
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--padded-results", action="store_true")
+    parser.add_argument("--vector-width", default="native")
+    parser.add_argument("--plain", action="store_true", help="build without -fopenmp-simd")
     options = parser.parse_args()
     wanted = tuple(options.names) or ("",)
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import prod
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 
 from mlgraph.api import proof
 from mlgraph.api.arguments import Arguments, count_bound
+from mlgraph.api.bounds import bounds_of
 from mlgraph.api.devices import Device, has_nvidia_driver
 from mlgraph.api.engine import Engine
 from mlgraph.api.planner import Planner
+from mlgraph.api.sizes import size_names
 from mlgraph.api.source import Request
 from mlgraph.core.errors import CompileError, InputError
 from mlgraph.core.signature import (
@@ -19,9 +22,11 @@ from mlgraph.core.signature import (
     ArgumentType,
     CountNeededError,
     Items,
+    Parameter,
     Signature,
     Sparse,
     count_name,
+    value_of,
 )
 from mlgraph.core.sizes import Size
 from mlgraph.core.target import TENSOR_CORES, Target
@@ -45,7 +50,7 @@ class Wanted(NamedTuple):
 
     graph: str
     arguments: Mapping[str, Any]
-    fixed_sizes: Sequence[str] = ()  # which have the arguments' values, even if they have bounds
+    parameters: Sequence[Parameter] = ()  # with other types or bounds than the graph's own
     capacities: Mapping[str, int] = {}  # the most values that each sparse argument may store
     pads_results: bool = False  # the caller leaves room for their bounds
 
@@ -92,11 +97,9 @@ def _library(engine: Engine, name: str, graphs: Sequence[Compiled], target: Targ
 def _compiled(engine: Engine, planner: Planner, wanted: Wanted, target: Target) -> Compiled:
     """With the most general counts of stored values that serve, as `Planner.for_call` has for a call."""
     graph = wanted.graph
-    parameters = [
-        each._replace(bounds=tuple(x for x in each.bounds if x[0] not in wanted.fixed_sizes))
-        for each in engine.source.outline.graphs[graph]
-    ]
+    parameters = wanted.parameters or engine.source.outline.graphs[graph]
     arguments = Arguments(graph, parameters, (), wanted.arguments)
+    _require_sizes_that_c_can_follow(graph, parameters, arguments.signature)
     matrices = dict(leaf for each in arguments.counted_signature for leaf in _matrices_in(*each))
     for name in wanted.capacities.keys() - matrices.keys():
         raise InputError(f"'{name}' of {graph} is not a sparse matrix")
@@ -118,6 +121,22 @@ def _compiled(engine: Engine, planner: Planner, wanted: Wanted, target: Target) 
         message = f"{graph} needs the very number of values that '{name}' stores"
         raise InputError(message, hint=f"add {name}.stored=N, or give the matrix itself")
     return with_counts(exact.__getitem__, exact)
+
+
+def _require_sizes_that_c_can_follow(
+    graph: str, parameters: Sequence[Parameter], signature: Signature
+) -> None:
+    """For any other, a call from Python compiles the graph again."""
+    types: dict[str, Any] = dict(signature)
+    ones = dict.fromkeys(size_names(parameters), 1)
+    for each in (each for each in parameters if each.dtype and each.name in types):
+        for declared, formula, size in zip(each.shape, each.formulas, types[each.name].shape):
+            bounded = sorted(bounds_of(parameters).keys() & re.findall(r"\w+", str(declared)))
+            if bounded and not isinstance(size, Size) and value_of(formula, ones) is None:
+                raise InputError(
+                    f"cannot export '{each.name}' of {graph}: its size {declared} changes with {bounded[0]}",
+                    hint=f"write that size with + - * // and % alone, or give {bounded[0]} a value",
+                )
 
 
 def _matrices_in(name: str, type_: ArgumentType) -> Iterator[tuple[str, Sparse]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,10 +67,15 @@ def call_of(arguments: argparse.Namespace, check_nan: bool = False) -> Call:
 
 
 class Call:
-    def __init__(self, model: Model, graph: str, texts: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: Model, graph: str, texts: Mapping[str, str], parameters: Sequence[Parameter] = ()
+    ) -> None:
+        """`parameters` may stand in for the graph's own."""
         self.model, self.engine, self.name = model, engine_of(model), graph
         self.graph = Graph(self.engine, self.name)
-        self._parameters = {each.name: each for each in self.engine.source.outline.graphs[self.name]}
+        self._parameters = {
+            each.name: each for each in parameters or self.engine.source.outline.graphs[graph]
+        }
         self._values = {
             name: parse_value(name, text, takes_words=self._parameters[name].dtype is None)
             for name, text in texts.items()

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from mlgraph.api.exporting import VECTOR_WIDTHS, Wanted, cpu_target, export_for_cpu, export_for_gpu
+from mlgraph.api.bounds import Bounds, checked_bounds
+from mlgraph.api.exporting import VECTOR_WIDTHS, cpu_target, export_for_cpu, export_for_gpu
 from mlgraph.api.model import Model, engine_of
-from mlgraph.api.sizes import size_names
 from mlgraph.cli import UsageError
-from mlgraph.cli.call import Call, chosen_graph
-from mlgraph.cli.options import add_shared_options, assignments, at_least, load_model
+from mlgraph.cli.options import add_shared_options, assignments, load_model
 from mlgraph.cli.output import require_writable
-from mlgraph.core.errors import InputError, MismatchError, did_you_mean
+from mlgraph.cli.values import plain_value
+from mlgraph.cli.wanted import sizes_in_types, values_in, wanted_graphs
+from mlgraph.core.errors import InputError, MismatchError
 from mlgraph.exec.storage.drafts import replacing
+from mlgraph.exec.storage.exported_weights import header_of
 from mlgraph.report.terminal import notice
 from mlgraph.standalone import Library
 from mlgraph.standalone.building import build_command
 from mlgraph.standalone.header import MARK
 from mlgraph.standalone.refusals import require_name
 from mlgraph.standalone.spelling import identifier
-from mlgraph.standalone.weights import MAGIC
-
-_STORED = ".stored"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-o", dest="output", required=True, metavar="FOLDER", help="for NAME.h, NAME.c and NAME.bin")
     add("--name", help="that starts the name of each file and function (default: that of FILE)")
-    add("--state", metavar="CHECKPOINT", help="take the weights from this, and not the starting values")
+    add("--state", metavar="CHECKPOINT", help="take the weights from this, or from what a library saved")
     add(
         "--vector-width",
         choices=VECTOR_WIDTHS,
@@ -68,17 +67,19 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--lapack, --vector-width and --padded-results are for the CPU")
     name = identifier(Path(arguments.file).stem) if arguments.name is None else arguments.name
     require_name(name)
-    arguments.device = "cpu"  # which computes the starting values
-    model = load_model(arguments.file, arguments)
-    wanted = [x._replace(pads_results=arguments.padded_results) for x in _wanted(model, arguments.words)]
-    if arguments.state is not None:
-        _load_state(model, arguments.state)
+    model, bounds = _loaded(arguments)
+    wanted = wanted_graphs(model, arguments.words, bounds)
+    wanted = [each._replace(pads_results=arguments.padded_results) for each in wanted]
+    missing = [] if arguments.state is None else _load_state(model, arguments.state)
     engine = engine_of(model)
     if device == "cpu":
         target = cpu_target(arguments.vector_width or VECTOR_WIDTHS[0], arguments.lapack)
         library = export_for_cpu(engine, name, wanted, target)
     else:
         library = export_for_gpu(engine, name, wanted, device)
+    used = {x.name for each in library.interface.functions for x in each.plan.bindings if x.role == "state"}
+    if lacking := [name for name in missing if name in used]:
+        raise InputError(f"{arguments.state} does not match the program: it lacks {', '.join(lacking[:8])}")
     paths = _write(library, arguments.output, [arguments.file, arguments.state, *engine.source.files])
     notice(f"wrote {', '.join(paths[:-1])} and {paths[-1]}")
     remarks = (remark for each in library.interface.functions for remark in each.plan.remarks)
@@ -87,53 +88,24 @@ def run(arguments: argparse.Namespace) -> None:
     notice(f"to build it: {build_command(library.interface, paths[1])}")
 
 
-def _wanted(model: Model, words: Sequence[str]) -> list[Wanted]:
-    """Each graph gets the values that it has a name for, and its own before those that are for all."""
-    source = engine_of(model).source
-    named = [chosen_graph(source, word) for word in words if "=" not in word]
-    names = list(dict.fromkeys(named)) or [chosen_graph(source, None)]
-    texts = assignments((word for word in words if "=" in word), "NAME=VALUE")
-    unused, wanted = set(texts), []
-    for graph in names:
-        parameters = source.outline.graphs[graph]
-        typed = [text for name, text in texts.items() if "[" in text]
-        known = {
-            *(each.name + suffix for each in parameters for suffix in ("", _STORED)),
-            *size_names(parameters),
-        }
-        own = {x.removeprefix(f"{graph}."): x for x in texts if x.startswith(f"{graph}.") and x not in known}
-        taken = {x: x for x in texts if x in known or any(x in _sizes_in(each) for each in typed)} | own
-        unused -= {*taken.values(), *(taken.keys() & texts.keys())}
-        wanted.append(_graph_wanted(model, graph, {name: texts[word] for name, word in taken.items()}))
-    for name in sorted(unused):
-        parameters = tuple(each for graph in names for each in source.outline.graphs[graph])
-        known = {*(each.name for each in parameters), *size_names(parameters)}
-        hint = did_you_mean(name, known) or f"a const is set with -D {name}={texts[name]}"
-        raise InputError(f"there is no parameter or size '{name}' in {' or '.join(names)}", hint=hint)
-    return wanted
+def _loaded(arguments: argparse.Namespace) -> tuple[Model, Bounds]:
+    """The model, on the CPU for its starting values, and the bounds of sizes that it may not know."""
+    bounds, in_types = assignments(arguments.bound, "SIZE=N"), sizes_in_types(values_in(arguments.words))
+    apart = {name: plain_value(name, bounds.pop(name)) for name in in_types if name in bounds}
+    rest = {"device": "cpu", "bound": [f"{name}={text}" for name, text in bounds.items()]}
+    return load_model(arguments.file, argparse.Namespace(**vars(arguments) | rest)), checked_bounds(apart)
 
 
-def _sizes_in(type_text: str) -> list[str]:
-    return [size.strip() for size in type_text.partition("[")[2].rstrip("]").split(",")]
-
-
-def _graph_wanted(model: Model, graph: str, texts: Mapping[str, str]) -> Wanted:
+def _load_state(model: Model, checkpoint: str) -> list[str]:
+    """The states that it lacks, which matter only if they are exported."""
     try:
-        stored = {
-            x.removesuffix(_STORED): at_least(1)(text) for x, text in texts.items() if x.endswith(_STORED)
-        }
-    except argparse.ArgumentTypeError as error:
-        raise InputError(f"the number of stored values: {error}") from None
-    call = Call(model, graph, {name: text for name, text in texts.items() if not name.endswith(_STORED)})
-    return Wanted(graph, call.types(fills_bounds=True), list(texts), stored)
-
-
-def _load_state(model: Model, checkpoint: str) -> None:
-    try:
-        model.state.load(checkpoint)
+        missing, unexpected = model.state.load(checkpoint, strict=False)
     except MismatchError as error:
         error.hint = None  # it names keyword arguments
         raise
+    if unexpected:
+        raise InputError(f"{checkpoint} does not match the program, which has no {', '.join(unexpected[:8])}")
+    return missing
 
 
 def _write(library: Library, folder: str, inputs: Sequence[str | None]) -> list[str]:
@@ -155,9 +127,13 @@ def _write(library: Library, folder: str, inputs: Sequence[str | None]) -> list[
 
 
 def _require_own(path: str) -> None:
-    if os.path.exists(path):
-        with open(path, "rb") as file:
-            start = file.read(256)
-        if not (start.startswith(MAGIC) or MARK.encode() in start):
-            hint = "choose another folder or --name, or remove that file"
-            raise InputError(f"the export would replace {path}, which no earlier export wrote", hint=hint)
+    if not os.path.exists(path):
+        return
+    with open(path, "rb") as file:
+        header, is_marked = header_of(path), MARK.encode() in file.read(256)
+    if header and header.is_saved:
+        hint = "move that file away, and name it with --state to go on from it"
+        raise InputError(f"the export would replace {path}, which a library saved", hint=hint)
+    if not (header or is_marked):
+        hint = "choose another folder or --name, or remove that file"
+        raise InputError(f"the export would replace {path}, which no earlier export wrote", hint=hint)

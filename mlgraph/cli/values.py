@@ -55,6 +55,10 @@ def parse_value(name: str, text: str, takes_words: bool) -> Any:
         raise InputError(f"cannot read the value of '{name}': {text[:60]}", hint=hint) from None
 
 
+def is_type(text: str) -> bool:
+    return _TYPE.fullmatch(text) is not None
+
+
 def plain_value(name: str, text: str) -> Any:
     value = parse_value(name, text, takes_words=True)
     if isinstance(value, Random):

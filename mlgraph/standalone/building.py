@@ -18,14 +18,17 @@ _NOT_FOR_PRAGMAS = ("-fopenmp-simd", "-fno-asynchronous-unwind-tables")
 
 def build_command(interface: Interface, source: str) -> str:
     target, plans = interface.target, [each.plan for each in interface.functions]
+    caller = "caller.c" if interface.name == "main" else "main.c"
     if target.device == "gpu":
         return shlex.join(
-            ["nvcc", "-O2", "--fmad=false", f"-arch=sm_{target.gpu_architecture}", "main.c", source]
+            ["nvcc", "-O2", "--fmad=false", f"-arch=sm_{target.gpu_architecture}", caller, source]
         )
     flags = [f"-march={level}" for width, level, _ in _WIDE_VECTORS if width == target.vector_bytes]
+    if any(kernel.custom_name for plan in plans for kernel in plan.kernels):
+        flags.append("-fwrapv")  # which clang has no pragma for, and a custom body may rely on
     own = dict.fromkeys(name for plan in plans for name in linked_libraries(user_lines(plan.c)))
     libraries = [name if "/" in name else f"-l{name}" for name in own if name != "m"]
-    if any(kernel.library_call for plan in plans for kernel in plan.kernels):
+    if interface.calls_lapack:
         libraries.append("-lopenblas")
     return shlex.join(
         [
@@ -34,7 +37,7 @@ def build_command(interface: Interface, source: str) -> str:
             *flags,
             "-fopenmp-simd",
             "-DMLG_OPENMP_SIMD",
-            "main.c",
+            caller,
             source,
             *libraries,
             "-lm",

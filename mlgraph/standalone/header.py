@@ -16,18 +16,20 @@ from mlgraph.standalone.weights import Weights
 MARK = "Written by 'mlgraph export', which may replace it."
 
 _TENSORS = """Each tensor is a pointer to its elements in row-major order, even a scalar. A graph's function
-takes the model, any run-time sizes, the arguments, and then where to put the results. A result may be NULL if
-it is not wanted, and may overlap an argument. The function returns 0, or else 1, and then neither the states
-nor the results have changed."""
+takes the model, any run-time sizes, the arguments, and then where to put the results. A result may be NULL
+if it is not wanted, and may overlap an argument. The function returns 0, or else 1, and then neither the
+states nor the results have changed."""
 _ON_CPU = """Models share nothing, so each may run on a thread of its own. The calls of one take turns. No
 graph's call allocates memory, but it may use 2 MB of its caller's stack. With -DMLG_NO_THREADS the library
 starts no thread, and needs only libc and libm."""
-_ON_GPU = """A model lives on the card that is current when it is created, which must be current in each call.
-A dense tensor may be in the host's memory or the card's, and a call returns when its work is done. The calls
-of one model take turns."""
+_ON_GPU = """A model lives on the card that is current when it is created, which must be current in each
+call. A dense tensor may be in the host's memory or the card's, and a call returns when its work is done.
+The calls of one model take turns."""
+_LAPACK = """LAPACK has memory and threads of its own. The first call sets OpenBLAS to one thread, for the
+whole process."""
 _SPARSE = """A sparse matrix is three arrays in the host's memory, as compressed rows counted from 0. The
-model checks them and keeps a copy. To spare it that, pass NULL for the starts and the columns, and the last
-that it took serve again; and NULL for the values too if those are the same."""
+model checks them and keeps a copy. To spare it that, pass NULL for the starts and the columns, and those of
+the last call that succeeded serve again; and NULL for the values too if those are the same."""
 
 
 def header_text(interface: Interface, weights: Weights, layout: Layout) -> str:
@@ -39,6 +41,7 @@ def header_text(interface: Interface, weights: Weights, layout: Layout) -> str:
         _TENSORS,
         _SPARSE * any(each.matrices for each in functions),
         _ON_GPU if is_on_gpu else _ON_CPU,
+        _LAPACK * interface.calls_lapack,
     )
     lines = [
         f"{opening}\n#ifndef {guard}\n#define {guard}\n",
@@ -117,6 +120,7 @@ def _graph_declarations(prefix: str, function: Function, macros: Names) -> Itera
 def _tensor_row(tensor: Tensor) -> tuple[str, str, str]:
     remarks = ["is not read"] if tensor.binding is None else [_coding(tensor.dtype)]
     remarks += ["needs room for its MAX_LENGTH, whatever the sizes"] * bool(tensor.padded_length)
+    remarks += [f"the program's {tensor.title}"] * (not tensor.title.isascii())
     return tensor.name, _type_text(tensor.dtype, tensor.shape), "; ".join(filter(None, remarks))
 
 

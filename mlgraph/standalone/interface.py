@@ -162,6 +162,7 @@ class Interface:
         self.name, self.origin, self.target = name, origin, target
         self.functions = [Function(name, each) for each in graphs]
         self.source_name = f"{name}.cu" if target.device == "gpu" else f"{name}.c"
+        self.calls_lapack = any(x.library_call for each in graphs for x in each.plan.kernels)
 
 
 def _leaves(name: str, type_: ArgumentType) -> Iterator[tuple[str, Dense | Sparse | Known]]:

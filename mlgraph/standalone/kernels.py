@@ -48,8 +48,8 @@ def launch_definitions(plans: Sequence[Plan], device: str) -> Iterator[str]:
     }
     if calls:
         routines = dict.fromkeys(name for call in calls.values() for name in lapack.routines_for(call))
-        yield Path(lapack.__file__).with_suffix(".c").read_text(encoding="utf-8")
         yield own_text("linked_lapack.c")
+        yield Path(lapack.__file__).with_suffix(".c").read_text(encoding="utf-8")
         yield wrapped("void ", (f"MLG_LAPACK({name}_)(void)" for name in routines), ";\n")
         yield from (_lapack_kernel(*each) for each in calls.items())
 

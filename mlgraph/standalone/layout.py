@@ -5,15 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
 from mlgraph.core.elements import is_complex, item_size
 from mlgraph.core.plan import Binding, Branch, Buffer, Call, Copy, Plan, Repeat, Save, Step, While, walk
-from mlgraph.core.signature import SPARSE_PARTS
+from mlgraph.core.signature import SPARSE_PARTS, Dense
 from mlgraph.standalone.interface import Function, Interface, Matrix, Tensor
 from mlgraph.standalone.weights import Weights
 
 ALIGNMENT = 256
 WEIGHTS_AT = ALIGNMENT  # after the `MlgFixed`
+_MATRIX_PARTS = ("count", "starts", "columns", "t_starts", "t_columns", "t_order", "values", "t_values")
+
+
+class PartRooms(NamedTuple):
+    """The two rooms of one part of a sparse argument."""
+
+    binding: int | None
+    at: int
+    size: int  # of each
 
 
 class Block:
@@ -76,15 +86,20 @@ class Rooms:
             self.offsets[binding] = self._block.take(size)
         return self.offsets[binding]
 
-    def _parts(self, matrix: Matrix) -> list[int]:
-        """As in an `MlgMatrix`. A kernel may read a first element even where there is none."""
-        needed = {*SPARSE_PARTS[:3], *matrix.bindings}
+    def _parts(self, matrix: Matrix) -> list[PartRooms]:
+        """A kernel may read a first element even where there is none."""
+        needed = {"count", *SPARSE_PARTS[:3], *matrix.bindings}
         if any(part.startswith("t_") for part in needed):
             needed |= {"t_starts", "t_columns", "t_order"}
-        at_most = matrix.type._replace(stored=max(matrix.most, 1))
-        types = {part: at_most.part(part) for part in SPARSE_PARTS}
-        sizes = {"count": 8} | {part: x.shape[0] * item_size(x.dtype) for part, x in types.items()}
-        return [self._room(matrix.bindings.get(x), size) if x in needed else 0 for x, size in sizes.items()]
+        at_most, parts = matrix.type._replace(stored=max(matrix.most, 1)), []
+        for name in _MATRIX_PARTS:
+            dtype, shape = Dense("i64", ()) if name == "count" else at_most.part(name)
+            size, binding = (
+                _aligned(prod(shape) * item_size(dtype)) * (name in needed),
+                matrix.bindings.get(name),
+            )
+            parts.append(PartRooms(binding, self._room(binding, 2 * size), size))
+        return parts
 
 
 def bytes_of(binding: Binding) -> int:

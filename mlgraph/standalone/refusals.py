@@ -16,7 +16,7 @@ from mlgraph.standalone.runtime import runtime_parts
 OWN_NAMES = ("model", "create", "destroy", "error", "state", "save")
 # Those whose `create`, `destroy` or `error` the C library or CUDA has, and our own.
 _TAKEN_PREFIXES = r"(?i:mlg)(_.*)?|timer|pthread(_.*)?|thrd|tss|mtx|cnd|sem|aio|epoll|memfd|program"
-_STATIC_VARIABLE = r"\b(static(?! +(inline|const|constexpr|__shared__)\b)|__managed__)\b"
+_STATIC_VARIABLE = r"\b((?<!const )static(?! +(inline|const|constexpr|__shared__)\b)|__managed__)\b"
 _DECLARATION = r"\b(?!return\b|else\b)\w+[ *]+(\w+) *\([\w *,]*\) *;"
 
 

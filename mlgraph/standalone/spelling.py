@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable
 
 WIDTH = 116
@@ -17,13 +18,21 @@ int long mutable namespace new noexcept not not_eq nullptr operator or or_eq pri
 register reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast
 struct switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual union
 unsigned using virtual void volatile wchar_t while xor xor_eq complex errno I imaginary linux noreturn
-stderr stdin stdout unix EOF NULL NAN INFINITY
+stderr stdin stdout unix
 """
+_MACROS_AND_TYPES = r"[A-Z][A-Z0-9_]{2,}|(u?int\d+|size)_t"
 
 
 def identifier(text: str) -> str:
+    """A letter beyond ASCII loses its accent, or is spelt out, as `mu`."""
+    text = re.sub(r"[^\W\0-\x7f]", lambda x: _spelt_out(x[0]), text)
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "x"
     return f"x{name}" if name[0].isdigit() else name
+
+
+def _spelt_out(letter: str) -> str:
+    plain = unicodedata.normalize("NFKD", letter)[0]
+    return plain if plain.isascii() else unicodedata.name(plain, "x").split()[-1].lower()
 
 
 class Names:
@@ -34,11 +43,9 @@ class Names:
 
     def fresh(self, text: str) -> str:
         name = identifier(text)
-        while (
-            name.upper() in self._taken
-            or name in _RESERVED.split()
-            or re.fullmatch(r"(u?int\d+|size)_t", name)
-        ):
+        if name in _RESERVED.split() or re.fullmatch(_MACROS_AND_TYPES, name):
+            name += "_"
+        while name.upper() in self._taken:
             name += "_"
         self._taken.add(name.upper())
         return name

@@ -124,24 +124,23 @@ class _GraphTables:
         return [(string(each.title), at, each.most) for each, at in zip(sizes, self._rooms.sizes)]
 
     def _tensors(self) -> list[Sequence[object]]:
-        return [
-            (string(x.title), 0, 0, 0)
-            if x.binding is None
-            else (
-                string(x.title),
-                PARAMETERS + x.binding,
-                bytes_of(self._plan.bindings[x.binding]),
-                int(staged),
-            )
-            for x, staged in zip(self._function.tensors, self._rooms.staged)
-        ]
+        rows: list[Sequence[object]] = []
+        for tensor, is_staged in zip(self._function.tensors, self._rooms.staged):
+            size = 0 if tensor.binding is None else bytes_of(self._plan.bindings[tensor.binding])
+            rows.append((string(tensor.title), _base(tensor.binding), size, int(is_staged)))
+        return rows
 
     def _matrices(self) -> list[Sequence[object]]:
-        matrices = enumerate(zip(self._function.matrices, self._rooms.matrices), self._first_matrix)
-        return [
-            (string(x.title), number, *x.type.shape, item_size(x.type.dtype), x.least, x.most, *parts)
-            for number, (x, parts) in matrices
-        ]
+        rows: list[Sequence[object]] = []
+        for number, (x, parts) in enumerate(zip(self._function.matrices, self._rooms.matrices)):
+            facts = self._first_matrix + number, *x.type.shape, item_size(x.type.dtype), x.least, x.most
+            rooms = _braced(_braced((_base(binding), at, size)) for binding, at, size in parts)
+            rows.append((string(x.title), *facts, rooms))
+        return rows
+
+
+def _base(binding: int | None) -> int:
+    return 0 if binding is None else PARAMETERS + binding
 
 
 def _braced(items: Iterable[object]) -> str:

@@ -14,6 +14,7 @@ from standalone.programs import FIT, WARNINGS, export, numbers, run, shell, writ
 from standalone.twins import twinned
 
 import mlgraph
+from mlgraph.exec.host import core_count
 
 ROOT = Path(__file__).parents[2]
 
@@ -109,10 +110,10 @@ def test_its_symbols_are_prefixed_or_static_and_nothing_is_global_state():
 def test_without_threads_it_needs_only_standard_c():
     export(FIT, "step B=2")
     body = "float x[] = {1, 0, 0, 1}, y[] = {2, 4}, loss;\nOK(fit_step(model, x, y, &loss) || loss != 10);"
-    assert run(body, flags=["-DMLG_NO_THREADS"]) == []
+    assert run(body, flags=["-DMLG_NO_THREADS", "-std=c99"]) == []
     shell("cc", "-O2", "-c", "-DMLG_NO_THREADS", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "out/fit.c")
     needed = {name for name, (letter, _) in symbols_of("fit.o").items() if letter == "U" and name[0] != "_"}
-    standard = r"mem(cpy|cmp|set|move)|str(cmp|error)|v?snprintf|aligned_alloc|calloc|free|rename|remove"
+    standard = r"mem(cpy|cmp|set|move)|str(cmp|error)|v?snprintf|calloc|free|rename|remove"
     assert {
         x for x in needed if not re.fullmatch(f"{standard}|f(open|close|read|write|getc|flush|error)", x)
     } == set()
@@ -140,6 +141,47 @@ def test_no_call_allocates_or_starts_a_thread_and_a_forked_child_can_go_on():
         }
         OK(wait(&status) < 0 || status);"""
     assert run(body, before=counters) == []
+
+
+def test_threads_that_share_a_model_are_all_served():
+    export("state n = 0\ngraph main() { n := n + 1; return n }")
+    count = r"""
+        #include <pthread.h>
+        static int is_done;
+        static void *count(void *model) {
+            while (!__atomic_load_n(&is_done, __ATOMIC_RELAXED)) OK(fit_main((fit_model *)model, NULL));
+            return 0;
+        }"""
+    body = r"""
+        pthread_t other;
+        int64_t last = 0, n;
+        OK(pthread_create(&other, 0, count, model));
+        for (int i = 0; i < 2000; i++, last = n) OK(fit_main(model, &n) || n <= last);
+        __atomic_store_n(&is_done, 1, __ATOMIC_RELAXED);
+        OK(pthread_join(other, 0));"""
+    assert run(body, before=count, flags=["-fsanitize=thread"]) == []
+
+
+def test_by_default_there_is_a_thread_for_each_core_that_the_process_may_use():
+    export(FIT, "step B=1")
+    body = r"""
+        fit_model *model = fit_create("out/fit.bin", 0);
+        char line[200];
+        FILE *status = fopen("/proc/self/status", "r");
+        while (fgets(line, sizeof line, status)) if (!strncmp(line, "Threads:", 8)) puts(line + 8);
+        fit_destroy(model);"""
+    assert int(run(body, creates=False)[0]) >= min(core_count(), 2)
+    assert int(shell("taskset", "-c", str(min(os.sched_getaffinity(0))), "./a.out")) == 1
+
+
+def test_the_elementary_functions_overflow_no_integer():
+    """clang has no pragma for -fwrapv."""
+    text = "graph f(x) { return exp(x), log(x), tanh(x), expm1(x) }"
+    with twinned("clang-sanitized") as counts:
+        for dtype in "fd":
+            x = np.array([-np.inf, -1e30, -700, -1, 1e-40, 700, 1e30, np.inf, np.nan], dtype)
+            assert_allclose(mlgraph.loads(text, "cpu").f(x)[2], np.tanh(x), atol=1e-6)
+    assert counts == {"cpu": 2}
 
 
 def test_cpp_includes_the_header_and_two_exports_link_together():

@@ -85,6 +85,9 @@ def test_a_checkpoint_gives_weights_slots_and_draws_and_a_saved_model_resumes():
     losses, message = run(body, flags=["-march=native"])
     model = mlgraph.load("fit.mlg", "cpu", seed=5)
     assert_array_equal(np.float32(numbers(losses)), [model.main() for _ in range(5)][3:])
+    resumed = mlgraph.load("fit.mlg", "cpu")
+    assert resumed.state.load("out/fit.bin") == ([], [])
+    assert resumed.main() == np.float32(numbers(losses)[1])
     assert message == "cannot write absent/fit.bin: No such file or directory"
     assert sorted(each.name for each in Path("out").iterdir()) == ["fit.bin", "fit.c", "fit.h"]
 
@@ -117,6 +120,17 @@ def test_run_time_sizes_come_first_and_those_of_the_data_come_back(compiled_devi
     ]
 
 
+def test_a_type_on_the_command_line_may_have_a_bounded_size():
+    text = "graph main(x, y) { return x @ y }\ngraph other(x) { return 2 * x }"
+    export(text, "main other x=f32[2,N] y=f32[N] other.x=f64[M] M=1 --bound N=9")
+    body = r"""
+        float x[] = {1, 2, 3, 4}, y[] = {1, 10}, product[2];
+        double z = 4;
+        OK(fit_main(model, 2, x, y, product) || fit_other(model, &z, &z) || z != 8);
+        SHOW(product, 2);"""
+    assert run(body) == ["21 43"]
+
+
 def test_a_padded_result_is_written_in_place():
     export("graph main(x: f32[3, T <= 4]) { return -x }", "--padded-results")
     body = r"""
@@ -133,7 +147,10 @@ def test_a_padded_result_is_written_in_place():
 @pytest.mark.parametrize("reads_values", [False, True])
 def test_a_sparse_argument_is_checked_transposed_and_kept(compiled_device, reads_values):
     last = "sum(a.values)" if reads_values else "0.0"
-    text = f"graph main(a: sparse f32[3, 4], x: f32[4]) {{ return grad(sum((a @ x) ** 2), x) + {last} }}"
+    text = f"""graph main(a: sparse f32[3, 4], x: f32[4]) {{
+        assert x[0] > 0, "no"
+        return grad(sum((a @ x) ** 2), x) + {last}
+    }}"""
     export(text, "a.stored=5", compiled_device)
     body = r"""
         int64_t starts[] = {0, 3, 3, 5}, none[] = {0, 0, 0, 0};
@@ -146,6 +163,11 @@ def test_a_sparse_argument_is_checked_transposed_and_kept(compiled_device, reads
         CALL(falling, columns, values);
         CALL(many, columns, values);
         CALL(starts, outside, values);
+        x[0] = 0;
+        OK(!fit_main(model, none, NULL, NULL, x, y));
+        OK(!fit_main(model, NULL, NULL, others, x, y) || !fit_main(model, NULL, columns, others, x, y));
+        OK(!strstr(fit_error(model), "has columns, but no starts"));
+        x[0] = 1;
         CALL(NULL, NULL, NULL);
         CALL(NULL, NULL, others);
         CALL(none, NULL, NULL);"""
@@ -222,9 +244,9 @@ def test_users_text_stays_text():
     folder = Path('a*/"??')
     folder.mkdir(parents=True)
     text = r"""state größe = 1.0
-    graph main(double: f32, I: f32, model: f32, Model: f32, note="*/ \\") {
+    graph main(double: f32, I: f32, SIZE_MAX: f32, μ: f32, note="*/ \\") {
         assert double > 0, "100%s \"é\" ??/ */ \\ {}\n"
-        return double + I + model + Model + größe
+        return double + I + SIZE_MAX + μ + größe
     }"""
     (folder / "9 lives.mlg").write_text(text, encoding="utf-8")
     succeeds(f"export '{folder}/9 lives.mlg' 'note=\"*/ ??/\"' -o out")
@@ -238,6 +260,7 @@ def test_users_text_stays_text():
     with pytest.raises(mlgraph.RunError) as caught:
         mlgraph.load(folder / "9 lives.mlg", "reference").main(0, 1, 1, 1)
     lines = run(body, names=["x9_lives"], before="#include <complex.h>", flags=["-std=c11"])
+    assert "const float *mu," in Path("out/x9_lives.h").read_text()
     assert "\n".join(lines) == f"{caught.value.place}: error: {caught.value.message}"
 
 

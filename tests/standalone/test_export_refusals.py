@@ -1,5 +1,6 @@
 """What `mlgraph export` refuses, and the weights that a library does."""
 
+import json
 import struct
 import zlib
 from pathlib import Path
@@ -26,6 +27,9 @@ def in_own_folder(tmp_path, monkeypatch):
         (FIT, "stop B=2", "did you mean 'step'?"),
         (FIT, "step predict B=2 C=3", "no parameter or size 'C' in step or predict"),
         (FIT, "step B=2 predict.B=3", "no parameter or size 'predict.B' in step"),
+        (FIT, "step x=f32[2,2] z=1", "no parameter or size 'z' in step"),
+        ("graph main(rate: f32) { return rate }", "rate=0.5", "'rate' of main has a type"),
+        ("graph main(x: f32[N <= 9], z: f32[N ** 2]) { return z }", "", "size (N ** 2) changes with N"),
         (FIT, "step B=2 x.stored=3", "'x' of step is not a sparse matrix"),
         (FIT, "step B=2 --state absent.safetensors", "absent.safetensors"),
         (FIT, "step B=2 --device reference", "no export for the reference device"),
@@ -63,11 +67,33 @@ def test_only_an_earlier_export_is_replaced(name):
     assert "f32[3, 2]" in Path("out/fit.h").read_text()
 
 
+def test_what_a_library_saved_is_not_replaced_and_a_damaged_file_is_not_loaded():
+    export(FIT, "step B=2")
+    run('OK(fit_save(model, "out/fit.bin"));')
+    done = mlgraph("export fit.mlg step B=2 -o out")
+    assert done.status == 1 and "would replace out/fit.bin, which a library saved" in done.err
+    Path("cut.bin").write_bytes(Path("out/fit.bin").read_bytes()[:-1])
+    assert "cut.bin: it is damaged" in mlgraph("export fit.mlg step B=2 --state cut.bin -o new").err
+
+
+def test_a_checkpoint_must_have_the_states_that_are_exported_and_no_unknown_one():
+    text = "state a = 1.0\nstate b = 2.0\ngraph first() { return a }\ngraph both() { return a + b }"
+    export(text, "first")
+    succeeds("export fit.mlg first --state out/fit.bin -o new")
+    assert "it lacks b" in mlgraph("export fit.mlg both --state out/fit.bin -o new").err
+    succeeds("export fit.mlg both -o new")
+    Path("less.mlg").write_text("state a = 1.0\ngraph first() { return a }")
+    assert "which has no b" in mlgraph("export less.mlg --state new/fit.bin -o less").err
+
+
 def test_the_weights_are_as_the_spec_says():
     export("state b = array([1, 2], i16)\nstate a = 3.0\ngraph main() { return a * b[0] }")
     data = Path("out/fit.bin").read_bytes()
-    assert struct.unpack("<8sII", data[:16]) == (b"\x89MLGW\r\n\x1a", 1, zlib.crc32(data[32:]))
-    assert data[32:160] == np.float32(3).tobytes().ljust(64, b"\0") + b"\1\0\2\0".ljust(64, b"\0")
+    assert struct.unpack("<8sHHI", data[:16]) == (b"\x89MLGW\r\n\x1a", 1, 0, zlib.crc32(data[32:]))
+    start = 40 + int.from_bytes(data[32:40], "little")
+    assert json.loads(data[40:start])["b"] == {"dtype": "I16", "shape": [2], "data_offsets": [64, 68]}
+    assert start % 64 == 32
+    assert data[start:] == np.float32(3).tobytes().ljust(64, b"\0") + b"\1\0\2\0".ljust(64, b"\0")
 
 
 def test_weights_that_are_damaged_or_foreign_are_refused():
@@ -101,7 +127,8 @@ def test_weights_that_are_damaged_or_foreign_are_refused():
             puts(model ? "taken" : fit_error(NULL));
             fit_destroy(model);
         }}"""
-    foreign = "belongs to another export: its name, states or constants are not those of this fit"
+    foreign = "belongs to another export: its name, states or constants are not those of this fit. "
+    foreign += "'mlgraph export --state' can carry its states over"
     assert run(body, creates=False, flags=["-fsanitize=address"]) == [
         "taken",
         *(f"other_{each} {foreign}" for each in ("shape", "const", "name")),

@@ -24,10 +24,9 @@ from mlgraph.cli.output import leaves
 from mlgraph.core.elements import NUMPY_TYPES
 
 with mock.patch.object(sys, "path", [*sys.path, str(Path(__file__).parents[2] / "benchmarks")]):
-    from c_library import NAME, CModel, build, write
+    from c_library import NAME, PLAIN, CModel, build, write
 
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
-PLAIN = ("-fno-openmp-simd", "-UMLG_OPENMP_SIMD")  # as in `cc -O2 fit.c`
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 GUARD, GUARD_BYTES = 0xA5, 128
 MOST_BYTES = 1 << 30
@@ -46,7 +45,9 @@ BUILDS = {
     "portable": Build("cc", "128", (*WARNINGS, *PLAIN, "-std=c11")),
     "clang": Build("clang", "native", (*WARNINGS, *PLAIN)),
     "sanitized": Build("cc", "native", SANITIZERS),  # with libasan in LD_PRELOAD
-    "clang-sanitized": Build("clang", "128", ("-fsanitize=undefined", "-fsanitize-trap=undefined", *PLAIN)),
+    "clang-sanitized": Build(
+        "clang", "128", ("-fsanitize=undefined", "-fsanitize-trap=undefined", *WARNINGS, *PLAIN)
+    ),
 }
 
 

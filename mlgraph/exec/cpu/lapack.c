@@ -173,6 +173,11 @@ static void run_share(void **batch, i64 share) {
         ((Routine *)batch[1])(call, batch[2], number, workspace);
 }
 
+#ifdef MLG_LAPACK /* An export cannot know of another's calls, so it leaves the library at one thread. */
+static void count_caller(Call *call, int change) {
+    if (call->get_threads() > 1) call->set_threads(1);
+}
+#else
 /* The library's thread count belongs to the process. The first call to begin notes it, and the last to end restores it. */
 static void count_caller(Call *call, int change) {
     static char is_locked;
@@ -183,6 +188,7 @@ static void count_caller(Call *call, int change) {
     if (threads > 1) call->set_threads(callers ? 1 : threads);
     __atomic_clear(&is_locked, __ATOMIC_RELEASE);
 }
+#endif
 
 static void run_batch(Routine *routine, void **buffers, int tensors) {
     Call *call = buffers[0];

@@ -1,6 +1,7 @@
 """Checkpoints: a safetensors file with a tensor for each state and slot, and the rest in its metadata.
 
-Other libraries' weights open as checkpoints too, whether in one file or in shards that an index lists.
+Other libraries' weights open as checkpoints too, whether in one file or in shards that an index lists, and
+so do those of an exported library.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from typing import NamedTuple
 
 from mlgraph.core.elements import Array
 from mlgraph.core.errors import InputError
+from mlgraph.core.signature import HIDDEN_STATES, RANDOM_POSITION, RANDOM_SEED
 from mlgraph.exec.storage.drafts import replacing
+from mlgraph.exec.storage.exported_weights import ExportedWeights, header_of
 from mlgraph.exec.storage.rank_parts import Part, SavedPart, encode_parts, first_names, saved_parts
 from mlgraph.exec.storage.tensor_file import METADATA, Tensor, TensorFile, write_tensors
 
@@ -96,10 +99,13 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Iterator[OpenCheckpoint]:
         raise InputError(f"cannot read {path}: it is a folder", hint=hint)
     with ExitStack() as files:
 
-        def opened(path: str | os.PathLike[str]) -> TensorFile:
-            return files.enter_context(closing(TensorFile(path)))
+        def opened(path: str | os.PathLike[str], kind: type[TensorFile] = TensorFile) -> TensorFile:
+            return files.enter_context(closing(kind(path)))
 
-        yield _from_shards(Path(path), opened) if _is_index(path) else _from_file(opened(path))
+        if header_of(path):
+            yield _from_export(opened(path, ExportedWeights))
+        else:
+            yield _from_shards(Path(path), opened) if _is_index(path) else _from_file(opened(path))
 
 
 def require_no_index(path: str | os.PathLike[str]) -> None:
@@ -124,6 +130,12 @@ def _from_file(file: TensorFile) -> OpenCheckpoint:
         METADATA if name == _ESCAPED_METADATA else name: SavedTensor(file, name) for name in first_names(file)
     }
     return OpenCheckpoint([file], tensors, _VERSION not in metadata, seed, position, saved_parts(file))
+
+
+def _from_export(file: TensorFile) -> OpenCheckpoint:
+    seed, position = (int(file.read(x)) if x in file.names else None for x in (RANDOM_SEED, RANDOM_POSITION))
+    tensors = {name: SavedTensor(file, name) for name in file.names if name not in HIDDEN_STATES}
+    return OpenCheckpoint([file], tensors, False, seed, position)
 
 
 def _from_shards(index: Path, opened: Callable[[Path], TensorFile]) -> OpenCheckpoint:

@@ -37,14 +37,24 @@ typedef struct {
     int is_staged; /* it always goes through its room */
 } MlgTensor;
 
-/* A sparse argument. Each part that no kernel reads is at 0. */
+/* The parts of a sparse matrix: first those of its pattern, and then its values. */
+enum { MLG_COUNT, MLG_STARTS, MLG_COLUMNS, MLG_T_STARTS, MLG_T_COLUMNS, MLG_T_ORDER, MLG_VALUES, MLG_T_VALUES, MLG_PARTS };
+
+/* A sparse argument. Each part that is needed has two rooms of so many bytes, side by side, which take turns. */
 typedef struct {
     const char *name;
     i64 number; /* among all of the export's */
     i64 rows, columns, item_size;
     i64 least, most; /* stored values */
-    i64 count_at, starts_at, columns_at, values_at, t_starts_at, t_columns_at, t_values_at, t_order_at;
+    struct {
+        i64 base, at, bytes;
+    } parts[MLG_PARTS];
 } MlgMatrix;
+
+/* Which rooms hold a matrix: 1 or 2, or 0 before any call has given one. */
+typedef struct {
+    char pattern, values;
+} MlgHeld;
 
 typedef struct {
     const char *name;
@@ -77,11 +87,11 @@ typedef struct {
 typedef struct {
     MlgPool pool;
     const MlgLibrary *library;
-    void *allocation;
+    void *own_allocation, *allocation;
     char *memory, *log;
     i64 *failure; /* where the host reads it */
-    i64 threads, is_busy;
-    char has_matrix[MLG_MATRICES + 1];
+    i64 threads, tickets, served;
+    MlgHeld held[MLG_MATRICES + 1];
     char error[MLG_ERROR_BYTES];
 } MlgModel;
 
@@ -93,6 +103,8 @@ __attribute__((format(printf, 2, 3))) static int mlg_fail(char *error, const cha
     va_end(values);
     return 1;
 }
+
+static char *mlg_aligned(void *address, i64 alignment) { return (char *)address + (-(i64)address & (alignment - 1)); }
 
 /* For `bytes_of`. */
 static i64 mlg_times(i64 x, i64 y) { return x < 0 || y < 0 ? -1 : x * y; }

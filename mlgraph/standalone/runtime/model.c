@@ -1,6 +1,8 @@
 /* What the header declares: a model's life, and a call of one of its graphs. */
 #include "library.h"
 
+enum { YIELDS_BEFORE_A_NAP = 1000 };
+
 /* ---- A model ---- */
 
 /* Why this thread's last `create` failed. As with errno, there is no model to keep it in. */
@@ -13,16 +15,17 @@ static __thread char mlg_create_error[MLG_ERROR_BYTES];
 static void mlg_destroy(MlgModel *model) {
     if (!model) return;
     mlg_close(model);
-    free(model);
+    free(model->own_allocation);
 }
 
 static MlgModel *mlg_create(const MlgLibrary *library, const char *weights_path, int threads) {
-    MlgModel *model = (MlgModel *)aligned_alloc(__alignof__(MlgModel), sizeof *model);
-    if (!model) {
+    void *allocation = calloc(1, sizeof(MlgModel) + __alignof__(MlgModel));
+    if (!allocation) {
         mlg_fail(mlg_create_error, "there is not enough memory for %s", library->name);
         return 0;
     }
-    memset(model, 0, sizeof *model);
+    MlgModel *model = (MlgModel *)mlg_aligned(allocation, __alignof__(MlgModel));
+    model->own_allocation = allocation;
     model->library = library;
     if (!mlg_open(model, threads, mlg_create_error) && !mlg_load_weights(model, weights_path, mlg_create_error)) return model;
     mlg_destroy(model);
@@ -31,12 +34,16 @@ static MlgModel *mlg_create(const MlgLibrary *library, const char *weights_path,
 
 static const char *mlg_error(const MlgModel *model) { return model ? model->error : mlg_create_error; }
 
-/* The calls of one model take turns. */
+/* The calls of one model take turns, in the order in which they came. */
 static void take_turn(MlgModel *model) {
-    while (__atomic_exchange_n(&model->is_busy, 1, __ATOMIC_ACQUIRE)) mlg_nap();
+    i64 ticket = MLG_ADD(model->tickets, 1);
+    for (i64 tries = 0; MLG_LOAD(model->served) != ticket; tries++) {
+        if (tries < YIELDS_BEFORE_A_NAP) mlg_yield();
+        else mlg_nap();
+    }
 }
 
-static void end_turn(MlgModel *model) { __atomic_store_n(&model->is_busy, 0, __ATOMIC_RELEASE); }
+static void end_turn(MlgModel *model) { MLG_ADD(model->served, 1); }
 
 static void *mlg_state(MlgModel *model, const char *name, size_t *bytes) {
     if (bytes) *bytes = 0;
@@ -69,6 +76,7 @@ typedef struct {
     i64 *sizes; /* with room for those of the results */
     void *const *tensors;
     const MlgRows *matrices;
+    MlgHeld *held; /* for each of those, which the model takes over if the call succeeds */
 } MlgCall;
 
 static int overlap(const void *x, i64 x_bytes, const void *y, i64 y_bytes) {
@@ -118,7 +126,8 @@ static void bind_call(MlgModel *model, MlgCall call, char **bases) {
     const MlgGraph *graph = call.graph;
     for (i64 n = 0; n < graph->base_count; n++) bases[n] = model->memory + graph->bases[n];
     bases[MLG_RECORD] = 0;
-    for (i64 n = 0; n < graph->matrix_count; n++) mlg_take_matrix(model, &graph->matrices[n], call.matrices[n]);
+    for (i64 n = 0; n < graph->matrix_count; n++)
+        call.held[n] = mlg_take_matrix(model, &graph->matrices[n], call.matrices[n], bases);
     for (i64 n = 0; n < graph->given_size_count; n++)
         mlg_copy(&model->pool, model->memory + graph->sizes[n].at, (const char *)&call.sizes[n], sizeof(i64), 1);
     for (i64 n = 0; n < graph->argument_count; n++) {
@@ -170,13 +179,16 @@ static int call_in_turn(MlgModel *model, MlgCall call) {
     if (check_arguments(model, call)) return 1;
     bind_call(model, call, bases);
     MlgStatus status = run_graph(model, call.graph, bases);
-    if (status != MLG_FAILED) deliver_results(model, call, bases);
-    return mlg_finish(model) || (status == MLG_FAILED && report_failure(model, call.graph));
+    if (status == MLG_FAILED) return mlg_finish(model) || report_failure(model, call.graph);
+    for (i64 n = 0; n < call.graph->matrix_count; n++) model->held[call.graph->matrices[n].number] = call.held[n];
+    deliver_results(model, call, bases);
+    return mlg_finish(model);
 }
 
 static int mlg_call(MlgModel *model, const MlgGraph *graph, i64 *sizes, void *const *tensors, const MlgRows *matrices) {
     if (!model) return 1;
-    MlgCall call = {graph, sizes, tensors, matrices};
+    MlgHeld held[MLG_MATRICES + 1];
+    MlgCall call = {graph, sizes, tensors, matrices, held};
     take_turn(model);
     int has_failed = call_in_turn(model, call);
     end_turn(model);

@@ -1,4 +1,5 @@
-/* A sparse argument is checked, copied to its rooms and transposed there. Later calls may use it again. */
+/* A sparse argument is checked, copied to its rooms and transposed there. Later calls may use it again, so a
+   new one goes to the other rooms, and replaces the old only if its call succeeds. */
 #include "library.h"
 
 typedef struct {
@@ -7,13 +8,12 @@ typedef struct {
     const void *values;
 } MlgRows;
 
-#define PART(type, name) ((type *)(model->memory + matrix->name##_at))
-
 /* Kernels trust the indices. */
 static int mlg_check_matrix(MlgModel *model, const char *graph, const MlgMatrix *matrix, MlgRows given) {
     char *error = model->error;
     const char *name = matrix->name;
-    if (!given.starts && model->has_matrix[matrix->number]) return 0;
+    if (!given.starts && given.columns) return mlg_fail(error, "'%s' of %s has columns, but no starts", name, graph);
+    if (!given.starts && model->held[matrix->number].pattern) return 0;
     if (!given.starts) return mlg_fail(error, "the starts of '%s' of %s are null, and no call has given them", name, graph);
     if (given.starts[0]) return mlg_fail(error, "the starts of '%s' of %s must begin with 0", name, graph);
     for (i64 row = 0; row < matrix->rows; row++)
@@ -33,10 +33,10 @@ static int mlg_check_matrix(MlgModel *model, const char *graph, const MlgMatrix 
 }
 
 /* A counting sort. Each start serves as its column's cursor, and so ends as the next one's start. */
-static void transpose_pattern(MlgModel *model, const MlgMatrix *matrix) {
-    const i64 *starts = PART(i64, starts);
-    const int *columns = PART(int, columns);
-    i64 *cursors = PART(i64, t_starts) + 1;
+static void transpose_pattern(const MlgMatrix *matrix, char **parts) {
+    const i64 *starts = (i64 *)parts[MLG_STARTS];
+    const int *columns = (int *)parts[MLG_COLUMNS];
+    i64 *cursors = (i64 *)parts[MLG_T_STARTS] + 1;
     memset(cursors, 0, matrix->columns * sizeof *cursors);
     for (i64 n = 0; n < starts[matrix->rows]; n++) cursors[columns[n]]++;
     for (i64 column = 0, start = 0; column < matrix->columns; column++) {
@@ -47,33 +47,42 @@ static void transpose_pattern(MlgModel *model, const MlgMatrix *matrix) {
     for (i64 row = 0; row < matrix->rows; row++) {
         for (i64 n = starts[row]; n < starts[row + 1]; n++) {
             i64 place = cursors[columns[n]]++;
-            PART(int, t_columns)[place] = (int)row;
-            PART(i64, t_order)[place] = n;
+            ((int *)parts[MLG_T_COLUMNS])[place] = (int)row;
+            ((i64 *)parts[MLG_T_ORDER])[place] = n;
         }
     }
 }
 
-static void transpose_values(MlgModel *model, const MlgMatrix *matrix, i64 count) {
-    const i64 *order = PART(i64, t_order), size = matrix->item_size;
-    char *target = PART(char, t_values), *source = PART(char, values);
+static void transpose_values(char **parts, i64 count, i64 size) {
+    const i64 *order = (i64 *)parts[MLG_T_ORDER];
+    char *target = parts[MLG_T_VALUES], *source = parts[MLG_VALUES];
     for (i64 n = 0; n < count; n++) {
         if (size == 4) memcpy(target + 4 * n, source + 4 * order[n], 4); /* which needs no call */
         else memcpy(target + size * n, source + size * order[n], size);
     }
 }
 
-static void mlg_take_matrix(MlgModel *model, const MlgMatrix *matrix, MlgRows given) {
+/* Gives the bases the matrix's parts, and returns which rooms those are. */
+static MlgHeld mlg_take_matrix(MlgModel *model, const MlgMatrix *matrix, MlgRows given, char **bases) {
+    MlgHeld held = model->held[matrix->number];
+    if (given.starts) held.pattern = held.pattern % 2 + 1;
+    if (given.starts || given.values) held.values = held.values % 2 + 1;
+    char *parts[MLG_PARTS];
+    for (int n = 0; n < MLG_PARTS; n++) {
+        int room = n < MLG_VALUES ? held.pattern : held.values;
+        parts[n] = model->memory + matrix->parts[n].at + (room - 1) * matrix->parts[n].bytes;
+        if (matrix->parts[n].base) bases[matrix->parts[n].base] = parts[n];
+    }
     if (given.starts) {
-        i64 count = given.starts[matrix->rows];
-        memcpy(PART(i64, starts), given.starts, (matrix->rows + 1) * sizeof *given.starts);
-        if (count) memcpy(PART(int, columns), given.columns, count * sizeof *given.columns);
-        if (matrix->count_at) *PART(i64, count) = count;
-        if (matrix->t_starts_at) transpose_pattern(model, matrix);
-        model->has_matrix[matrix->number] = 1;
+        i64 count = *(i64 *)parts[MLG_COUNT] = given.starts[matrix->rows];
+        memcpy(parts[MLG_STARTS], given.starts, (matrix->rows + 1) * sizeof *given.starts);
+        if (count) memcpy(parts[MLG_COLUMNS], given.columns, count * sizeof *given.columns);
+        if (matrix->parts[MLG_T_STARTS].bytes) transpose_pattern(matrix, parts);
     }
     if (given.values) {
-        i64 count = PART(i64, starts)[matrix->rows];
-        memcpy(PART(char, values), given.values, count * matrix->item_size);
-        if (matrix->t_values_at) transpose_values(model, matrix, count);
+        i64 count = *(i64 *)parts[MLG_COUNT];
+        memcpy(parts[MLG_VALUES], given.values, count * matrix->item_size);
+        if (matrix->parts[MLG_T_VALUES].bytes) transpose_values(parts, count, matrix->item_size);
     }
+    return held;
 }

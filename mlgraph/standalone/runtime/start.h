@@ -5,8 +5,8 @@
 #error "build this file without -ffast-math or -Ofast: its functions and checks rely on exact arithmetic"
 #endif
 
-#ifndef _DEFAULT_SOURCE
-#define _DEFAULT_SOURCE /* POSIX, even under -std=c11 */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE /* POSIX and the cores that a process may use, even under -std=c11 */
 #endif
 #include <errno.h>
 #include <stdarg.h>
@@ -25,7 +25,10 @@
 #pragma GCC diagnostic ignored "-Wsign-compare"
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"
-#ifndef __clang__ /* it finds fault with copies of a routine that it has made for cases that never come */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wunknown-warning-option"
+#pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
+#else /* gcc finds fault with copies of a routine that it has made for cases that never come */
 #pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
 #endif
 #ifdef __NVCC__

@@ -6,7 +6,8 @@ enum { WEIGHTS_VERSION = 1 };
 
 typedef struct {
     char magic[8];
-    unsigned version, checksum;
+    unsigned short version, is_saved; /* by a library, so that no export replaces it */
+    unsigned checksum;
     unsigned char identity[16];
 } WeightsHeader;
 
@@ -38,11 +39,11 @@ static int read_weights(MlgModel *model, FILE *file, const char *path, char *err
     if (!fread(&header, sizeof header, 1, file) || memcmp(header.magic, WEIGHTS_MAGIC, sizeof header.magic))
         return mlg_fail(error, "%s is not a weights file that 'mlgraph export' wrote", path);
     if (header.version != WEIGHTS_VERSION)
-        return mlg_fail(error, "%s has format version %u, but %s reads version %d", path, header.version, library->name,
+        return mlg_fail(error, "%s has format version %d, but %s reads version %d", path, header.version, library->name,
                         (int)WEIGHTS_VERSION);
     if (memcmp(header.identity, library->identity, sizeof header.identity))
-        return mlg_fail(error, "%s belongs to another export: its name, states or constants are not those of this %s",
-                        path, library->name);
+        return mlg_fail(error, "%s belongs to another export: its name, states or constants are not those of this %s. "
+                        "'mlgraph export --state' can carry its states over", path, library->name);
     if (fread(weights, 1, bytes, file) != bytes) return mlg_fail(error, "%s is damaged: it is cut short", path);
     if (fgetc(file) != EOF) return mlg_fail(error, "%s is damaged: it goes on past its end", path);
     if (checksum_of(weights, bytes) != header.checksum) return mlg_fail(error, "%s is damaged: its checksum is wrong", path);
@@ -67,7 +68,7 @@ static int mlg_save_weights(MlgModel *model, const char *path) {
     WeightsHeader header;
     memcpy(header.magic, WEIGHTS_MAGIC, sizeof header.magic);
     memcpy(header.identity, library->identity, sizeof header.identity);
-    header.version = WEIGHTS_VERSION, header.checksum = checksum_of(weights, bytes);
+    header.version = WEIGHTS_VERSION, header.is_saved = 1, header.checksum = checksum_of(weights, bytes);
 
     char draft[FILENAME_MAX + 32];
     FILE *file = 0;

@@ -26,14 +26,14 @@ MLG_INLINE f32 mlg_reduced_expm1_f32(f32 x, i32 *n) {
     f32 shifted = FMA(x, 1.44269504f, 12582912.0f), whole = shifted - 12582912.0f;
     f32 r = FMA(whole, 1.90465421e-9f, FMA(whole, -0.693147182f, x));
     f32 p = FMA(FMA(FMA(FMA(1.39262e-3f, r, 8.36318e-3f), r, 4.166655e-2f), r, 0.16666577f), r, 0.5f);
-    *n = mlg_bits_f32(shifted) - 0x4B400000;
+    *n = (i32)((u32)mlg_bits_f32(shifted) - 0x4B400000);
     return FMA(p * r, r, r);
 }
 
 MLG_INLINE f32 mlg_exp_f32(f32 x) {
     i32 n;
     f32 p = mlg_reduced_expm1_f32(x, &n) + 1;
-    f32 scaled = mlg_float_f32(mlg_bits_f32(p) + (i32)((u32)n << 23));
+    f32 scaled = mlg_float_f32((i32)(mlg_bits_f32(p) + ((u32)n << 23)));
     scaled = x < -87.3365402f ? 0 : scaled;
     return x <= 88.7228317f ? scaled : x + MLG_INF;
 }
@@ -42,14 +42,14 @@ MLG_INLINE f32 mlg_exp_f32(f32 x) {
 MLG_INLINE f32 mlg_tanh_f32(f32 x) {
     i32 n;
     f32 size = fabsf(x), p = mlg_reduced_expm1_f32(size + size, &n);
-    f32 scale = mlg_float_f32((i32)((u32)n << 23) + 0x3F800000), e = FMA(p, scale, scale - 1);
+    f32 scale = mlg_float_f32((i32)(((u32)n << 23) + 0x3F800000)), e = FMA(p, scale, scale - 1);
     return copysignf(size > 9.1f ? 1 : e / (e + 2), x);
 }
 
 /* x = 2^n (1 + f) with 1 + f near 1, and log(1 + f) = 2 atanh(s) for s = f / (2 + f). */
 MLG_INLINE f32 mlg_log_f32(f32 x) {
     i32 tiny = x < 1.17549435e-38f;
-    i32 bits = mlg_bits_f32(tiny ? x * 8388608.0f : x) - 0x3F3504F3;
+    i32 bits = (i32)((u32)mlg_bits_f32(tiny ? x * 8388608.0f : x) - 0x3F3504F3);
     f32 n = (f32)((bits >> 23) - (tiny ? 23 : 0)), f = mlg_float_f32((bits & 0x7FFFFF) + 0x3F3504F3) - 1;
     f32 s = f / (2 + f), z = s * s;
     f32 tail = z * FMA(FMA(FMA(0.222222222f, z, 0.285714286f), z, 0.4f), z, 0.666666667f);
@@ -76,7 +76,7 @@ MLG_INLINE f32 mlg_erf_f32(f32 x) {
 
 MLG_INLINE f32 mlg_expm1_f32(f32 x) {
     i32 n;
-    f32 p = mlg_reduced_expm1_f32(x, &n), half = mlg_float_f32((i32)((u32)n << 23) + 0x3F000000);
+    f32 p = mlg_reduced_expm1_f32(x, &n), half = mlg_float_f32((i32)(((u32)n << 23) + 0x3F000000));
     f32 result = n == 0 ? (x == 0 ? x : p) : 2 * FMA(p, half, half - 0.5f);
     return x < -18 ? -1 : x <= 88.7228317f ? result : x + MLG_INF;
 }
@@ -110,35 +110,35 @@ MLG_INLINE i64 mlg_bits_f64(f64 x) { union { f64 x; i64 bits; } u = {x}; return 
 MLG_INLINE f64 mlg_float_f64(i64 bits) { union { i64 bits; f64 x; } u = {bits}; return u.x; }
 
 /* `exponent` is n, shifted into the place of an exponent. */
-MLG_INLINE f64 mlg_reduced_expm1_f64(f64 x, i64 *exponent) {
+MLG_INLINE f64 mlg_reduced_expm1_f64(f64 x, u64 *exponent) {
     const f64 terms[] = {1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320,
                          1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 1.0 / 2};
     f64 shifted = FMA(x, 1.4426950408889634, 0x1.8p52), whole = shifted - 0x1.8p52, p = terms[0];
     f64 r = FMA(whole, -1.9082149292705877e-10, FMA(whole, -0.6931471803691238, x));
     MLG_UNROLL for (int n = 1; n < 12; n++) p = FMA(p, r, terms[n]);
-    *exponent = (i64)((u64)mlg_bits_f64(shifted) << 52);
+    *exponent = (u64)mlg_bits_f64(shifted) << 52;
     return FMA(p * r, r, r);
 }
 
 MLG_INLINE f64 mlg_exp_f64(f64 x) {
-    i64 exponent;
-    f64 p = mlg_reduced_expm1_f64(x, &exponent) + 1, scaled = mlg_float_f64(mlg_bits_f64(p) + exponent);
+    u64 exponent;
+    f64 p = mlg_reduced_expm1_f64(x, &exponent) + 1, scaled = mlg_float_f64((i64)(mlg_bits_f64(p) + exponent));
     scaled = x < -708.3964185322641 ? 0 : scaled;
     return x <= 709.782712893384 ? scaled : x + MLG_INF;
 }
 
 MLG_INLINE f64 mlg_tanh_f64(f64 x) {
-    i64 exponent;
+    u64 exponent;
     f64 size = fabs(x), p = mlg_reduced_expm1_f64(size + size, &exponent);
-    f64 scale = mlg_float_f64(exponent + 0x3FF0000000000000), e = FMA(p, scale, scale - 1);
+    f64 scale = mlg_float_f64((i64)(exponent + 0x3FF0000000000000)), e = FMA(p, scale, scale - 1);
     return copysign(size > 20 ? 1 : e / (e + 2), x);
 }
 
 MLG_INLINE f64 mlg_log_f64(f64 x) {
     f64 tiny = x < 0x1p-1022 ? 52 : 0;
-    i64 bits = mlg_bits_f64(x < 0x1p-1022 ? x * 0x1p52 : x) + (0x3FF0000000000000 - 0x3FE6A09E667F3BCD);
-    f64 n = mlg_float_f64((i64)((u64)bits >> 52) | 0x4330000000000000) - (0x1p52 + 1023) - tiny;
-    f64 f = mlg_float_f64((bits & 0xFFFFFFFFFFFFF) + 0x3FE6A09E667F3BCD) - 1, s = f / (2 + f), tail = 0;
+    u64 bits = (u64)mlg_bits_f64(x < 0x1p-1022 ? x * 0x1p52 : x) + (0x3FF0000000000000 - 0x3FE6A09E667F3BCD);
+    f64 n = mlg_float_f64((i64)(bits >> 52) | 0x4330000000000000) - (0x1p52 + 1023) - tiny;
+    f64 f = mlg_float_f64((i64)(bits & 0xFFFFFFFFFFFFF) + 0x3FE6A09E667F3BCD) - 1, s = f / (2 + f), tail = 0;
     MLG_UNROLL for (int odd = 21; odd > 1; odd -= 2) tail = FMA(tail, s * s, 2.0 / odd);
     f64 result = FMA(n, 0.6931471803691238, FMA(s, tail * (s * s) - f, FMA(n, 1.9082149292705877e-10, f)));
     result = x < MLG_INF ? result : x;
