@@ -25,6 +25,7 @@ def source_text(interface: Interface, weights: Weights, layout: Layout) -> str:
         *kernel_definitions(plans, device, are_custom=False),
         *["MLG_END_OF_VECTOR_LOOPS\n"] * (device == "cpu"),
         *kernel_definitions(plans, device, are_custom=True),
+        "#pragma GCC diagnostic pop",
         _heading("The runtime"),
         *table_sizes(interface),
         *runtime_parts(device),

@@ -14,13 +14,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Not every kernel needs all that is defined for it, nor every export all of the runtime. */
+/* No export needs all of the runtime, nor a kernel all that is defined for it. */
 #pragma GCC diagnostic ignored "-Wunused-function"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+#ifdef __NVCC__
+#pragma nv_diag_suppress 177, 186, 550
+#endif
+
+/* The rest hold for the kernels alone. One formula serves all element types, and joins its conditions with `&`. A
+   program may compare a number with itself. */
+#pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 #pragma GCC diagnostic ignored "-Wunused-local-typedefs"
-/* One formula serves all element types and joins its conditions with `&`. A program may compare a number with itself. */
 #pragma GCC diagnostic ignored "-Wparentheses"
 #pragma GCC diagnostic ignored "-Wsign-compare"
 #pragma GCC diagnostic ignored "-Wtautological-compare"
@@ -28,9 +34,8 @@
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wunknown-warning-option"
 #pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
-#else /* gcc finds fault with copies of a routine that it has made for cases that never come */
+#else /* Whole vectors are copied with their idle lanes, and gcc faults routines for cases that never come. */
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #pragma GCC diagnostic ignored "-Waggressive-loop-optimizations"
-#endif
-#ifdef __NVCC__
-#pragma nv_diag_suppress 177, 186, 550
 #endif
