@@ -15,6 +15,9 @@ from mlgraph.standalone.weights import Weights
 
 ALIGNMENT = 256
 WEIGHTS_AT = ALIGNMENT  # after the `MlgFixed`
+# A load waits for a recent store whose address differs only in its page, so the arena is set off from the
+# largest state. Right behind it, a loop that goes back and forth between the two was 8% slower.
+_PAGE, _STAGGER = 4096, 1024
 _MATRIX_PARTS = ("count", "starts", "columns", "t_starts", "t_columns", "t_order", "values", "t_values")
 
 
@@ -39,6 +42,9 @@ class Layout:
     def __init__(self, interface: Interface, weights: Weights) -> None:
         device, plans = interface.target.device, [each.plan for each in interface.functions]
         block = Block(WEIGHTS_AT + weights.size)
+        largest = max(weights.states, key=lambda each: prod(each.shape), default=None)
+        if largest:
+            block.take((WEIGHTS_AT + weights.offsets[largest.name] + _STAGGER - block.size) % _PAGE)
         self.arena_at = block.take(max(plan.undo.logs[device].at for plan in plans))
         self.filled_bytes = self.arena_at if any(plan.bounds for plan in plans) else block.size
         spares = (sum(bytes_of(plan.bindings[number]) for number in plan.undo.states) for plan in plans)
