@@ -82,6 +82,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.state} does not match the program: it lacks {', '.join(lacking[:8])}")
     paths = _write(library, arguments.output, [arguments.file, arguments.state, *engine.source.files])
     notice(f"wrote {', '.join(paths[:-1])} and {paths[-1]}")
+    if device == "cpu" and not arguments.vector_width:
+        notice("it suits any processor, and --vector-width native may be several times as fast")
     remarks = (remark for each in library.interface.functions for remark in each.plan.remarks)
     if not arguments.lapack and any("LAPACK" in each.subject for each in remarks):
         notice("its factorisations are large, and would be faster with --lapack")
