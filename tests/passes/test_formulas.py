@@ -24,7 +24,7 @@ from mlgraph.transforms.emit.writer import prelude_file
 ROWS = [row for row in FUNCTIONS.values() if row.formula and len(row.in_prelude) < 2]
 CASES = [(row, dtype) for row in ROWS for dtype in ("f32", "f64")]
 REMARKS = {
-    "gcc": [*native._GCC_FLAGS, "-fopt-info-vec-optimized", "--param=vect-epilogues-nomask=0"],
+    "gcc": [*native.GCC_FLAGS, "-fopt-info-vec-optimized", "--param=vect-epilogues-nomask=0"],
     "clang": ["-Rpass=loop-vectorize"],
 }
 
